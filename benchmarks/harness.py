@@ -1,0 +1,72 @@
+"""What every benchmark shares: its data, interleaved timing, and ratios beside their targets."""
+
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Path
+    """A folder that holds the reference sets, or one JSON Lines file that stands in for each of them."""
+    repeats: int = 3
+    device: str = "cpu"
+
+    def path(self, name: str) -> Path:
+        return self.data / name if self.data.is_dir() else self.data
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        with self.path(name).open(encoding="utf-8-sig") as lines:
+            return [json.loads(line) for line in lines if line.strip()]
+
+
+def race(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """Median seconds of each contender. They take turns, so that drift in the machine hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, run in contenders.items():
+            start = _now()
+            run()
+            seconds[name].append(_now() - start)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def print_ratios(title: str, seconds: Mapping[str, float], targets: Mapping[str, float], ours: str = "padkit") -> None:
+    """Prints how many times faster `ours` was than each peer, and whether that meets the peer's target."""
+    print(f"\n{title}\n  {ours:<38}{seconds[ours]:>10.4g} s")
+    for name, time_taken in seconds.items():
+        if name != ours:
+            ratio = time_taken / seconds[ours]
+            verdict = f"  target {targets[name]:g}: {_verdict(ratio >= targets[name])}" if name in targets else ""
+            print(f"  {name:<38}{time_taken:>10.4g} s {ratio:>8.2f}x{verdict}", flush=True)
+
+
+def print_figure(name: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> None:
+    verdict = ""
+    if at_least is not None:
+        verdict = f"  at least {at_least:g}: {_verdict(value >= at_least)}"
+    if at_most is not None:
+        verdict = f"  at most {at_most:g}: {_verdict(value <= at_most)}"
+    print(f"  {name:<38}{value:>10.5g}{verdict}", flush=True)
+
+
+def use_threads(count: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = str(count)
+    torch.set_num_threads(count)
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

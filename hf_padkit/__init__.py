@@ -1,0 +1,74 @@
+"""Batch variable-length sequences for Transformers. Batching changes the speed, never the result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hf_padkit.errors import PadkitError
+
+if TYPE_CHECKING:
+    from hf_padkit.check.api import assert_consistent, check_consistency
+    from hf_padkit.data.collator import UnifiedCollator
+    from hf_padkit.data.encoding import encode
+    from hf_padkit.data.lengths import sequence_lengths
+    from hf_padkit.data.pad_token import ensure_pad_token
+    from hf_padkit.data.sampler import LengthGroupedBatchSampler
+    from hf_padkit.data.stream import LengthGroupedStream
+    from hf_padkit.inference.generation import generate
+    from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
+    from hf_padkit.inference.prediction import predict
+    from hf_padkit.layout.pooling import pool
+    from hf_padkit.training.metrics import make_compute_metrics
+    from hf_padkit.training.trainer import PadkitTrainer, PadkitTrainerMixin
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LengthGroupedBatchSampler",
+    "LengthGroupedStream",
+    "PadkitError",
+    "PadkitTrainer",
+    "PadkitTrainerMixin",
+    "UnifiedCollator",
+    "assert_consistent",
+    "check_consistency",
+    "encode",
+    "ensure_pad_token",
+    "generate",
+    "left_pad",
+    "make_compute_metrics",
+    "pool",
+    "position_ids_from_mask",
+    "predict",
+    "sequence_lengths",
+]
+
+# Names load on first use, so that `import hf_padkit` and `padkit --help` do not wait for torch.
+_HOMES = {
+    "LengthGroupedBatchSampler": "data.sampler",
+    "LengthGroupedStream": "data.stream",
+    "PadkitTrainer": "training.trainer",
+    "PadkitTrainerMixin": "training.trainer",
+    "UnifiedCollator": "data.collator",
+    "assert_consistent": "check.api",
+    "check_consistency": "check.api",
+    "encode": "data.encoding",
+    "ensure_pad_token": "data.pad_token",
+    "generate": "inference.generation",
+    "left_pad": "inference.left_padding",
+    "make_compute_metrics": "training.metrics",
+    "pool": "layout.pooling",
+    "position_ids_from_mask": "inference.left_padding",
+    "predict": "inference.prediction",
+    "sequence_lengths": "data.lengths",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hf_padkit' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"hf_padkit.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The consistency checker: cases, noise floor, diagnosis and report."""

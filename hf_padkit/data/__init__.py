@@ -1,0 +1,1 @@
+"""The collator, `encode` and the samplers."""

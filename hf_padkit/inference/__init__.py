@@ -1,0 +1,1 @@
+"""Left padding, `predict` and `generate`."""

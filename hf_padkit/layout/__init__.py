@@ -1,0 +1,1 @@
+"""Where each example sits in a batch. Needs torch alone."""

@@ -1,0 +1,1 @@
+"""Which examples share a batch. Needs NumPy alone."""

@@ -1,0 +1,1 @@
+"""Variable-length sequences for recurrent models."""

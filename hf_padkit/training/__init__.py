@@ -1,0 +1,1 @@
+"""The Trainer mixin, loss weighting and metrics."""
