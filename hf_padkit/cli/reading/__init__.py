@@ -1,0 +1,1 @@
+"""Streams examples from files as people save them. Commands use `examples.read_examples`."""
