@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hf_padkit.planning.budget import Budget, Ints, as_parts
+from hf_padkit.planning.packing import fill_evenly
 
 # The exact search is quadratic in the number of examples.
 _EXACT_UP_TO = 1024
@@ -26,7 +27,8 @@ def split_cheapest(
     for members in _members_of_each_class(classes, len(parts)):
         order = members[np.argsort(-parts[members].sum(axis=1), kind="stable")]
         if budget.padding_free:
-            batches += [order[row] for row in _fill_evenly(parts[order], budget)]
+            rows = fill_evenly(parts[order].sum(axis=1), budget.room(parts.shape[1]), budget.max_rows)
+            batches += [order[row] for row in rows]
         else:
             find_cuts = _exact_cuts if len(order) <= _EXACT_UP_TO else _greedy_cuts
             cuts = find_cuts(budget.rounded(parts[order]), budget, pass_cost)
@@ -106,29 +108,3 @@ def _greedy_cuts(widths: Ints, budget: Budget, pass_cost: float) -> list[int]:
 
 def _last_argmin(values: np.ndarray) -> int:
     return len(values) - 1 - int(values[::-1].argmin())
-
-
-def _fill_evenly(parts: Ints, budget: Budget) -> list[list[int]]:
-    """Puts each example, longest first, into the emptiest of as few padding-free rows as it finds room in."""
-    room = max(budget.room(parts.shape[1]), 1)
-    totals = parts.sum(axis=1)
-    oversized = int((totals > room).sum())
-    lengths = totals[oversized:].tolist()
-    count = max(-(-sum(lengths) // room), -(-len(lengths) // budget.max_rows))
-    # Rows that were opened late stay light. Starting over with them open evens that out.
-    for _ in range(3):
-        rows: list[list[int]] = [[] for _ in range(count)]
-        emptiest = [(0, number) for number in range(count)]
-        for index, length in enumerate(lengths, start=oversized):
-            if emptiest and emptiest[0][0] + length <= room:
-                load, number = heapq.heappop(emptiest)
-            else:
-                load, number = 0, len(rows)
-                rows.append([])
-            rows[number].append(index)
-            if len(rows[number]) < budget.max_rows:
-                heapq.heappush(emptiest, (load + length, number))
-        if len(rows) == count:
-            break
-        count = len(rows)
-    return [[index] for index in range(oversized)] + [row for row in rows if row]
