@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.models.registration import register_attention as _register_attention
 
 if TYPE_CHECKING:
     from hf_padkit.check.api import assert_consistent, check_consistency
@@ -72,3 +73,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+_register_attention()

@@ -1,0 +1,39 @@
+"""One vector per example from per-token states."""
+
+from typing import Literal, get_args
+
+import torch
+
+from hf_padkit.errors import PadkitError
+
+Pooling = Literal["mean", "max", "first", "last"]
+
+
+def require_pooling(mode: str) -> None:
+    if mode not in get_args(Pooling):
+        raise PadkitError(f"There is no pooling called {mode!r}. Use one of {', '.join(get_args(Pooling))}.")
+
+
+def pool(hidden_states: torch.Tensor, attention_mask: torch.Tensor, mode: Pooling) -> torch.Tensor:
+    """Pools `[rows, tokens, ...]` over the tokens that the mask marks, whichever side the padding is on."""
+    require_pooling(mode)
+    real = torch.as_tensor(attention_mask, device=hidden_states.device) != 0
+    if real.ndim != 2 or real.shape != hidden_states.shape[:2]:
+        raise PadkitError(
+            f"The mask has shape {tuple(real.shape)}, but the states have {tuple(hidden_states.shape)}. "
+            "Pass the [rows, tokens] mask of the batch that gave these states."
+        )
+    counts = real.sum(1)
+    if not counts.all():
+        raise PadkitError(f"Row {int(counts.argmin())} has no real token to pool: its mask is all 0. Remove the row.")
+    if mode in ("first", "last"):
+        seen = real.cumsum(1)
+        columns = (seen < (1 if mode == "first" else counts[:, None])).sum(1)
+        return hidden_states[torch.arange(len(real), device=real.device), columns]
+    trailing = (1,) * (hidden_states.ndim - 2)
+    # Filled rather than multiplied by the mask, since padding may hold NaN.
+    padding = ~real.view(*real.shape, *trailing)
+    if mode == "max":
+        return hidden_states.masked_fill(padding, -torch.inf).amax(1)
+    total = hidden_states.masked_fill(padding, 0).sum(1, dtype=torch.promote_types(hidden_states.dtype, torch.float32))
+    return (total / counts.view(-1, *trailing)).to(hidden_states.dtype)

@@ -1,0 +1,115 @@
+"""The record of where each example sits in a batch. Masks, positions and the way back all derive from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from hf_padkit.errors import PadkitError
+
+Kind = Literal["right", "left", "flat"]
+Ints = npt.NDArray[np.int64]
+
+KIND_NAMES: dict[Kind, str] = {"right": "right padding", "left": "left padding", "flat": "a padding-free row"}
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Examples `a a a` and `b` under each kind of layout:
+
+    right  a a a    left  a a a    flat  a a a b
+           b . .          . . b
+    """
+
+    kind: Kind
+    lengths: Ints
+    width: int
+
+    @classmethod
+    def of(
+        cls, kind: Kind, lengths: Sequence[int] | Ints, *, width: int | None = None, multiple: int | None = None
+    ) -> Self:
+        """The narrowest layout, or one of `width`, rounded up to `multiple`. A flat row is never padded."""
+        sizes = np.asarray(lengths, dtype=np.int64)
+        if kind == "flat":
+            return cls(kind, sizes, int(sizes.sum()))
+        longest = int(sizes.max())
+        width = longest if width is None else width
+        if width < longest:
+            raise PadkitError(f"Row {sizes.argmax()} has {longest} tokens, more than the width of {width}.")
+        return cls(kind, sizes, -(-width // multiple) * multiple if multiple else width)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (1 if self.kind == "flat" else len(self.lengths), self.width)
+
+    @property
+    def has_padding(self) -> bool:
+        return self.kind != "flat" and int(self.lengths.min()) < self.width
+
+    @cached_property
+    def offsets(self) -> Ints:
+        """Where each example starts among all real tokens laid end to end."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def starts(self) -> Ints:
+        """The column of each example's first token."""
+        if self.kind == "flat":
+            return self.offsets
+        return self.width - self.lengths if self.kind == "left" else np.zeros_like(self.lengths)
+
+    @cached_property
+    def real(self) -> npt.NDArray[np.bool_]:
+        """True where a real token sits."""
+        if self.kind == "flat":
+            return np.ones(self.shape, dtype=np.bool_)
+        columns = np.arange(self.width)
+        return columns >= self.starts[:, None] if self.kind == "left" else columns < self.lengths[:, None]
+
+    def place(self, values: npt.NDArray[Any], fill: Any) -> npt.NDArray[Any]:
+        """Lays out the per-token values of all examples, given end to end. `split` is the inverse."""
+        if not self.has_padding:
+            return values.reshape(*self.shape, *values.shape[1:])
+        placed = np.full((*self.shape, *values.shape[1:]), fill, dtype=values.dtype)
+        placed[self.real] = values
+        return placed
+
+    def split(self, batch: torch.Tensor) -> list[torch.Tensor]:
+        """One unpadded view per example of a tensor shaped `[rows, width, ...]`."""
+        if self.kind == "flat":
+            return list(batch[0].split(self.lengths.tolist()))
+        spans = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
+        return [batch[row, start : start + length] for row, (start, length) in enumerate(spans)]
+
+    def positions(self, first: int = 0) -> Ints:
+        """Positions that count from `first` in every example. Padding holds 0."""
+        return self.place(np.arange(self.lengths.sum()) - np.repeat(self.offsets - first, self.lengths), 0)
+
+    def hide_first_labels(self, labels: npt.NDArray[Any], ignored: int) -> None:
+        """Overwrites each example's first placed label where a pad or a neighbour would be made to predict it."""
+        if self.kind == "flat":
+            labels[0, self.starts] = ignored
+        elif self.kind == "left":
+            labels[np.arange(len(self.lengths)), self.starts] = ignored
+
+    def boundaries(self) -> dict[str, Any]:
+        """A flat row's boundaries, as variable-length attention kernels take them."""
+        edges, longest = np.append(self.offsets, self.width).astype(np.int32), int(self.lengths.max())
+        return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}
+
+    def example_numbers(self) -> npt.NDArray[np.int32]:
+        """The example that each token of a flat row belongs to, as state-space kernels take it."""
+        return self.place(np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths), -1)
+
+
+def as_tensors(batch: dict[str, Any], device: torch.device | str = "cpu") -> dict[str, Any]:
+    """Turns a batch's arrays into tensors on `device`, and leaves its plain values as they are."""
+    return {
+        name: torch.as_tensor(value, device=device) if isinstance(value, np.ndarray | torch.Tensor) else value
+        for name, value in batch.items()
+    }

@@ -1,0 +1,113 @@
+"""What can be read off a model without running it: its wrappers, config, task and main output."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from hf_padkit.errors import PadkitError
+
+Task = Literal[
+    "causal_lm",
+    "masked_lm",
+    "seq2seq",
+    "sequence_classification",
+    "token_classification",
+    "question_answering",
+    "multiple_choice",
+    "ctc",
+]
+
+# Transformers names every head this way, and code on the Hub follows it.
+_HEADS: dict[str, Task] = {
+    "ForSequenceClassification": "sequence_classification",
+    "ForAudioClassification": "sequence_classification",
+    "ForTokenClassification": "token_classification",
+    "ForQuestionAnswering": "question_answering",
+    "ForMultipleChoice": "multiple_choice",
+    "ForCTC": "ctc",
+    "ForMaskedLM": "masked_lm",
+    "ForCausalLM": "causal_lm",
+}
+
+
+def unwrap(model: nn.Module) -> Any:
+    """The model without the wrappers that only distribute or compile it. Adapters stay on."""
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def core_of(model: nn.Module) -> Any:
+    """The outermost Transformers model inside `model`, or the module itself where it holds none."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), unwrap(model))
+
+
+def config_of(model: nn.Module) -> Any:
+    return getattr(core_of(model), "config", None)
+
+
+def setting_of(model: nn.Module, *names: str) -> Any:
+    """The first of these settings that the config has, looking at its text part first."""
+    config = config_of(model)
+    parts = [getattr(config, "text_config", None), config, getattr(config, "encoder", None)]
+    found = (getattr(part, name, None) for name in names for part in parts)
+    return next((value for value in found if value is not None), None)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model's inputs go."""
+    return next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    core = core_of(model)
+    if not getattr(config_of(core), "is_encoder_decoder", False):
+        return False
+    # An encoder that was loaded alone keeps the whole model's config.
+    forwards = (vars(kind)["forward"] for kind in type(core).__mro__ if "forward" in vars(kind))
+    return any("decoder_input_ids" in inspect.signature(forward).parameters for forward in forwards)
+
+
+def task_of(model: nn.Module) -> Task | None:
+    """The task of the model's head. None for a bare model or a head of the user's own."""
+    core = core_of(model)
+    for kind in type(core).__mro__:
+        for suffix, task in _HEADS.items():
+            if suffix in kind.__name__:
+                return task
+    if not isinstance(core, GenerationMixin):
+        return None
+    if is_encoder_decoder(core):
+        return "seq2seq"
+    # XLM has one head for both objectives, and its config says which.
+    return "masked_lm" if setting_of(core, "causal") is False else "causal_lm"
+
+
+def token_embedding_of(model: nn.Module) -> Any:
+    """The module that embeds token ids, where the model names one."""
+    try:
+        return core_of(model).get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def main_output(outputs: Any) -> torch.Tensor:
+    """The logits (start and end side by side for question answering), or else the last hidden state."""
+    if isinstance(outputs, torch.Tensor):
+        return outputs
+    if isinstance(outputs, Mapping):
+        if "start_logits" in outputs:
+            return torch.stack([outputs["start_logits"], outputs["end_logits"]], dim=-1)
+        outputs = [outputs.get("logits"), outputs.get("last_hidden_state"), *outputs.values()]
+    for value in outputs:
+        if isinstance(value, torch.Tensor) and value.ndim > 0:
+            return value
+    raise PadkitError("The model returned no logits or hidden states. Have its `forward` return them as `logits`.")

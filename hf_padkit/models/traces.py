@@ -1,0 +1,110 @@
+"""Runs a model and puts it back as it was found."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_padkit.models.anatomy import device_of
+
+# Larger buffers hold weights or fixed tables, which no forward pass writes to.
+_LARGEST_COPIED_BUFFER = 1 << 20
+_ABSENT = object()
+
+
+@contextmanager
+def overriding(target: Any, **values: Any) -> Iterator[None]:
+    """Sets attributes on one object for a while."""
+    attributes = vars(target)
+    before = {name: attributes.get(name, _ABSENT) for name in values}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = value
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each module has the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def keeping_state(model: nn.Module) -> Iterator[None]:
+    """Undoes what forward passes do to a model's attributes, submodules, hooks, buffers and configs.
+
+    BigBird swaps its attention modules on a short input, dynamic RoPE rewrites its buffers, and classifiers
+    write `problem_type` to the config.
+    """
+    tables: list[dict[Any, Any]] = [vars(config) for config in configs_of(model)]
+    for module in model.modules():
+        tables += [vars(module), module._modules, module._buffers, module._parameters]
+        tables += [module._forward_hooks, module._forward_pre_hooks]
+    saved = [(table, dict(table)) for table in tables]
+    buffers = [
+        (buffer, buffer.clone())
+        for buffer in model.buffers()
+        if not buffer.is_meta and buffer.numel() <= _LARGEST_COPIED_BUFFER
+    ]
+    try:
+        yield
+    finally:
+        for table, before in saved:
+            table.clear()
+            table.update(before)
+        for buffer, before_values in buffers:
+            if not torch.equal(buffer, before_values):
+                buffer.data = before_values
+
+
+@contextmanager
+def keeping_rng(model: nn.Module) -> Iterator[None]:
+    device = device_of(model)
+    if device.type == "cpu":
+        forked = torch.random.fork_rng(devices=[])
+    else:
+        forked = torch.random.fork_rng(devices=[device.index or 0], device_type=device.type)
+    with forked:
+        yield
+
+
+def seed_rng(model: nn.Module, seed: int) -> None:
+    """Seeds just the generators that `keeping_rng` restores; `torch.manual_seed` would seed every device."""
+    torch.default_generator.manual_seed(seed)
+    if (device := device_of(model)).type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def as_if_fresh(model: nn.Module) -> Iterator[None]:
+    """For one pass, a model that remembers no earlier length, and that will not remember this one."""
+    with keeping_state(model):
+        for module in model.modules():
+            for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
+                prefix = name.removesuffix("max_seq_len_cached")
+                original = getattr(module, f"{prefix}original_inv_freq", None)
+                if original is not None and getattr(module, name) != module.original_max_seq_len:
+                    setattr(module, name, module.original_max_seq_len)
+                    setattr(module, f"{prefix}inv_freq", original.clone())
+        yield
+
+
+def configs_of(model: nn.Module) -> list[Any]:
+    """Every Transformers config that a module of the model reads."""
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in found if hasattr(config, "_attn_implementation")}.values())
