@@ -50,6 +50,8 @@ def decode(chunks: Iterator[bytes], source: Source) -> Iterator[str]:
             line += line_ends.decode(error.object[: error.start].decode(encoding, "replace"), final=True).count("\n")
             cause = f"byte 0x{error.object[error.start]:02X} is not valid {encoding}."
             raise source.error(f"{cause} Repair the line, or name the file's encoding with --encoding.", line) from None
+        except UnicodeError as error:
+            raise source.error(f"the text is not {encoding} ({error}). Check --encoding.", line) from None
         line += text.count("\n")
         yield text.removeprefix("\ufeff") if index == 0 else text
 
@@ -96,15 +98,17 @@ def _evident(start: bytes, source: Source) -> str | None:
 
 
 def _guess(sample: bytes, source: Source, line: int) -> str:
-    as_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
+    # A sample of a longer file may end within a character.
+    is_whole = len(sample) < _EVIDENCE_BYTES
+    as_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, final=is_whole)
     invalid = len(re.findall("[\udc80-\udcff]", as_utf8))
     valid = len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) - invalid
     # Mostly valid UTF-8 is damaged UTF-8: any other reading would garble the good part.
-    if not invalid or valid > invalid:
+    if not invalid or valid > 4 * invalid:
         return "utf-8"
-    if _reads_as_chinese(sample):
+    if _reads_as_chinese(sample, is_whole):
         encoding, name = "gb18030", "GB18030"
-    elif valid == invalid:
+    elif valid >= invalid:
         return "utf-8"
     elif _reads_as_western(sample):
         encoding, name = "cp1252", "Windows-1252"
@@ -116,26 +120,26 @@ def _guess(sample: bytes, source: Source, line: int) -> str:
     return encoding
 
 
-def _reads_as_chinese(sample: bytes) -> bool:
+def _reads_as_chinese(sample: bytes, is_whole: bool) -> bool:
     """Many byte strings are valid GB18030. Chinese is mostly everyday characters, outside Latin words."""
     try:
-        codecs.getincrementaldecoder("gb18030")().decode(sample)
+        codecs.getincrementaldecoder("gb18030")().decode(sample, final=is_whole)
     except UnicodeDecodeError:
         return False
-    total = signs = 0
+    total, signs = 0, 0.0
     everyday = []
     for match in _GB_CHARACTER.finditer(sample):
         total += 1
         lead, trail = match[0][:2]
         before, after = sample[match.start() - 1 : match.start()], sample[match.end() : match.end() + 1]
-        in_latin_word = (before + after).isascii() and (before.isalpha() or after.isalpha())
         if len(match[0]) == 4 or (0xA1 <= lead <= 0xA9 and trail >= 0xA1):
             signs += 1
-        elif 0xB0 <= lead <= 0xD7 and trail >= 0xA1 and not in_latin_word:
+        elif 0xB0 <= lead <= 0xD7 and trail >= 0xA1:
             everyday.append(lead)
+            signs += 1 - (before.isalpha() + after.isalpha()) / 2 if (before + after).isascii() else 1
     # Korean uses the same codes but stops at C8, and nearly half of any Chinese text lies beyond.
     korean = len(everyday) >= 30 and max(everyday) <= 0xC8 and sample.count(b" ") > len(everyday) / 8
-    return not korean and signs + len(everyday) > total / 2
+    return not korean and signs > total / 2
 
 
 def _reads_as_western(sample: bytes) -> bool:

@@ -50,6 +50,8 @@ class Examples:
         self.number = 0
         """The line or row of the latest example, for `source.error`."""
         self._converters: dict[str, Callable[[Any], Any]] = {}
+        self._first_label: Any = None
+        self._spaced = 0
         self._examples = self._read(data)
 
     def __iter__(self) -> Iterator[Example]:
@@ -65,13 +67,17 @@ class Examples:
             f"{count:,} {reason} (first at {source.unit} {source.first_skipped[reason]})"
             for reason, count in source.skipped.items()
         ]
-        total = source.skipped.total()
-        summary = f"Skipped {total:,} {'row' if total == 1 else 'rows'}: {', '.join(skips)}."
-        return [*source.notes, summary] if skips else list(source.notes)
+        remarks = list(source.notes)
+        if self._spaced:
+            remarks.append(f"Kept the space that begins or ends the text in {_rows(self._spaced)}.")
+        if skips:
+            remarks.append(f"Skipped {_rows(source.skipped.total())}: {', '.join(skips)}.")
+        return remarks
 
     def _read(self, data: str) -> Iterator[Example]:
         found = False
-        for self.number, record in open_records(data, self.source):
+        for number, record in open_records(data, self.source):
+            self.number = number
             if example := self._example(record):
                 found = True
                 yield example
@@ -100,7 +106,18 @@ class Examples:
                 cells[field] = convert(cells[field])
             except values.BadValue as problem:
                 raise self.source.error(f"column '{self.columns[field]}' {problem}.", self.number) from None
+        if "label" in cells:
+            self._check_label(cells["label"])
+        if text := cells.get("text"):
+            self._spaced += text[0] == " " or text[-1] == " "
         return cells
+
+    def _check_label(self, label: Any) -> None:
+        if self._first_label is None:
+            self._first_label = label
+        if isinstance(label, str) != isinstance(self._first_label, str):
+            cause = f"the label is {label!r:.50} but the first was {self._first_label!r:.50}."
+            raise self.source.error(f"{cause} Use either numbers or names throughout.", self.number)
 
     def _respelled(self, record: dict[str, Any], column: str) -> Any:
         for name, cell in record.items():
@@ -119,3 +136,7 @@ class Examples:
         if isinstance(first, str):
             self.source.note(f"Column '{self.columns['text']}' holds lists of words, which are joined with spaces.")
             self._converters["text"] = values.as_words
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"

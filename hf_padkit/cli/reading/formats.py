@@ -122,13 +122,13 @@ def _text_records(pieces: Iterator[str], suffix: str, source: Source) -> Records
 
 def _sniff(start: str, first_lines: list[str], suffix: str, source: Source) -> str:
     """For pipes, and for names such as .txt, under which spreadsheets also save tables."""
-    first = next((line for line in first_lines if line.strip()), "")
+    filled = [line for line in first_lines if line.strip()] or [""]
     header = find_header(first_lines, source)
-    if _JSON_START.match(start) or (first.startswith(("[", "{")) and is_json(first)):
+    if _JSON_START.match(start) or all(line.startswith(("[", "{")) and is_json(line) for line in filled[:2]):
         kind = "JSON"
     elif source.column is not None and (header is not None or source.column != "text"):
         kind = "table"
-    elif header is not None and header.fits:
+    elif header is not None and header.fits and not header.spaced:  # prose has a space after each comma
         kind = "table" if len(header.names) > 1 or (header.index == 0 and suffix != ".txt") else "text"
     else:
         kind = "text"

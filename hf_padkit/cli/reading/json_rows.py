@@ -59,6 +59,7 @@ def _object_rows(cursor: JsonCursor, source: Source) -> Records:
     members: dict[str, Any] = {}
     lists: list[str] = []
     chosen = None
+    passed_over: tuple[int, dict[str, Any]] | None = None
     for _ in cursor.entries("{", "}"):
         if cursor.peek() != '"':
             raise cursor.invalid("expected a key in double quotes")
@@ -77,11 +78,16 @@ def _object_rows(cursor: JsonCursor, source: Source) -> Records:
             if wanted:
                 chosen = key
                 yield row
+            else:
+                passed_over = row
     if chosen is not None:
         source.note(f"Read the rows under the key '{chosen}'.")
-    elif lists and not has_columns(members, source):
-        cause = f"there is no split '{source.split}'" if source.split else "found no rows with the wanted column"
-        raise source.error(f"{cause}. The lists are {listed(lists)}. Choose with --split and --column.", number)
+    elif passed_over and source.split is not None:
+        raise source.error(
+            f"there is no split '{source.split}'. The splits are {listed(lists)}. Name one with --split."
+        )
+    elif passed_over and not has_columns(members, source):
+        yield passed_over  # for the message that lists its columns
     else:
         source.refuse_split()
         yield from ((number, row) for row in _transposed(members, source) or [members])

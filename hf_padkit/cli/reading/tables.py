@@ -38,6 +38,7 @@ def find_header(lines: Sequence[str], source: Source) -> Header | None:
         for separator in _SEPARATORS + _NO_SEPARATOR
         if (separator in line or separator == _NO_SEPARATOR) and has_columns(_cells(line, separator), source)
     ]
+    found = [header for header in found if not _is_data(header, lines)]
     return max(found, key=lambda header: (header.fits and len(header.names) > 1, -header.index), default=None)
 
 
@@ -106,15 +107,20 @@ def _rows(feed: _LineFeed, header: Header, source: Source) -> Iterator[tuple[int
         except (csv.Error, OverflowError) as error:
             cells = feed.keep_first_line().split(header.separator)
             # Many TSV files, GLUE's among them, know no quoting: a quote is a character like any other.
-            if header.separator == "\t" and len(cells) == len(header.names):
+            if len(cells) == len(header.names) and (header.separator == "\t" or _is_lone_quotation(cells)):
                 source.note(f"From line {number} on, quotes are read as part of the text: they do not enclose cells.")
-                reader = csv.reader(feed, delimiter="\t", quoting=csv.QUOTE_NONE)
+                reader = csv.reader(feed, delimiter=header.separator, quoting=csv.QUOTE_NONE)
             elif isinstance(error, OverflowError):
                 raise source.too_large(number, "Is a quote left open?") from None
             else:
                 cause = "is never closed" if "end of data" in str(error) else "closes before its cell ends"
                 raise source.error(f"a quote that opens in this row {cause}. {_QUOTING_FIX}", number) from None
         yield number, cells
+
+
+def _is_lone_quotation(cells: list[str]) -> bool:
+    """A line such as `"Yes," he said` in a table of one column, which is really a list of lines."""
+    return len(cells) == 1 and cells[0].count('"') % 2 == 0
 
 
 def _cells(line: str, separator: str, spaced: bool = True) -> list[str]:
@@ -128,8 +134,23 @@ def _header_at(index: int, separator: str, lines: Sequence[str]) -> Header:
     return Header(index, separator, names, fits=not widths or widths[len(names)] == max(widths.values()))
 
 
+def _is_data(header: Header, lines: Sequence[str]) -> bool:
+    """Whether this line lies inside a table that began above it, and only happens to hold a word such as "text"."""
+    earlier = _likeliest_header(lines)
+    if earlier.index >= header.index or len(earlier.names) == 1 or not earlier.fits:
+        return False
+    if len(header.names) == 1:
+        return any(line.strip() for line in lines[earlier.index + 1 : header.index])
+    if len(earlier.names) != len(header.names):
+        return not header.fits
+    below = [_cells(line, header.separator, spaced=False) for line in lines[header.index + 1 : 2 * _LINES_SEARCHED]]
+    named = {(column, name) for column, name in enumerate(header.names) if name.strip()}
+    recurs = any(named & set(enumerate(row)) for row in below if row[1:] != header.names[1:])
+    return recurs or any(re.fullmatch(r"\s*[\d.-]+|.{60,}", name) for name in header.names)
+
+
 def _likeliest_header(lines: Sequence[str]) -> Header:
-    """For listing the columns when none is wanted: the first full line that is as wide as the rows below it."""
+    """Going by shape alone: the first full line that is as wide as the rows below it."""
     filled = [index for index, line in enumerate(lines[:_LINES_SEARCHED]) if line.strip()] or [0]
     for index in filled[:-1] or filled:
         for separator in _SEPARATORS:

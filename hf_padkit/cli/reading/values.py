@@ -66,12 +66,12 @@ def as_label(value: Any) -> Any:
     """A table holds "1" or "1.0" where JSON holds 1. Class names stay text."""
     if is_empty(value):
         raise BadValue("is empty. Give the row a label, or remove it")
-    if not isinstance(value, str):
+    if not isinstance(value, str | float):
         return value
     try:
         number = float(value)
     except ValueError:
-        return value.strip()
+        return str(value).strip()
     if not math.isfinite(number):
         raise BadValue(f"holds {_shown(value)}. Give the row a label, or remove it")
     return int(number) if number.is_integer() else number
@@ -85,7 +85,8 @@ def _as_message(message: Any) -> dict[str, Any]:
             fields = {"role": _SHAREGPT_ROLES.get(fields["from"], fields["from"]), "content": fields["value"]}
         if isinstance(fields.get("role"), str) and ("content" in fields or "tool_calls" in fields):
             content = fields.get("content", "")
-            return fields | {"content": content if isinstance(content, list) else as_text(content)}
+            role = fields["role"].strip().lower()
+            return fields | {"role": role, "content": content if isinstance(content, list) else as_text(content)}
     raise BadValue(f"holds the message {_shown(message)}. Give each message a 'role' and a 'content'")
 
 

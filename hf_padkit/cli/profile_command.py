@@ -1,0 +1,73 @@
+"""`padkit profile`: what padding costs on a data set."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from hf_padkit.cli import options
+
+
+def profile(
+    data: Annotated[
+        str,
+        typer.Argument(
+            metavar="DATA",
+            help="A text, CSV, TSV, JSON, JSON Lines or Parquet file, a saved or Hub dataset, or - for standard input.",
+        ),
+    ],
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A Hub name or a folder. Needed unless the data has input_ids.")
+    ] = None,
+    column: options.Column = None,
+    batch_size: Annotated[int, typer.Option(metavar="N", min=1, help="Rows in a batch.")] = 8,
+    max_length: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Plan as if rows were cut to this many tokens.")
+    ] = None,
+    max_batch_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="The token budget. By default, about an average batch."),
+    ] = None,
+    encoding: options.Encoding = None,
+    split: options.Split = None,
+    as_json: options.Json = False,
+    plot: options.Plot = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Show the lengths in a data set and what padding costs under each way of batching."""
+    from hf_padkit.cli.loading import load_tokenizer
+    from hf_padkit.cli.profile_lengths import measure_lengths
+    from hf_padkit.cli.profile_report import build_profile
+    from hf_padkit.cli.profile_text import print_profile
+    from hf_padkit.cli.reading.examples import read_examples
+
+    examples = read_examples(data, column=column, encoding=encoding, split=split)
+    # Reading one example first reports a mistake in the data before Transformers has to be imported.
+    first = next(examples)
+    loaded = None
+    if tokenizer is not None:
+        loaded = load_tokenizer(tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+    lengths = measure_lengths(first, examples, loaded)
+    report = {
+        **build_profile(
+            lengths,
+            batch_size=batch_size,
+            max_length=max_length,
+            max_batch_tokens=max_batch_tokens,
+            tokenizer_limit=getattr(loaded, "model_max_length", None),
+        ),
+        "data": examples.source.name,
+        "tokenizer": tokenizer,
+        "columns": list(examples.columns.values()),
+        "skipped_rows": examples.source.skipped.total(),
+    }
+    report["notes"] = [*examples.remarks(), *report["notes"]]
+    if plot is not None:
+        from hf_padkit.cli.profile_plot import draw_profile
+
+        draw_profile(report, lengths, plot)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_profile(report)
