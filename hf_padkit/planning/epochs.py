@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.batches import Batches
@@ -11,6 +11,9 @@ from hf_padkit.planning.budget import Budget, Ints, as_parts
 from hf_padkit.planning.grouping import group_padded
 from hf_padkit.planning.packing import group_padding_free
 from hf_padkit.planning.splitting import split_cheapest
+
+# Batches whose work differs by less than this share are as good as equal.
+_LIKE_WORK = 0.002
 
 
 class UnevenRanksError(PadkitError):
@@ -102,7 +105,7 @@ def _order_of_batches(
     batches: Batches, parts: Ints, budget: Budget, num_ranks: int, rng: np.random.Generator | None
 ) -> Ints:
     positions, works = batches.costs(parts, budget)
-    steps = np.argsort(-works, kind="stable").reshape(-1, num_ranks)
+    steps = _form_steps(positions, works, num_ranks)
     # Memory peaks either in the batch with the most positions or in the one with the most attention.
     step, rank = divmod(int(positions[steps].argmax()), num_ranks)
     fullest = steps[step, rank]
@@ -115,3 +118,15 @@ def _order_of_batches(
     steps = steps[np.concatenate([opening, rest])]
     steps[0] = np.roll(steps[0], -int((steps[0] == fullest).argmax()))
     return steps.ravel()
+
+
+def _form_steps(positions: Ints, works: NDArray[np.float64], num_ranks: int) -> Ints:
+    """Batch numbers as `[steps, ranks]`, from the most work to the least."""
+    steps = np.argsort(-works, kind="stable").reshape(-1, num_ranks)
+    if num_ranks == 1:
+        return steps
+    # Attention's true weight depends on the model. So among steps of like work, match that term on its own too.
+    tiers = np.log(works.max(initial=1) / works[steps].mean(axis=1).clip(min=1)) // _LIKE_WORK
+    numbers = steps.ravel()
+    attention = (works - positions)[numbers]
+    return numbers[np.lexsort((-attention, np.repeat(tiers, num_ranks)))].reshape(-1, num_ranks)

@@ -8,28 +8,31 @@ from hf_padkit.planning.batches import Batches, sizes_of_full_batches
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.ranking import Ranking
 
-# An example may trade places with those that are this much longer, at the price of about 1% more padding.
-_NEAR = 1.03
-# Where lengths are sparse it may still move a few places, unless those are much longer.
-_FEW_PLACES = 2
+# An example may trade places with those that are this much longer, at the price of a little more padding.
+_NEAR = 1.01
+# Where lengths are sparse it may still move up a place or so, unless the example there is much longer.
 _FAR = 1.25
+# Strips are sparser than the whole, and their members never change.
+_PLACES_IN_A_STRIP = 4
 
 
 def group_padded(parts: Ints, budget: Budget, rng: np.random.Generator | None) -> Batches:
     """Batches of examples of like length that fit the budget once padded."""
     widths = budget.rounded(parts)
     if widths.shape[1] == 1:
-        return _group(widths[:, 0], 0, budget, rng)
+        return _group(widths[:, 0], budget, rng)
     if (widths == widths[:, :1]).all():
-        return _group(widths.sum(axis=1), 0, budget, rng)
+        return _group(widths.sum(axis=1), budget, rng)
     return _group_in_strips(widths, budget, rng)
 
 
-def _group(widths: Ints, other_parts: int, budget: Budget, rng: np.random.Generator | None) -> Batches:
+def _group(
+    widths: Ints, budget: Budget, rng: np.random.Generator | None, other_parts: int = 0, places: int = 1
+) -> Batches:
     ranking = Ranking.of(widths)
     earliest = ranking.starts
     if rng is not None:
-        a_few_places = np.maximum(earliest - _FEW_PLACES, ranking.first_place_within(_FAR))
+        a_few_places = np.maximum(earliest - places, ranking.first_place_within(_FAR))
         earliest = np.minimum(ranking.first_place_within(_NEAR), a_few_places)
     most_rows = budget.rows_at(ranking.lengths_at(earliest) + other_parts)
     return Batches(ranking.order(rng, earliest), _sizes(most_rows, ranking.stops))
@@ -60,12 +63,10 @@ def _group_in_strips(widths: Ints, budget: Budget, rng: np.random.Generator | No
     batch_count = -(-len(widths) // rows)
     strip_count = math.sqrt(batch_count * (sum(spreads) - spreads[main]) / max(spreads[main], 1))
     strip_sizes = sizes_of_full_batches(len(widths), rows * math.ceil(batch_count / max(strip_count, 1)))
-    strips = np.split(order, np.cumsum(strip_sizes)[:-1])
     indices, sizes = [], []
-    while strips:
-        strip = strips.pop()
+    for strip in np.split(order, np.cumsum(strip_sizes)[:-1]):
         other_parts = int(others[strip].max(axis=0).sum())
-        batches = _group(widths[strip, main], other_parts, budget, rng)
+        batches = _group(widths[strip, main], budget, rng, other_parts, _PLACES_IN_A_STRIP)
         indices.append(strip[batches.indices])
         sizes.append(batches.sizes)
     return Batches(np.concatenate(indices), np.concatenate(sizes))
