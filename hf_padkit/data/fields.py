@@ -1,0 +1,34 @@
+"""What the name of a field says about it."""
+
+import re
+
+INPUT_NAMES = ("input_ids", "input_values", "input_features")
+LABEL_NAMES = ("labels", "label", "label_ids")
+LOSS_MASKS = ("completion_mask", "assistant_masks")
+TARGET_FIELDS = ("decoder_input_ids", "decoder_attention_mask")
+TAG_COLUMNS = ("ner_tags", "tags", "pos_tags", "upos", "chunk_tags", "xpos")
+
+PER_TOKEN_FIELDS = frozenset(
+    {
+        "token_type_ids",
+        "position_ids",
+        "special_tokens_mask",
+        "global_attention_mask",
+        "bbox",
+        "loss_weights",
+        "loss_mask",
+        *LOSS_MASKS,
+    }
+)
+
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(id|idx|index|uid|guid|uuid|qid|len|lengths?|count|number|timestamp)"
+    r"|(n|num)_(tokens|words|chars|characters|samples|frames)"
+    r"|__.*|row|split|fold|duration|sampling_rate|offset_mapping|overflow_to_sample_mapping|overflowing_tokens"
+    r"|num_truncated_tokens|word_ids|sequence_ids|" + "|".join(TAG_COLUMNS)
+)
+
+
+def is_bookkeeping(name: object) -> bool:
+    """Whether a column of this name describes the row, rather than being an input to a model or a loss."""
+    return not isinstance(name, str) or _BOOKKEEPING.fullmatch(name.lower()) is not None

@@ -1,0 +1,109 @@
+"""One field of many rows, read into one flat array."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from hf_padkit.errors import PadkitError
+
+Array = npt.NDArray[Any]
+Ints = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """`[[5, 6, 7], [8]]` as the values `[5, 6, 7, 8]` and the lengths `[3, 1]`."""
+
+    values: Array
+    lengths: Ints
+
+    @property
+    def holds_integers(self) -> bool:
+        return self.values.dtype.kind == "i"
+
+    def rows(self) -> list[Array]:
+        ends = np.cumsum(self.lengths).tolist()
+        return [self.values[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    def row_of(self, index: int | np.integer[Any]) -> int:
+        return int(np.searchsorted(np.cumsum(self.lengths), index, side="right"))
+
+
+def join(arrays: Sequence[Array]) -> Ragged:
+    return Ragged(np.concatenate(arrays), np.array([len(array) for array in arrays], dtype=np.int64))
+
+
+def read_ragged(cells: Sequence[Any], name: str, numbers: Sequence[int]) -> Ragged:
+    """Reads lists, arrays and tensors into a new array: integers as int64, doubles as float32."""
+    try:
+        # The quickest way from Python's integers to an array, and one that refuses floats, strings and None.
+        packed = [struct.pack(f"{list.__len__(cell)}q", *cell) for cell in cells]
+    except (TypeError, struct.error):
+        pass
+    else:
+        values = np.frombuffer(bytearray().join(packed), dtype=np.int64)
+        return Ragged(values, np.array([len(cell) for cell in cells], dtype=np.int64))
+    arrays = [as_array(cell, name, number) for cell, number in zip(cells, numbers, strict=True)]
+    filled = [array for array in arrays if array.size] or arrays
+    for array, number in zip(arrays, numbers, strict=True):
+        if array.ndim == 0:
+            raise PadkitError(f"Row {number}: `{name}` is the single number {array}. Give it a list, one per token.")
+        if array.size and array.shape[1:] != filled[0].shape[1:]:
+            raise _shape_error(name, number, array, filled[0])
+    lengths = np.array([len(array) for array in arrays], dtype=np.int64)
+    return Ragged(np.concatenate(filled, dtype=_common_type(filled), casting="unsafe"), lengths)
+
+
+def read_stacked(cells: Sequence[Any], name: str, numbers: Sequence[int]) -> Array:
+    """Reads values of one shape into an array with a row for each."""
+    arrays = [as_array(cell, name, number) for cell, number in zip(cells, numbers, strict=True)]
+    for array, number in zip(arrays, numbers, strict=True):
+        if array.shape != arrays[0].shape:
+            raise _shape_error(name, number, array, arrays[0])
+    return np.array(arrays, dtype=_common_type(arrays))
+
+
+def as_array(cell: Any, name: str, number: int) -> Array:
+    array = numbers_in(cell)
+    if array is None:
+        holds_none = cell is None or (isinstance(cell, list) and any(value is None for value in cell))
+        fix = "Fill it in, or filter the row out." if holds_none else "Give it numbers, in lists of one shape."
+        raise PadkitError(f"Row {number}: `{name}` is {cell!r:.60}. {fix}")
+    return array
+
+
+def numbers_in(cell: Any) -> Array | None:
+    """`cell` as an array, or None where it holds anything but numbers in one shape."""
+    if hasattr(cell, "detach"):
+        # NumPy has no bfloat16.
+        cell = (cell.float() if "bfloat" in str(cell.dtype) else cell).detach().cpu().numpy()
+    elif isinstance(cell, np.ndarray) and cell.dtype == object:
+        cell = cell.tolist()
+    try:
+        array = np.asarray(cell)
+    except (ValueError, TypeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def is_single(cell: Any) -> bool:
+    """Whether `cell` is one value rather than a sequence."""
+    return isinstance(cell, str) or not hasattr(cell, "__len__") or getattr(cell, "ndim", 1) == 0
+
+
+def _common_type(arrays: Sequence[Array]) -> np.dtype[Any]:
+    types = {array.dtype for array in arrays}
+    if all(kind.kind != "f" for kind in types):
+        return np.dtype(np.int64)
+    return np.dtype(np.float16 if types == {np.dtype(np.float16)} else np.float32)
+
+
+def _shape_error(name: str, number: int, array: Array, other: Array) -> PadkitError:
+    return PadkitError(
+        f"Row {number}: `{name}` has the shape {list(array.shape)}, but an earlier row has {list(other.shape)}. "
+        "Give it one shape in every row."
+    )

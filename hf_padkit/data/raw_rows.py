@@ -1,0 +1,142 @@
+"""Recognises the usual shapes of raw rows, and encodes them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_padkit.data.answers import encode_chats, encode_completions
+from hf_padkit.data.chats import is_chat
+from hf_padkit.data.fields import INPUT_NAMES, LABEL_NAMES, TAG_COLUMNS
+from hf_padkit.data.ragged import is_single, numbers_in
+from hf_padkit.data.speech import Speech
+from hf_padkit.data.tokenizing import Row, require_text, require_tokenizer, rows_of, tokenize, tokenize_texts
+from hf_padkit.data.words import encode_words
+from hf_padkit.errors import PadkitError
+
+Rows = Sequence[Mapping[str, Any]]
+
+# The first shape whose columns a row has is the one taken.
+_SHAPES: list[tuple[str, tuple[str, ...]]] = [
+    ("completion", ("prompt", "completion")),
+    ("chat", ("messages",)),
+    ("translation", ("source", "target")),
+    *(("words", (words, tags)) for words in ("tokens", "words") for tags in ("labels", *TAG_COLUMNS)),
+    ("text", ("text", "text_pair")),
+    ("text", ("text1", "text2")),
+    ("text", ("sentence1", "sentence2")),
+    ("text", ("premise", "hypothesis")),
+    ("text", ("question1", "question2")),
+    ("text", ("question", "sentence")),
+    *(("text", (name,)) for name in ("text", "sentence", "prompt", "source")),
+    *(("words", (name,)) for name in ("tokens", "words")),
+]
+
+
+@dataclass(frozen=True)
+class RowEncoder:
+    tokenizer: Any
+    task: str | None = None
+    label_ids: Mapping[str, int] = field(default_factory=dict)
+    ignored: int = -100
+    pair_limit: int | None = None
+    """Pairs are cut here, from their longer text, since only the tokenizer knows where one ends."""
+    make_labels: bool = True
+    speech: Speech = field(default_factory=Speech)
+
+    def encoded(self, rows: Sequence[Any], numbers: Sequence[int]) -> Rows:
+        """The rows with the model's inputs in place of their raw columns. Encoded rows pass as they are."""
+        if all(type(row) is dict and _is_flat_list(row.get("input_ids")) for row in rows):
+            return rows
+        results = [_as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
+        groups: dict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
+        for at, row in enumerate(results):
+            if "input_ids" in row:
+                continue
+            if self._is_speech(row):
+                transcribe = self.make_labels and self.task != "sequence_classification"
+                results[at] = self.speech.encoded(row, numbers[at], transcribe=transcribe)
+            else:
+                groups[self.shape_of(row, numbers[at])].append(at)
+        for (shape, names), members in groups.items():
+            require_tokenizer(self.tokenizer, f"Row {numbers[members[0]]}")
+            encoded = self._encode(shape, names, [results[at] for at in members], [numbers[at] for at in members])
+            for at, new in zip(members, encoded, strict=True):
+                replaced = {*names, *(LABEL_NAMES if "labels" in new else ())}
+                results[at] = {name: cell for name, cell in results[at].items() if name not in replaced} | new
+        return results
+
+    def shape_of(self, row: Mapping[str, Any], number: int) -> tuple[str, tuple[str, ...]]:
+        for shape, names in _SHAPES:
+            if all(name in row for name in names) and (shape != "words" or self._has_words(row, names)):
+                return shape, names
+        found = f"only the fields {list(row)}" if row else "no fields"
+        raise PadkitError(
+            f"Row {number} has no `input_ids` and no text to make them from: it has {found}. Trainer removes the "
+            "columns that the model does not take, so pass remove_unused_columns=False, use PadkitTrainer, or call "
+            "encode first. Raw rows need `text`, `text` and `text_pair`, `prompt` and `completion`, `messages`, "
+            "`source` and `target`, or `tokens` and `tags`."
+        )
+
+    def _has_words(self, row: Mapping[str, Any], names: tuple[str, ...]) -> bool:
+        """A corpus with both a text and its tagged words is read as the task needs it."""
+        if "text" not in row and "sentence" not in row:
+            return len(names) == 1 or names[1] != "labels" or not is_single(row["labels"])
+        return self.task in (None, "token_classification") and not any(is_single(row[name]) for name in names)
+
+    def _is_speech(self, row: Mapping[str, Any]) -> bool:
+        has_audio = "audio" in row and (self.speech.extractor is not None or "text" not in row)
+        return has_audio or any(name in row for name in INPUT_NAMES)
+
+    def _encode(self, shape: str, names: tuple[str, ...], rows: Rows, numbers: Sequence[int]) -> list[Row]:
+        if shape == "words":
+            tags = (
+                names[1]
+                if len(names) == 2 and self.make_labels and self.task in (None, "token_classification")
+                else None
+            )
+            return encode_words(self.tokenizer, rows, numbers, names[0], tags, self.label_ids, self.ignored)
+        ignored = self.ignored if self.make_labels and self.task in (None, "causal_lm") else None
+        if shape == "chat" or (shape == "completion" and is_chat(rows[0]["prompt"])):
+            return encode_chats(self.tokenizer, rows, numbers, ignored)
+        texts = [[require_text(row[name], name, at) for row, at in zip(rows, numbers, strict=True)] for name in names]
+        if shape != "text" and (self.task == "seq2seq" or (self.task is None and shape == "translation")):
+            targets = rows_of(tokenize(self.tokenizer, text_target=texts[1]))
+            sources = tokenize_texts(self.tokenizer, texts[0])
+            return [source | {"labels": target["input_ids"]} for source, target in zip(sources, targets, strict=True)]
+        if shape != "text" and self.task in (None, "causal_lm"):
+            return encode_completions(self.tokenizer, texts[0], texts[1], ignored)
+        if len(names) == 1:
+            return tokenize_texts(self.tokenizer, texts[0])
+        options = {"truncation": True, "max_length": self.pair_limit} if self.pair_limit else {}
+        return tokenize_texts(self.tokenizer, list(zip(texts[0], texts[1], strict=True)), **options)
+
+
+def _is_flat_list(ids: Any) -> bool:
+    return type(ids) is list and len(ids) > 0 and type(ids[0]) is int
+
+
+def _as_row(row: Any, number: int) -> Row:
+    if isinstance(row, str):
+        return {"text": row}
+    if is_chat(row):
+        return {"messages": row}
+    if isinstance(row, Mapping):
+        return _without_batch_axis(dict(row))
+    if is_single(row):
+        raise PadkitError(f"Row {number} is {row!r:.60}. Give each row as a dict of fields, or filter this one out.")
+    return {"input_ids": row}
+
+
+def _without_batch_axis(row: Row) -> Row:
+    """A tokenizer or processor that returns tensors gives a single example a first axis of size 1."""
+    name = next((name for name in INPUT_NAMES if name in row), None)
+    if name is None or is_single(row[name]) or len(row[name]) != 1:
+        return row
+    inputs = numbers_in(row[name])
+    if inputs is None or inputs.ndim != (3 if name == "input_features" else 2):
+        return row
+    arrays = {name: numbers_in(cell) for name, cell in row.items()}
+    return row | {
+        name: cell[0] for name, cell in arrays.items() if cell is not None and cell.ndim > 1 and len(cell) == 1
+    }

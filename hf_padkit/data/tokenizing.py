@@ -1,0 +1,101 @@
+"""Calls to a tokenizer that leave it as it was."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from hf_padkit.errors import PadkitError
+
+Row = dict[str, Any]
+
+# Transformers gives a tokenizer with no known limit a huge one.
+_NO_LIMIT = 10**12
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The special tokens that a tokenizer puts around a single text."""
+
+    opening: tuple[int, ...] = ()
+    closing: tuple[int, ...] = ()
+
+
+def text_part(processor: Any) -> Any:
+    """The tokenizer itself, or the one inside a processor. None for a feature extractor."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    return tokenizer if hasattr(tokenizer, "convert_tokens_to_ids") else None
+
+
+def length_limit(tokenizer: Any) -> int | None:
+    limit = getattr(tokenizer, "model_max_length", _NO_LIMIT)
+    return int(limit) if limit < _NO_LIMIT else None
+
+
+def tokenize(tokenizer: Any, *texts: Any, **options: Any) -> Any:
+    """`tokenizer(*texts, **options)`, which on its own overwrites the back end's padding and truncation."""
+    with _settings_restored(getattr(tokenizer, "backend_tokenizer", None)):
+        return tokenizer(*texts, verbose=False, **options)
+
+
+def frame_of(tokenizer: Any, *, target: bool = False) -> Frame:
+    if tokenizer is None:
+        return Frame()
+    text = {"text_target" if target else "text": "a"}
+    framed = tokenize(tokenizer, **text)["input_ids"]
+    bare = tokenize(tokenizer, **text, add_special_tokens=False)["input_ids"]
+    start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
+    return Frame(tuple(framed[:start]), tuple(framed[start + len(bare) :]))
+
+
+def rows_of(encoded: Any) -> list[Row]:
+    names = list(encoded.keys())
+    return [dict(zip(names, cells, strict=True)) for cells in zip(*encoded.values(), strict=True)]
+
+
+def tokenize_texts(tokenizer: Any, texts: Sequence[str | tuple[str, str]], **options: Any) -> list[Row]:
+    """A row for each text or pair. A text that spells out the BOS does not get a second one."""
+    rows = rows_of(tokenize(tokenizer, list(texts), **options))
+    bos, bos_id = tokenizer.bos_token, tokenizer.bos_token_id
+    for row, text in zip(rows, texts, strict=True):
+        first = text if isinstance(text, str) else text[0]
+        doubled = bos and row["input_ids"][:2] == [bos_id, bos_id] and first.lstrip().startswith(bos)
+        if doubled and frame_of(tokenizer).opening[:1] == (bos_id,):
+            for values in row.values():
+                del values[0]
+    return rows
+
+
+def require_tokenizer(tokenizer: Any, what: str) -> None:
+    if tokenizer is None:
+        raise PadkitError(f"{what} holds text, which needs a tokenizer. Pass one, or pass token ids.")
+
+
+def require_text(value: Any, name: str, number: int) -> str:
+    if not isinstance(value, str):
+        raise PadkitError(f"Row {number}: `{name}` is {value!r:.60}, not a text. Fill it in, or filter the row out.")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise PadkitError(
+                f"Row {number}: `{name}` has half of a surrogate pair at character {error.start}. Repair the text."
+            ) from None
+    return value
+
+
+@contextmanager
+def _settings_restored(backend: Any) -> Iterator[None]:
+    if backend is None:
+        yield
+        return
+    padding, truncation, splits_special = backend.padding, backend.truncation, backend.encode_special_tokens
+    try:
+        yield
+    finally:
+        if backend.padding != padding:
+            backend.enable_padding(**padding) if padding else backend.no_padding()
+        if backend.truncation != truncation:
+            backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
+        if backend.encode_special_tokens != splits_special:
+            backend.encode_special_tokens = splits_special
