@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_padkit.data.shapes import Columns, Shapes
+from hf_padkit.data.row_lengths import Columns, Shapes
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
 

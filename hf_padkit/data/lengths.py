@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from hf_padkit.data.shapes import measure_rows
+from hf_padkit.data.row_lengths import measure_rows
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
 

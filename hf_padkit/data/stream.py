@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from hf_padkit.data.lengths import require_nonempty_rows
 from hf_padkit.data.ranks import Ranks
-from hf_padkit.data.shapes import measure_rows
+from hf_padkit.data.row_lengths import measure_rows
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.planning.budget import Budget, Ints, require_whole_number
 from hf_padkit.planning.epochs import UnevenRanksError, plan_epoch, require_each_to_fit
@@ -144,7 +143,7 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
                 PadkitWarning,
                 stacklevel=2,
             )
-            return plan(even, num_ranks) + np.arange(even, len(parts))[:, None].tolist()
+            return plan(even, num_ranks) + [[index] for index in range(even, len(parts))]
 
 
 def _read_whole(source: Iterable[Any]) -> Iterator[Any]:

@@ -117,7 +117,8 @@ def _order_of_batches(
             steps = rng.permuted(steps, axis=1)  # or rank 0 would always have the most to do
     steps = steps[np.concatenate([opening, rest])]
     steps[0] = np.roll(steps[0], -int((steps[0] == fullest).argmax()))
-    return steps.ravel()
+    numbers: Ints = steps.ravel()
+    return numbers
 
 
 def _form_steps(positions: Ints, works: NDArray[np.float64], num_ranks: int) -> Ints:

@@ -12,23 +12,23 @@ from hf_padkit.planning.ranking import Ranking
 _NEAR = 1.01
 # Where lengths are sparse it may still move up a place or so, unless the example there is much longer.
 _FAR = 1.25
-# Strips are sparser than the whole, and their members never change.
+# A cap makes the batches of sparse, long examples small, and strips are sparser still. Both need more room to move.
+_PLACES_UNDER_A_CAP = 3
 _PLACES_IN_A_STRIP = 4
 
 
 def group_padded(parts: Ints, budget: Budget, rng: np.random.Generator | None) -> Batches:
     """Batches of examples of like length that fit the budget once padded."""
     widths = budget.rounded(parts)
+    places = 1 if budget.max_tokens is None else _PLACES_UNDER_A_CAP
     if widths.shape[1] == 1:
-        return _group(widths[:, 0], budget, rng)
+        return _group(widths[:, 0], budget, rng, places)
     if (widths == widths[:, :1]).all():
-        return _group(widths.sum(axis=1), budget, rng)
+        return _group(widths.sum(axis=1), budget, rng, places)
     return _group_in_strips(widths, budget, rng)
 
 
-def _group(
-    widths: Ints, budget: Budget, rng: np.random.Generator | None, other_parts: int = 0, places: int = 1
-) -> Batches:
+def _group(widths: Ints, budget: Budget, rng: np.random.Generator | None, places: int, other_parts: int = 0) -> Batches:
     ranking = Ranking.of(widths)
     earliest = ranking.starts
     if rng is not None:
@@ -58,7 +58,8 @@ def _group_in_strips(widths: Ints, budget: Budget, rng: np.random.Generator | No
     spreads = [float(column.std()) for column in widths.T]
     main = int(np.argmax(spreads))
     others = np.delete(widths, main, axis=1)
-    order = Ranking.of(others.sum(axis=1)).order(None)
+    # Under a cap, other members would give a strip another number of batches.
+    order = Ranking.of(others.sum(axis=1)).order(rng if budget.max_tokens is None else None)
     rows = min(int(budget.rows_at(np.array(widths.sum() // len(widths)))), len(widths))
     batch_count = -(-len(widths) // rows)
     strip_count = math.sqrt(batch_count * (sum(spreads) - spreads[main]) / max(spreads[main], 1))
@@ -66,7 +67,7 @@ def _group_in_strips(widths: Ints, budget: Budget, rng: np.random.Generator | No
     indices, sizes = [], []
     for strip in np.split(order, np.cumsum(strip_sizes)[:-1]):
         other_parts = int(others[strip].max(axis=0).sum())
-        batches = _group(widths[strip, main], budget, rng, other_parts, _PLACES_IN_A_STRIP)
+        batches = _group(widths[strip, main], budget, rng, _PLACES_IN_A_STRIP, other_parts)
         indices.append(strip[batches.indices])
         sizes.append(batches.sizes)
     return Batches(np.concatenate(indices), np.concatenate(sizes))

@@ -42,5 +42,5 @@ def find_sequence_key(row: Mapping[str, Any]) -> str | None:
 
 def _holds_numbers(value: Any) -> bool:
     if not isinstance(value, list | tuple):
-        return is_sequence(value)
+        return is_sequence(value) and getattr(value.dtype, "kind", "f") not in "OSU"
     return not value or isinstance(value[0], Number) or hasattr(value[0], "ndim") or _holds_numbers(value[0])

@@ -111,7 +111,8 @@ def test_large_data_keeps_the_promises(limits, shape):
     positions = [held(lengths[batch], limits) for batch in second]
     assert positions[0] == max(positions) <= limits.get("max_batch_tokens", np.inf)
     assert lengths.sum() / sum(positions) > 0.9
-    assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < 0.1 * len(first)
+    mates = [{frozenset(batch) for batch in epoch if len(batch) > 1} for epoch in (first, second)]
+    assert len(mates[0] & mates[1]) < 0.1 * len(mates[0])
 
 
 @pytest.mark.parametrize("limits", LIMITS)

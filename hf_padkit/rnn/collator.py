@@ -1,0 +1,135 @@
+"""Pads sequences of different lengths into one batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+from hf_padkit.errors import PadkitError
+from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.rnn.rows import as_tensors, require_one_shape, take_apart
+
+
+class SequenceBatch(NamedTuple):
+    """Rows in the order given. `lengths` stays on the CPU, where packing needs it."""
+
+    inputs: Tensor | PackedSequence
+    """`[batch, steps, ...]`, or packed."""
+    lengths: Tensor
+    mask: Tensor
+    """`[batch, steps]`, true on real steps."""
+    labels: Tensor | None
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SequenceBatch":
+        labels = None if self.labels is None else self.labels.to(device, non_blocking=non_blocking)
+        inputs = self.inputs.to(device=device, non_blocking=non_blocking)
+        return SequenceBatch(inputs, self.lengths, self.mask.to(device, non_blocking=non_blocking), labels)
+
+    def pin_memory(self) -> "SequenceBatch":
+        labels = None if self.labels is None else self.labels.pin_memory()
+        return SequenceBatch(self.inputs.pin_memory(), self.lengths, self.mask.pin_memory(), labels)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceCollator:
+    """A `collate_fn` for rows of `sequence`, `(sequence, label)` or dicts, where a sequence is `[T]` or `[T, ...]`.
+
+    Args:
+        per_step_labels: Whether labels have one entry for each step. By default they do when they are as long as
+            their sequence in every row of the batch.
+        padding: `"longest"`, or `"max_length"` for a fixed width.
+        max_length: A longer sequence is an error unless `truncation` is set, which keeps its first steps.
+        packed: Give the inputs as a `PackedSequence`. Everything else stays padded and in order.
+        sequence_key, label_key: Where dict rows keep the two, if not under the usual names.
+    """
+
+    pad_value: float = 0
+    label_pad_value: float = -100
+    per_step_labels: bool | None = None
+    padding: Literal["longest", "max_length"] = "longest"
+    max_length: int | None = None
+    truncation: bool = False
+    packed: bool = False
+    sequence_key: str | None = None
+    label_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.padding not in ("longest", "max_length"):
+            raise PadkitError(f"padding must be 'longest' or 'max_length', but is {self.padding!r}.")
+        if self.max_length is not None:
+            require_whole_number("max_length", self.max_length, least=1)
+        elif self.truncation or self.padding == "max_length":
+            raise PadkitError("truncation=True and padding='max_length' need a length. Pass max_length.")
+
+    def __call__(self, rows: Sequence[Any]) -> SequenceBatch:
+        if not len(rows):
+            raise PadkitError("The batch has no rows. Pass at least one.")
+        pairs = [take_apart(row, number, self.sequence_key, self.label_key) for number, row in enumerate(rows)]
+        sequences = as_tensors([sequence for sequence, _ in pairs], "sequence")
+        self._check(sequences)
+        lengths = torch.tensor([len(sequence[: self.max_length]) for sequence in sequences], device="cpu")
+        width = self.max_length if self.max_length and self.padding == "max_length" else int(lengths.max())
+        mask = (torch.arange(width, device="cpu") < lengths[:, None]).to(sequences[0].device)
+        inputs = _pad(sequences, width, self.pad_value, "pad_value")
+        labels = self._labels([label for _, label in pairs], [len(sequence) for sequence in sequences], width)
+        if self.packed:
+            packed = pack_padded_sequence(inputs, lengths, batch_first=True, enforce_sorted=False)
+            return SequenceBatch(packed, lengths, mask, labels)
+        return SequenceBatch(inputs, lengths, mask, labels)
+
+    def _check(self, sequences: list[Tensor]) -> None:
+        for number, sequence in enumerate(sequences):
+            if sequence.ndim == 0:
+                raise PadkitError(f"Row {number} of the batch is a single number. Pass a sequence of steps.")
+            if len(sequence) == 0:
+                raise PadkitError(f"Row {number} of the batch has length 0. Filter out empty sequences.")
+            if self.max_length and len(sequence) > self.max_length and not self.truncation:
+                raise PadkitError(
+                    f"Row {number} of the batch has {len(sequence)} steps, more than max_length={self.max_length}. "
+                    "Pass truncation=True to cut it, or raise max_length."
+                )
+        fix = "Give every step the same features, with time as the first axis."
+        require_one_shape(sequences, "steps of shape", fix, from_axis=1)
+
+    def _labels(self, values: list[Any], lengths: list[int], width: int) -> Tensor | None:
+        if all(value is None for value in values):
+            return None
+        labels = as_tensors(values, "label")
+        unaligned = [number for number, label in enumerate(labels) if label.shape[:1] != (lengths[number],)]
+        per_step = self.per_step_labels
+        if per_step is None:
+            per_step = not unaligned or len({label.shape for label in labels}) > 1
+        if not per_step:
+            require_one_shape(labels, "a label of shape", "Give all labels one shape.", from_axis=0)
+            return torch.stack(labels)
+        if unaligned:
+            number = unaligned[0]
+            raise PadkitError(
+                f"Row {number} of the batch has {lengths[number]} steps but labels of shape "
+                f"{tuple(labels[number].shape)}. Give one label for each step, or labels of one shape in every row."
+            )
+        require_one_shape(labels, "step labels of shape", "Give every step's label one shape.", from_axis=1)
+        if not _can_hold(labels[0].dtype, self.label_pad_value) and _can_hold(torch.int64, self.label_pad_value):
+            labels = [label.long() for label in labels]  # bool and uint8 have no -100
+        return _pad(labels, width, self.label_pad_value, "label_pad_value")
+
+
+def _pad(rows: list[Tensor], width: int, value: float, option: str) -> Tensor:
+    first = rows[0]
+    if not _can_hold(first.dtype, value):
+        raise PadkitError(f"{option}={value!r} does not fit the rows' dtype {first.dtype}. Change one of the two.")
+    padded = first.new_full((len(rows), width, *first.shape[1:]), value)
+    for number, row in enumerate(rows):
+        padded[number, : len(row)] = row[:width]
+    return padded
+
+
+def _can_hold(dtype: torch.dtype, value: float) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return True
+    if dtype == torch.bool:
+        return value in (0, 1)
+    return value % 1 == 0 and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
