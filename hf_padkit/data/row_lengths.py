@@ -11,7 +11,8 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.rows import find_sequence_key, is_labelled_pair, is_sequence
 
-LENGTH_KEYS = ("length", "input_length")
+_LENGTH_KEYS = ("length", "input_length")
+_TARGET_KEYS = ("decoder_input_ids", "labels", "label", "label_ids")
 _TWO_AXIS_KEYS = ("input_ids", "input_values", "input_features")
 
 
@@ -33,13 +34,13 @@ class Columns:
             return cls(column)
         main = find_sequence_key(row)
         if main not in _TWO_AXIS_KEYS:
-            main = next((key for key in LENGTH_KEYS if key in row), main)
+            main = next((key for key in _LENGTH_KEYS if key in row), main)
         if main is None:
             raise PadkitError(
                 f"Cannot tell the length of rows with the columns {list(row)}. Tokenize them first, for instance "
                 "with encode(), or name a column of sequences or of lengths: sequence_lengths(data, column=...)."
             )
-        targets = [key for key in ("decoder_input_ids", "labels") if main == "input_ids" and key in row]
+        targets = [key for key in _TARGET_KEYS if main == "input_ids" and key in row]
         return cls(main, targets[0] if targets else None)
 
     @property

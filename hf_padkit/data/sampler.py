@@ -169,8 +169,7 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
             ) from error
         self._progress, self._resuming, self._epoch_is_unstarted = start, False, False
         stride = 1 if rank is None else count
-        own = plan.take(slice(start.batches + (rank or 0), None, stride)) if start.batches or stride > 1 else plan
-        for batch in own:
+        for batch in plan.take(slice(start.batches + (rank or 0), None, stride)):
             start.batches += stride
             yield batch
 
@@ -194,7 +193,7 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
             shuffle=self._shuffle,
             drop_last=self._drop_last,
         )
-        return plan if rows is None else Batches(rows[plan.indices], plan.sizes)
+        return plan if rows is None else plan.renumbered(rows)
 
     def _rows_drawn(self, epoch: int) -> Ints | None:
         if self._draws is None:

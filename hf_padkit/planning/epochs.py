@@ -45,7 +45,7 @@ def plan_epoch(
         dropped = np.arange(-surplus, 0) if rng is None else rng.choice(len(parts), surplus, replace=False)
         kept = np.delete(np.arange(len(parts)), dropped)
         plan = _plan(parts[kept], Budget(budget.batch_size, None, budget.padding_free, budget.multiple), num_ranks, rng)
-        return Batches(kept[plan.indices], plan.sizes)
+        return plan.renumbered(kept)
     return _plan(parts, budget, num_ranks, rng, drop_last)
 
 
@@ -90,9 +90,15 @@ def _plan(
             )
         numbers = np.arange(len(batches)) if rng is None else rng.permutation(len(batches))
         batches = batches.take(numbers[:most_batches])
-    elif missing := -len(batches) % num_ranks:
-        batches = batches.split_to(len(batches) + missing, batches.costs(parts, budget)[1])
-    return batches.take(_order_of_batches(batches, parts, budget, num_ranks, rng)) if len(batches) else batches
+    if not len(batches):
+        return batches
+    positions, works = batches.costs(parts, budget)
+    if missing := -len(batches) % num_ranks:
+        pieces = batches.pieces_to_reach(len(batches) + missing, works)
+        batches, positions, works = batches.split(pieces), np.repeat(positions, pieces), np.repeat(works, pieces)
+        changed = np.flatnonzero(np.repeat(pieces > 1, pieces))
+        positions[changed], works[changed] = batches.take(changed).costs(parts, budget)
+    return batches.take(_order_of_batches(positions, works, num_ranks, rng))
 
 
 def _fewest_batches(parts: Ints, budget: Budget) -> Batches:
@@ -102,9 +108,8 @@ def _fewest_batches(parts: Ints, budget: Budget) -> Batches:
 
 
 def _order_of_batches(
-    batches: Batches, parts: Ints, budget: Budget, num_ranks: int, rng: np.random.Generator | None
+    positions: Ints, works: NDArray[np.float64], num_ranks: int, rng: np.random.Generator | None
 ) -> Ints:
-    positions, works = batches.costs(parts, budget)
     steps = _form_steps(positions, works, num_ranks)
     # Memory peaks either in the batch with the most positions or in the one with the most attention.
     step, rank = divmod(int(positions[steps].argmax()), num_ranks)

@@ -68,6 +68,6 @@ def _group_in_strips(widths: Ints, budget: Budget, rng: np.random.Generator | No
     for strip in np.split(order, np.cumsum(strip_sizes)[:-1]):
         other_parts = int(others[strip].max(axis=0).sum())
         batches = _group(widths[strip, main], budget, rng, _PLACES_IN_A_STRIP, other_parts)
-        indices.append(strip[batches.indices])
+        indices.append(strip[batches.pool])
         sizes.append(batches.sizes)
     return Batches(np.concatenate(indices), np.concatenate(sizes))

@@ -45,7 +45,7 @@ def group_padding_free(parts: Ints, budget: Budget, num_ranks: int, rng: np.rand
     count, room = len(lengths), budget.room(parts.shape[1])
     if count > _PATTERN_EXAMPLES and budget.max_rows * int(lengths.max()) <= room:
         # Any rows fit together, and among so many batches each finds others of its cost.
-        order = np.arange(count) if rng is None else rng.permutation(count)
+        order = Ranking.of(np.zeros_like(lengths)).order(rng)
         return Batches(order, sizes_of_full_batches(count, budget.max_rows))
     ranking = Ranking.of(lengths)
     rows_per_batch = min(budget.max_rows, math.ceil(room / max(lengths.mean(), 1)))

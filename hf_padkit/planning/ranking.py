@@ -47,8 +47,6 @@ class Ranking:
         Whatever is drawn, the example that lands on a place of `values[v]` is no longer than the one that a plain
         sort puts at `earliest[v]`. That is what lets batch sizes be fixed before the draw.
         """
-        if rng is None:
-            return np.argsort(self.value_of, kind="stable")
         count = len(self.value_of)
         # The draw and the row number share one integer, as sorting values is far quicker than argsort.
         row_bits = count.bit_length()
@@ -58,7 +56,9 @@ class Ranking:
         keys = np.empty(count, dtype=np.int64)
         for first in range(0, count, _BLOCK):
             value = self.value_of[first : first + _BLOCK].astype(np.intp)
-            drawn = lowest[value] + (rng.random(len(value)) * spans[value]).astype(np.int64)
+            drawn = lowest[value]
+            if rng is not None:
+                drawn += (rng.random(len(value)) * spans[value]).astype(np.int64)
             keys[first : first + _BLOCK] = drawn << row_bits | np.arange(first, first + len(value))
         keys.sort()
         keys &= (1 << row_bits) - 1

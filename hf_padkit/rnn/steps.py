@@ -43,7 +43,8 @@ class Steps:
     def mirror(self) -> Tensor:
         """The permutation that reverses each row within its own length. It is its own inverse."""
         starts = self.running.cumsum(0) - self.running
-        return torch.add(starts[self.lengths[self.place] - 1 - self.time], self.place)
+        mirrored: Tensor = starts[self.lengths[self.place] - 1 - self.time] + self.place
+        return mirrored
 
     def stretches(self) -> list[tuple[int, int]]:
         """The number of steps and of rows in each stretch."""
