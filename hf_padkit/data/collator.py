@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -12,6 +12,7 @@ from transformers import BatchEncoding
 
 from hf_padkit.data.collation import Collation, Side
 from hf_padkit.data.columns import Columns
+from hf_padkit.data.fields import TASKS
 from hf_padkit.data.mask_seeds import MaskSeeds
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Layout, as_tensors
@@ -165,7 +166,7 @@ def collation_of(collator: Any) -> Collation | None:
 
 def _check_options(options: Collation) -> None:
     choices: dict[str, tuple[Any, ...]] = {
-        "task": (None, *get_args(Task)),
+        "task": (None, *TASKS),
         "padding": ("longest", "max_length"),
         "padding_side": (None, "right", "left"),
         "truncation": (False, True),

@@ -10,7 +10,7 @@ from hf_padkit.data.chats import is_chat
 from hf_padkit.data.fields import INPUT_NAMES, LABEL_NAMES, TAG_COLUMNS
 from hf_padkit.data.ragged import is_single, numbers_in
 from hf_padkit.data.speech import Speech
-from hf_padkit.data.tokenizing import Row, require_text, require_tokenizer, rows_of, tokenize, tokenize_texts
+from hf_padkit.data.tokenizing import Row, require_text, require_tokenizer, tokenize, tokenize_texts
 from hf_padkit.data.words import encode_words
 from hf_padkit.errors import PadkitError
 
@@ -57,7 +57,7 @@ class RowEncoder:
                 transcribe = self.make_labels and self.task != "sequence_classification"
                 results[at] = self.speech.encoded(row, numbers[at], transcribe=transcribe)
             else:
-                groups[self.shape_of(row, numbers[at])].append(at)
+                groups[self._required_shape(row, numbers[at])].append(at)
         for (shape, names), members in groups.items():
             require_tokenizer(self.tokenizer, f"Row {numbers[members[0]]}")
             encoded = self._encode(shape, names, [results[at] for at in members], [numbers[at] for at in members])
@@ -66,10 +66,33 @@ class RowEncoder:
                 results[at] = {name: cell for name, cell in results[at].items() if name not in replaced} | new
         return results
 
-    def shape_of(self, row: Mapping[str, Any], number: int) -> tuple[str, tuple[str, ...]]:
+    def is_pair(self, row: Any) -> bool:
+        """Whether `row` is raw, and its two texts are encoded as a tokenizer's pair."""
+        shape, names = self._shape_of(row) or ("", ())
+        return len(names) == 2 and shape != "words" and self._reading(shape) == "text"
+
+    def tag_column(self, row: Any) -> str | None:
+        shape, names = self._shape_of(row) or ("", ())
+        tagged = shape == "words" and len(names) == 2 and self.task in (None, "token_classification")
+        return names[1] if tagged and self.make_labels else None
+
+    def _shape_of(self, row: Any) -> tuple[str, tuple[str, ...]] | None:
+        if not isinstance(row, Mapping) or "input_ids" in row:
+            return None
         for shape, names in _SHAPES:
             if all(name in row for name in names) and (shape != "words" or self._has_words(row, names)):
-                return shape, names
+                return ("chat" if names[0] == "prompt" and is_chat(row["prompt"]) else shape), names
+        return None
+
+    def _reading(self, shape: str) -> str:
+        """The task decides whether a second text is a target, a completion or half of a pair."""
+        if shape not in ("completion", "translation") or self.task is None:
+            return shape
+        return {"seq2seq": "translation", "causal_lm": "completion"}.get(self.task, "text")
+
+    def _required_shape(self, row: Mapping[str, Any], number: int) -> tuple[str, tuple[str, ...]]:
+        if shape := self._shape_of(row):
+            return shape
         found = f"only the fields {list(row)}" if row else "no fields"
         raise PadkitError(
             f"Row {number} has no `input_ids` and no text to make them from: it has {found}. Trainer removes the "
@@ -89,22 +112,21 @@ class RowEncoder:
         return has_audio or any(name in row for name in INPUT_NAMES)
 
     def _encode(self, shape: str, names: tuple[str, ...], rows: Rows, numbers: Sequence[int]) -> list[Row]:
-        if shape == "words":
-            tags = (
-                names[1]
-                if len(names) == 2 and self.make_labels and self.task in (None, "token_classification")
-                else None
-            )
+        reading = self._reading(shape)
+        if reading == "words":
+            tags = self.tag_column(rows[0])
             return encode_words(self.tokenizer, rows, numbers, names[0], tags, self.label_ids, self.ignored)
         ignored = self.ignored if self.make_labels and self.task in (None, "causal_lm") else None
-        if shape == "chat" or (shape == "completion" and is_chat(rows[0]["prompt"])):
-            return encode_chats(self.tokenizer, rows, numbers, ignored)
+        if reading == "chat":
+            # Unless the task says otherwise, a chat with a class or a score is there to be classified.
+            scored = self.task is None and any(is_single(rows[0].get(name, [])) for name in LABEL_NAMES)
+            return encode_chats(self.tokenizer, rows, numbers, None if scored else ignored)
         texts = [[require_text(row[name], name, at) for row, at in zip(rows, numbers, strict=True)] for name in names]
-        if shape != "text" and (self.task == "seq2seq" or (self.task is None and shape == "translation")):
-            targets = rows_of(tokenize(self.tokenizer, text_target=texts[1]))
+        if reading == "translation":
+            targets = tokenize(self.tokenizer, text_target=texts[1])["input_ids"]
             sources = tokenize_texts(self.tokenizer, texts[0])
-            return [source | {"labels": target["input_ids"]} for source, target in zip(sources, targets, strict=True)]
-        if shape != "text" and self.task in (None, "causal_lm"):
+            return [source | {"labels": target} for source, target in zip(sources, targets, strict=True)]
+        if reading == "completion":
             return encode_completions(self.tokenizer, texts[0], texts[1], ignored)
         if len(names) == 1:
             return tokenize_texts(self.tokenizer, texts[0])
