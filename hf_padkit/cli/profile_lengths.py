@@ -1,5 +1,6 @@
 """Counts the tokens of a stream of examples, and keeps nothing else."""
 
+import re
 import sys
 from array import array
 from collections.abc import Iterator
@@ -11,47 +12,105 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from hf_padkit.cli.reading.examples import Example, Examples
+from hf_padkit.data.raw_rows import RowEncoder, Rows
+from hf_padkit.data.tokenizing import tokenize_texts
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
 
-_CHUNK_ROWS = 2000
+_CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 500_000
+_FEW_TEXTS = 8
+_LONG_PROMPT, _PROMPT_END = 200, 48
+# No token spans this, and another word lies between it and the completion.
+_WORD_GAP = re.compile(r"(?<=[\w.,]) (?=\w+\W+\w)|(?<=[，。])(?=\w+\W)")
 
 
 def measure_lengths(first: Example, rest: Examples, tokenizer: Any) -> Ints:
-    """Lengths as `[n, 1]`, or `[n, 2]` for sources and targets."""
+    """The lengths that `encode` gives, as `[n, 1]`, or `[n, 2]` for sources and targets."""
     if tokenizer is None and "input_ids" not in first:
         raise PadkitError("Counting the tokens of a text needs a tokenizer. Name one with --tokenizer.")
+    is_quick = hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast")
+    encoder = RowEncoder(_IdsOnly(tokenizer) if is_quick else tokenizer, make_labels=False)
+    parts = ("input_ids", "labels") if "target" in first else ("input_ids",)
     lengths = array("q")
-    rows = 0
     with _progress_bar() as progress:
         task = progress.add_task("", total=None if rest.source.fraction_read() is None else 1, rows=0)
-        for chunk in _chunks(chain([first], rest)):
-            lengths.extend(_count(chunk, tokenizer))
-            rows += len(chunk)
-            progress.update(task, completed=rest.source.fraction_read(), rows=rows)
+        for chunk, numbers in _chunks(first, rest):
+            left_out = _shorten_prompts(chunk, encoder.tokenizer)
+            rows = _encoded(encoder, chunk, numbers, rest)
+            lengths.extend([len(row[part]) + more for row, more in zip(rows, left_out, strict=True) for part in parts])
+            progress.update(task, completed=rest.source.fraction_read(), rows=len(lengths) // len(parts))
     if not any(lengths):
         raise rest.source.error("the tokenizer finds no token in any row. Check --tokenizer and --column.")
-    return np.frombuffer(lengths, dtype=np.int64).reshape(rows, -1)
+    return np.frombuffer(lengths, dtype=np.int64).reshape(-1, len(parts))
 
 
-def _count(chunk, tokenizer):
-    if "input_ids" in chunk[0]:
-        return [len(e["input_ids"]) for e in chunk]
-    return map(len, tokenizer([e["text"] for e in chunk], verbose=False)["input_ids"])
+class _IdsOnly:
+    """A tokenizer that spares itself the masks and offsets of a batch, which no length depends on."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, text: Any = None, **options: Any) -> Any:
+        if isinstance(text, list) and len(text) > _FEW_TEXTS and options.keys() <= {"add_special_tokens", "verbose"}:
+            # The ordinary call sets the back end up, and shows whether this class does more than its back end.
+            expected = self._tokenizer(text[:1], **options)["input_ids"]
+            encodings = self._tokenizer.backend_tokenizer.encode_batch_fast(
+                text, add_special_tokens=options.get("add_special_tokens", True)
+            )
+            if [encodings[0].ids] == expected:
+                return {"input_ids": [encoding.ids for encoding in encodings]}
+        return self._tokenizer(text, **options)
 
 
-def _chunks(examples: Iterator[Example]) -> Iterator[list[Example]]:
-    chunk: list[Example] = []
-    size = 0
-    for example in examples:
+def _shorten_prompts(chunk: list[Example], tokenizer: Any) -> list[int]:
+    """Cuts long prompts down to their last words, and returns how many tokens each row has lost.
+
+    Encoding tokenizes a prompt twice, alone and with its completion, but the two differ only where they meet.
+    """
+    left_out = [0] * len(chunk)
+    prompts = {}
+    for index, example in enumerate(chunk):
+        prompt = example.get("prompt")
+        is_long = isinstance(prompt, str) and len(prompt) > _LONG_PROMPT and isinstance(example["completion"], str)
+        if is_long and (gap := _WORD_GAP.search(example["prompt"], len(example["prompt"]) - _PROMPT_END)):
+            prompts[index] = example["prompt"]
+            example["prompt"] = prompts[index][gap.start() :]
+    if prompts:
+        rows = tokenize_texts(tokenizer, [*prompts.values(), *(chunk[index]["prompt"] for index in prompts)])
+        for index, whole, end in zip(prompts, rows, rows[len(prompts) :], strict=False):
+            left_out[index] = len(whole["input_ids"]) - len(end["input_ids"])
+    return left_out
+
+
+def _encoded(encoder: RowEncoder, chunk: list[Example], numbers: list[int], examples: Examples) -> Rows:
+    try:
+        return encoder.encoded(chunk, numbers)
+    except PadkitError as error:
+        if named := re.match(r"Row (\d+)(:?) (.*)", str(error), re.DOTALL):
+            raise examples.source.error(named[3] if named[2] else f"the row {named[3]}", int(named[1])) from error
+        raise examples.source.error(str(error)) from error
+
+
+def _chunks(first: Example, rest: Examples) -> Iterator[tuple[list[Example], list[int]]]:
+    """Examples and their line numbers. Long examples come in smaller chunks, which keeps memory flat."""
+    chunk, numbers, size = [], [], 0
+    for example in chain([first], rest):
         chunk.append(example)
-        size += sum(map(len, example.values()))
+        numbers.append(rest.number)
+        size += sum(map(_size, example.values()))
         if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
+            yield chunk, numbers
+            chunk, numbers, size = [], [], 0
     if chunk:
-        yield chunk
+        yield chunk, numbers
+
+
+def _size(cell: Any) -> int:
+    return len(str(cell)) if isinstance(cell, list) and isinstance(cell[0] if cell else None, dict) else len(cell)
 
 
 def _progress_bar() -> Progress:

@@ -44,7 +44,7 @@ def _draw_lengths(axes: Axes, lengths: Ints, report: dict[str, Any]) -> None:
         axes.set_xlabel("tokens (logarithmic)")
     else:
         step = (longest - shortest) // 60 + 1
-        edges = np.arange(shortest, longest + step + 1, step)
+        edges = np.arange(shortest, longest + step + 1, step, dtype=np.float64)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         axes.set_xlabel("tokens")
     axes.stairs(np.histogram(lengths, edges)[0], edges - 0.5, fill=True, color=_BLUE)

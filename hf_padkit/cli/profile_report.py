@@ -46,7 +46,7 @@ def build_profile(
         "truncation": {str(length): _cut_by(length, parts) for length in _candidates(parts, max_length, limit)},
         "recommended": recommended,
         "advice": _advice(arguments, max_length),
-        "notes": _notes(kept, limit),
+        "notes": _notes(parts, kept, limit),
     }
 
 
@@ -154,10 +154,12 @@ def _advice(arguments: str, max_length: int | None) -> str:
     )
 
 
-def _notes(kept: Ints, limit: int | None) -> list[str]:
+def _notes(parts: Ints, kept: Ints, limit: int | None) -> list[str]:
     notes = []
     if kept.shape[1] > 1:
         notes.append("A length is source plus target. The two are padded separately, and max_length cuts each.")
+    if len(kept) > 1 and (parts == parts[0]).all():
+        notes.append("Every row has the same length. If the rows are padded already, profile them before padding.")
     if limit is not None and (over := int(np.count_nonzero(kept.max(axis=1) > limit))):
         notes.append(
             f"Rows longer than the tokenizer's stated limit of {limit:,} tokens: {over:,}. "

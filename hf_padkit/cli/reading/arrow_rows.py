@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from hf_padkit.cli.reading.columns import choose_columns, listed
+from hf_padkit.cli.reading.columns import TEMPLATE_COLUMNS, choose_columns, listed
 from hf_padkit.cli.reading.source import Records, Source
 from hf_padkit.cli.terminal import one_line
 from hf_padkit.errors import PadkitError
@@ -72,7 +72,8 @@ def hub_records(source: Source) -> Records:
 
 
 def _needed(names: Sequence[str], source: Source) -> list[str]:
-    return list(dict.fromkeys(choose_columns(names, source).values()))
+    chosen = choose_columns(names, source).values()
+    return [name for name in names if name in chosen or name in TEMPLATE_COLUMNS]
 
 
 def _choose_split(splits: Mapping[str, Any], source: Source) -> Any:

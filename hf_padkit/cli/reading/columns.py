@@ -8,14 +8,17 @@ from hf_padkit.cli.terminal import printable
 # In order of preference: the example's fields, each with the column that it is read from.
 _USUAL = [
     {"input_ids": "input_ids"},
-    {"messages": "messages"},
     {"prompt": "prompt", "completion": "completion"},
+    {"messages": "messages"},
+    {"text": "text", "text_pair": "text_pair"},
     {"text": "text"},
     {"text": "sentence"},
     {"text": "content"},
     {"source": "source", "target": "target"},
     {"messages": "conversations"},
 ]
+TEMPLATE_COLUMNS = ("tools", "documents", "chat_template_kwargs")
+"""A chat template renders these with the messages."""
 _LABELS = ("label", "labels")
 _LISTED = 30
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hf_padkit.cli.reading import values
-from hf_padkit.cli.reading.columns import choose_columns, folded, listed
+from hf_padkit.cli.reading.columns import TEMPLATE_COLUMNS, choose_columns, folded, listed
 from hf_padkit.cli.reading.formats import STANDARD_INPUT, open_records
 from hf_padkit.cli.reading.source import Source
 
@@ -12,6 +12,7 @@ Example = dict[str, Any]
 
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "text": values.as_text,
+    "text_pair": values.as_text,
     "prompt": values.as_text_or_messages,
     "completion": values.as_text_or_messages,
     "source": values.as_text,
@@ -32,9 +33,12 @@ def read_examples(
 ) -> "Examples":
     """Streams the examples of a file, a saved dataset, a Hub dataset or standard input ("-").
 
-    All examples of one source have the same keys: `text`, `prompt` and `completion`, `source` and `target`,
-    `messages`, or `input_ids`. With `with_label`, they also have `label` if the data does. Nothing is read
-    before the first example is asked for. Bad data, or data without any example, raises PadkitError.
+    All examples of one source have the same keys: `text` (with `text_pair` if the data has one), `prompt` and
+    `completion`, `source` and `target`, `messages`, or `input_ids`.
+
+    With `with_label`, they also have `label` if the data does. A chat keeps its row's `tools`, `documents` and
+    `chat_template_kwargs`. Nothing is read before the first example is asked for. Bad data, or data without any
+    example, raises PadkitError.
     """
     name = "standard input" if data == STANDARD_INPUT else data
     return Examples(data, Source(name, column, encoding, split, with_label))
@@ -110,6 +114,8 @@ class Examples:
             self._check_label(cells["label"])
         if text := cells.get("text"):
             self._spaced += text[0] == " " or text[-1] == " "
+        elif "messages" in cells or isinstance(cells.get("prompt"), list):
+            cells |= {name: record[name] for name in TEMPLATE_COLUMNS if isinstance(record.get(name), list | dict)}
         return cells
 
     def _check_label(self, label: Any) -> None:

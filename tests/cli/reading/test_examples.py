@@ -93,6 +93,7 @@ def test_a_spreadsheets_unicode_text_is_a_table(tmp_path):
         ({"q": "a", "a": "b"}, "q, a", {"prompt": "a", "completion": "b"}),
         ({"q, a": "a", "q": "b", "a": "c"}, "q, a", {"text": "a"}),
         ({"messages": [{"Role": "User ", "content": "Hi, it's me"}]}, None, {"messages": CHAT[:1]}),
+        ({"messages": CHAT, "tools": [{"name": "f"}]}, None, {"messages": CHAT, "tools": [{"name": "f"}]}),
         ({"chosen": CHAT}, "chosen", {"messages": CHAT}),
         ({"ids": [4, 5]}, "ids", {"input_ids": [4, 5]}),
     ],
