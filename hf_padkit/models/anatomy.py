@@ -68,12 +68,20 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:
-    core = core_of(model)
-    if not getattr(config_of(core), "is_encoder_decoder", False):
-        return False
     # An encoder that was loaded alone keeps the whole model's config.
-    forwards = (vars(kind)["forward"] for kind in type(core).__mro__ if "forward" in vars(kind))
-    return any("decoder_input_ids" in inspect.signature(forward).parameters for forward in forwards)
+    return bool(getattr(config_of(model), "is_encoder_decoder", False)) and takes(model, "decoder_input_ids")
+
+
+def input_name_of(model: nn.Module) -> str:
+    """The argument that takes the sequence."""
+    name: str = getattr(core_of(model), "main_input_name", "input_ids")
+    return "input_ids" if name == "inputs" and takes(model, "input_ids") else name
+
+
+def takes(model: nn.Module, argument: str) -> bool:
+    """Whether the model names this argument, also where a subclass hides it behind `**kwargs`."""
+    forwards = (vars(kind)["forward"] for kind in type(core_of(model)).__mro__ if "forward" in vars(kind))
+    return any(argument in inspect.signature(forward).parameters for forward in forwards)
 
 
 def task_of(model: nn.Module) -> Task | None:
@@ -92,11 +100,11 @@ def task_of(model: nn.Module) -> Task | None:
 
 
 def token_embedding_of(model: nn.Module) -> Any:
-    """The module that embeds token ids, where the model names one."""
+    """The module that embeds token ids, if there is one."""
     try:
         return core_of(model).get_input_embeddings()
     except (AttributeError, NotImplementedError):
-        return None
+        return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
 
 
 def main_output(outputs: Any) -> torch.Tensor:

@@ -25,7 +25,7 @@ def examine(model: nn.Module, experiment: Callable[[nn.Module, float], Result]) 
 
     The model runs in float32 where its kernels allow. One that cannot run alone is replaced by a small twin.
     """
-    with keeping_rng(model), quietly(), torch.inference_mode(False):
+    with keeping_rng(model), quietly(), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
         if can_run_alone(model):
             return _examine_runnable(model, experiment)
         for config in shrunken_twins(model):
@@ -41,14 +41,12 @@ def examine(model: nn.Module, experiment: Callable[[nn.Module, float], Result]) 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hides what Transformers says about inputs that the user never gave."""
+    """Hides what Transformers logs about inputs that the user never gave."""
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
+        yield
     finally:
         logger.setLevel(level)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hf_padkit.models.anatomy import setting_of
+from hf_padkit.models.anatomy import setting_of, token_embedding_of
 
 
 class PositionTables(TorchFunctionMode):
@@ -30,7 +30,8 @@ class PositionTables(TorchFunctionMode):
     def hard_limit(self, model: nn.Module) -> int | None:
         growing = [module for module in model.modules() if _extends_itself(module)]
         grown = {id(weight) for module in growing for weight in module.parameters(recurse=False)}
-        limits = [len(table) - first for table, first in self.lookups if id(table) not in grown]
+        others = grown | {id(getattr(token_embedding_of(model), "weight", None))}
+        limits = [len(table) - first for table, first in self.lookups if id(table) not in others]
         # Fixed sinusoids are indexed directly.
         declared = setting_of(model, "max_position_embeddings")
         for module in model.modules():

@@ -27,12 +27,12 @@ def _conservative_rules(model: nn.Module, reason: str) -> ModelRules:
     core, config, task = anatomy.core_of(model), anatomy.config_of(model), anatomy.task_of(model)
     unknown = Verdict("unknown", reason)
     # Whisper takes a fixed number of frames, so its inputs are never padded; its decoder is causal.
-    fixed_input = getattr(core, "main_input_name", None) == "input_features" and hasattr(config, "max_source_positions")
+    fixed_input = anatomy.input_name_of(model) == "input_features" and hasattr(config, "max_source_positions")
     return ModelRules(
         name=type(core).__name__,
         task=task,
         encoder_decoder=anatomy.is_encoder_decoder(model),
-        input_name=getattr(core, "main_input_name", "input_ids"),
+        input_name=anatomy.input_name_of(model),
         attention=getattr(config, "_attn_implementation", None),
         vocab_size=vocab_size_of(model),
         pad_id=pad_id_of(model),

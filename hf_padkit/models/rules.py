@@ -68,8 +68,9 @@ class ModelRules:
 
     def filler(self, preferred: int | None) -> int:
         """The id to pad with: `preferred` (the tokenizer's), unless the model needs its own or cannot embed it."""
-        needs_own = self.right.needs_pad_id or self.left.needs_pad_id or not self.measured
-        if self.pad_id is not None and needs_own:
+        if self.right.needs_pad_id or self.left.needs_pad_id:
+            return self.pad_id or 0
+        if self.pad_id is not None and (self.encoder_decoder or not self.measured):
             return self.pad_id
         if preferred is not None and (self.vocab_size is None or preferred < self.vocab_size):
             return preferred
@@ -108,22 +109,22 @@ class ModelRules:
             return "Call ensure_pad_token(tokenizer, model), which gives the model's config a pad id."
         if kind == "flat" and self.flat_on_padkit.safe:
             return 'Load the model with attn_implementation="padkit", which keeps the examples apart.'
-        others: list[Kind] = [side for side in ("right", "left") if side != kind and self.verdict(side).safe]  # type: ignore[misc, arg-type]
-        if others:
-            return f'Use {KIND_NAMES[others[0]]} (padding_side="{others[0]}"), which is safe for this model.'
+        if (side := self.padded_kind()) != kind and self.verdict(side).safe:
+            return f'Use {KIND_NAMES[side]} (padding_side="{side}"), which is safe for this model.'
         batches = "Batch only examples of equal length" if self.equal.safe else "Run one example at a time"
         return f"{batches}, as padkit's predict, generate and PadkitTrainer do for this model."
 
-    def classes(self, kind: Kind, lengths: Ints) -> Ints | None:
+    def classes(self, kind: Kind, lengths: Ints, *, traceable: bool = False) -> Ints | None:
         """Labels examples so that those with one label can safely share a batch. None where all can.
 
-        `lengths` is `[examples]`, or `[examples, 2]` with the lengths of the targets.
+        `lengths` is `[examples]`, or `[examples, 2]` with the lengths of the targets. `traceable` also keeps
+        padding away from outputs that could not be cut back to their example afterwards.
         """
         if not self.equal.safe or any(fault.across_rows for fault in self.length_faults):
             return np.arange(len(lengths))
         parts = lengths.reshape(len(lengths), -1)
         safe = self.verdict(kind).safe or (kind == "flat" and self.flat_on_padkit.safe)
-        keys = [] if safe else [parts[:, 0]]
+        keys = [] if safe and not (traceable and self.output == "other") else [parts[:, 0]]
         if parts.shape[1] > 1 and not self.padded_targets.safe:
             keys.append(parts[:, 1])
         keys += [fault.classes(part) for fault in self.length_faults if kind in fault.kinds for part in parts.T]

@@ -24,7 +24,7 @@ class Specimen:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.task = anatomy.task_of(model)
-        self.input_name: str = getattr(anatomy.core_of(model), "main_input_name", "input_ids")
+        self.input_name = anatomy.input_name_of(model)
         self.reads_text = self.input_name == "input_ids"
         self.vocab_size = vocab_size_of(model)
         self.pad_id = pad_id_of(model)

@@ -161,7 +161,7 @@ class Trials:
         # The shapes stay as they are and only the filler changes, so rounding cannot explain a difference.
         other_filler = int(self.specimen.tokens(1)[0]) if self.specimen.reads_text else 3
         leaks = largest_gap(self._run(kind, self.examples, verdict, other_filler), results) > self.leak_tolerance
-        if leaks and self.specimen.reads_text and self.specimen.pad_id is not None:
+        if leaks and self.specimen.reads_text:
             verdict = replace(verdict, needs_pad_id=True)
             with self.specimen.shaken(~self._layout(kind, self.examples).real, 1.0):
                 leaks = largest_gap(self._run(kind, self.examples, verdict), results) > self.leak_tolerance

@@ -15,12 +15,14 @@ _DEPTHS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_lay
 _INNER_WIDTHS = ("intermediate_size", "moe_intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim")
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a pass would wait for other processes."""
+    wrapped = any("FullyShardedDataParallel" in type(module).__name__ for module in model.modules())
+    return wrapped or any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters())
+
+
 def can_run_alone(model: nn.Module) -> bool:
-    """False where weights are absent, or where a pass would wait for other processes."""
-    sharded = any("FullyShardedDataParallel" in type(module).__name__ for module in model.modules())
-    return not sharded and not any(
-        weight.is_meta or isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters()
-    )
+    return not is_sharded(model) and not any(weight.is_meta for weight in model.parameters())
 
 
 def shrunken_twins(model: nn.Module) -> list[Any]:

@@ -1,12 +1,16 @@
 """Everything that differs between the supported versions of Transformers."""
 
+import inspect
 from typing import Any
 
 import torch
-from transformers import masking_utils
+from transformers import GenerationMixin, masking_utils
 
 # Older versions count windows and chunks from the start of a flat row, not from the start of each example.
 MASKS_RESTART_IN_FLAT_ROWS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
+
+_GENERATION_INPUTS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+CACHE_ARGUMENT = "cache" if "cache" in _GENERATION_INPUTS else "past_key_values"
 
 
 def mask_query_length(arguments: dict[str, Any]) -> int:

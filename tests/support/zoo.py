@@ -34,6 +34,8 @@ def tiny_model(model_type, head="causal_lm", *, redraw=True, attention=None, see
         # Stock initialisation starts biases, gates and the pad embedding at zero, which hides leaks.
         with torch.no_grad():
             for name, weight in model.named_parameters():
+                if not weight.requires_grad:
+                    continue
                 if weight.ndim > 1 and "norm" not in name.lower() and "A_log" not in name:
                     weight.normal_(0, 0.2)
                 else:

@@ -1,0 +1,61 @@
+"""Holds every architecture of the zoo to the promise, and writes docs/model-table.md. Exits 1 on any problem."""
+
+import os
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+HEADS = {"causal_lm": "Causal LM", "masked_lm": "Masked LM", "seq_cls": "Classifiers", "seq2seq": "Seq2seq"}
+INTRODUCTION = """# Model table
+
+What padkit measures on a tiny random model of each architecture, with Transformers {version} on a CPU. padkit never
+reads this table: it [measures your model](models.md). `python .ci/zoo_table.py` writes it, and fails if an offered
+layout, `predict` or greedy `generate` differs from the single runs, or if a refused layout works by hand.
+
+A cell says `yes` or names the cause of the refusal. `predict`, `generate` and PadkitTrainer work on all {count} pairs,
+down to batches of equal length. "fails alone" means that stock `generate` raises on a single prompt of this config.
+"""
+
+
+def try_pair(pair):
+    import transformers
+
+    from tests.support.zoo_trial import Trial, run_trial
+
+    transformers.logging.set_verbosity_error()
+    try:
+        return run_trial(pair[1], pair[0])
+    except Exception:
+        return Trial(problems=[traceback.format_exc(limit=-4)])
+
+
+def main():
+    os.environ["OMP_NUM_THREADS"] = "1"
+    sys.path.insert(0, str(ROOT))
+    import transformers
+
+    from tests.support.zoo import CONFIGS
+
+    only = set(sys.argv[1:])
+    pairs = [(head, name) for head in HEADS for name in CONFIGS[head] if not only or name in only]
+    lines, problems, current = [INTRODUCTION.format(version=transformers.__version__, count=len(pairs))], 0, None
+    with ProcessPoolExecutor(int(os.environ.get("ZOO_PROCESSES", "2"))) as pool:
+        for (head, name), trial in zip(pairs, pool.map(try_pair, pairs), strict=True):
+            for problem in trial.problems:
+                print(f"{name} {head}: {problem}", flush=True)
+            problems += bool(trial.problems)
+            if head != current:
+                lines += [f"\n## {HEADS[head]}\n" if current else f"## {HEADS[head]}\n"]
+                lines += ["| Model type | Right | Left | Padding-free | `generate` |", "|---|---|---|---|---|"]
+                current = head
+            lines.append(f"| {name} | {' | '.join(trial.offered.values())} | {trial.generation} |")
+    if not only and not problems:
+        (ROOT / "docs" / "model-table.md").write_text("\n".join(lines) + "\n")
+    print(f"zoo: {len(pairs) - problems} passed, {problems} failed")
+    return int(problems > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+"""Left-padded batches that are right for both `model(**batch)` and `model.generate(**batch)`."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import BatchEncoding
+
+from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.inference.prompts import prepare_inputs
+from hf_padkit.inference.routes import stock_generate_takes_left_padding
+from hf_padkit.models.probe import rules_for
+
+
+def left_pad(
+    tokenizer: Any,
+    prompts: Iterable[Any],
+    *,
+    model: nn.Module | None = None,
+    pad_to_multiple_of: int | None = None,
+    truncation: bool = False,
+    max_input_length: int | None = None,
+) -> BatchEncoding:
+    """Pads strings, chats, token ids or encoded rows on the left, with the positions that undo the shift.
+
+        input_ids       . . a a      attention_mask  0 0 1 1      position_ids  0 0 0 1
+                        b b b b                      1 1 1 1                    0 1 2 3
+
+    With `model`, positions are emitted only where it heeds them, and a model that cannot be left-padded raises.
+    """
+    collation, rows = prepare_inputs(
+        tokenizer,
+        prompts,
+        model,
+        truncation=truncation,
+        max_input_length=max_input_length,
+        opens_answer=True,
+        pad_to_multiple_of=pad_to_multiple_of,
+    )
+    if not rows:
+        raise PadkitError("There are no prompts to pad. Pass at least one.")
+    (batch, layout), rules = collation.assemble(rows, "left"), collation.rules
+    if model is not None and rules is not None:
+        rules.require(layout)
+        if layout.has_padding and rules.task == "causal_lm" and not stock_generate_takes_left_padding(model):
+            warnings.warn(
+                f"This batch is right for {rules.name}'s forward pass, but its generate reads the padding. "
+                "Use hf_padkit.generate, which batches prompts of equal length for this model.",
+                PadkitWarning,
+                stacklevel=2,
+            )
+    elif collation.seems_an_encoder:
+        warnings.warn(
+            "This is an encoder's tokenizer, and encoders count positions in different ways, so the batch has no "
+            "position_ids and may be wrong. Pass model= to have padkit measure what the model needs.",
+            PadkitWarning,
+            stacklevel=2,
+        )
+    return BatchEncoding(batch)
+
+
+def position_ids_from_mask(attention_mask: torch.Tensor, model: nn.Module | None = None) -> torch.Tensor:
+    """Numbers the tokens that the mask marks as `model` numbers an example alone, from 0 where none is given.
+
+    mask  0 1 1 0 1      GPT-2  0 0 1 0 2      RoBERTa  1 2 3 1 4
+    """
+    real = torch.as_tensor(attention_mask) != 0
+    if real.ndim not in (1, 2, 3):
+        raise PadkitError(f"The mask has shape {tuple(real.shape)}. Pass the [rows, tokens] mask of 0 and 1.")
+    first = 0 if model is None else rules_for(model).first_position
+    return torch.where(real, real.cumsum(-1) + (first - 1), max(first - 1, 0))

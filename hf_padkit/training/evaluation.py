@@ -1,0 +1,172 @@
+"""Evaluates in batches of like length, and returns each row once, in input order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from torch.utils._pytree import tree_map_only
+from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
+
+from hf_padkit.errors import PadkitError
+from hf_padkit.layout.record import Layout
+from hf_padkit.models.traces import overriding
+from hf_padkit.training.loaders import fetch, is_stream
+from hf_padkit.training.metrics import ComputeMetrics
+from hf_padkit.training.passes import Pass
+from hf_padkit.training.results import join_rows, split_rows
+from hf_padkit.training.schedule import batched
+from hf_padkit.training.setup import Setup
+from hf_padkit.training.stepping import weighted
+from hf_padkit.training.weighting import IGNORED, items_per_row
+
+# Rows that one process holds and sorts at a time.
+_WINDOW = {"input_ids": 4096}
+_WINDOW_OF_OTHER_INPUTS = 128
+
+
+@dataclass(frozen=True)
+class _RowResult:
+    number: int
+    loss: float | None
+    """The loss of the row's pass."""
+    items: float
+    predictions: Any
+    labels: Any
+    inputs: Any
+
+
+class Evaluation:
+    def __init__(
+        self, trainer: Any, setup: Setup, *, loss_only: bool, ignore_keys: list[str] | None, returns_rows: bool
+    ) -> None:
+        self.trainer, self.setup, self.args = trainer, setup, trainer.args
+        self.loss_only, self.ignore_keys, self.returns_rows = loss_only, ignore_keys, returns_rows
+        self.generates = getattr(self.args, "predict_with_generate", False)
+        self.compute_metrics, self.preprocess = trainer.compute_metrics, trainer.preprocess_logits_for_metrics
+        if isinstance(self.compute_metrics, ComputeMetrics):
+            tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+            self.compute_metrics = self.compute_metrics.knowing(trainer.model, tokenizer, generated=self.generates)
+            scores_a_vocabulary = setup.rules.task in ("causal_lm", "masked_lm", "seq2seq") and not self.generates
+            if self.preprocess is None and scores_a_vocabulary and not returns_rows:
+                self.preprocess = lambda logits, _: (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)
+
+    def run(self, prefix: str) -> EvalLoopOutput:
+        results: list[_RowResult] = []
+        metrics: dict[str, Any] = {}
+        scores_as_it_goes = self.args.batch_eval_metrics and self.compute_metrics is not None
+        windows = self._windows()
+        window = next(windows, None)
+        while window is not None:
+            done, window = self._run_window(*window), next(windows, None)
+            if scores_as_it_goes and done[0].labels is not None:
+                as_tensors = tree_map_only(np.ndarray, self._on_device, self._joined(done))
+                metrics = self.compute_metrics(EvalPrediction(**as_tensors), compute_result=window is None)
+                if not self.returns_rows:
+                    done = [replace(row, predictions=None, labels=None, inputs=None) for row in done]
+            results += done
+        if not results:
+            raise PadkitError("The dataset to evaluate has no rows.")
+        joined = self._joined(results)
+        if not self.args.eval_do_concat_batches:
+            batches = [self._joined(rows) for rows in batched(results, self.args.eval_batch_size)]
+            joined = {key: None if joined[key] is None else [batch[key] for batch in batches] for key in joined}
+        if self.compute_metrics is not None and not scores_as_it_goes and joined["label_ids"] is not None:
+            metrics = self.compute_metrics(EvalPrediction(**joined))
+        metrics = denumpify_detensorize(dict(metrics))
+        if scored := [(row.loss, row.items) for row in results if row.loss is not None and row.items]:
+            losses, items = np.array(scored, dtype=np.float64).T
+            metrics[f"{prefix}_loss"] = float(losses @ items / items.sum())
+        metrics = {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in metrics.items()}
+        return EvalLoopOutput(joined["predictions"], joined["label_ids"], metrics, len(results))
+
+    def _windows(self) -> Iterator[tuple[list[int], dict[int, Any] | None]]:
+        """Row numbers, and for a stream the rows as well."""
+        size = _WINDOW.get(self.setup.rules.input_name, _WINDOW_OF_OTHER_INPUTS)
+        batch_size = self.args.eval_batch_size
+        size = (
+            batch_size if self.args.batch_eval_metrics else -(-size // batch_size) * batch_size
+        ) * self.args.world_size
+        if not is_stream(self.setup.rows):
+            return ((numbers, None) for numbers in batched(range(len(self.setup.rows)), size))
+        windows = map(dict, batched(zip(count(), self.setup.rows, strict=False), size))
+        return ((list(rows), rows) for rows in windows)
+
+    def _run_window(self, numbers: list[int], rows: dict[int, Any] | None) -> list[_RowResult]:
+        rank, processes = self.args.process_index, self.args.world_size
+        mine = numbers[rank::processes]
+        read = mine or numbers[:1]
+        passes = self.setup.planner.passes(fetch(self.setup.rows if rows is None else rows, read), read)
+        own_passes = len(passes) if mine else 0
+        # All processes run equally many passes, since a sharded model or a compute_loss may hold a collective.
+        most = max(gather_object([len(passes)])) if processes > 1 else len(passes)
+        results: list[_RowResult] = []
+        reported = 0
+        for index in range(most):
+            outcome = self._run_pass(passes[min(index, len(passes) - 1)])
+            results += outcome if index < own_passes else []
+            # The progress bar counts the batches that the stock Trainer would have run.
+            due = -(-len(numbers) // self.args.eval_batch_size) * (index + 1) // most
+            for _ in range(due - reported):
+                self.trainer.control = self.trainer.callback_handler.on_prediction_step(
+                    self.args, self.trainer.state, self.trainer.control
+                )
+            reported = due
+        return sorted(gather_object(results) if processes > 1 else results, key=lambda row: row.number)
+
+    def _run_pass(self, one: Pass) -> list[_RowResult]:
+        trainer, rules, rows = self.trainer, self.setup.rules, len(one.numbers)
+        with (
+            weighted(trainer, self.setup, trainer.model, one, 1.0),
+            overriding(trainer.args, _n_gpu=min(self.args.n_gpu, 1)),
+        ):
+            loss, predictions, labels = trainer.prediction_step(
+                trainer.model, dict(one.inputs), self.loss_only, ignore_keys=self.ignore_keys
+            )
+        if self.generates and labels is not None:
+            labels = one.inputs["labels"]  # Seq2SeqTrainer has filled its copy up with the pad id
+        if predictions is not None and self.preprocess is not None:
+            predictions = self.preprocess(predictions, labels)
+        targets = self._target_layout(one)
+        per_token = rules.output in ("tokens", "targets")
+        along_the_input = one.layout if rules.task != "multiple_choice" else None
+        of_outputs = targets if rules.output == "targets" else along_the_input
+        inputs = one.inputs[rules.input_name] if "inputs" in self.args.include_for_metrics else None
+        items = float(items_per_row(one.inputs, self.setup.reduction).sum())
+        mean = None if loss is None else float(loss) / (rows if self.setup.reduction == "sum" else 1)
+        parts = zip(
+            one.numbers,
+            split_rows(
+                predictions, rows, None if self.generates else of_outputs, along_the_input, least_rank=3 - per_token
+            ),
+            split_rows(labels, rows, *[of_outputs if per_token else None] * 2),
+            split_rows(inputs, rows, along_the_input, None),
+            strict=True,
+        )
+        return [_RowResult(number, mean, items / rows, *values) for number, *values in parts]
+
+    def _target_layout(self, one: Pass) -> Layout | None:
+        labels = one.inputs.get("labels", one.inputs.get("decoder_input_ids"))
+        if self.setup.rules.output != "targets" or labels is None:
+            return None
+        if one.targets is not None:
+            return Layout.of("right", one.targets.lengths, width=labels.shape[1])
+        lengths = ((labels != IGNORED).flip(1).cumsum(1) > 0).sum(1)
+        return Layout.of("right", lengths.tolist(), width=labels.shape[1])
+
+    def _joined(self, results: list[_RowResult]) -> dict[str, Any]:
+        pad_id = self.trainer.model.generation_config.pad_token_id if self.generates else None
+        fill = self.setup.rules.filler(pad_id) if self.generates else IGNORED
+        losses = np.array([row.loss for row in results], dtype=np.float32)
+        return {
+            "predictions": join_rows([row.predictions for row in results], fill),
+            "label_ids": join_rows([row.labels for row in results]),
+            "inputs": join_rows([row.inputs for row in results]),
+            "losses": losses if "loss" in self.args.include_for_metrics else None,
+        }
+
+    def _on_device(self, array: Any) -> torch.Tensor:
+        return torch.as_tensor(array, device=self.args.device)

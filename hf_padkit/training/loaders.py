@@ -1,0 +1,142 @@
+"""The data loaders that Trainer's loop iterates. Each item is an empty accumulation slot or a whole step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from hf_padkit.data.stream import LengthGroupedStream
+from hf_padkit.errors import PadkitError
+from hf_padkit.training.passes import Pass, PassPlanner, Planner
+from hf_padkit.training.schedule import Schedule, Share, Team, batched
+
+
+@dataclass(frozen=True)
+class Step:
+    """What this process computes for one optimizer step. An empty slot has no passes."""
+
+    passes: Sequence[Pass] = ()
+    idle: bool = False
+
+
+def fetch(dataset: Any, numbers: Sequence[int]) -> list[Any]:
+    read_many = getattr(dataset, "__getitems__", None)
+    return list(read_many(list(numbers))) if read_many else [dataset[number] for number in numbers]
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+def _step(planner: Planner, share: Share, rows_of: Callable[[list[int]], list[Any]]) -> Step:
+    passes = [one for group in share.groups for one in planner.passes(rows_of(group), group, share.epoch)]
+    return Step(passes, share.idle)
+
+
+@dataclass(frozen=True)
+class _IndexedSteps(Dataset[Step]):
+    rows: Any
+    planner: Planner
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitems__(self, share: Share | None) -> Step:
+        return Step() if share is None else _step(self.planner, share, lambda numbers: fetch(self.rows, numbers))
+
+
+class IndexedLoader(DataLoader[Any]):
+    def __init__(self, rows: Any, planner: Planner, schedule: Schedule, **worker_options: Any) -> None:
+        self._schedule = schedule
+        shares: Any = schedule
+        super().__init__(_IndexedSteps(rows, planner), batch_sampler=shares, collate_fn=unchanged, **worker_options)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._schedule.epoch = epoch
+
+
+@dataclass(eq=False)
+class _StreamedSteps(IterableDataset[Step]):
+    """Every process reads the whole stream, so all see the same steps and end together."""
+
+    rows: Any
+    planner: Planner
+    team: Team
+    batch_size: int
+    drop_last: bool
+    worker_options: dict[str, Any]
+    epoch: int = 0
+    steps_to_skip: int = 0
+    _epochs_skipped: int = 0
+
+    def __iter__(self) -> Iterator[Step]:
+        while True:
+            epoch, yielded, skipped = self.epoch + self._epochs_skipped, 0, 0
+            numbers = count()
+            for batches in batched(self._batches(epoch), self.team.accumulation * self.team.size):
+                rows = {next(numbers): row for batch in batches for row in batch}
+                if self.drop_last:
+                    batches = batches[: len(batches) // self.team.size * self.team.size]
+                if batches and skipped < self.steps_to_skip:
+                    skipped += 1
+                elif batches:
+                    yield from [Step()] * (self.team.accumulation - 1)
+                    yield self._share_of(batches, rows, epoch)
+                    yielded += 1
+            # Trainer cannot know how long a stream is, so it asks to skip all earlier steps in the first epoch.
+            self.steps_to_skip -= skipped
+            if yielded or not self.steps_to_skip or not skipped:
+                return
+            self._epochs_skipped += 1
+
+    def _batches(self, epoch: int) -> Iterator[list[Any]]:
+        if hasattr(self.rows, "set_epoch"):
+            self.rows.set_epoch(epoch)
+        if isinstance(self.rows, LengthGroupedStream):
+            return iter(DataLoader(self.rows, batch_size=None, collate_fn=unchanged, **self.worker_options))
+        if not isinstance(self.rows, IterableDataset):
+            raise PadkitError("train_dataset can be neither indexed nor streamed. Wrap it in an IterableDataset.")
+        options = self.worker_options | {"drop_last": self.drop_last}
+        return iter(DataLoader(self.rows, batch_size=self.batch_size, collate_fn=unchanged, **options))
+
+    def _share_of(self, batches: list[list[Any]], rows: dict[int, Any], epoch: int) -> Step:
+        numbers = iter(rows)
+        groups = [[next(numbers) for _ in batch] for batch in batches]
+        regroups, lengths = not isinstance(self.rows, LengthGroupedStream), None
+        if regroups and self.team.size > 1 and isinstance(self.planner, PassPlanner):
+            held = [number for group in groups for number in group]
+            lengths = self.planner.lengths([rows[number] for number in held], held)
+        share = self.team.share(groups, epoch, lengths, merge=regroups and isinstance(self.planner, PassPlanner))
+        return _step(self.planner, share, lambda group: [rows[number] for number in group])
+
+
+class StreamLoader(DataLoader[Any]):
+    def __init__(
+        self, rows: Any, planner: Planner, team: Team, batch_size: int, drop_last: bool, **worker_options: Any
+    ) -> None:
+        self._steps = _StreamedSteps(rows, planner, team, batch_size, drop_last, worker_options)
+        generator = worker_options["generator"]
+        super().__init__(self._steps, batch_size=None, collate_fn=unchanged, generator=generator)
+
+    def __len__(self) -> int:
+        """Raises TypeError for a stream of unknown length, which is how Trainer asks."""
+        steps = self._steps
+        per_slot = steps.batch_size * steps.team.size
+        slots = len(steps.rows) // per_slot if steps.drop_last else -(-len(steps.rows) // per_slot)
+        return -(-slots // steps.team.accumulation) * steps.team.accumulation
+
+    def set_epoch(self, epoch: int) -> None:
+        self._steps.epoch = epoch
+
+    def skip(self, slots: int) -> None:
+        self._steps.steps_to_skip = slots // self._steps.team.accumulation
+
+
+class EvaluationLoader(DataLoader[Any]):
+    """Iterates like any loader, in input order. PadkitTrainer takes just its dataset, and regroups the rows."""

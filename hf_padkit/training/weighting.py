@@ -1,0 +1,60 @@
+"""What a pass's loss is a mean over, which decides its weight in the step."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from hf_padkit.models.anatomy import setting_of
+from hf_padkit.models.rules import ModelRules
+
+Reduction = Literal["labels", "shifted labels", "rows", "sum"]
+
+IGNORED = -100
+
+
+def usual_reduction(model: nn.Module, rules: ModelRules) -> Reduction:
+    if rules.task == "ctc":
+        return "sum" if setting_of(model, "ctc_loss_reduction") == "sum" else "rows"
+    return "shifted labels" if rules.shifts_labels else "labels"
+
+
+def items_per_row(batch: Mapping[str, Any], reduction: Reduction) -> torch.Tensor:
+    """How many terms each row of the batch adds to the loss."""
+    labels = batch.get("shift_labels", batch.get("labels"))
+    if reduction in ("rows", "sum") or not isinstance(labels, torch.Tensor) or labels.ndim == 0:
+        rows = next((len(value) for value in batch.values() if getattr(value, "ndim", 0) > 0), 1)
+        return torch.ones(rows, dtype=torch.int64)
+    if reduction == "shifted labels" and "shift_labels" not in batch:
+        labels = labels[..., 1:]
+    return (labels != IGNORED).unsqueeze(-1).flatten(1).sum(1)
+
+
+def mean_over_replicas(losses: torch.Tensor, items: torch.Tensor, replicas: int, reduction: Reduction) -> torch.Tensor:
+    """DataParallel splits the rows into chunks, and returns the loss of each."""
+    if reduction == "sum":
+        return losses.sum()
+    counts = torch.stack([chunk.sum() for chunk in items.chunk(replicas)]).to(losses.device)
+    return (torch.where(counts > 0, losses, 0) * counts).sum() / counts.sum().clamp(min=1)
+
+
+@contextmanager
+def loss_on_real_tokens(model: nn.Module, rules: ModelRules, batch: Mapping[str, Any]) -> Iterator[None]:
+    """Keeps padding out of a question-answering loss, whose softmax runs over all columns."""
+    mask = batch.get("attention_mask")
+
+    def rule_out_padding(module: nn.Module, inputs: Any, logits: torch.Tensor) -> torch.Tensor:
+        assert mask is not None
+        if logits.shape[:-1] != mask.shape:
+            return logits
+        return logits.masked_fill(mask.to(logits.device)[..., None] == 0, torch.finfo(logits.dtype).min / 2)
+
+    with ExitStack() as stack:
+        if rules.task == "question_answering" and mask is not None:
+            for name, module in model.named_modules():
+                # An adapter of rank 2 has two outputs as well.
+                if getattr(module, "out_features", None) == 2 and "lora_" not in name:
+                    stack.callback(module.register_forward_hook(rule_out_padding).remove)
+        yield

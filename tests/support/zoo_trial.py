@@ -1,0 +1,130 @@
+"""Holds one architecture to the promise. Batches here are built by hand, and the oracle is each example alone."""
+
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+
+from hf_padkit import PadkitError, UnifiedCollator, generate, left_pad, predict
+from hf_padkit.models.probe import rules_for
+from tests.support.zoo import tiny_model, token_rows
+
+TOLERANCE = 1e-3  # passes reach 1e-4 on these models, and the smallest real fault is 4e-2
+LENGTHS = (5, 18, 9, 9, 4)
+
+
+@dataclass
+class Trial:
+    offered: dict = field(default_factory=dict)
+    problems: list = field(default_factory=list)
+    generation: str = ""
+
+
+def run_trial(model_type, head):
+    model, trial = tiny_model(model_type, head), Trial()
+    config = model.config
+    encoder_decoder = config.is_encoder_decoder and head != "causal_lm"
+    end = config.get_text_config().eos_token_id if encoder_decoder and head == "seq_cls" else None
+    rows = [{"input_ids": ids} for ids in token_rows(LENGTHS, seed=1, end=end)]
+    if encoder_decoder and head == "seq2seq":
+        for row, target in zip(rows, token_rows((3, 6, 2, 6, 4), seed=2), strict=True):
+            row["decoder_input_ids"] = target
+    alone = [_logits(model, {name: torch.tensor([value]) for name, value in _masked(row).items()})[0] for row in rows]
+
+    def compare(what, results):
+        for number, (result, expected) in enumerate(zip(results, alone, strict=True)):
+            if result.shape != expected.shape or not torch.allclose(result, expected, atol=TOLERANCE, rtol=0):
+                return trial.problems.append(f"{what}: row {number} differs from its single run")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compare("predict", predict(model, None, rows))
+        # Targets of one length, so that each side is judged by the padding of the inputs alone.
+        if "decoder_input_ids" in rows[0]:
+            rows = [row | {"decoder_input_ids": rows[0]["decoder_input_ids"]} for row in rows]
+            alone = [_logits(model, {k: torch.tensor([v]) for k, v in _masked(row).items()})[0] for row in rows]
+        makers = {
+            "right": lambda: UnifiedCollator(None, model=model, padding_side="right")(_labelled(rows, head)),
+            "left": lambda: left_pad(None, rows, model=model),
+            "flat": lambda: UnifiedCollator(None, model=model, padding_free=True)(_labelled(rows, head)),
+        }
+        for kind, make in makers.items():
+            try:
+                batch = {name: value for name, value in make().items() if name != "labels"}
+            except PadkitError as error:
+                cause = rules_for(model).verdict(kind).cause
+                trial.offered[kind] = cause
+                if cause is None or cause not in str(error):
+                    trial.problems.append(f"{kind}: refused without its cause: {error}")
+                continue
+            trial.offered[kind] = "yes"
+            compare(kind, _cut(_logits(model, batch), kind, alone))
+        if trial.offered["flat"] != "yes" and rules_for(model).flat_on_padkit.safe:
+            trial.offered["flat"] = "with padkit attention"
+        trial.problems += [f"{kind}: works but is refused" for kind in _working_by_hand(model, rows, alone, trial)]
+        if head in ("causal_lm", "seq2seq"):
+            _try_generate(model, [row["input_ids"] for row in rows], encoder_decoder, trial)
+    return trial
+
+
+def _masked(row):
+    return row | {"attention_mask": [1] * len(row["input_ids"])}
+
+
+def _labelled(rows, head):
+    """Labels of their own keep the collator from masking tokens."""
+    return [row | {"labels": row["input_ids"]} for row in rows] if head == "masked_lm" else rows
+
+
+@torch.no_grad()
+def _logits(model, batch):
+    return model(**batch).logits
+
+
+def _cut(logits, kind, alone):
+    if len({result.shape for result in alone}) == 1:
+        return list(logits)
+    if kind == "flat":
+        return logits[0].split(LENGTHS)
+    return [row[:length] if kind == "right" else row[-length:] for row, length in zip(logits, LENGTHS, strict=True)]
+
+
+def _working_by_hand(model, rows, alone, trial):
+    """The refused layouts for which one of the usual recipes works after all."""
+    pad, width = getattr(model.config.get_text_config(), "pad_token_id", None) or 0, max(LENGTHS)
+    targets = {name: torch.tensor([row[name] for row in rows]) for name in rows[0] if name != "input_ids"}
+    for kind in (kind for kind, state in trial.offered.items() if state != "yes"):
+        if kind == "flat":
+            ids = torch.tensor([[token for row in rows for token in row["input_ids"]]])
+            positions = torch.cat([torch.arange(length) for length in LENGTHS])[None]
+            batches = [{"input_ids": ids, "position_ids": positions, "use_cache": False}]
+        else:
+            mask = torch.arange(width) < torch.tensor(LENGTHS)[:, None]
+            mask = mask if kind == "right" else mask.flip(1)
+            ids = torch.full(mask.shape, pad).masked_scatter(
+                mask, torch.tensor(sum((r["input_ids"] for r in rows), []))
+            )
+            batch = {"input_ids": ids, "attention_mask": mask.long(), **targets}
+            batches = [batch, batch | {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}]
+        for batch in batches:
+            try:
+                pairs = list(zip(_cut(_logits(model, batch), kind, alone), alone, strict=True))
+            except Exception:
+                continue
+            if all(ours.shape == theirs.shape and (ours - theirs).abs().max() < TOLERANCE for ours, theirs in pairs):
+                yield kind
+                break
+
+
+def _try_generate(model, prompts, encoder_decoder, trial):
+    options = {"max_new_tokens": 6, "do_sample": False, "num_beams": 1}
+    try:
+        inputs = [{name: torch.tensor([value]) for name, value in _masked({"input_ids": p}).items()} for p in prompts]
+        outputs = [model.generate(**one, **options)[0].tolist() for one in inputs]
+    except Exception:
+        trial.generation = "fails alone"
+        return
+    expected = [ids[1 if encoder_decoder else len(prompt) :] for ids, prompt in zip(outputs, prompts, strict=True)]
+    trial.generation = "yes"
+    if [result.token_ids for result in generate(model, None, prompts, **options)] != expected:
+        trial.problems.append("generate differs from the single runs")
