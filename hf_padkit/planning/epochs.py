@@ -114,7 +114,8 @@ def _order_of_batches(
     # Memory peaks either in the batch with the most positions or in the one with the most attention.
     step, rank = divmod(int(positions[steps].argmax()), num_ranks)
     fullest = steps[step, rank]
-    opening = [step, 0] if step else [0]
+    most_attention = int((works - positions)[steps].argmax()) // num_ranks
+    opening = [step] if step == most_attention else [step, most_attention]
     rest = np.delete(np.arange(len(steps)), opening)
     if rng is not None:
         rng.shuffle(rest)

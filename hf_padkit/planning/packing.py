@@ -13,6 +13,7 @@ from hf_padkit.planning.ranking import Ranking
 # Packing goes example by example. Larger data is packed as copies of one pattern of at least this size.
 _PATTERN_EXAMPLES = 32_768
 _PATTERN_BATCHES = 256
+_LARGEST_PATTERN = 262_144
 
 
 def fill_evenly(descending: Ints, room: int, max_rows: int, multiple_of: int = 1) -> list[list[int]]:
@@ -49,13 +50,21 @@ def group_padding_free(parts: Ints, budget: Budget, num_ranks: int, rng: np.rand
         return Batches(order, sizes_of_full_batches(count, budget.max_rows))
     ranking = Ranking.of(lengths)
     rows_per_batch = min(budget.max_rows, math.ceil(room / max(lengths.mean(), 1)))
-    copies = max(1, count // max(_PATTERN_EXAMPLES, _PATTERN_BATCHES * rows_per_batch))
+    pattern_size = min(max(_PATTERN_EXAMPLES, _PATTERN_BATCHES * rows_per_batch), _LARGEST_PATTERN)
+    copies = _copies_to_suit(num_ranks, max(1, count // pattern_size))
     # Each slot of the pattern stands for `copies` neighbours in the sorted order, and is as long as their longest.
     slots = ranking.lengths_at(np.arange(0, count, copies))
-    pattern = fill_evenly(slots, room, budget.max_rows, num_ranks if copies == 1 else 1)
+    pattern = fill_evenly(slots, room, budget.max_rows, 1 if num_ranks % copies else num_ranks // copies)
     if rng is not None and copies == 1:
         _trade_neighbours(pattern, slots, room, rng)
     return _stamp(pattern, ranking.order(rng), copies, rng)
+
+
+def _copies_to_suit(num_ranks: int, wanted: int) -> int:
+    """A multiple or a divisor of the ranks, if one is near, so that no batch has to be split to even them out."""
+    if wanted >= num_ranks:
+        return wanted // num_ranks * num_ranks
+    return next((copies for copies in range(wanted, wanted // 3, -1) if num_ranks % copies == 0), wanted)
 
 
 def _trade_neighbours(pattern: list[list[int]], slots: Ints, room: int, rng: np.random.Generator) -> None:

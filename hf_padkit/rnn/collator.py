@@ -25,7 +25,7 @@ class SequenceBatch(NamedTuple):
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SequenceBatch":
         labels = None if self.labels is None else self.labels.to(device, non_blocking=non_blocking)
-        inputs = self.inputs.to(torch.device(device), non_blocking=non_blocking)
+        inputs = self.inputs.to(device, non_blocking=non_blocking)  # type: ignore[arg-type]
         return SequenceBatch(inputs, self.lengths, self.mask.to(device, non_blocking=non_blocking), labels)
 
     def pin_memory(self) -> "SequenceBatch":

@@ -38,13 +38,12 @@ class Steps:
     def scatter(self, flat: Tensor) -> Tensor:
         """The inverse of `gather`, with zeros on the padding."""
         padded = flat.new_zeros(len(self.rows) * self.width, flat.shape[1])
-        return padded.index_copy_(0, self._padded_positions(flat.device), flat).unflatten(0, (-1, self.width))
+        return padded.index_copy_(0, self._padded_positions(flat.device), flat).view(len(self.rows), self.width, -1)
 
     def mirror(self) -> Tensor:
         """The permutation that reverses each row within its own length. It is its own inverse."""
         starts = self.running.cumsum(0) - self.running
-        mirrored: Tensor = starts[self.lengths[self.place] - 1 - self.time] + self.place
-        return mirrored
+        return starts[self.lengths[self.place] - 1 - self.time] + self.place
 
     def stretches(self) -> list[tuple[int, int]]:
         """The number of steps and of rows in each stretch."""
