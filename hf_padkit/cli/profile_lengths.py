@@ -87,6 +87,8 @@ def _shorten_prompts(chunk: list[Example], tokenizer: Any) -> list[int]:
 
 
 def _encoded(encoder: RowEncoder, chunk: list[Example], numbers: list[int], examples: Examples) -> Rows:
+    if chunk[0].keys() == {"text"}:  # for short texts, recognising each row's shape would be a fifth of the time
+        return tokenize_texts(encoder.tokenizer, [example["text"] for example in chunk])
     try:
         return encoder.encoded(chunk, numbers)
     except PadkitError as error:
