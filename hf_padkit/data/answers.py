@@ -19,12 +19,13 @@ def encode_completions(tokenizer: Any, prompts: list[str], completions: list[str
     wholes = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
     encoded = [row["input_ids"] for row in tokenize_texts(tokenizer, [*prompts, *wholes])]
     unclosed = [ids[: len(ids) - closing] for ids in encoded]
-    end = tokenizer.eos_token_id if tokenizer.eos_token_id is not None else tokenizer.sep_token_id
+    end = tokenizer.eos_token or tokenizer.sep_token
+    end_ids = [tokenizer.convert_tokens_to_ids(end)] if end else []
     rows = []
     for head, whole, completion in zip(unclosed[: len(prompts)], unclosed[len(prompts) :], completions, strict=True):
         tail = whole[len(head) :] if whole[: len(head)] == head else _continuation(tokenizer, completion)
-        if end is not None and not completion.rstrip().endswith(tokenizer.convert_ids_to_tokens(end)):
-            tail = [*tail, end]
+        if end and not completion.rstrip().endswith(end):
+            tail += end_ids
         rows.append(_row(head + tail, None if ignored is None else [ignored] * len(head) + tail))
     return rows
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -98,7 +99,6 @@ class Collation:
         """What `prepare` gives, before it is split into examples."""
         numbers = range(len(rows)) if numbers is None else numbers
         columns = self._read(self._encoder.encoded(rows, numbers), numbers)
-        self._limits.require_known_ids(columns)
         if self.make_labels:
             self._labels.finish(columns)
         if self.padding_free or not self.keep_own_padding:
@@ -140,9 +140,10 @@ class Collation:
 
     def _read(self, rows: Rows, numbers: Sequence[int]) -> Columns:
         columns = read_inputs(rows, numbers, fixed_frames=self.speech.fixed_frames(rows[0]) is not None)
-        names = dict.fromkeys(name for row in rows for name in row)
+        self._limits.require_known_ids(columns)
+        names = dict.fromkeys(chain.from_iterable(rows))
         if self.make_labels or self.task == "seq2seq":
-            self._labels.read(columns, rows, names)
+            self._labels.read(columns, rows, names, self._limits.vocab_size)
         done = {columns.input_name, "attention_mask", *LABEL_NAMES, *(() if self.make_labels else _ONLY_FOR_LABELS)}
         others = [name for name in names if name not in done]
         read_fields(columns, rows, others, self.pad_values or (), self.head.arguments)
@@ -158,7 +159,7 @@ class Collation:
             return arguments
         if columns.input_name != "input_ids":
             return layout_arguments(layout, Verdict(), mask=self.speech.takes_mask)
-        if layout.kind == "left" and (self.seems_an_encoder or columns.targets):
+        if layout.kind == "left" and (self.seems_an_encoder or columns.targets or self.task == "seq2seq"):
             return layout_arguments(layout, Verdict())
         return layout_arguments(layout, ASSUMED_VERDICTS[layout.kind])
 
@@ -194,9 +195,8 @@ class Collation:
 
     @cached_property
     def _labels(self) -> LabelReader:
-        return LabelReader(
-            self.task, self.head, self.label_pad_token_id, bool(self.rules and self.rules.encoder_decoder)
-        )
+        encoder_decoder = self.rules is not None and self.rules.encoder_decoder
+        return LabelReader(self.task, self.head, self.label_pad_token_id, encoder_decoder)
 
     @cached_property
     def _limits(self) -> Limits:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 from torch import nn
 from transformers import BatchEncoding
 
@@ -118,6 +117,11 @@ class UnifiedCollator:
 
     def _check_batch(self, columns: Columns, layout: Layout, targets: Layout | None) -> None:
         collation, rules = self._collation, self._collation.rules
+        if layout.kind == "flat" and (columns.labels == "example" or "start_positions" in columns.fixed):
+            raise PadkitError(
+                "These rows have one label or answer each, but a model scores a padding-free row as one example. "
+                "Leave padding_free off."
+            )
         if rules is not None:
             rules.require(layout, targets if rules.encoder_decoder else None)
             if "attention_mask" in columns.tokens:
@@ -142,7 +146,8 @@ class UnifiedCollator:
             return
         scored = labels[:, 1:] if self._collation.shifts(columns) else labels
         ignored = self._collation.label_pad_token_id
-        if not np.any(scored != ignored):
+        # The first row nearly always settles it.
+        if not (scored[:1] != ignored).any() and not (scored != ignored).any():
             warnings.warn(
                 f"Every label that this batch could score is {ignored}, so its loss is NaN. Look for rows whose answer "
                 "was cut off or whose completion_mask or assistant_masks is all 0, and filter them out.",

@@ -9,7 +9,7 @@ import numpy as np
 from hf_padkit.data.columns import Columns, LabelKind
 from hf_padkit.data.fields import LABEL_NAMES, LOSS_MASKS
 from hf_padkit.data.head import Head
-from hf_padkit.data.ragged import Ragged, is_single, read_ragged, read_stacked
+from hf_padkit.data.ragged import Array, Ragged, is_single, read_ragged, read_stacked
 from hf_padkit.data.reading import Rows, cells_of, require_aligned, require_integers, same_lengths
 from hf_padkit.errors import PadkitError
 
@@ -31,7 +31,7 @@ class LabelReader:
     ignored: int
     encoder_decoder: bool
 
-    def read(self, columns: Columns, rows: Rows, names: Collection[str]) -> None:
+    def read(self, columns: Columns, rows: Rows, names: Collection[str], vocab_size: int) -> None:
         """Adds the labels that the rows bring, under the name `labels`."""
         name = next((name for name in LABEL_NAMES if name in names), None)
         if name is None or self.task == "question_answering":
@@ -48,12 +48,15 @@ class LabelReader:
             return self._read_per_example(columns, cells, name)
         if kind != "tags" or self.task == "masked_lm":
             require_integers(labels, cells, name, numbers)
+        if kind == "targets" and columns.input_name == "input_ids" and not labels.lengths.all():
+            raise PadkitError(f"Row {numbers[int(labels.lengths.argmin())]}: `{name}` is empty. Filter the row out.")
         if kind == "targets":
             columns.targets["labels"] = Ragged(labels.values.astype(np.int64, copy=False), labels.lengths)
         else:
             require_aligned(columns, labels, name)
             columns.tokens["labels"] = labels.values
-        self._require_known(labels, name, numbers, self.head.label_count)
+        predicts_ids = self.task in ("causal_lm", "masked_lm")
+        self._require_known(labels, name, numbers, self.head.label_count or (vocab_size if predicts_ids else None))
         return None
 
     def finish(self, columns: Columns) -> None:
@@ -76,8 +79,11 @@ class LabelReader:
             return "tags" if aligned and labels.lengths.min() < labels.lengths.max() else "example"
         if not aligned or self.encoder_decoder:
             return "targets"
-        differing = labels.values[labels.values != columns.tokens["input_ids"]]
-        return "causal" if ((differing == self.ignored) | (differing == -100)).all() else "tags"
+        return "tags" if (self._scored(labels) & (labels.values != columns.tokens["input_ids"])).any() else "causal"
+
+    def _scored(self, labels: Ragged) -> Array:
+        scored: Array = labels.values != -100
+        return scored if self.ignored == -100 else scored & (labels.values != self.ignored)
 
     def _read_per_example(self, columns: Columns, cells: Sequence[Any], name: str) -> None:
         numbers = columns.row_numbers
@@ -86,6 +92,9 @@ class LabelReader:
             for cell, number in zip(cells, numbers, strict=True)
         ]
         labels = read_stacked(classes, name, numbers)
+        if not np.isfinite(labels).all():
+            row = int(np.isfinite(labels).reshape(len(labels), -1).all(1).argmin())
+            raise PadkitError(f"Row {numbers[row]}: `{name}` holds {labels[row]}. Fill it in, or filter the row out.")
         # Transformers picks the loss by the labels' type, and only floats give regression or several labels a row.
         if self.head.wants_floats or (self.task == "sequence_classification" and labels.size > len(labels)):
             labels = labels.astype(np.float32)
@@ -103,11 +112,11 @@ class LabelReader:
         return self.head.label_ids[label]
 
     def _require_known(self, labels: Ragged, name: str, numbers: Sequence[int], count: int | None) -> None:
+        values = labels.values
         if count is None or not labels.holds_integers:
             return
-        values = labels.values
         # Seen as unsigned, a negative label is out of range too.
-        unknown = (values.view(np.uint64) >= count) & (values != self.ignored) & (values != -100)
+        unknown = (values.view(np.uint64) >= count) & self._scored(labels)
         if unknown.any():
             at = unknown.argmax()
             raise PadkitError(

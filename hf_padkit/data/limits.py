@@ -42,15 +42,15 @@ class Limits:
             return
         # Seen as unsigned, a negative id is too large as well.
         ids = columns.tokens["input_ids"].view(np.uint64)
-        if ids.max() < self._vocab_size:
+        if ids.max() < self.vocab_size:
             return
-        del self._vocab_size  # tokens may have been added since it was counted
-        if (unknown := ids >= self._vocab_size).any():
+        del self.vocab_size  # tokens may have been added since it was counted
+        if (unknown := ids >= self.vocab_size).any():
             at = unknown.argmax()
             owner = self.rules.name if self.rules and self.rules.vocab_size else "the tokenizer"
             raise PadkitError(
                 f"Row {columns.numbers[columns.inputs.row_of(at)]}: `input_ids` holds {columns.inputs.values[at]}, "
-                f"outside the vocabulary of {owner} (0 to {self._vocab_size - 1}). Encode with the model's own "
+                f"outside the vocabulary of {owner} (0 to {self.vocab_size - 1}). Encode with the model's own "
                 "tokenizer. After adding tokens, call model.resize_token_embeddings and then make the collator."
             )
 
@@ -58,6 +58,10 @@ class Limits:
         """Cuts the rows that are too long where that was asked for, and refuses them otherwise."""
         reads_text = columns.input_name == "input_ids"
         limit = self.cut_at if reads_text else self.max_length
+        if limit is None and self.truncation and columns.tokens:
+            raise PadkitError(
+                "truncation=True needs a length, and neither model nor tokenizer has one. Pass max_length."
+            )
         if limit is None or not columns.tokens:
             return columns
         side = getattr(self.tokenizer, "truncation_side", "right") if reads_text else "right"
@@ -111,7 +115,7 @@ class Limits:
             return False
         if self.truncation:
             return True
-        row = (lengths > limit).argmax()
+        row = int((lengths > limit).argmax())
         whose = f"the hard limit of {self.rules.name}" if self.rules and limit == self.hard_limit else "max_length"
         raise PadkitError(
             f"Row {numbers[row]}: `{name}` has {lengths[row]} values, more than {whose} ({limit}). "
@@ -119,7 +123,7 @@ class Limits:
         )
 
     @cached_property
-    def _vocab_size(self) -> int:
+    def vocab_size(self) -> int:
         if self.rules and self.rules.vocab_size:
             return self.rules.vocab_size
         if self.tokenizer is None:

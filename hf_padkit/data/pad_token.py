@@ -42,4 +42,4 @@ def _existing_token(tokenizer: Any, model: nn.Module | None) -> str | None:
     special = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
     own = special.get(pad_id_of(model)) if model is not None else None
     usual = next((token for token in _USUAL_PAD_TOKENS if token in special.values()), None)
-    return own or usual or tokenizer.eos_token  # type: ignore[no-any-return]
+    return own or usual or tokenizer.eos_token

@@ -48,7 +48,7 @@ def prompt_ids(tokenizer: Any, prompts: Iterable[Any], *, add_generation_prompt:
 
 
 def _rows_of_batch(batch: Mapping[str, Any]) -> list[Row]:
-    inputs = next((batch[name] for name in INPUT_NAMES if name in batch), [])
+    inputs: Any = next((batch[name] for name in INPUT_NAMES if name in batch), [])
     if len(inputs) == 0 or getattr(numbers_in(inputs[0]), "ndim", 0) == 0:
         raise PadkitError("The prompts are one row. Pass a list of prompts, even for one: [row].")
     return rows_of(batch)

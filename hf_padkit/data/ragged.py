@@ -1,8 +1,9 @@
 """One field of many rows, read into one flat array."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,12 @@ def read_ragged(cells: Sequence[Any], name: str, numbers: Sequence[int]) -> Ragg
     """Reads lists, arrays and tensors into a new array: integers as int64, doubles as float32."""
     try:
         # The quickest way from Python's integers to an array, and one that refuses floats, strings and None.
-        packed = [struct.pack(f"{list.__len__(cell)}q", *cell) for cell in cells]
+        lengths = list(map(list.__len__, cells))
+        packed = bytearray().join([pack(*cell) for pack, cell in zip(map(_packer, lengths), cells, strict=True)])
     except (TypeError, struct.error):
         pass
     else:
-        values = np.frombuffer(bytearray().join(packed), dtype=np.int64)
-        return Ragged(values, np.array([len(cell) for cell in cells], dtype=np.int64))
+        return Ragged(np.frombuffer(packed, dtype=np.int64), np.array(lengths, dtype=np.int64))
     arrays = [as_array(cell, name, number) for cell, number in zip(cells, numbers, strict=True)]
     filled = [array for array in arrays if array.size] or arrays
     for array, number in zip(arrays, numbers, strict=True):
@@ -54,8 +55,8 @@ def read_ragged(cells: Sequence[Any], name: str, numbers: Sequence[int]) -> Ragg
             raise PadkitError(f"Row {number}: `{name}` is the single number {array}. Give it a list, one per token.")
         if array.size and array.shape[1:] != filled[0].shape[1:]:
             raise _shape_error(name, number, array, filled[0])
-    lengths = np.array([len(array) for array in arrays], dtype=np.int64)
-    return Ragged(np.concatenate(filled, dtype=_common_type(filled), casting="unsafe"), lengths)
+    values = np.concatenate(filled, dtype=_common_type(filled), casting="unsafe")
+    return Ragged(values, np.array([len(array) for array in arrays], dtype=np.int64))
 
 
 def read_stacked(cells: Sequence[Any], name: str, numbers: Sequence[int]) -> Array:
@@ -80,7 +81,7 @@ def numbers_in(cell: Any) -> Array | None:
     """`cell` as an array, or None where it holds anything but numbers in one shape."""
     if hasattr(cell, "detach"):
         # NumPy has no bfloat16.
-        cell = (cell.float() if "bfloat" in str(cell.dtype) else cell).detach().cpu().numpy()
+        cell = (cell.float() if cell.is_floating_point() and "bfloat" in str(cell.dtype) else cell).numpy(force=True)
     elif isinstance(cell, np.ndarray) and cell.dtype == object:
         cell = cell.tolist()
     try:
@@ -93,6 +94,11 @@ def numbers_in(cell: Any) -> Array | None:
 def is_single(cell: Any) -> bool:
     """Whether `cell` is one value rather than a sequence."""
     return isinstance(cell, str) or not hasattr(cell, "__len__") or getattr(cell, "ndim", 1) == 0
+
+
+@lru_cache(maxsize=4096)
+def _packer(length: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{length}q").pack
 
 
 def _common_type(arrays: Sequence[Array]) -> np.dtype[Any]:

@@ -46,7 +46,7 @@ class RowEncoder:
 
     def encoded(self, rows: Sequence[Any], numbers: Sequence[int]) -> Rows:
         """The rows with the model's inputs in place of their raw columns. Encoded rows pass as they are."""
-        if all(type(row) is dict and _is_flat_list(row.get("input_ids")) for row in rows):
+        if _hold_flat_ids(rows):
             return rows
         results = [_as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
         groups: dict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
@@ -134,8 +134,13 @@ class RowEncoder:
         return tokenize_texts(self.tokenizer, list(zip(texts[0], texts[1], strict=True)), **options)
 
 
-def _is_flat_list(ids: Any) -> bool:
-    return type(ids) is list and len(ids) > 0 and type(ids[0]) is int
+def _hold_flat_ids(rows: Sequence[Any]) -> bool:
+    """The usual case, told quickly."""
+    try:
+        ids = [dict.__getitem__(row, "input_ids") for row in rows]
+        return all(type(cell[0]) is int if type(cell) is list else cell.ndim == 1 for cell in ids)
+    except (TypeError, LookupError, AttributeError):
+        return False
 
 
 def _as_row(row: Any, number: int) -> Row:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def cells_of(rows: Rows, name: str, numbers: Sequence[int]) -> list[Any]:
 def read_inputs(rows: Rows, numbers: Sequence[int], *, fixed_frames: bool) -> Columns:
     """The ids, samples or frames of the rows, and the mask that they bring."""
     name = next(name for name in INPUT_NAMES if name in rows[0])
-    cells = cells_of(rows, name, numbers)
+    cells: Sequence[Any] = cells_of(rows, name, numbers)
     if name == "input_features" and fixed_frames:
         features = read_stacked(cells, name, numbers)
         return Columns(name, np.full(len(rows), features.shape[-1]), numbers, fixed={name: features})
@@ -35,7 +36,8 @@ def read_inputs(rows: Rows, numbers: Sequence[int], *, fixed_frames: bool) -> Co
     cells, numbers = _sequences(cells, name, numbers, choices)
     inputs = read_ragged(cells, name, numbers)
     if not inputs.lengths.all():
-        raise PadkitError(f"Row {numbers[inputs.lengths.argmin()]}: `{name}` is empty. Filter out the empty rows.")
+        number = numbers[int(inputs.lengths.argmin())]
+        raise PadkitError(f"Row {number}: `{name}` is empty. Filter out the empty rows.")
     if name == "input_ids":
         require_integers(inputs, cells, name, numbers)
     values = inputs.values if name == "input_ids" or not inputs.holds_integers else inputs.values.astype(np.float32)
@@ -57,7 +59,7 @@ def read_fields(
         elif name in own or name in PER_TOKEN_FIELDS:
             _read_named_field(columns, cells_of(rows, name, numbers), name)
         elif name in taken or not is_bookkeeping(name):
-            _read_other_field(columns, rows, name)
+            _read_other_field(columns, rows, name, needed=name in taken or name.startswith("pixel_values"))
 
 
 def read_aligned(columns: Columns, cells: Sequence[Any], name: str) -> Array:
@@ -111,25 +113,31 @@ def _sequences(
 
 def _read_mask(columns: Columns, rows: Rows) -> None:
     name = "attention_mask"
+    if not any(name in row for row in rows):
+        return
     if columns.choices:
         cells = [row.get(name, [[1] * len(ids) for ids in row["input_ids"]]) for row in rows]
     else:
-        lengths = columns.lengths.tolist()
-        if all(name not in row or _all_ones(row[name], length) for row, length in zip(rows, lengths, strict=True)):
+        cells = [row[name] if name in row else [1] * len(row[columns.input_name]) for row in rows]
+        if _all_ones(cells, columns.lengths.tolist()):
             return
-        cells = [row[name] if name in row else [1] * length for row, length in zip(rows, lengths, strict=True)]
     mask = read_aligned(columns, cells, name)
     if mask.ndim > 1:
         raise PadkitError(f"Row {columns.numbers[0]}: `{name}` holds nested lists. Give it a 0 or 1 for each token.")
     if not mask.all():
         real = np.add.reduceat(mask != 0, np.cumsum(columns.lengths) - columns.lengths)
         if not real.all():
-            raise PadkitError(f"Row {columns.numbers[real.argmin()]}: `{name}` is all 0. Filter out the empty rows.")
+            number = columns.numbers[int(real.argmin())]
+            raise PadkitError(f"Row {number}: `{name}` is all 0. Filter out the empty rows.")
         columns.tokens[name] = mask.astype(np.int64)
 
 
-def _all_ones(cell: Any, length: int) -> bool:
-    return type(cell) is list and len(cell) == length == cell.count(1)
+def _all_ones(cells: Sequence[Any], lengths: list[int]) -> bool:
+    """Counting in lists is several times quicker than reading them into an array."""
+    try:
+        return list(map(list.count, cells, repeat(1))) == lengths == list(map(len, cells))
+    except (TypeError, ValueError, RuntimeError):
+        return False
 
 
 def _read_positions(columns: Columns, cells: Sequence[Any], name: str) -> Array:
@@ -138,7 +146,7 @@ def _read_positions(columns: Columns, cells: Sequence[Any], name: str) -> Array:
         raise PadkitError(f"Row {columns.numbers[0]}: `{name}` is {cells[0]!r:.60}. Give it one token's position.")
     # The loss ignores a position past the end of its row, but would count it once a batch mate widens the row.
     if (outside := positions.ravel() >= columns.lengths).any():
-        row = outside.argmax()
+        row = int(outside.argmax())
         raise PadkitError(
             f"Row {columns.numbers[row]}: `{name}` is {positions.ravel()[row]}, but the row has "
             f"{columns.lengths[row]} tokens. Point it at a token, or at 0 for no answer."
@@ -161,32 +169,39 @@ def _read_named_field(columns: Columns, cells: Sequence[Any], name: str) -> None
         columns.tokens[name] = read_aligned(columns, cells, name)
 
 
-def _read_other_field(columns: Columns, rows: Rows, name: str) -> None:
+def _read_other_field(columns: Columns, rows: Rows, name: str, *, needed: bool) -> None:
     """A field that only its shape explains. Anything but numbers is left behind."""
-    numbers = columns.row_numbers
-    present = [row[name] for row in rows if row.get(name) is not None]
-    sample = next((cell for cell in present if is_single(cell) or len(cell)), None)
-    if columns.choices and is_nested(sample) and numbers_in(sample[0]) is not None:  # type: ignore[index]
-        cells = cells_of(rows, name, numbers)
-        if [len(choice) for cell in cells for choice in cell] == columns.lengths.tolist():
-            columns.tokens[name] = read_aligned(columns, cells, name)
-            return
-    first = None if isinstance(sample, str) else numbers_in(sample)
-    if first is None or any(isinstance(cell, str) for cell in present):
+    numbers, present = columns.row_numbers, [row[name] for row in rows if row.get(name) is not None]
+    if not all(isinstance(cell, list | tuple | int | float) or hasattr(cell, "ndim") for cell in present):
+        return
+    sample: Any = next((cell for cell in present if is_single(cell) or len(cell)), None)
+    per_choice = columns.choices and is_nested(sample) and numbers_in(sample[0]) is not None
+    if per_choice and [len(choice) for cell in present for choice in cell] == columns.lengths.tolist():
+        columns.tokens[name] = read_aligned(columns, present, name)
+        return
+    first = numbers_in(sample)
+    if first is None:
         return
     cells = cells_of(rows, name, numbers)
     if first.ndim == 0:
-        columns.fixed[name] = read_stacked(cells, name, numbers)
+        columns.fixed[name] = _as_brought(read_stacked(cells, name, numbers), first)
         return
     field = read_ragged(cells, name, numbers)
+    field = Ragged(_as_brought(field.values, first), field.lengths)
     one_shape = bool((field.lengths == field.lengths[0]).all())
     # An image has three channels whether or not its text has three tokens.
     if columns.tokens and same_lengths(field, columns) and (first.ndim < 3 or not one_shape):
         columns.tokens[name] = field.values
-    elif "labels" in columns.targets and first.ndim == 1 and same_lengths(field, columns.targets["labels"]):
-        columns.targets[name] = field
     elif one_shape:
         columns.fixed[name] = field.values.reshape(len(rows), *first.shape)
+    elif "labels" in columns.targets and same_lengths(field, columns.targets["labels"]):
+        columns.targets[name] = field
+    elif needed:
+        number = numbers[int((field.lengths != field.lengths[0]).argmax())]
+        raise PadkitError(
+            f"Row {number}: `{name}` has neither the shape that it has in row {numbers[0]} nor a value for each token. "
+            "Bring it to one shape, or batch it in a subclass of the collator."
+        )
     else:
         warnings.warn(
             f"`{name}` is left out of the batch: it has neither one shape nor a value for each token. "
@@ -194,3 +209,8 @@ def _read_other_field(columns: Columns, rows: Rows, name: str) -> None:
             PadkitWarning,
             stacklevel=2,
         )
+
+
+def _as_brought(values: Array, sample: Array) -> Array:
+    """Flags stay flags: as an index, 0 and 1 would pick rows."""
+    return values.astype(np.bool_) if sample.dtype == np.bool_ and np.isin(values, (0, 1)).all() else values

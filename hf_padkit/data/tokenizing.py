@@ -57,10 +57,14 @@ def tokenize_texts(tokenizer: Any, texts: Sequence[str | tuple[str, str]], **opt
     """A row for each text or pair. A text that spells out the BOS does not get a second one."""
     rows = rows_of(tokenize(tokenizer, list(texts), **options))
     bos, bos_id = tokenizer.bos_token, tokenizer.bos_token_id
-    for row, text in zip(rows, texts, strict=True):
-        first = text if isinstance(text, str) else text[0]
-        doubled = bos and row["input_ids"][:2] == [bos_id, bos_id] and first.lstrip().startswith(bos)
-        if doubled and frame_of(tokenizer).opening[:1] == (bos_id,):
+    firsts = (text if isinstance(text, str) else text[0] for text in texts)
+    doubled = [
+        row
+        for row, first in zip(rows, firsts, strict=True)
+        if row["input_ids"][:2] == [bos_id, bos_id] and first.lstrip().startswith(bos)
+    ]
+    if doubled and frame_of(tokenizer).opening[:1] == (bos_id,):
+        for row in doubled:
             for values in row.values():
                 del values[0]
     return rows

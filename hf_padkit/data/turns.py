@@ -12,7 +12,8 @@ from hf_padkit.errors import PadkitError
 
 Span = tuple[int, int]
 
-_MARK = "PadkitAnswerMark"
+# Digits, which no template escapes, trims or changes the case of.
+_MARK = "58209749445923078164"
 # What a template may put between its generation prompt and the content, such as an empty block of reasoning.
 _LONGEST_PREAMBLE = 64
 
