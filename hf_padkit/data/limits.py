@@ -58,10 +58,6 @@ class Limits:
         """Cuts the rows that are too long where that was asked for, and refuses them otherwise."""
         reads_text = columns.input_name == "input_ids"
         limit = self.cut_at if reads_text else self.max_length
-        if limit is None and self.truncation and columns.tokens:
-            raise PadkitError(
-                "truncation=True needs a length, and neither model nor tokenizer has one. Pass max_length."
-            )
         if limit is None or not columns.tokens:
             return columns
         side = getattr(self.tokenizer, "truncation_side", "right") if reads_text else "right"

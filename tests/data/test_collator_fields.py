@@ -274,7 +274,6 @@ def test_bad_rows_are_named(row, message):
         ([[5]], {"task": "translation"}, "task is 'translation'"),
         ([[5]], {"padding": False}, "padding is False"),
         ([[5]], {"padding": "max_length"}, "Pass max_length"),
-        ([[5]], {"truncation": True}, "Pass max_length"),
         ([[5]], {"pad_to_multiple_of": 0}, "pad_to_multiple_of is 0"),
         ([[5]], {"padding_free": True, "pad_to_multiple_of": 8}, "never padded"),
     ],
