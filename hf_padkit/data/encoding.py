@@ -10,14 +10,11 @@ import numpy as np
 
 from hf_padkit.data.fields import LABEL_NAMES, TASKS
 from hf_padkit.data.final_rows import Finisher
-from hf_padkit.data.prompts import prompt_ids
 from hf_padkit.data.ragged import is_single
 from hf_padkit.data.raw_rows import RowEncoder
 from hf_padkit.data.speech import Speech
 from hf_padkit.data.tokenizing import rows_of, text_part
 from hf_padkit.errors import PadkitError, PadkitWarning
-
-__all__ = ["encode", "prompt_ids"]
 
 _BATCH_ROWS = 1000
 # The counts are stored with the rows, so that a result from the cache reports them too.

@@ -90,11 +90,8 @@ class RenderedChat:
 
     def _content(self, turn: int) -> Span | None:
         """None where the template leaves the turn out."""
-        if turn and self.chat[turn].get("tool_calls"):
-            # The turns around a call may be rendered differently once it is replaced by a plain answer.
-            before, through = self.render(self.chat[:turn], open_answer=True), self.render(self.chat[: turn + 1])
-            if self.text.startswith(through) and through.startswith(before) and through.strip() != before.strip():
-                return len(before), len(through.rstrip())
+        if turn and self.chat[turn].get("tool_calls") and (call := self._call(turn)):
+            return call
         pieces = self._marked(self.chat, [turn])
         if pieces == [""]:
             raise PadkitError(f"message {turn} cannot be located in the rendered chat")
@@ -102,6 +99,19 @@ class RenderedChat:
             return None
         start = shared_length(pieces[0], self.text)
         return start, max(start, len(self.text) - shared_length(pieces[-1][::-1], self.text[::-1]))
+
+    def _call(self, turn: int) -> Span | None:
+        """A mark in place of a tool call may take the tool's result with it, so the chat is cut short instead."""
+        before, through = self.render(self.chat[:turn], open_answer=True), self.render(self.chat[: turn + 1])
+        start, end = shared_length(before, self.text), shared_length(through, self.text)
+        # The cut chat may close in another way, but must agree with the whole one as far as its last tokens.
+        differs_inside = self.special.sub("", through[self._token_start(through, end) :]).strip()
+        if differs_inside or start >= end:
+            return None
+        return self._token_start(self.text, start), len(self.text[:end].rstrip())
+
+    def _token_start(self, text: str, at: int) -> int:
+        return next((token.start() for token in self.special.finditer(text) if token.start() < at < token.end()), at)
 
     def _start(self, content: int, earliest: int) -> int:
         """The model takes over where the generation prompt ends, which may be before the content."""
@@ -119,7 +129,8 @@ class RenderedChat:
         if any(token.start() < end <= token.end() for token in self.special.finditer(self.text, start)):
             return end  # the turn has an end token of its own, as a tool call may
         plain = closer[: closing.start()] if closing else closer
-        if follows and not plain.strip() and (closing or follows[0] == self.eos):
+        # Where nothing closes a turn, as in GLM's template, the token that opens the next one is the signal to stop.
+        if follows and not plain.strip() and (closing or not closer or follows[0] == self.eos):
             return end + follows.end()
         plain = plain.rstrip() or plain
         return end + len(plain) if rest.startswith(plain) else end

@@ -80,6 +80,19 @@ def test_tool_calls_get_labels_and_their_results_do_not():
     assert answers(turns("<|{{ m.role }}|>\n" + call), {"messages": chat}) == ["look()<|eom|>", "yes <|end|>"]
 
 
+def test_a_tools_result_inside_the_turn_of_its_call_gets_no_label():
+    result = "{% if not loop.last %}<|eom|>{{ loop.nextitem.content }}{% endif %}"
+    call = "{% if m.tool_calls %}{{ m.tool_calls[0].name }}()" + result + "{% else %}{{ m.content }}<|end|>{% endif %}"
+    template = turns("{% if m.role != 'tool' %}<|{{ m.role }}|>\n" + call + "{% endif %}")
+    chat = [CHAT[0], {"role": "assistant", "tool_calls": [{"name": "look"}]}, {"role": "tool", "content": "4"}, CHAT[3]]
+    assert answers(template, {"messages": chat}) == ["look()<|eom|>", "yes <|end|>"]
+
+
+def test_where_nothing_closes_a_turn_the_next_role_is_its_end_token():
+    template = turns("<|{{ m.role }}|>\n{{ m.content }}")
+    assert answers(template, {"messages": CHAT}) == ["assistant<|user|>", "yes <|user|>"]
+
+
 def test_a_tokenizer_without_offsets():
     template = turns("{{ m.role }}:{{ m.content }}</s>", "")
     assert answers(template, {"messages": CHAT[:3]}, transformers.ByT5Tokenizer()) == ["assistant</s>"]

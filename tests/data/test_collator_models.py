@@ -25,7 +25,7 @@ def assert_mean_loss(model, batch, rows, counts):
 
 
 @pytest.mark.filterwarnings("ignore:.*right on a padding-free row but slow")
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "opt"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_neox"])
 @pytest.mark.parametrize("options", [{}, {"padding_side": "left"}, {"padding_free": True}], ids=str)
 def test_causal_loss(architecture, options):
     model = tiny_model(architecture)

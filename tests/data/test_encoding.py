@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_padkit import PadkitError, UnifiedCollator, encode
-from hf_padkit.data.encoding import prompt_ids
+from hf_padkit.data.prompts import prompt_ids
 from hf_padkit.errors import PadkitWarning
 from tests.support.collating import assert_same_batch, decoder_tokenizer, encoder_tokenizer, state_of
 
