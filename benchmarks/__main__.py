@@ -16,12 +16,14 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--random-weights", action="store_true", help="download no weights")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     use_threads(arguments.threads)
+    settings = Settings(arguments.data, arguments.repeats, arguments.device, arguments.random_weights)
     for name in arguments.names or NAMES:
-        import_module(f"benchmarks.{name}").run(Settings(arguments.data, arguments.repeats, arguments.device))
+        import_module(f"benchmarks.{name}").run(settings)
 
 
 if __name__ == "__main__":

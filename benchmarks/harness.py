@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -18,6 +19,27 @@ class Settings:
     """A folder that holds the reference sets, or one JSON Lines file that stands in for each of them."""
     repeats: int = 3
     device: str = "cpu"
+    random_weights: bool = False
+    """Builds each model from its config alone, for machines that cannot download weights."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    def model(self, auto_class: Any, name: str, *, half: bool = False, **changes: Any) -> Any:
+        torch.manual_seed(0)
+        dtype = torch.bfloat16 if half else torch.float32
+        if not self.random_weights:
+            return auto_class.from_pretrained(name, dtype=dtype, **changes).to(self.device)
+        from transformers import AutoConfig
+
+        return auto_class.from_config(AutoConfig.from_pretrained(name, **changes), dtype=dtype).to(self.device).eval()
+
+    def texts(self, name: str) -> list[str]:
+        """The prompts or texts of a reference set, or of the user's file, in a fixed random order."""
+        texts = [row.get("prompt") or row["text"] for row in self.rows(name)]
+        random.Random(0).shuffle(texts)
+        return texts
 
     def path(self, name: str) -> Path:
         return self.data / name if self.data.is_dir() else self.data

@@ -54,11 +54,19 @@ def config_of(model: nn.Module) -> Any:
     return getattr(core_of(model), "config", None)
 
 
+def read_setting(config: Any, name: str) -> Any:
+    """None where the config lacks the setting. One that varies by layer raises when read, so its default is taken."""
+    try:
+        return getattr(config, name, None)
+    except Exception:
+        return vars(config).get(name)
+
+
 def setting_of(model: nn.Module, *names: str) -> Any:
     """The first of these settings that the config has, looking at its text part first."""
     config = config_of(model)
     parts = [getattr(config, "text_config", None), config, getattr(config, "encoder", None)]
-    found = (getattr(part, name, None) for name in names for part in parts)
+    found = (read_setting(part, name) for name in names for part in parts)
     return next((value for value in found if value is not None), None)
 
 

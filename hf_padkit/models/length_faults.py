@@ -8,6 +8,7 @@ import numpy as np
 
 from hf_padkit.layout.record import Ints, Kind, Layout
 from hf_padkit.models import versions
+from hf_padkit.models.anatomy import read_setting
 
 _ALL: tuple[Kind, ...] = ("right", "left", "flat")
 _SHIFTED: tuple[Kind, ...] = ("left", "flat")
@@ -52,12 +53,12 @@ def length_faults_of(config: Any) -> tuple[LengthFault, ...]:
     faults = [*_rotary_faults(config), *_sparse_attention_faults(config), *_capacity_faults(config)]
     for name in config.sub_configs:
         if "vision" not in name and "audio" not in name:
-            faults += length_faults_of(getattr(config, name, None))
+            faults += length_faults_of(read_setting(config, name))
     return tuple(dict.fromkeys(faults))
 
 
 def _rotary_faults(config: Any) -> Iterator[LengthFault]:
-    parameters = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    parameters = read_setting(config, "rope_parameters") or read_setting(config, "rope_scaling") or {}
     per_layer_type = [part for part in parameters.values() if isinstance(part, Mapping)]
     for part in per_layer_type or [parameters]:
         kind = str(part.get("rope_type") or part.get("type"))
@@ -73,11 +74,11 @@ def _rotary_faults(config: Any) -> Iterator[LengthFault]:
 
 def _sparse_attention_faults(config: Any) -> Iterator[LengthFault]:
     block = _number(config, "block_size")
-    if block and getattr(config, "attention_type", None) == "block_sparse":
+    if block and read_setting(config, "attention_type") == "block_sparse":
         threshold = (5 + 2 * _number(config, "num_random_blocks")) * block
         yield LengthFault(threshold, f"attention turns block-sparse in batches wider than {threshold}")
     elif block and _number(config, "num_global_tokens"):
-        threshold = block // 2 if getattr(config, "stagger_local_blocks", False) else block
+        threshold = block // 2 if read_setting(config, "stagger_local_blocks") else block
         yield LengthFault(threshold, "attention works in blocks counted from the first column", _SHIFTED)
     budgets = [_number(config, name) for name in _KEY_BUDGETS]
     budgets.append(_number(config, "index_topk_blocks") * _number(config, "index_block_size"))
@@ -87,13 +88,13 @@ def _sparse_attention_faults(config: Any) -> Iterator[LengthFault]:
         yield LengthFault(size, "attention works in blocks counted from the first column", _SHIFTED)
     if (chunk := _number(config, "attention_chunk_size")) and not versions.MASKS_RESTART_IN_FLAT_ROWS:
         yield LengthFault(chunk, "attention works in chunks counted from the first column", ("flat",))
-    if getattr(config, "attn_temperature_tuning", False) and (step := _number(config, "floor_scale")):
+    if read_setting(config, "attn_temperature_tuning") and (step := _number(config, "floor_scale")):
         yield LengthFault(step - 1, f"the attention temperature rises every {step} columns", _SHIFTED)
 
 
 def _capacity_faults(config: Any) -> Iterator[LengthFault]:
     capacity = _number(config, "expert_capacity")
-    share = getattr(config, "moe_eval_capacity_token_fraction", None)
+    share = read_setting(config, "moe_eval_capacity_token_fraction")
     if share is not None and not share >= 1:
         yield LengthFault(1, "all rows of a batch compete for each expert's capacity", across_rows=True)
     elif share is None and capacity:
@@ -101,5 +102,5 @@ def _capacity_faults(config: Any) -> Iterator[LengthFault]:
 
 
 def _number(config: Any, name: str) -> int:
-    value = getattr(config, name, None)
+    value = read_setting(config, name)
     return value if isinstance(value, int) and value > 0 else 0

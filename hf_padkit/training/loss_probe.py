@@ -25,9 +25,10 @@ def measure_loss(
     kinds: Sequence[Kind],
     usual: Reduction,
 ) -> Fit | None:
-    """The first of `kinds` under which some reduction is exact. None where there is none.
+    """The reduction that is exact under padding (the last of `kinds`), and the first kind that keeps it so.
 
-    Where the rows cannot tell, or the model computes no loss of its own, the first kind and `usual` stand.
+    None where no reduction fits. Where the rows cannot tell, or the model computes no loss of its own, the first
+    kind and `usual` stand.
     """
     labelled = [one for one in examples if items_per_row(collation.assemble([one], "right")[0], usual).sum() > 0]
     lengths = collation.lengths(labelled).reshape(len(labelled), -1) if labelled else np.zeros((0, 1), np.int64)
@@ -46,18 +47,19 @@ def measure_loss(
 
         try:
             alone = np.array([loss_of([one], kinds[-1]) for one in chosen])
+            together = loss_of(chosen, kinds[-1])
         except Exception as error:
             raise CannotRunError(str(error)) from error
-        for kind in kinds:
-            try:
-                together = loss_of(chosen, kind)
-            except Exception:
-                continue
-            for reduction in dict.fromkeys([usual, *get_args(Reduction)]):
-                items = [int(items_per_row(collation.assemble([one], "right")[0], reduction).sum()) for one in chosen]
-                expected = alone.sum() if reduction == "sum" else alone @ items / max(1, sum(items))
-                if abs(together - expected) <= max(abs(expected), 1) * rounding * (500 if rounding < 1e-6 else 4):
-                    return kind, reduction
+        tolerance = rounding * (500 if rounding < 1e-6 else 4) * max(1, abs(together))
+        singles = [collation.assemble([one], "right")[0] for one in chosen]
+        for reduction in dict.fromkeys([usual, *get_args(Reduction)]):
+            items = [int(items_per_row(single, reduction).sum()) for single in singles]
+            expected = alone.sum() if reduction == "sum" else alone @ items / max(1, sum(items))
+            if abs(together - expected) <= tolerance:
+                # A flat row is one row, so only a loss that counts labels can mean the same there.
+                may_be_flat = len(kinds) > 1 and "labels" in reduction
+                flat = may_be_flat and abs(loss_of(chosen, kinds[0]) - expected) <= tolerance
+                return kinds[0 if flat else -1], reduction
         return None
 
     try:

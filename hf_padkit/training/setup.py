@@ -111,16 +111,7 @@ def _kinds(trainer: Any, collation: Collation, rules: ModelRules) -> list[Kind]:
     model, args, padded = trainer.model, trainer.args, rules.padded_kind()
     per_token = rules.task in ("causal_lm", "masked_lm", "token_classification")
     if trainer.padding_free is True or (collation.padding_free and trainer.padding_free == "auto"):
-        reason = (
-            "DataParallel splits a batch by rows; start one process per GPU with accelerate launch instead"
-            if args.n_gpu > 1
-            else f"{rules.flat.reason or 'a fault that begins at some length'} ({rules.flat.cause or 'length_dependent'})"
-            if not flat_is_safe(rules)
-            else "its loss treats each row as one example"
-            if not per_token
-            else None
-        )
-        if reason:
+        if reason := _why_not_flat(rules, per_token=per_token, gpus=args.n_gpu):
             raise PadkitError(f'{rules.name} cannot be trained padding-free: {reason}. Use padding_free="auto".')
         return ["flat", padded]
     # A loss of the user's own may expect a row per example, and compiled or fixed shapes must not vary freely.
@@ -131,6 +122,16 @@ def _kinds(trainer: Any, collation: Collation, rules: ModelRules) -> list[Kind]:
         return [padded]
     fastest = fastest_kind(model, rules, training=True, autocast=args.bf16 or args.fp16)
     return list(dict.fromkeys([fastest, padded]))
+
+
+def _why_not_flat(rules: ModelRules, *, per_token: bool, gpus: int) -> str | None:
+    if gpus > 1:
+        return "DataParallel splits a batch by rows (accelerate launch starts one process per GPU instead)"
+    if flat_is_safe(rules):
+        return None if per_token else "its loss treats each row as one example"
+    if rules.flat.safe or rules.flat_on_padkit.safe:
+        return f"{rules.length_faults[0].reason} (length_dependent)"
+    return f"{rules.flat.reason} ({rules.flat.cause})"
 
 
 def _must_not_pad(trainer: Any, rules: ModelRules, *, training: bool) -> bool:

@@ -53,7 +53,7 @@ def run_trial(model_type, head):
                 batch = {name: value for name, value in make().items() if name != "labels"}
             except PadkitError as error:
                 cause = rules_for(model).verdict(kind).cause
-                trial.offered[kind] = cause
+                trial.offered[kind] = str(cause)
                 if cause is None or cause not in str(error):
                     trial.problems.append(f"{kind}: refused without its cause: {error}")
                 continue
@@ -73,7 +73,7 @@ def _masked(row):
 
 def _labelled(rows, head):
     """Labels of their own keep the collator from masking tokens."""
-    return [row | {"labels": row["input_ids"]} for row in rows] if head == "masked_lm" else rows
+    return [row | {"labels": row["input_ids"]} for row in rows] if head in ("masked_lm", "causal_lm") else rows
 
 
 @torch.no_grad()
@@ -93,17 +93,16 @@ def _working_by_hand(model, rows, alone, trial):
     """The refused layouts for which one of the usual recipes works after all."""
     pad, width = getattr(model.config.get_text_config(), "pad_token_id", None) or 0, max(LENGTHS)
     targets = {name: torch.tensor([row[name] for row in rows]) for name in rows[0] if name != "input_ids"}
+    tokens = [token for row in rows for token in row["input_ids"]]
     for kind in (kind for kind, state in trial.offered.items() if state != "yes"):
         if kind == "flat":
-            ids = torch.tensor([[token for row in rows for token in row["input_ids"]]])
+            ids = torch.tensor([tokens])
             positions = torch.cat([torch.arange(length) for length in LENGTHS])[None]
             batches = [{"input_ids": ids, "position_ids": positions, "use_cache": False}]
         else:
             mask = torch.arange(width) < torch.tensor(LENGTHS)[:, None]
             mask = mask if kind == "right" else mask.flip(1)
-            ids = torch.full(mask.shape, pad).masked_scatter(
-                mask, torch.tensor(sum((r["input_ids"] for r in rows), []))
-            )
+            ids = torch.full(mask.shape, pad).masked_scatter(mask, torch.tensor(tokens))
             batch = {"input_ids": ids, "attention_mask": mask.long(), **targets}
             batches = [batch, batch | {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}]
         for batch in batches:

@@ -1,0 +1,230 @@
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, WatermarkingConfig
+
+from hf_padkit import PadkitError, generate
+from hf_padkit.errors import PadkitWarning
+from hf_padkit.inference.routes import route_is_safe
+from tests.support.zoo import tiny_model, token_rows
+
+PROMPTS = token_rows([3, 14, 7, 7, 1, 10])
+ENDS = list(range(20, 128, 5))  # many, so that rows finish at different steps
+MODELS = {"gpt2": "causal_lm", "mistral": "causal_lm", "jamba": "causal_lm", "bart": "causal_lm", "t5": "seq2seq"}
+
+
+def favour_the_first_token(input_ids, scores):
+    return scores.scatter_add(1, input_ids[:, :1], scores.new_full((len(scores), 1), 0.1 * input_ids.shape[1]))
+
+
+def stop_by_sum_and_length(input_ids, scores, **_):
+    return (input_ids.sum(1) + input_ids.shape[1]) % 5 == 0
+
+
+NEW = {"max_new_tokens": 9}
+OPTIONS = {
+    "defaults": {},
+    "max_length": {"max_length": 17},
+    "min_length": {"min_length": 12, "max_length": 20},
+    "min_new_tokens": NEW | {"min_new_tokens": 5},
+    "repetition": NEW | {"repetition_penalty": 1.8, "no_repeat_ngram_size": 1},
+    "encoder_penalties": NEW | {"encoder_repetition_penalty": 1.6, "encoder_no_repeat_ngram_size": 2},
+    "forced": {"max_length": 16, "forced_eos_token_id": 20, "forced_bos_token_id": 15},
+    "decay": NEW | {"exponential_decay_length_penalty": (2, 1.5), "begin_suppress_tokens": ENDS},
+    "processor": NEW | {"logits_processor": [favour_the_first_token]},
+    "criterion": NEW | {"stopping_criteria": [stop_by_sum_and_length]},
+    "allowed": NEW | {"prefix_allowed_tokens_fn": lambda _, ids: [30 + len(ids), 60 + int(ids[0]) % 9]},
+    "config": {"generation_config": GenerationConfig(max_new_tokens=4, repetition_penalty=1.3)},
+    "no_cache": NEW | {"use_cache": False},
+    "watermark": NEW | {"watermarking_config": WatermarkingConfig()},
+    "beams": NEW | {"num_beams": 3, "repetition_penalty": 1.4, "length_penalty": 2.0},
+    "beams_to_max_length": {"num_beams": 2, "max_length": 18, "min_length": 9, "early_stopping": "never"},
+    "beams_with_criterion": NEW | {"num_beams": 3, "stopping_criteria": [stop_by_sum_and_length]},
+    "several_beams": NEW | {"num_beams": 3, "num_return_sequences": 2, "early_stopping": True},
+    "samples": NEW | {"do_sample": True, "top_p": 0.9, "temperature": 0.8, "repetition_penalty": 1.2},
+    "several_samples": NEW | {"do_sample": True, "num_return_sequences": 3, "no_repeat_ngram_size": 2},
+    "tied_samples": NEW | {"do_sample": True, "num_return_sequences": 2, "encoder_repetition_penalty": 2.0},
+    "sampled_beams": NEW | {"do_sample": True, "num_beams": 2, "num_return_sequences": 2},
+    "guidance": NEW | {"guidance_scale": 1.5},
+    "lookup": NEW | {"prompt_lookup_num_tokens": 2},
+}
+
+
+def build(name):
+    model = tiny_model(name, MODELS.get(name, "causal_lm"))
+    model.generation_config.update(eos_token_id=ENDS, pad_token_id=0, forced_eos_token_id=None)
+    return model
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request):
+    return build(request.param)
+
+
+def alone(model, prompt, seed=0, **options):
+    """The new tokens of each sequence that stock `generate` returns for this prompt."""
+    torch.manual_seed(seed)
+    ids = torch.tensor([prompt], device=model.device)
+    sequences = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    new = sequences[:, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+    return [row[: next((at + 1 for at, token in enumerate(row) if token in ENDS), None)] for row in new]
+
+
+def assert_as_alone(model, options, **own):
+    seeds = list(range(len(PROMPTS)))
+    try:
+        expected = [alone(model, prompt, seed, **options) for prompt, seed in zip(PROMPTS, seeds, strict=True)]
+    except ValueError:
+        with pytest.raises(PadkitError, match="cannot be generated with these options"):
+            generate(model, None, PROMPTS, seed=seeds, **options, **own)
+        return
+    results = generate(model, None, PROMPTS, seed=seeds, **options, **own)
+    several = options.get("num_return_sequences", 1) > 1
+    assert [[one.token_ids for one in (result if several else [result])] for result in results] == expected
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_prompt_gets_what_it_gets_alone(model, name):
+    assert_as_alone(model, OPTIONS[name])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("model_type", ["gpt2", "mistral", "t5"])
+@pytest.mark.parametrize("name", ["repetition", "criterion", "beams", "samples", "several_samples", "sampled_beams"])
+def test_on_a_gpu(model_type, name):
+    assert_as_alone(build(model_type).cuda(), OPTIONS[name])
+
+
+def test_a_static_cache_and_a_window_beyond_the_probe():
+    assert_as_alone(build("llama"), NEW | {"cache_implementation": "static"})
+    model = tiny_model("mistral", sliding_window=16)
+    model.generation_config.update(eos_token_id=ENDS, pad_token_id=0)
+    assert_as_alone(model, NEW)
+
+
+@pytest.mark.parametrize(
+    ("name", "routes"),
+    [("llama", (True, True)), ("gpt2", (True, True)), ("jamba", (False, True)), ("rwkv", (False, False))],
+)
+def test_models_take_the_fastest_route_that_they_can(name, routes):
+    model = tiny_model(name)
+    assert (route_is_safe(model, "shrinking"), route_is_safe(model, "padded")) == routes
+
+
+def test_finished_rows_leave_the_batch_and_the_budget_holds():
+    model, shapes = build("gpt2"), []
+
+    def record(module, inputs, options):
+        shapes.append((*options["input_ids"].shape, options.get("attention_mask")))
+
+    model.register_forward_pre_hook(record, with_kwargs=True)
+    generate(model, None, PROMPTS, **NEW)
+    shapes.clear()
+    results = generate(model, None, PROMPTS, max_batch_tokens=50, **NEW)
+    assert max(mask.numel() for *_, mask in shapes) <= 50
+    computed = sum(rows for rows, _, _ in shapes)
+    assert computed == sum(len(result.token_ids) for result in results) < 9 * len(PROMPTS)
+
+
+def test_one_seed_gives_the_same_samples_at_any_budget_and_leaves_the_global_generator(model):
+    state, options = torch.get_rng_state(), NEW | {"do_sample": True}
+    runs = [generate(model, None, PROMPTS, seed=7, max_batch_tokens=budget, **options) for budget in (1, 60, None)]
+    assert runs[0] == runs[1] == runs[2] != generate(model, None, PROMPTS, seed=8, **options)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_samples_follow_the_models_distribution():
+    model, draws = build("gpt2"), 3000
+    options = {"max_new_tokens": 1, "do_sample": True, "top_k": 6, "temperature": 0.7}
+    counts = Counter(one.token_ids[0] for one in generate(model, None, [PROMPTS[0]] * draws, seed=0, **options))
+    best = model(torch.tensor(PROMPTS[:1])).logits[0, -1].topk(6)
+    expected, seen = (best.values / 0.7).softmax(0) * draws, torch.tensor([counts[t] for t in best.indices.tolist()])
+    assert seen.sum() == draws
+    assert ((seen - expected) ** 2 / expected).sum() < 20.5  # chi-squared with 5 degrees of freedom, p = 0.001
+
+
+def test_why_it_stopped():
+    model = build("gpt2")
+    results = generate(model, None, token_rows([4] * 30), max_new_tokens=4, stopping_criteria=[stop_by_sum_and_length])
+    for result in results:
+        reason = "eos" if result.token_ids[-1] in ENDS else "length" if len(result.token_ids) == 4 else "stop"
+        assert (result.finish_reason, result.text) == (reason, None)
+    assert {result.finish_reason for result in results} == {"eos", "length", "stop"}
+
+
+def test_running_out_of_memory_loses_nothing():
+    model, options = build("gpt2"), NEW | {"do_sample": True, "seed": 1}
+    expected = generate(model, None, PROMPTS, **options)
+
+    def run_out(module, inputs, options):
+        if len(options["input_ids"]) > 2 and options["input_ids"].shape[1] == 1 and armed:
+            raise torch.OutOfMemoryError
+
+    armed = False
+    model.train().register_forward_pre_hook(run_out, with_kwargs=True)
+    generate(model, None, PROMPTS, **options)
+    armed = True
+    assert generate(model, None, PROMPTS, **options) == expected
+    assert model.training
+
+
+@pytest.mark.parametrize("options", [{"streamer": object()}, {"output_scores": True}, {"num_beems": 2}])
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(options):
+    with pytest.raises(PadkitError, match=next(iter(options))):
+        generate(build("gpt2"), None, PROMPTS, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}])
+def test_the_hard_limit(options):
+    model, prompts = tiny_model("gpt2", n_positions=40), token_rows([5, 38, 41])
+    model.generation_config.eos_token_id = None
+    with pytest.raises(PadkitError, match=r"Row 2.*hard limit.*truncation=True"):
+        generate(model, None, prompts, **NEW)
+    with pytest.warns(PadkitWarning, match="Prompt 1 reached the model's hard limit after 3 of 9"):
+        results = generate(model, None, prompts[:2], **NEW, **options)
+    assert [len(result.token_ids) for result in results] == [9, 3]
+    cut = generate(model, None, prompts, truncation=True, **NEW, **options)[2]
+    assert cut.token_ids == model.generate(torch.tensor([prompts[2][:31]]), **NEW)[0, 31:].tolist()
+
+
+def test_bad_prompts():
+    model = build("gpt2")
+    assert generate(model, None, []) == []
+    with pytest.raises(PadkitError, match="Prompt 1 has no tokens"):
+        generate(model, None, [[11], []])
+    with pytest.raises(PadkitError, match=r"Prompt 1.*max_length"):
+        generate(model, None, PROMPTS, max_length=10)
+    with pytest.raises(PadkitError, match="each of the 6 prompts"):
+        generate(model, None, PROMPTS, seed=[1, 2], do_sample=True)
+
+
+@pytest.mark.pretrained
+def test_texts_and_stop_strings_on_a_real_model():
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    prompts = [
+        "The baker opened the",
+        "Hi",
+        "After a long and rainy week in the hills, the two hikers finally reached the",
+    ]
+    options = {"max_length": 24, "stop_strings": [".", "the kit"]}
+    results = generate(model, tokenizer, prompts, **options)
+    for prompt, result in zip(prompts, results, strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        new = model.generate(**inputs, **options, tokenizer=tokenizer)[0, inputs["input_ids"].shape[1] :]
+        assert (result.token_ids, result.text) == (new.tolist(), tokenizer.decode(new))
+    assert (results[0].text, results[0].finish_reason) == (" door to the kitchen", "stop")
+    assert (tokenizer.pad_token, tokenizer.padding_side) == (None, "right")
+
+
+@pytest.mark.pretrained
+def test_chats_on_a_real_model():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    chats = [[{"role": "user", "content": text}] for text in ("Hi", "What is the capital of France, in one word?")]
+    for chat, result in zip(chats, generate(model, tokenizer, chats, max_new_tokens=8), strict=True):
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        assert (
+            result.token_ids == model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :].tolist()
+        )

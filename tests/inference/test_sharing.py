@@ -1,0 +1,51 @@
+"""Run as a test, this file starts itself on two processes, where `main` makes the assertions."""
+
+import pytest
+import torch
+from accelerate import Accelerator
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from hf_padkit import PadkitError, generate, predict
+from hf_padkit.models.probe import rules_for
+from tests.support.processes import run_on_processes
+from tests.support.zoo import tiny_model, token_rows
+
+
+@pytest.mark.processes
+def test_two_processes():
+    assert run_on_processes(2, __file__).stdout.count("finished in a world of 2") == 2
+
+
+def main():
+    accelerator, model, rows = Accelerator(cpu=True), tiny_model("gpt2"), token_rows([3, 14, 7, 7, 1])
+    wrapped, seen, failing = accelerator.prepare(model), [], False
+
+    def watch(module, inputs, options):
+        seen.append(options["input_ids"].numel())
+        assert not (failing and accelerator.process_index == 1), "planted"
+
+    model.register_forward_pre_hook(watch, with_kwargs=True)
+    rules_for(wrapped)
+    for inputs in (rows, rows[:1]):
+        seen.clear()
+        results = predict(wrapped, None, inputs, accelerator=accelerator)
+        assert accelerator.gather(torch.tensor([sum(seen)])).sum() == sum(map(len, inputs))
+        torch.testing.assert_close(results, [model(input_ids=torch.tensor([ids])).logits[0] for ids in inputs])
+        options = {"max_new_tokens": 6, "do_sample": True, "seed": 3}
+        shared = generate(wrapped, None, inputs, accelerator=accelerator, **options)
+        assert shared == generate(model, None, inputs, max_batch_tokens=1, **options)
+    failing = True
+    with pytest.raises((PadkitError, AssertionError), match="planted"):
+        predict(model, None, rows, accelerator=accelerator)
+
+    sharded = fully_shard(tiny_model("llama"), mesh=init_device_mesh("cpu", (2,)))
+    if accelerator.is_main_process:  # one process alone can measure it, so the probe holds no collective
+        assert rules_for(sharded).flat.safe
+    with pytest.raises(PadkitError, match="sharded"):
+        predict(sharded, None, rows, accelerator=accelerator)
+    print(f"finished in a world of {accelerator.num_processes}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

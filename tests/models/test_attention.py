@@ -1,0 +1,134 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.profiler import profile
+from transformers import DataCollatorWithFlattening
+
+from hf_padkit import UnifiedCollator, predict
+from hf_padkit.models import varlen
+from tests.support.training import gradient_of, relative_error
+from tests.support.zoo import tiny_model, token_rows
+
+LENGTHS = [9, 9, 1, 17, 3, 3, 9]
+MODELS = {
+    "grouped_heads": ("llama", "causal_lm", {"num_key_value_heads": 2}),
+    "sliding_window": ("mistral", "causal_lm", {"sliding_window": 4}),
+    "learned_positions": ("gpt2", "causal_lm", {}),
+    "bidirectional": ("bert", "masked_lm", {}),
+    "bidirectional_window": ("modernbert", "masked_lm", {"local_attention": 4}),
+    "soft_capping": ("gemma2", "causal_lm", {"attn_logit_softcapping": 0.5}),
+    "sinks": ("gpt_oss", "causal_lm", {}),
+}
+
+
+def on_padkit_and_eager(name):
+    model_type, head, settings = MODELS[name]
+    return [tiny_model(model_type, head, attention=attention, **settings) for attention in ("padkit", "eager")]
+
+
+def flat_batch(model, rows):
+    batch = UnifiedCollator(None, model=model, padding_free=True)([{"input_ids": ids, "labels": ids} for ids in rows])
+    return batch.to(model.device)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_flat_row_gives_the_logits_and_gradients_of_single_runs(name):
+    (model, eager), rows = on_padkit_and_eager(name), token_rows(LENGTHS)
+    logits = model(**flat_batch(model, rows)).logits[0]
+    alone = torch.cat([eager(torch.tensor([ids])).logits[0] for ids in rows])
+    torch.testing.assert_close(logits, alone, atol=1e-4, rtol=0)
+    for result in (logits, alone):
+        result.square().mean().backward()
+    assert relative_error(gradient_of(model), gradient_of(eager)) < 1e-4
+
+
+def test_boundaries_are_also_read_from_restarting_positions():
+    (model, eager), rows = on_padkit_and_eager("sliding_window"), token_rows(LENGTHS)
+    batch = DataCollatorWithFlattening()([{"input_ids": ids} for ids in rows])
+    alone = torch.cat([eager(torch.tensor([ids])).logits[0] for ids in rows])
+    torch.testing.assert_close(model(**batch, use_cache=False).logits[0], alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "bloom", "doge", "xglm", "bigbird_pegasus"])
+@pytest.mark.parametrize("padding", [0, 3])
+def test_padded_batches_and_cached_decoding_are_served_too(name, padding):
+    ids = torch.tensor(token_rows([8] * (2 if padding else 1)))
+    mask = torch.ones_like(ids)
+    mask[0, :padding] = 0
+    options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    ours, eager = (
+        tiny_model(name, attention=kind).generate(ids, attention_mask=mask, **options) for kind in ("padkit", "eager")
+    )
+    torch.testing.assert_close(ours.logits, eager.logits, atol=1e-4, rtol=0)
+
+
+def test_position_bias_is_served():
+    inputs = {"input_ids": torch.tensor(token_rows([8])), "decoder_input_ids": torch.tensor(token_rows([8], 1))}
+    ours, eager = (tiny_model("t5", "seq2seq", attention=kind)(**inputs).logits for kind in ("padkit", "eager"))
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["grouped_heads", "sliding_window", "bidirectional_window"])
+def test_nothing_as_large_as_the_square_of_the_row_is_built(name):
+    model = on_padkit_and_eager(name)[0]
+    batch = flat_batch(model, token_rows([30, 31] * 20))
+    with profile(record_shapes=True) as trace:
+        model(**batch).loss.backward()
+    assert not [event.name for event in trace.events() if event.name.startswith("aten::") and _is_dense(event)]
+
+
+def _is_dense(event, width=1220):
+    views = ("aten::alias", "aten::expand", "aten::as_strided")  # the deferred mask is a view of one element
+    return event.name not in views and any(shape[-2:] == [width, width] for shape in event.input_shapes)
+
+
+def test_dropout_acts_in_training_alone():
+    model = tiny_model("llama", attention="padkit", attention_dropout=0.5)
+    batch = flat_batch(model, token_rows(LENGTHS))
+    assert torch.equal(model(**batch).logits, model(**batch).logits)
+    assert not torch.equal(model.train()(**batch).logits, model(**batch).logits)
+
+
+def test_the_name_is_registered_by_an_import_that_loads_no_torch():
+    script = (
+        "import sys, hf_padkit; assert 'torch' not in sys.modules\n"
+        "from tests.support.zoo import tiny_model, torch\n"
+        "print(tiny_model('llama', attention='padkit')(torch.tensor([[11, 12]])).logits.shape)"
+    )
+    assert "[1, 2, 128]" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["grouped_heads", "sliding_window", "bidirectional"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_on_a_gpu_is_as_close_to_float32_as_single_runs_are(name, dtype):
+    (model, eager), rows = on_padkit_and_eager(name), token_rows(LENGTHS)
+
+    def outcome(model, logits):
+        model.zero_grad()
+        logits.float().square().mean().backward()
+        return logits.float(), gradient_of(model).float()
+
+    def alone():
+        return outcome(eager, torch.cat([eager(torch.tensor([ids], device="cuda")).logits[0] for ids in rows]))
+
+    eager.cuda()
+    exact = alone()
+    eager.to(dtype)
+    varlen.agreed_with_sdpa.clear()
+    flat = outcome(model, model.to("cuda", dtype)(**flat_batch(model, rows)).logits[0])
+    for ours, rounded, expected in zip(flat, alone(), exact, strict=True):
+        assert relative_error(ours, expected) < 2 * relative_error(rounded, expected)
+    assert list(varlen.agreed_with_sdpa.values()) == ([] if name == "sliding_window" else [True])
+
+
+@pytest.mark.cuda
+def test_a_kernel_that_disagrees_is_not_used(monkeypatch):
+    model, rows = tiny_model("llama").to("cuda", torch.float16), token_rows(LENGTHS)
+    monkeypatch.setattr(varlen, "agreed_with_sdpa", {})
+    monkeypatch.setattr(varlen, "varlen_attn", lambda query, *_, **__: query)
+    for result, ids in zip(predict(model, None, rows), rows, strict=True):
+        torch.testing.assert_close(result, model(torch.tensor([ids]).cuda()).logits[0].cpu(), atol=0.03, rtol=0)
+    assert list(varlen.agreed_with_sdpa.values()) == [False]
