@@ -75,7 +75,7 @@ class UnifiedCollator:
         )
         _check_options(collation)
         self._collation = collation if model is None else collation.bound_to(model)
-        self._seeds = MaskSeeds(seed) if seed is not None and self._collation.task == "masked_lm" else None
+        self._seeds = None if seed is None else MaskSeeds(seed)
         self._warned: set[str] = set()
         self._check_layout()
 
@@ -90,7 +90,8 @@ class UnifiedCollator:
         if len(rows) == 0:
             raise PadkitError("The batch is empty. Pass at least one row.")
         collation = self._collation
-        columns = collation.columns(rows, seeds=self._seeds.draw(len(rows)) if self._seeds else None)
+        seeds = self._seeds.draw(len(rows)) if self._seeds and collation.task == "masked_lm" else None
+        columns = collation.columns(rows, seeds=seeds)
         batch, layout, targets = collation.lay_out(columns, "flat" if collation.padding_free else collation.side)
         self._check_batch(columns, layout, targets)
         self._warn_without_labels(batch, columns)
@@ -148,12 +149,13 @@ class UnifiedCollator:
         ignored = self._collation.label_pad_token_id
         # The first row nearly always settles it.
         if not (scored[:1] != ignored).any() and not (scored != ignored).any():
-            warnings.warn(
-                f"Every label that this batch could score is {ignored}, so its loss is NaN. Look for rows whose answer "
-                "was cut off or whose completion_mask or assistant_masks is all 0, and filter them out.",
-                PadkitWarning,
-                stacklevel=3,
+            fix = (
+                "Use larger batches or longer rows, so that some token is masked."
+                if self._collation.task == "masked_lm"
+                else "Filter out rows whose answer was cut off, or whose completion_mask or assistant_masks is all 0."
             )
+            message = f"Every label that this batch could score is {ignored}, so its loss is NaN. {fix}"
+            warnings.warn(message, PadkitWarning, stacklevel=3)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

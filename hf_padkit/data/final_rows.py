@@ -37,10 +37,12 @@ class Finisher:
 
     def _finish(self, raw: Any, row: Row, number: int) -> FinalRow:
         self._name_labels(row, number)
-        if "input_ids" not in row or not _is_one_sequence(row["input_ids"], number):
+        if "input_ids" not in row or self._holds_choices(row["input_ids"], number):
             return FinalRow(row, False, False)
         self._write_causal_labels(row, number)
         kind = self._label_kind(raw, row)
+        if kind == "targets" and self.encoder.task in ("token_classification", "masked_lm"):
+            raise PadkitError(f"Row {number}: `labels` is not as long as `input_ids`. Give it one for each token.")
         was_cut = False
         if self.max_length is not None and len(row["input_ids"]) > self.max_length:
             was_cut = True
@@ -54,6 +56,17 @@ class Finisher:
             row["labels"] = list(compress(row["labels"], kept))
         scored = row["labels"][kind == "causal" :] if kind else None
         return FinalRow(row, was_cut, scored is not None and all(label == IGNORED for label in scored))
+
+    def _holds_choices(self, ids: Any, number: int) -> bool:
+        if is_single(ids):
+            raise PadkitError(f"Row {number}: `input_ids` is {ids!r:.60}. Give it a list of ids, or filter it out.")
+        nested = len(ids) > 0 and not is_single(ids[0])
+        if nested and self.max_length is not None and max(map(len, ids)) > self.max_length:
+            raise PadkitError(
+                f"Row {number}: `input_ids` holds choices longer than max_length, and encode does not cut choices. "
+                "Give max_length and truncation=True to the collator instead."
+            )
+        return nested
 
     def _name_labels(self, row: Row, number: int) -> None:
         name = next((name for name in LABEL_NAMES if name in row), None)
@@ -123,9 +136,3 @@ class Finisher:
     @cached_property
     def _target_frame(self) -> Frame:
         return frame_of(self.encoder.tokenizer, target=True)
-
-
-def _is_one_sequence(ids: Any, number: int) -> bool:
-    if is_single(ids):
-        raise PadkitError(f"Row {number}: `input_ids` is {ids!r:.60}. Give it a list of ids, or filter the row out.")
-    return len(ids) == 0 or is_single(ids[0])

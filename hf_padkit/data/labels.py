@@ -69,7 +69,8 @@ class LabelReader:
             for name in LOSS_MASKS:
                 if name in tokens:
                     tokens["labels"][tokens.pop(name) == 0] = self.ignored
-        if "labels" in tokens and "attention_mask" in tokens:
+        # With no task, labels that look like tags may be targets that were padded to the width of their source.
+        if "labels" in tokens and "attention_mask" in tokens and (self.task or columns.labels == "causal"):
             tokens["labels"][~columns.within_own_padding()] = self.ignored
 
     def _kind_of(self, labels: Ragged, columns: Columns) -> LabelKind:

@@ -89,6 +89,12 @@ def test_a_mask_that_the_row_brings(batch, side, before, after):
     assert_same_batch(UnifiedCollator(TOKENIZERS[side])(rows), stock(rows))
 
 
+def test_targets_that_were_padded_to_the_width_of_their_source_stay_whole():
+    rows = [{"input_ids": [5, 0, 0], "attention_mask": [1, 0, 0], "labels": [7, 8, 9]}]
+    stock = transformers.DataCollatorForSeq2Seq(TOKENIZERS["right"])
+    assert_same_batch(UnifiedCollator(TOKENIZERS["right"])(rows), stock(rows))
+
+
 @given(batches, st.data())
 def test_lists_arrays_and_tensors_mix(batch, data):
     forms = st.sampled_from(

@@ -149,6 +149,13 @@ def test_bad_rows_are_named(row, message):
         encode([{"text": "a"}] * 1001 + [row], DECODER, label_names=["O"])
 
 
+def test_encoded_rows_that_cannot_be_cut_right_are_refused():
+    with pytest.raises(PadkitError, match="Row 0: `labels` is not as long"):
+        encode([{"input_ids": [5, 6, 7], "labels": [1]}], ENCODER, task="token_classification")
+    with pytest.raises(PadkitError, match="Row 0: `input_ids` holds choices"):
+        encode([{"input_ids": [[5, 6, 7], [5]], "label": 1}], ENCODER, max_length=2)
+
+
 def test_encoding_loads_no_torch():
     code = "import sys, hf_padkit.data.encoding; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
