@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from hf_padkit import __version__
+from hf_padkit.cli.check_command import check_consistency
 from hf_padkit.cli.profile_command import profile
 from hf_padkit.cli.terminal import one_line, tell
 from hf_padkit.errors import PadkitError
@@ -21,6 +22,7 @@ PIPE_CLOSED = 141
 
 # Help is plain because rich's rendering would double the time to answer.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app.command("check-consistency")(check_consistency)
 app.command("profile")(profile)
 
 

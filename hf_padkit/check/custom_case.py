@@ -1,0 +1,143 @@
+"""Any module with a collator and a `forward` of its own. Alone means in a batch of one, which has no padding."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten
+
+from hf_padkit.check.batches import Batch, Span
+from hf_padkit.check.bench import Bench, Gap, piece_of
+from hf_padkit.check.diagnosis import ONE_AT_A_TIME, Finding
+from hf_padkit.check.noise import largest_difference
+from hf_padkit.check.report import Case
+from hf_padkit.check.subject import CustomSubject
+from hf_padkit.check.verdicts import case_of
+from hf_padkit.errors import PadkitError
+from hf_padkit.models.trials import describe
+
+_EQUAL_LENGTHS = "Without changing the model, batch only examples of equal length."
+
+
+def check_custom(bench: Bench[CustomSubject]) -> Case:
+    batch = custom_batch(bench.subject, bench.members)
+    gap = bench.measure(batch)
+    if math.isinf(gap.value):
+        _require_batch_first(bench, batch)
+    return case_of(bench, "collator", gap, None if gap.ok else _diagnose(bench, batch, gap), batch)
+
+
+def custom_batch(subject: CustomSubject, members: Sequence[int]) -> Batch:
+    try:
+        inputs = subject.collate(list(members))
+    except Exception as error:
+        raise PadkitError(f"The collator fails on {len(members)} rows with {describe(error)}.") from error
+    if (found := _sequences(subject, members, inputs)) is None:
+        return Batch(inputs, [Span(member, row, 0, 1) for row, member in enumerate(members)], (len(members), 1))
+    together, singles = _leaves(inputs)[found[0]], found[1]
+    spans = []
+    for row, (member, single) in enumerate(zip(members, singles, strict=True)):
+        start = together.shape[1] - len(single)
+        on_the_left = torch.equal(together[row, start:], single) and not torch.equal(
+            together[row, : len(single)], single
+        )
+        spans.append(Span(member, row, start if on_the_left else 0, len(single)))
+    return Batch(inputs, spans, (len(members), together.shape[1]))
+
+
+def _leaves(inputs: Any) -> list[Any]:
+    return tree_flatten(dict(inputs) if isinstance(inputs, Mapping) else inputs)[0]
+
+
+def _sequences(subject: CustomSubject, members: Sequence[int], inputs: Any) -> tuple[int, list[torch.Tensor]] | None:
+    """The batch's first tensor that is wider than in some batch of one, and what it holds for each example alone."""
+    singles = [_leaves(subject.single(member)) for member in members]
+    for index, (together, *alone) in enumerate(zip(_leaves(inputs), *singles, strict=False)):
+        padded = isinstance(together, torch.Tensor) and together.ndim > 1 and len(together) == len(members)
+        if padded and all(one.ndim == together.ndim and one.shape[1] <= together.shape[1] for one in alone):
+            if any(one.shape[1] < together.shape[1] for one in alone):
+                return index, [one[0] for one in alone]
+    return None
+
+
+def _require_batch_first(bench: Bench[CustomSubject], batch: Batch) -> None:
+    try:
+        shape = bench.subject.run(batch.inputs).shape
+    except Exception:
+        return
+    if shape[:1] != (len(batch.spans),):
+        raise PadkitError(
+            f"For {len(batch.spans)} examples, forward returned the shape {list(shape)}. "
+            "Have it return a tensor with one row for each example."
+        )
+
+
+def _diagnose(bench: Bench[CustomSubject], batch: Batch, gap: Gap) -> Finding:
+    if math.isfinite(gap.value) and (order := _order_found(bench, batch)):
+        reason = f"The results come in the order {order[0]}."
+        fix = "Undo any sorting by length, in the collator and in the model, or pack with enforce_sorted=False."
+        return Finding("wrong_order", reason, fix, order[1])
+    finding = _fault_of_the_module(bench, batch, gap)
+    if math.isnan(gap.value):
+        return replace(finding, cause="non_finite", reason="The batch gives NaN or infinity; the single runs do not.")
+    return finding
+
+
+def _order_found(bench: Bench[CustomSubject], batch: Batch) -> tuple[list[int], float] | None:
+    """The example that each row of the output belongs to, if every one is right but for its place."""
+    baseline, order, worst = bench.finest, [], 0.0
+    with baseline.precision():
+        output = bench.subject.run(batch.inputs)
+    for row in range(len(batch.spans)):
+        gaps = {
+            span.member: largest_difference([piece_of(output, span._replace(row=row), batch, alone)], [alone])
+            for span, alone in zip(batch.spans, baseline.alone, strict=True)
+            if span.member not in order
+        }
+        order.append(min(gaps, key=lambda member: gaps[member]))
+        if not (worst := max(gaps[order[-1]], worst)) <= baseline.tolerance:
+            return None
+    return (order, worst) if order != batch.members else None
+
+
+def _fault_of_the_module(bench: Bench[CustomSubject], batch: Batch, gap: Gap) -> Finding:
+    subject, by_length = bench.subject, sorted(batch.spans, key=lambda span: span.length)
+    groups = [[span.member for span in spans] for _, spans in groupby(by_length, lambda span: span.length)]
+    reruns = [bench.finest.measure(custom_batch(subject, members * 2)) for members in groups]
+    # The longest example has no padding, so only its neighbours can have changed it.
+    longest = gap.by_member.get(by_length[-1].member)
+    moved = longest is not None and by_length[-1].length == batch.shape[1] and float(longest.max()) > gap.tolerance
+    if (
+        batch.shape[1] == 1
+        and math.isfinite(gap.value)
+        and min(float(gaps.max()) for gaps in gap.by_member.values()) <= gap.tolerance
+    ):
+        return Finding("padding_leaks", "Examples change when they are padded.", _EQUAL_LENGTHS)
+    if moved or not all(rerun.ok for rerun in reruns):
+        return Finding("examples_leak", "Rows of a batch change each other even without padding.", ONE_AT_A_TIME)
+    after = max(rerun.value for rerun in reruns)
+    if math.isinf(gap.value):
+        return Finding("padding_leaks", "The module cannot take padding.", _EQUAL_LENGTHS, after)
+    if _reads_the_filler(bench, batch):
+        fix = "Stop at each row's length, as run_rnn and pool do."
+        return Finding("padding_leaks", "The module reads what the padding holds.", f"{fix} {_EQUAL_LENGTHS}", after)
+    reason = "What the padding holds does not matter, but how much there is does, as in a mean over the padded width."
+    return Finding("padding_leaks", reason, f"Divide by each row's length, as pool does. {_EQUAL_LENGTHS}", after)
+
+
+def _reads_the_filler(bench: Bench[CustomSubject], batch: Batch) -> bool:
+    """Whether the results move when the padding holds the longest example's steps instead."""
+    inputs = bench.subject.collate(batch.members)
+    if (found := _sequences(bench.subject, batch.members, inputs)) is None:
+        return True
+    sequences, padding = _leaves(inputs)[found[0]], ~batch.real
+    longest = sequences[max(batch.spans, key=lambda span: span.length).row].clone()
+    sequences[padding] = longest.expand_as(sequences)[padding]
+    before = bench.finest.pieces(batch)
+    try:
+        return largest_difference(bench.finest.pieces(replace(batch, inputs=inputs)), before) > bench.finest.tolerance
+    except Exception:
+        return True

@@ -1,0 +1,175 @@
+"""Names the cause of a wrong batch by changing one thing at a time until the rerun passes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import torch
+
+from hf_padkit.check.batches import Batch, at_its_best
+from hf_padkit.check.bench import Bench, Gap
+from hf_padkit.check.leaks import disturbance
+from hf_padkit.check.subject import Subject
+from hf_padkit.layout.record import Layout, as_tensors
+from hf_padkit.models.anatomy import config_of
+from hf_padkit.models.attention import padkit_attention
+from hf_padkit.models.traces import overriding
+
+ONE_AT_A_TIME = "Run one example at a time."
+EQUAL_LENGTHS = "Batch only examples of equal length, as padkit's predict, generate and PadkitTrainer do."
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    reason: str
+    fix: str
+    diff_after_fix: float | None = None
+
+
+Remedy = tuple[Finding, Batch]
+
+
+def diagnose(bench: Bench[Subject], batch: Batch, gap: Gap, *, thorough: bool = True) -> Finding:
+    """`gap` is the measurement that failed. If `thorough`, a rerun must also pass the test for small leaks."""
+    baseline = bench.finest if math.isfinite(gap.value) else bench.native
+    remedies = _flat_remedies(bench, batch) if batch.kind == "flat" else _padded_remedies(bench.subject, batch)
+    for finding, changed in remedies:
+        if (rerun := baseline.measure(changed)).ok and (not thorough or disturbance(bench, changed).ok):
+            finding = replace(finding, diff_after_fix=rerun.value)
+            break
+    else:
+        finding = _fault_of_the_model(bench, batch, gap)
+    if math.isnan(gap.value):
+        return replace(finding, cause="non_finite", reason="The batch gives NaN or infinity; the single runs do not.")
+    lengths = [span.length for span in batch.spans]
+    layout = Layout.of(batch.kind, lengths, width=batch.shape[1])
+    fault = next((fault for fault in bench.subject.rules.length_faults if fault.bites(layout)), None)
+    if fault is not None and finding.cause in ("padding_leaks", "wrong_padding_side", "length_dependent"):
+        return replace(finding, cause="length_dependent", reason=sentence(fault.reason))
+    return finding
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[:1].upper()}{clause[1:]}."
+
+
+def _padded_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
+    rules, inputs, real = subject.rules, batch.inputs, batch.real
+    sequences = inputs[rules.input_name]
+    flat_ids = subject.reads_text and sequences.ndim == 2
+    mask_is_wrong = rules.takes_mask and not _equal(inputs.get("attention_mask"), real) and not real.all()
+    mask_is_wrong &= flat_ids or not subject.reads_text
+    reason = "The mask does not tell the real tokens from the padding."
+    reason = reason if "attention_mask" in inputs else "The batch has padding but no attention_mask."
+    fix = "Pass an attention_mask that is 1 on every real token and 0 on the padding"
+    if mask_is_wrong:
+        yield Finding("missing_attention_mask", reason, f"{fix}."), batch.changed(attention_mask=real.long())
+    if flat_ids:
+        yield from _pad_id_remedies(subject, batch)
+        yield from _position_remedies(subject, batch)
+        if mask_is_wrong:
+            both = batch.changed(attention_mask=real.long(), position_ids=batch.positions(rules.first_position))
+            yield Finding("missing_attention_mask", reason, f"{fix}, and position_ids that skip the padding."), both
+    reason = "No single change mends the batch, but one that is padded afresh on the same side is right."
+    fresh = Finding("unknown", reason, "Use UnifiedCollator(tokenizer, model=model).")
+    yield fresh, at_its_best(subject, batch.members, batch.kind)
+    other = "right" if batch.kind == "left" else "left"
+    reason = f"This model cannot be padded on the {batch.kind}, whatever the mask and the positions."
+    side = Finding("wrong_padding_side", reason, f'Pad on the {other} (padding_side="{other}").')
+    yield side, at_its_best(subject, batch.members, "right" if other == "right" else "left")
+
+
+def _pad_id_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
+    ids, real, own = batch.inputs["input_ids"], batch.real, subject.rules.pad_id
+    used = ids[~real].unique().tolist() or [subject.end_token or 0]
+    config = config_of(subject.model)
+    if own is not None and used != [own]:
+        reason = f"The model finds the padding by its own pad id, {own}, but the batch is padded with {used[0]}."
+        fix = f"Pad with id {own}, or call ensure_pad_token(tokenizer, model) to make the two agree."
+        yield Finding("pad_id_mismatch", reason, fix), batch.changed(input_ids=ids.masked_fill(~real, own))
+    elif own is None and subject.rules.equal.cause == "pad_id_mismatch":
+        reason = "The model's config has no pad id, so it cannot find a row's last token."
+        fix = "Call ensure_pad_token(tokenizer, model), which gives the config a pad id."
+        told = replace(batch, setting=lambda: overriding(config.get_text_config(), pad_token_id=used[0]))
+        yield Finding("pad_id_mismatch", reason, fix), told
+
+
+def _position_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
+    first, given = subject.rules.first_position, batch.inputs.get("position_ids")
+    if given is None:
+        reason = "Without position_ids, the model counts the padding as positions."
+    else:
+        reason = f"The position_ids are not those that the model gives an example alone, which start at {first}."
+    if not _equal(given, batch.positions(first)):
+        fix = "Pass position_ids=position_ids_from_mask(attention_mask, model), or use left_pad with model=."
+        yield Finding("wrong_position_ids", reason, fix), batch.changed(position_ids=batch.positions(first))
+    if given is not None:
+        yield Finding("wrong_position_ids", reason, "Leave out position_ids."), batch.changed(position_ids=None)
+
+
+def _flat_remedies(bench: Bench[Subject], batch: Batch) -> Iterator[Remedy]:
+    subject, rules = bench.subject, bench.subject.rules
+    if disturbance(bench, batch).ok and rules.output == "tokens":
+        cause, reason = (
+            "wrong_position_ids",
+            "The examples of the flat row do not get the positions that they get alone.",
+        )
+    else:
+        cause, reason = "examples_leak", "The examples of the flat row see each other."
+    positions, changes = batch.positions(rules.first_position), {}
+    if not _equal(batch.inputs.get("position_ids"), positions):
+        changes[f"pass position_ids that start again at {rules.first_position} in each example"] = {
+            "position_ids": positions
+        }
+    if "attention_mask" in batch.inputs:
+        changes["leave out the attention_mask"] = {"attention_mask": None}
+    if batch.inputs.get("use_cache") is not False and rules.takes_use_cache:
+        changes["pass use_cache=False"] = {"use_cache": False}
+    for count in range(1, len(changes) + 1):
+        for chosen in combinations(changes, count):
+            fields = {name: value for change in chosen for name, value in changes[change].items()}
+            yield Finding(cause, reason, sentence(", and ".join(chosen))), batch.changed(**fields)
+    if rules.flat_on_padkit.safe:
+        fix = 'Load the model with attn_implementation="padkit", and use UnifiedCollator with padding_free=True.'
+        arguments = as_tensors(rules.arguments(Layout.of("flat", [span.length for span in batch.spans])))
+        apart = batch.changed(attention_mask=None, **arguments)
+        yield Finding(cause, reason, fix), replace(apart, setting=lambda: padkit_attention(subject.model))
+    side = rules.padded_kind()
+    fix = f"Pad on the {side} instead of joining the examples into one row."
+    yield Finding(cause, reason, fix), at_its_best(subject, batch.members, side)
+
+
+def _fault_of_the_model(bench: Bench[Subject], batch: Batch, gap: Gap) -> Finding:
+    """No layout with padding works. What is left is to find out whether any batch does."""
+    subject, by_length = bench.subject, sorted(batch.spans, key=lambda span: span.length)
+    unpadded = bench.finest.measure(_beside_its_like(subject, by_length[-1].member))
+    if not unpadded.ok:
+        return Finding("examples_leak", "Rows of a batch change each other even without padding.", ONE_AT_A_TIME)
+    if batch.kind == "flat":
+        return Finding("examples_leak", "The examples of the flat row see each other.", EQUAL_LENGTHS, unpadded.value)
+    if math.isinf(gap.value):
+        return Finding("padding_leaks", "The model cannot take padding.", EQUAL_LENGTHS, unpadded.value)
+    if not disturbance(bench, batch, neighbours=False).ok:
+        return Finding(
+            "padding_leaks", "What the padding holds reaches the real tokens.", EQUAL_LENGTHS, unpadded.value
+        )
+    longer = next((span for span in by_length if span.length > by_length[0].length), by_length[-1])
+    short = at_its_best(subject, [by_length[0].member, longer.member], batch.kind)
+    if by_length[0].length < longer.length < batch.shape[1] and bench.finest.measure(short).ok:
+        reason = f"A batch {longer.length} wide is right, but in one {batch.shape[1]} wide the short examples change."
+        return Finding("length_dependent", reason, EQUAL_LENGTHS, unpadded.value)
+    return Finding("padding_leaks", "The outputs depend on how wide the batch is.", EQUAL_LENGTHS, unpadded.value)
+
+
+def _beside_its_like(subject: Subject, member: int) -> Batch:
+    """The example in a batch with one of the same length and other content."""
+    batch, name = at_its_best(subject, [member, member], "right"), subject.rules.input_name
+    sequences = batch.inputs[name].clone()
+    sequences[1, ..., :-1] = sequences[1, ..., :-1].flip(-1)
+    return replace(batch.changed(**{name: sequences}), spans=batch.spans[:1])
+
+
+def _equal(given: torch.Tensor | None, expected: torch.Tensor) -> bool:
+    return given is not None and given.shape == expected.shape and bool((given == expected).all())

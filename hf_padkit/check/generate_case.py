@@ -1,0 +1,174 @@
+"""Greedy generation in a batch, by padkit's `generate` and by stock `generate` on `left_pad`'s batch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import takewhile, zip_longest
+from typing import Any
+
+import torch
+from transformers import GenerationMixin, LogitsProcessorList
+
+from hf_padkit.check.batches import at_its_best
+from hf_padkit.check.bench import Baseline, Bench, Gap
+from hf_padkit.check.diagnosis import ONE_AT_A_TIME, Finding, diagnose
+from hf_padkit.check.noise import differences, largest_difference
+from hf_padkit.check.report import Case
+from hf_padkit.check.subject import Subject
+from hf_padkit.check.verdicts import case_of, skipped
+from hf_padkit.errors import PadkitError
+from hf_padkit.inference.generation import generate
+from hf_padkit.inference.left_padding import left_pad
+from hf_padkit.inference.routes import stock_generate_takes_left_padding
+from hf_padkit.models.anatomy import core_of
+from hf_padkit.models.trials import describe
+
+NEW_TOKENS = 4
+# The scores are compared, so nothing that the model's defaults would add to them is wanted.
+_GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": NEW_TOKENS}
+_GREEDY |= {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0, "forced_eos_token_id": None}
+
+
+@dataclass(frozen=True)
+class Continuation:
+    start: list[int]
+    """What the decoder began from."""
+    tokens: list[int]
+    scores: list[torch.Tensor]
+
+
+def check_generate(bench: Bench[Subject]) -> Case:
+    subject, model = bench.subject, bench.subject.model
+    if subject.task not in ("causal_lm", "seq2seq") or not isinstance(core_of(model), GenerationMixin):
+        return skipped("generate", "The model does not generate.")
+    if not subject.reads_text:
+        return skipped("generate", "padkit generates from text only.")
+    prompts = prompts_of(subject)
+
+    @cache
+    def alone(baseline: Baseline) -> list[Continuation]:
+        with baseline.precision():
+            return [stock_generate(subject, unpadded(prompt))[0] for prompt in prompts]
+
+    def measure(route: Callable[[list[Continuation]], list[Continuation]]) -> Gap:
+        def under(baseline: Baseline) -> Gap:
+            try:
+                expected = alone(baseline)
+                with baseline.precision():
+                    return _compare(subject, route(expected), expected, baseline)
+            except Exception as error:
+                return baseline.failed(error)
+
+        return bench.settle(under, confirm=False)
+
+    try:
+        alone(bench.native)
+    except Exception as error:
+        return skipped("generate", f"Stock generate fails on a single prompt with {describe(error)}.")
+    gaps = [measure(lambda expected: _by_padkit(subject, prompts, expected))]
+    if (batch := _left_padded(subject, prompts)) is not None:
+        gaps.append(measure(lambda _: stock_generate(subject, batch)))
+    gap = max(gaps, key=lambda gap: (not gap.ok, gap.first_difference is not None, gap.value))
+    return case_of(bench, "generate", gap) if gap.ok else _failed(bench, gap)
+
+
+def prompts_of(subject: Subject) -> list[list[int]]:
+    rows = [example.inputs["input_ids"].tolist() for example in subject.examples]
+    if subject.rules.encoder_decoder:
+        return rows
+    limit = subject.rules.hard_limit and max(subject.rules.hard_limit - NEW_TOKENS, 1)
+    return [(row[:-1] if row[-1] == subject.end_token and len(row) > 1 else row)[:limit] for row in rows]
+
+
+def unpadded(prompt: list[int]) -> dict[str, torch.Tensor]:
+    return {"input_ids": torch.tensor([prompt]), "attention_mask": torch.ones(1, len(prompt), dtype=torch.int64)}
+
+
+def stock_generate(subject: Subject, batch: Mapping[str, Any], steps: int = NEW_TOKENS) -> list[Continuation]:
+    options = _GREEDY | {"max_new_tokens": steps, "return_dict_in_generate": True, "output_scores": True}
+    with subject.fresh():
+        output = subject.model.generate(**subject.on_device(batch), **options)
+    scores, begun = torch.stack(output.scores, 1).float().cpu(), output.sequences.shape[1] - len(output.scores)
+    rows = zip(output.sequences.tolist(), scores, strict=True)
+    return [Continuation(ids[:begun], ids[begun:], list(own)) for ids, own in rows]
+
+
+def _left_padded(subject: Subject, prompts: list[list[int]]) -> Mapping[str, Any] | None:
+    """None where padkit refuses such a batch, or warns of it."""
+    if subject.rules.encoder_decoder or not stock_generate_takes_left_padding(subject.model):
+        return None
+    # `left_pad` sees the prompts alone, and a fault that begins at some length may begin among the new tokens.
+    if any(fault.threshold < max(map(len, prompts)) + NEW_TOKENS for fault in subject.rules.length_faults):
+        return None
+    try:
+        return dict(left_pad(subject.tokenizer, prompts, model=subject.model))
+    except PadkitError:
+        return None
+
+
+def _by_padkit(subject: Subject, prompts: list[list[int]], expected: list[Continuation]) -> list[Continuation]:
+    """`generate` returns no scores, so a logits processor files them under the tokens that they follow."""
+    seen: dict[tuple[int, ...], list[torch.Tensor]] = defaultdict(list)
+
+    def record(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        for ids, own in zip(input_ids.tolist(), scores, strict=True):
+            seen[tuple(ids)].append(own.to("cpu", torch.float32, copy=True))
+        return scores
+
+    results = generate(subject.model, None, prompts, **_GREEDY, logits_processor=LogitsProcessorList([record]))
+    continuations = []
+    for result, alone in zip(results, expected, strict=True):
+        steps = [seen[(*alone.start, *alone.tokens[:step])] for step in range(len(alone.tokens))]
+        # Decoders of an encoder-decoder model all start alike, so several rows may be filed together.
+        scores = [
+            min(filed, key=lambda one: largest_difference([one], [wanted]))
+            for filed, wanted in zip(takewhile(bool, steps), alone.scores, strict=False)
+        ]
+        continuations.append(Continuation(alone.start, result.token_ids, scores))
+    return continuations
+
+
+def _compare(
+    subject: Subject, batched: Sequence[Continuation], expected: Sequence[Continuation], baseline: Baseline
+) -> Gap:
+    """Scores count up to the first differing token, since after it the two runs read different texts."""
+    gaps, partings = {}, []
+    for member, (ours, alone) in enumerate(zip(batched, expected, strict=True)):
+        pairs = enumerate(zip_longest(ours.tokens[: len(alone.tokens)], alone.tokens))
+        step = next((step for step, (token, wanted) in pairs if token != wanted), None)
+        steps = len(alone.tokens) if step is None else step + 1
+        if len(ours.scores) < steps:
+            return Gap(math.inf, baseline.tolerance, remark="The batch stops before the single run does.")
+        gaps[member] = differences(torch.stack(ours.scores[:steps]), torch.stack(alone.scores[:steps]))
+        if step is not None:
+            best, second = alone.scores[step].topk(2).values.tolist()
+            tokens = {"alone": alone.tokens[step], "batched": ours.tokens[step]}
+            partings.append(
+                {"example": subject.examples[member].number, "step": step, **tokens, "margin": best - second}
+            )
+    gap = Gap(float(torch.cat(list(gaps.values())).max()), baseline.tolerance, gaps)
+    if not partings:
+        return gap
+    parting = max(partings, key=lambda parting: parting["margin"])
+    # Two scores that each move by the tolerance can close a margin of twice that.
+    gap = replace(gap, value=max(gap.value, parting["margin"] / 2))
+    words = [repr(subject.token_text(parting[run]) or parting[run]) for run in ("alone", "batched")]
+    remark = (
+        f"New token {parting['step']} of example {parting['example']} is {words[0]} alone and {words[1]} in the batch. "
+        f"Alone, the top two scores are {parting['margin']:.2g} apart and the noise is {baseline.noise:.2g}: "
+        f"{'a near tie' if gap.ok else 'no near tie explains this'}."
+    )
+    return replace(gap, remark=remark, first_difference=parting | {"noise": baseline.noise, "near_tie": gap.ok})
+
+
+def _failed(bench: Bench[Subject], gap: Gap) -> Case:
+    rules = bench.subject.rules
+    batch = at_its_best(bench.subject, bench.members, rules.padded_kind() if rules.encoder_decoder else "left")
+    if (forward := bench.measure(batch)).ok:
+        reason = "A forward pass over a padded batch is right, so the fault lies in the steps that use the cache."
+        finding = Finding("non_finite" if math.isnan(gap.value) else "unknown", reason, ONE_AT_A_TIME)
+    else:
+        finding = diagnose(bench, batch, forward)
+    return replace(case_of(bench, "generate", gap, finding, batch), worst_token=None, worst_token_text=None)

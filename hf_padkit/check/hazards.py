@@ -1,0 +1,127 @@
+"""Common hand-written recipes, tried on this model. Those that turn out wrong are its hazards."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from hf_padkit.check.batches import Batch, at_its_best, by_hand, filler_of, padded
+from hf_padkit.check.bench import Bench
+from hf_padkit.check.diagnosis import diagnose, sentence
+from hf_padkit.check.generate_case import prompts_of, stock_generate, unpadded
+from hf_padkit.check.labelling import IGNORED
+from hf_padkit.check.layers import Divergence
+from hf_padkit.check.loss_case import loss_of
+from hf_padkit.check.noise import largest_difference
+from hf_padkit.check.report import Hazard
+from hf_padkit.check.subject import Subject
+from hf_padkit.check.verdicts import divergence_of, profile_of
+from hf_padkit.data.tokenizing import text_part
+
+# Beyond this, one pass over a long batch mate would take longer than all the cases.
+LONGEST_MATE = 1024
+
+
+def find_hazards(bench: Bench[Subject]) -> list[Hazard]:
+    subject = bench.subject
+    if not subject.reads_text or subject.task == "multiple_choice" or not subject.rules.equal.safe:
+        return []
+    by_length = sorted(bench.members, key=lambda member: subject.examples[member].length)
+    pair = [by_length[0], by_length[len(by_length) // 2]]
+    if subject.examples[pair[0]].length == subject.examples[pair[1]].length:
+        pair[1] = by_length[-1]
+    found = [_tried(bench, *recipe) for recipe in _recipes(subject, pair)]
+    for recipe in (_generate_right_padded, _labels_by_pad_id, _mean_over_the_width, _long_batch_mate):
+        with suppress(Exception):  # a recipe that this model cannot run misleads nobody
+            found.append(recipe(bench, pair))
+    return [hazard for hazard in found if hazard is not None]
+
+
+def _recipes(subject: Subject, pair: list[int]) -> Iterator[tuple[str, str, Batch]]:
+    rules, left, right = subject.rules, by_hand(subject, pair, "left"), by_hand(subject, pair, "right")
+    if not (rules.right.safe or rules.left.safe):
+        return
+    yield "left_without_positions", "Left padding with a mask, but no position_ids", left
+    unmasked = at_its_best(subject, pair, "left") if subject.task == "causal_lm" and rules.left.safe else right
+    recipe = f"{unmasked.kind.capitalize()} padding without an attention_mask"
+    yield "no_attention_mask", recipe, unmasked.changed(attention_mask=None)
+    if rules.first_position:
+        yield (
+            "positions_from_zero",
+            "position_ids = mask.cumsum(-1) - 1",
+            right.changed(position_ids=right.positions(0)),
+        )
+    pad_id = getattr(text_part(subject.tokenizer), "pad_token_id", None)
+    if pad_id not in (None, rules.pad_id) and pad_id < (rules.vocab_size or 0):
+        theirs = right.changed(input_ids=right.inputs["input_ids"].masked_fill(~right.real, pad_id))
+        yield "tokenizer_pad_id", "Right padding with the tokenizer's pad id", theirs
+    if subject.task == "causal_lm":
+        flat = at_its_best(subject, pair, "flat").changed(use_cache=None)
+        yield "plain_flat_row", "One flat row with position_ids, in a plain model(**batch)", flat
+
+
+def _tried(bench: Bench[Subject], name: str, recipe: str, batch: Batch) -> Hazard | None:
+    if (gap := bench.measure(batch)).ok or np.isinf(gap.value):
+        return None
+    finding = diagnose(bench, batch, gap, thorough=False)
+    divergence = divergence_of(bench, gap, batch, finding) if bench.with_layers else Divergence(None, {})
+    return Hazard(name, gap.value, finding.cause, finding.fix, recipe, profile_of(gap, divergence))
+
+
+def _generate_right_padded(bench: Bench[Subject], pair: list[int]) -> Hazard | None:
+    subject = bench.subject
+    if subject.task != "causal_lm":
+        return None
+    prompts = [np.array(prompts_of(subject)[member]) for member in pair]
+    batch = {"input_ids": padded(prompts, filler_of(subject))}
+    batch["attention_mask"] = padded([np.ones_like(prompt) for prompt in prompts], 0)
+    runs = [stock_generate(subject, inputs, steps=1)[0] for inputs in (batch, unpadded(prompts[0].tolist()))]
+    if (gap := largest_difference(runs[0].scores, runs[1].scores)) <= bench.native.tolerance:
+        return None
+    recipe, fix = "model.generate on a right-padded batch", "Use hf_padkit.generate, or left_pad with model=."
+    return Hazard("generate_right_padded", gap, "wrong_padding_side", fix, recipe)
+
+
+def _labels_by_pad_id(bench: Bench[Subject], pair: list[int]) -> Hazard | None:
+    subject, end = bench.subject, bench.subject.end_token
+    pad_id = getattr(text_part(subject.tokenizer), "pad_token_id", subject.rules.pad_id)
+    if subject.task != "causal_lm" or end is None or pad_id not in (None, end):
+        return None
+    inputs = subject.single(pair[1], labelled=True)
+    masked = inputs | {"labels": inputs["labels"].masked_fill(inputs["labels"] == end, IGNORED)}
+    if not (gap := abs(float(loss_of(subject, masked) - loss_of(subject, inputs)))) > 0:
+        return None
+    recipe = "labels[labels == pad_id] = -100, where the pad token is the EOS"
+    return Hazard(
+        "labels_by_pad_id", gap, "eos_label_masked", "Mask labels by position, as UnifiedCollator does.", recipe
+    )
+
+
+def _mean_over_the_width(bench: Bench[Subject], pair: list[int]) -> Hazard | None:
+    subject = bench.subject
+    if subject.task is not None or subject.rules.output != "tokens":
+        return None
+    batch = by_hand(subject, pair, "right")
+    pooled = (subject.run(batch.inputs) * batch.real[..., None]).mean(1)
+    gap = largest_difference([pooled], [torch.stack([bench.native.alone[member].mean(0) for member in pair])])
+    recipe, fix = "(hidden * mask).mean(1)", 'Use pool(hidden, attention_mask, "mean").'
+    return Hazard("mean_over_the_width", gap, "padding_leaks", fix, recipe) if gap > bench.native.tolerance else None
+
+
+def _long_batch_mate(bench: Bench[Subject], pair: list[int]) -> Hazard | None:
+    subject, short = bench.subject, bench.subject.examples[pair[0]]
+    for fault in subject.rules.length_faults:
+        length = min(2 * fault.threshold, subject.rules.hard_limit or np.iinfo(int).max)
+        if short.length <= fault.threshold <= LONGEST_MATE and length > fault.threshold:
+            inputs = {
+                name: cell if name == "decoder_input_ids" else np.resize(cell, length)
+                for name, cell in short.inputs.items()
+            }
+            mates = replace(subject, examples=[*subject.examples, replace(short, inputs=inputs, length=length)])
+            batch = at_its_best(mates, [pair[0], len(subject.examples)], fault.kinds[0])
+            if not (gap := bench.measure(replace(batch, spans=batch.spans[:1]))).ok and np.isfinite(gap.value):
+                fix = f"{sentence(fault.reason)} Keep such rows apart, as predict, generate and PadkitTrainer do."
+                return Hazard("long_batch_mate", gap.value, "length_dependent", fix, f"A batch mate of {length} tokens")
+    return None

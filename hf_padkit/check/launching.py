@@ -1,0 +1,145 @@
+"""Starts workers on loopback under torch's launcher, hands them the subject, and leaves none of them behind."""
+
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import dill
+import psutil
+import torch
+
+from hf_padkit.check.running import Results
+from hf_padkit.errors import PadkitError
+from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.trials import describe
+
+JOB, RESULTS, HEARTBEAT, ERRORS, LOG = "job.pt", "results.pickle", "heartbeat", "errors", "log"
+
+_LAUNCHER_SETTINGS = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
+# Importing torch and Transformers in every worker at once is slow, and no sign of a hang.
+_SECONDS_TO_START = 180
+
+
+def launched_world_size() -> int:
+    """How many processes a launcher such as torchrun has started this one among."""
+    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
+def run_on_workers(subject: Any, names: Sequence[str], count: int, timeout: float) -> Results:
+    """`timeout` is how many seconds may pass without any worker running any module."""
+    on_gpus = device_of(subject.model).type == "cuda"
+    if on_gpus and count > torch.cuda.device_count():
+        raise PadkitError(
+            f"{count} processes need a GPU each, and there are {torch.cuda.device_count()}. "
+            "Ask for fewer processes, or check the model on the CPU."
+        )
+    with TemporaryDirectory(prefix="padkit-") as name:
+        folder = Path(name)
+        _write_job(folder / JOB, subject, names)
+        (folder / ERRORS).mkdir()
+        with (folder / LOG).open("wb") as log:
+            command, environment = _command(folder, count, on_gpus), _environment(count, on_gpus)
+            launcher = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        _supervise(launcher, folder, timeout)
+        if launcher.returncode or not (folder / RESULTS).exists():
+            raise PadkitError(_cause_of_death(folder))
+        results: Results = pickle.loads((folder / RESULTS).read_bytes())
+        return results
+
+
+def _write_job(path: Path, subject: Any, names: Sequence[str]) -> None:
+    """dill carries lambdas, closures and the classes of a script or notebook, which pickle cannot."""
+    parts = [subject.collator, subject.forward, *subject.model.modules()]
+    try:
+        with _by_value({getattr(part, "__module__", None) or "" for part in parts}):
+            torch.save((subject, list(names)), path, pickle_module=dill)
+    except Exception as error:
+        raise PadkitError(
+            f"The model and the collator cannot be sent to other processes ({describe(error)}). "
+            "Call the check from a script that torchrun or accelerate launch has started instead."
+        ) from error
+
+
+@contextmanager
+def _by_value(modules: set[str]) -> Iterator[None]:
+    """Hides the modules that a worker could not import, such as a test file, so that dill copies their code."""
+    lost = [name for name in modules if name in sys.modules and name != "__main__" and not _is_importable(name)]
+    hidden, recurse = {name: sys.modules.pop(name) for name in lost}, dill.settings["recurse"]
+    dill.settings["recurse"] = True  # only the globals that a function uses
+    try:
+        yield
+    finally:
+        dill.settings["recurse"] = recurse
+        sys.modules.update(hidden)
+
+
+def _is_importable(name: str) -> bool:
+    top = name.partition(".")[0]
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return any(finder.find_spec(top, None) for finder in finders)
+
+
+def _command(folder: Path, count: int, on_gpus: bool) -> list[str]:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={count}"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}", f"--log-dir={folder / 'launcher'}"]
+    return [*launcher, "-m", "hf_padkit.check.worker", str(folder), str(os.getpid()), "cuda" if on_gpus else "cpu"]
+
+
+def _environment(count: int, on_gpus: bool) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_SETTINGS)}
+    environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+    environment["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // count))
+    if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
+        environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return environment if on_gpus else environment | {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def _supervise(launcher: "subprocess.Popen[bytes]", folder: Path, timeout: float) -> None:
+    # The launcher gives each worker a session of its own, so they are tracked one by one.
+    family, started, heartbeat = {psutil.Process(launcher.pid)}, time.time(), folder / HEARTBEAT
+    try:
+        while launcher.poll() is None and not any((folder / ERRORS).iterdir()):
+            with suppress(psutil.Error):
+                family.update(psutil.Process(launcher.pid).children(recursive=True))
+            due = heartbeat.stat().st_mtime + timeout if heartbeat.exists() else started + _SECONDS_TO_START + timeout
+            if time.time() > due:
+                doing = heartbeat.read_text() if heartbeat.exists() else "start-up"
+                raise PadkitError(
+                    f"A worker hangs in {doing}: nothing has run for {timeout:g} seconds. Look for a collective that "
+                    "only some processes reach, or raise the timeout."
+                )
+            time.sleep(0.1)
+    finally:
+        with suppress(psutil.Error):
+            family.update(psutil.Process(launcher.pid).children(recursive=True))
+        # Workers first, while the launcher is still there to collect them.
+        workers = [process for process in family if process.pid != launcher.pid]
+        for process in workers:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(workers, timeout=5)
+        launcher.kill()
+        launcher.wait()
+
+
+def _cause_of_death(folder: Path) -> str:
+    # The first to fail is the cause. The others then lose their connection to it.
+    if reports := sorted((folder / ERRORS).iterdir(), key=lambda path: path.stat().st_mtime_ns):
+        return f"Worker {reports[0].name} failed with {reports[0].read_text()}"
+    log = (folder / LOG).read_text(errors="replace")
+    if found := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log):
+        code = int(found[1])
+        return f"Worker {found[2]} died with {f'signal {-code}' if code < 0 else f'exit status {code}'}."
+    return f"The workers ended without a result. Their last words: {log.strip()[-400:]}"

@@ -1,0 +1,67 @@
+"""One of the processes that `launching` starts: `python -m hf_padkit.check.worker FOLDER PARENT DEVICE`."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import dill
+import psutil
+import torch
+from accelerate import PartialState
+
+from hf_padkit.check.bench import Bench
+from hf_padkit.check.launching import ERRORS, HEARTBEAT, JOB, RESULTS
+from hf_padkit.check.running import run_cases, without_a_trace
+
+
+def main(folder: Path, parent: int, device: str) -> None:
+    threading.Thread(target=_end_with, args=[psutil.Process(parent)], daemon=True).start()
+    try:
+        _work(folder, device)
+    except BaseException as error:
+        draft = folder / f"error-{os.environ['RANK']}"
+        draft.write_text(f"{type(error).__name__}: {error}", errors="backslashreplace")
+        draft.rename(folder / ERRORS / os.environ["RANK"])
+        raise
+
+
+def _work(folder: Path, device: str) -> None:
+    state, heartbeat = PartialState(cpu=device == "cpu"), folder / HEARTBEAT
+    subject, names = torch.load(folder / JOB, map_location="cpu", pickle_module=dill, weights_only=False)
+    subject.model.to(state.device)
+    # Imported now, so that the silence of an import is not taken for a hang.
+    import_module("hf_padkit.check.trainer_case")
+
+    def beat(*_: Any) -> None:
+        heartbeat.touch()
+
+    def announce(name: str) -> None:
+        heartbeat.write_text(f"the {name} case")
+
+    state.wait_for_everyone()
+    heartbeat.write_text("the single runs")
+    torch.nn.modules.module.register_module_forward_hook(beat)
+    with without_a_trace(subject.model):
+        results = run_cases(Bench(subject), names, announce, together=True)
+    if state.is_main_process:
+        (folder / RESULTS).write_bytes(pickle.dumps(results))
+    state.wait_for_everyone()
+    state.destroy_process_group()
+
+
+def _end_with(parent: psutil.Process) -> None:
+    """A check that is killed cannot stop its workers, so they watch for that themselves."""
+    with suppress(psutil.Error):
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
