@@ -100,7 +100,8 @@ class DeferredMask(torch.Tensor):
 def build_mask(**arguments: Any) -> torch.Tensor | None:
     """The mask function of `attn_implementation="padkit"`."""
     mask: torch.Tensor | None
-    if not _written_for_sdpa(type(arguments.get("config"))):
+    config_class: type = type(arguments.get("config"))
+    if not _written_for_sdpa(config_class):
         # Such a model may add the mask to its scores itself, or rely on it for causality.
         mask = eager_mask(**arguments)
         return mask

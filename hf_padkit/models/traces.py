@@ -95,12 +95,12 @@ def as_if_fresh(model: nn.Module) -> Iterator[None]:
     """For one pass, a model that remembers no earlier length, and that will not remember this one."""
     with keeping_state(model):
         for module in model.modules():
-            for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
-                prefix = name.removesuffix("max_seq_len_cached")
-                original = getattr(module, f"{prefix}original_inv_freq", None)
-                if original is not None and getattr(module, name) != module.original_max_seq_len:
-                    setattr(module, name, module.original_max_seq_len)
-                    setattr(module, f"{prefix}inv_freq", original.clone())
+            own = vars(module)
+            if "dynamic" in str(own.get("rope_type")) and "original_max_seq_len" in own:
+                # The names have a prefix where each type of layer has frequencies of its own.
+                own.update({name: own["original_max_seq_len"] for name in own if name.endswith("max_seq_len_cached")})
+                for name in [name for name in (*own, *module._buffers) if name.endswith("original_inv_freq")]:
+                    setattr(module, name.replace("original_", ""), getattr(module, name).clone())
         yield
 
 

@@ -102,7 +102,7 @@ class _StreamedSteps(IterableDataset[Step]):
             return iter(DataLoader(self.rows, batch_size=None, collate_fn=unchanged, **self.worker_options))
         if not isinstance(self.rows, IterableDataset):
             raise PadkitError("train_dataset can be neither indexed nor streamed. Wrap it in an IterableDataset.")
-        options = self.worker_options | {"drop_last": self.drop_last}
+        options: dict[str, Any] = self.worker_options | {"drop_last": self.drop_last}
         return iter(DataLoader(self.rows, batch_size=self.batch_size, collate_fn=unchanged, **options))
 
     def _share_of(self, batches: list[list[Any]], rows: dict[int, Any], epoch: int) -> Step:

@@ -93,7 +93,7 @@ class Schedule:
             yield self.team.share(own, epoch, lengths, merge=self.regroups)
 
     def _batches(self, epoch: int) -> Groups:
-        parts = (self.source, getattr(self.source, "sampler", None))
+        parts: Sequence[Any] = (self.source, getattr(self.source, "sampler", None))
         setter = next((part.set_epoch for part in parts if hasattr(part, "set_epoch")), None)
         if setter is not None:
             setter(epoch)

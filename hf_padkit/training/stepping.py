@@ -56,15 +56,16 @@ def run_step(
     passes = max(1, int(figures[:, 1].max()) if lockstep else len(work))
     spare = min((one for one, _ in work or counted), key=lambda one: one.positions, default=step.passes[0])
     work += [(spare, 0)] * (passes - len(work))
+    divisor = accelerator.gradient_accumulation_steps  # what its `backward` divides by; 1 in newer Trainers
     for number, (one, items) in enumerate(work, 1):
         share = float(items > 0) if setup.reduction == "sum" else items / max(total, 1)
         with ExitStack() as stack:
             if number < passes and not syncs_every_pass:
                 stack.enter_context(accelerator.no_sync(model))
             # The processes' gradients are averaged, so each must be that many times its share.
-            stack.enter_context(weighted(trainer, setup, model, one, share * accelerator.num_processes))
+            stack.enter_context(weighted(trainer, setup, model, one, share * accelerator.num_processes * divisor))
             part = training_step(model, dict(one.inputs), None)
-        loss += part if items else 0
+        loss += part / divisor if items else 0
     return loss
 
 

@@ -51,7 +51,19 @@ def test_boundaries_are_also_read_from_restarting_positions():
     torch.testing.assert_close(model(**batch, use_cache=False).logits[0], alone, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "bloom", "doge", "xglm", "bigbird_pegasus"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "mistral",
+        "gemma2",
+        "gpt_oss",
+        "bloom",
+        "xglm",
+        "bigbird_pegasus",
+        pytest.param("doge", marks=pytest.mark.newest),
+    ],
+)
 @pytest.mark.parametrize("padding", [0, 3])
 def test_padded_batches_and_cached_decoding_are_served_too(name, padding):
     ids = torch.tensor(token_rows([8] * (2 if padding else 1)))

@@ -149,19 +149,32 @@ def test_exact_on_a_gpu(tmp_path, name):
     assert_exact_steps(PadkitTrainer(model, arguments(tmp_path, use_cpu=False), train_dataset=rows), in_steps(rows, 4))
 
 
-@pytest.mark.cuda
+class InTurn(torch.nn.DataParallel):
+    """Splits the rows and stacks the losses as DataParallel does, on a CPU."""
+
+    def __init__(self, module, device_ids):
+        torch.nn.Module.__init__(self)
+        self.module, self.device_ids = module, device_ids
+
+    def forward(self, num_items_in_batch=None, **batch):
+        chunks = zip(*(tensor.chunk(2) for tensor in batch.values()), strict=True)
+        return {"loss": torch.stack([self.module(**dict(zip(batch, chunk, strict=True))).loss for chunk in chunks])}
+
+
+@pytest.mark.parametrize("wrapper", [InTurn, pytest.param(torch.nn.DataParallel, marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", ["llama", "classes", "answers"])
-def test_exact_under_data_parallel(tmp_path, monkeypatch, name):
+def test_exact_under_data_parallel(tmp_path, monkeypatch, name, wrapper):
     """Two replicas, which may share one GPU."""
     model, rows = problem(name)
-    trainer = PadkitTrainer(model, arguments(tmp_path, use_cpu=False), train_dataset=rows)
-    trainer.args._n_gpu = 2
-    monkeypatch.setattr(trainer, "_wrap_model", lambda model, *_, **__: torch.nn.DataParallel(model, [0, 0]))
+    trainer = PadkitTrainer(model, arguments(tmp_path, use_cpu=wrapper is InTurn), train_dataset=rows)
+    trainer.args._n_gpu, trainer._train_batch_size = 2, 4
+    monkeypatch.setattr(trainer, "_wrap_model", lambda model, *_, **__: wrapper(model, [0, 0]))
     seen = record_batches(model)
     assert_exact_steps(trainer, in_steps(rows, 8))
     assert not any("cu_seq_lens_q" in batch for batch in seen)
 
 
+@pytest.mark.newest
 @pytest.mark.cuda
 def test_mixed_precision_runs_flat_and_close_to_the_stock_trainer(tmp_path):
     steps = []

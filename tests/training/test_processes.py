@@ -67,7 +67,8 @@ def same_run_as_stock_with_balanced_work(folder):
         model, rows = problem("llama", count=16)
         rows = [{"input_ids": row["input_ids"], "labels": [-100, *row["input_ids"][1:]]} for row in rows]
         before, seen = weights(model), record_batches(model)
-        args = settings(folder, learning_rate=0.05, train_sampling_strategy="random", num_train_epochs=2)
+        one_batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+        args = settings(folder, learning_rate=0.05, train_sampling_strategy="random", num_train_epochs=2, **one_batch)
         kind(model, args, UnifiedCollator(None, model=model), rows).train()
         moves.append(weights(model) - before)
     assert relative_error(moves[1], moves[0]) < 1e-4

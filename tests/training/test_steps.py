@@ -32,6 +32,7 @@ def rows_in(batch):
     return [ids[mask.bool()].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
 
 
+@pytest.mark.newest  # the oldest stock Trainer divides by the accumulation twice
 @pytest.mark.parametrize("changes", [{}, {"data_seed": 5, "dataloader_num_workers": 1}, {"dataloader_drop_last": True}])
 def test_final_weights_equal_the_stock_trainers(tmp_path, changes):
     moves = []
@@ -188,6 +189,7 @@ def test_raw_text_is_masked_alike_however_the_step_is_split(tmp_path):
     assert losses[0] > 1
 
 
+@pytest.mark.newest
 @pytest.mark.pretrained
 @pytest.mark.parametrize("unified", [False, True])
 def test_trls_trainer_takes_the_mixin(tmp_path, unified):
