@@ -4,12 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 
-from hf_padkit.check.bench import Baseline, Bench, Gap
+from hf_padkit.check.bench import Bench, Gap
 from hf_padkit.check.collator_case import as_collated, check_collator, collate
 from hf_padkit.check.custom_case import check_custom, custom_batch
 from hf_padkit.check.diagnosis import Finding
@@ -28,15 +27,19 @@ def check_accelerate(bench: Bench[Any], accelerator: Accelerator) -> Case:
     gaps = [_through_a_loader(bench, members, accelerator)]
     if not isinstance(subject, CustomSubject) and subject.forward is None:
         rows = [subject.examples[member].row(labelled=False) for member in members]
-        results = predict(subject.model, subject.tokenizer, rows, accelerator=accelerator)
-        gaps.append(bench.native.compare(members, results))
+        # Every process must make the same calls, so this runs in one precision, whatever the outcome.
+        with bench.finest.precision():
+            results = predict(subject.model, subject.tokenizer, rows, accelerator=accelerator)
+        gaps.append(bench.finest.compare(members, results))
     # Every process compares with single runs of its own, and all report the worst that any has seen.
-    gap = max(gather_object(gaps), key=lambda gap: (not gap.ok, gap.value))
+    gap = _worst(gather_object(gaps))
     if gap.ok:
         return replace(case_of(bench, "accelerate", gap), world_size=world_size)
     here = check_custom(bench) if isinstance(subject, CustomSubject) else check_collator(bench)
     if here.status == "fail":
         return replace(here, name="accelerate", world_size=world_size)
+    if gap.raised:
+        raise PadkitError(f"A batch that runs on one process does not on another. {gap.remark}")
     cause = "non_finite" if math.isnan(gap.value) else "wrong_order" if math.isinf(gap.value) else "unknown"
     reason = "The gathered results are not those of the single runs."
     fix = "Keep the model and the collator from depending on the process that runs them."
@@ -48,30 +51,29 @@ def _through_a_loader(bench: Bench[Any], members: list[int], accelerator: Accele
     places: Any = range(len(members))
     gathered = []
     for chosen in accelerator.prepare(DataLoader(places, batch_size=2)):
-        own = [members[place] for place in chosen.tolist()]
-        gaps = _differences(bench, list(dict.fromkeys(own)))
-        results = [(place, gaps[member]) for place, member in zip(chosen.tolist(), own, strict=True)]
+        gap = _measure(bench, list(dict.fromkeys(members[place] for place in chosen.tolist())))
+        results = [(place, gap) for place in chosen.tolist()]
         gathered += accelerator.gather_for_metrics(results, use_gather_object=True)
     if (order := [place for place, _ in gathered]) != list(places):
         return Gap(math.inf, bench.native.tolerance, remark=f"The rows come back as {order}.")
-    worst = float(torch.cat([gaps for _, gaps in gathered]).max())
-    return Gap(worst, bench.native.tolerance, {members[place]: gaps for place, gaps in gathered})
+    return _worst([gap for _, gap in gathered])
 
 
-def _differences(bench: Bench[Any], members: list[int]) -> dict[int, torch.Tensor]:
-    """How far each example of one batch is from its single run. Infinite where it is missing or out of place."""
-    subject, baseline, lost = bench.subject, bench.native, dict.fromkeys(members, torch.tensor([math.inf]))
+def _worst(gaps: list[Gap]) -> Gap:
+    return max(gaps, key=lambda gap: (not gap.ok, gap.value))
+
+
+def _measure(bench: Bench[Any], members: list[int]) -> Gap:
+    subject = bench.subject
     if isinstance(subject, CustomSubject):
-        return lost | baseline.measure(custom_batch(subject, members)).by_member
+        return bench.measure(custom_batch(subject, members))
     if subject.collator is None:
         try:
             batches = [padkit_batch(subject, members, subject.rules.padded_kind())]
         except PadkitError:
             batches = [padkit_batch(subject, [member], "right") for member in members]
-        gaps = [baseline.measure(batch.without_labels()) for batch in batches]
-        return lost | {member: own for gap in gaps for member, own in gap.by_member.items()}
+        return _worst([bench.measure(batch.without_labels()) for batch in batches])
     if (batch := collate(subject, members).batch) is None or not batch.in_order:
-        return lost
-    if (changed := as_collated(subject, batch)) is not subject:
-        baseline = Baseline(changed, baseline.precision)
-    return lost | baseline.measure(batch.without_labels()).by_member
+        return Gap(math.inf, bench.native.tolerance, remark="The collator does not keep the rows in order.")
+    changed = as_collated(subject, batch)
+    return (bench if changed is subject else Bench(changed)).measure(batch.without_labels())

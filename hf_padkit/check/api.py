@@ -12,6 +12,7 @@ import hf_padkit
 from hf_padkit.check.bench import Bench
 from hf_padkit.check.hazards import find_hazards
 from hf_padkit.check.launching import launched_world_size, run_on_workers
+from hf_padkit.check.noise import FLOAT32_UNIT
 from hf_padkit.check.preparing import Preparation
 from hf_padkit.check.report import CASE_NAMES, Report
 from hf_padkit.check.running import SHARED_CASES, Progress, run_cases, without_a_trace
@@ -87,7 +88,7 @@ def check_consistency(
         wanted = {*(asked or _usual_cases(subject)), *["collator"] * (collator is not None and not asked)}
         wanted |= {*["trainer"] * trainer, *["accelerate"] * (num_processes > 1)}
         names = [name for name in CASE_NAMES if name in wanted]
-        shared = [name for name in names if name in SHARED_CASES and num_processes > 1]
+        shared = [name for name in names if name in SHARED_CASES and num_processes > 1 and usable]
         results, hazards = run_cases(bench, [name for name in names if name not in shared], progress)
         if usable and isinstance(subject, Subject) and forward is None and set(names) - {"collator", *SHARED_CASES}:
             progress("hazards")
@@ -100,7 +101,8 @@ def check_consistency(
                 more = run_on_workers(subject, shared, num_processes, timeout)
             results, hazards = results + more[0], hazards + more[1]
     name = getattr(config_of(model), "name_or_path", None) or type(model).__name__
-    return Report(name, _environment(bench), results, hazards, bench.native.noise, preparation.notes, scores)
+    notes = preparation.notes + _notes_on_precision(bench)
+    return Report(name, _environment(bench), results, hazards, bench.native.noise, notes, scores)
 
 
 def assert_consistent(model: nn.Module, tokenizer: Any = None, **options: Any) -> Report:
@@ -158,6 +160,18 @@ def _scores(preparation: Preparation, subject: Any, metric: Any, progress: Progr
         raise PadkitError("A metric needs labelled data, and a Transformers model without forward=. Pass the data.")
     progress("metric")
     return score(subject, preparation.all_examples, metric)
+
+
+def _notes_on_precision(bench: Bench[Any]) -> list[str]:
+    if bench.finest.tolerance > bench.finest.size / 2 > 0:
+        return ["Rounding moves this model's outputs so far that only gross faults and leaks can be told from it."]
+    if bench.native.unit <= FLOAT32_UNIT:
+        return []
+    if bench.finest is bench.native:
+        return ["The model cannot run in float32, so a fault smaller than its rounding noise may go unseen."]
+    return [
+        f"Half precision could hide a fault, so batches also run in float32 (noise floor {bench.finest.noise:.2g})."
+    ]
 
 
 def _environment(bench: Bench[Any]) -> dict[str, Any]:

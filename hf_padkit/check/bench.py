@@ -9,7 +9,14 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from hf_padkit.check.batches import Batch, Span
-from hf_padkit.check.noise import differences, largest_difference, rounding_differently, size_of, tolerance_for
+from hf_padkit.check.noise import (
+    FLOAT32_UNIT,
+    differences,
+    largest_difference,
+    rounding_differently,
+    size_of,
+    tolerance_for,
+)
 from hf_padkit.check.subject import CustomSubject, Subject
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import device_of
@@ -18,7 +25,6 @@ from hf_padkit.models.trials import describe
 
 AnySubject = TypeVar("AnySubject", Subject, CustomSubject)
 
-FLOAT32_UNIT = torch.finfo(torch.float32).eps
 # With fewer outputs than this, one trial is too small a sample of the noise.
 _ENOUGH_OUTPUTS = 20_000
 
@@ -36,6 +42,7 @@ class Gap:
     by_member: dict[int, torch.Tensor] = field(default_factory=dict)
     remark: str = ""
     first_difference: dict[str, Any] | None = None
+    raised: bool = False
 
     @property
     def ok(self) -> bool:
@@ -95,7 +102,7 @@ class Baseline:
     def failed(self, error: Exception) -> Gap:
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise PadkitError("The check ran out of memory. Lower max_examples or max_length.") from error
-        return Gap(math.inf, self.tolerance, remark=f"The batch fails with {describe(error)}.")
+        return Gap(math.inf, self.tolerance, remark=f"The batch fails with {describe(error)}.", raised=True)
 
 
 class Bench(Generic[AnySubject]):

@@ -16,9 +16,9 @@ from hf_padkit.models.specimen import Specimen
 # In no order of length, so that sorting shows, and five, which 2, 3 or 4 processes cannot share evenly.
 _TEXTS = (
     "The baker opened the",
-    "After a long and rainy week in the hills, the two hikers finally reached the old stone hut, where",
+    "After a long and rainy week in the hills, the two hikers finally reached the",
     "Hi",
-    "Grüße, мир, 你好, سلام",
+    "Grüße, мир, 中, سلام",
     "It ended.{end}Then a new story",
 )
 LENGTHS = (5, 23, 3, 14, 9)

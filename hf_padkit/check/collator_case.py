@@ -76,7 +76,7 @@ def collate(subject: Subject, members: Sequence[int]) -> Collated:
             errors.append(error)
     else:
         raise PadkitError(
-            f"The collator fails with {describe(errors[0])}. It is called with a list of rows that hold {list(rows[0])}."
+            f"The collator fails with {describe(errors[0])}. It is called with a list of tokenized rows."
         ) from errors[0]
     inputs = tensors_of(returned) if isinstance(returned, Mapping) else {}
     if not isinstance(inputs.get(name), torch.Tensor) or inputs[name].ndim < 2:

@@ -56,10 +56,11 @@ def _sequences(subject: CustomSubject, members: Sequence[int], inputs: Any) -> t
     """The batch's first tensor that is wider than in some batch of one, and what it holds for each example alone."""
     singles = [_leaves(subject.single(member)) for member in members]
     for index, (together, *alone) in enumerate(zip(_leaves(inputs), *singles, strict=False)):
-        padded = isinstance(together, torch.Tensor) and together.ndim > 1 and len(together) == len(members)
-        if padded and all(one.ndim == together.ndim and one.shape[1] <= together.shape[1] for one in alone):
-            if any(one.shape[1] < together.shape[1] for one in alone):
-                return index, [one[0] for one in alone]
+        if not all(isinstance(one, torch.Tensor) and one.ndim > 1 for one in (together, *alone)):
+            continue
+        widths = [one.shape[1] for one in alone]
+        if len(together) == len(members) and min(widths) < together.shape[1] >= max(widths):
+            return index, [one[0] for one in alone]
     return None
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import Any
 
 import torch
 
@@ -118,7 +119,8 @@ def _flat_remedies(bench: Bench[Subject], batch: Batch) -> Iterator[Remedy]:
         )
     else:
         cause, reason = "examples_leak", "The examples of the flat row see each other."
-    positions, changes = batch.positions(rules.first_position), {}
+    positions = batch.positions(rules.first_position)
+    changes: dict[str, dict[str, Any]] = {}
     if not _equal(batch.inputs.get("position_ids"), positions):
         changes[f"pass position_ids that start again at {rules.first_position} in each example"] = {
             "position_ids": positions

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_padkit.check.labelling import decoder_inputs, given_labels, made_up_labels
+from hf_padkit.check.labelling import IGNORED, decoder_inputs, given_labels, made_up_labels
 from hf_padkit.check.subject import Array, Example, end_token_of
 from hf_padkit.data.head import head_of
 from hf_padkit.data.raw_rows import RowEncoder
@@ -64,6 +64,8 @@ class ExampleReader:
         if self.rules.takes_mask and not has_fixed_frames(self.model, name):
             inputs["attention_mask"] = np.ones(inputs[name].shape if name == "input_ids" else length, dtype=np.int64)
         own = bool(labels)
+        if own and self.task == "causal_lm" and number in self.cut[-1:] and (labels["labels"][1:] == IGNORED).all():
+            labels = {}  # the cut took the whole answer
         labels = labels or made_up_labels(self.model, self.rules, self.task, inputs[name], number, self._end)
         if self.rules.encoder_decoder and self.task in ("seq2seq", None):
             inputs["decoder_input_ids"] = decoder_inputs(self.model, labels["labels"][: self.limit])
@@ -90,7 +92,8 @@ class ExampleReader:
             labels["labels"] = labels["labels"][kept]
         inputs = {name: cell[kept] for name, cell in inputs.items()}
         if closes:
-            inputs = {name: np.append(cell, self._end if name == "input_ids" else 0) for name, cell in inputs.items()}
+            last = {"input_ids": self._end or 0, "token_type_ids": 0}
+            inputs = {name: np.append(cell, last[name]) for name, cell in inputs.items()}
         return inputs
 
     def _ids(self, cell: Any, number: int) -> Array:

@@ -25,7 +25,7 @@ from hf_padkit.inference.routes import stock_generate_takes_left_padding
 from hf_padkit.models.anatomy import core_of
 from hf_padkit.models.trials import describe
 
-NEW_TOKENS = 4
+NEW_TOKENS = 3
 # The scores are compared, so nothing that the model's defaults would add to them is wanted.
 _GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": NEW_TOKENS}
 _GREEDY |= {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0, "forced_eos_token_id": None}
@@ -61,7 +61,7 @@ def check_generate(bench: Bench[Subject]) -> Case:
             except Exception as error:
                 return baseline.failed(error)
 
-        return bench.settle(under, confirm=False)
+        return bench.settle(under)
 
     try:
         alone(bench.native)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from hf_padkit.check.batches import Batch, at_its_best, by_hand, filler_of, padded
-from hf_padkit.check.bench import Bench
+from hf_padkit.check.bench import Baseline, Bench, Gap
 from hf_padkit.check.diagnosis import diagnose, sentence
 from hf_padkit.check.generate_case import prompts_of, stock_generate, unpadded
 from hf_padkit.check.labelling import IGNORED
@@ -77,11 +77,16 @@ def _generate_right_padded(bench: Bench[Subject], pair: list[int]) -> Hazard | N
     prompts = [np.array(prompts_of(subject)[member]) for member in pair]
     batch = {"input_ids": padded(prompts, filler_of(subject))}
     batch["attention_mask"] = padded([np.ones_like(prompt) for prompt in prompts], 0)
-    runs = [stock_generate(subject, inputs, steps=1)[0] for inputs in (batch, unpadded(prompts[0].tolist()))]
-    if (gap := largest_difference(runs[0].scores, runs[1].scores)) <= bench.native.tolerance:
+
+    def measure(baseline: Baseline) -> Gap:
+        with baseline.precision():
+            runs = [stock_generate(subject, inputs, steps=1)[0] for inputs in (batch, unpadded(prompts[0].tolist()))]
+        return Gap(largest_difference(runs[0].scores, runs[1].scores), baseline.tolerance)
+
+    if (gap := bench.settle(measure)).ok:
         return None
     recipe, fix = "model.generate on a right-padded batch", "Use hf_padkit.generate, or left_pad with model=."
-    return Hazard("generate_right_padded", gap, "wrong_padding_side", fix, recipe)
+    return Hazard("generate_right_padded", gap.value, "wrong_padding_side", fix, recipe)
 
 
 def _labels_by_pad_id(bench: Bench[Subject], pair: list[int]) -> Hazard | None:

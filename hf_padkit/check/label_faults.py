@@ -84,7 +84,7 @@ def _per_row(subject: Subject, batch: Batch, labels: torch.Tensor) -> Iterator[L
     if torch.equal(labels[scored], wanted[scored]):
         fix = "Pad the targets with -100, not with the pad id."
         finding = Finding("labels_on_padding", "The targets' padding has labels, so the loss counts it.", fix)
-    elif torch.equal(labels, wanted.masked_fill(wanted == subject.end_token, IGNORED)):
+    elif (end := subject.end_token) is not None and torch.equal(labels, wanted.masked_fill(wanted == end, IGNORED)):
         reason = "The targets' EOS has the label -100, so the model never learns to stop."
         finding = Finding("eos_label_masked", reason, "Pad the targets with -100, and change none of their tokens.")
     elif all(

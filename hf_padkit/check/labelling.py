@@ -58,7 +58,8 @@ def made_up_labels(
         if classes == 1 or getattr(config, "problem_type", None) in ("regression", "multi_label_classification"):
             return {"labels": ((np.arange(classes) + number) % 2).astype(np.float32)}
         return {"labels": np.array(number % classes)}
-    length = _TARGET_LENGTHS[number % len(_TARGET_LENGTHS)]
+    # Where targets cannot be padded, padkit batches those of one length.
+    length = _TARGET_LENGTHS[number % len(_TARGET_LENGTHS) if rules.padded_targets.safe else 0]
     if task == "ctc":
         letters = [token for token in range(config.vocab_size) if token != config.pad_token_id]
         return {"labels": np.random.default_rng(number).choice(letters, length)}

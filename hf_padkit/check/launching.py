@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -11,10 +12,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import ModuleType
 from typing import Any
 
-import dill
-import psutil
+import dill  # type: ignore[import-untyped]
+import psutil  # type: ignore[import-untyped]
 import torch
 
 from hf_padkit.check.running import Results
@@ -27,6 +29,7 @@ JOB, RESULTS, HEARTBEAT, ERRORS, LOG = "job.pt", "results.pickle", "heartbeat", 
 _LAUNCHER_SETTINGS = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
 # Importing torch and Transformers in every worker at once is slow, and no sign of a hang.
 _SECONDS_TO_START = 180
+_SECONDS_TO_STOP = 10
 
 
 def launched_world_size() -> int:
@@ -73,7 +76,10 @@ def _write_job(path: Path, subject: Any, names: Sequence[str]) -> None:
 def _by_value(modules: set[str]) -> Iterator[None]:
     """Hides the modules that a worker could not import, such as a test file, so that dill copies their code."""
     lost = [name for name in modules if name in sys.modules and name != "__main__" and not _is_importable(name)]
-    hidden, recurse = {name: sys.modules.pop(name) for name in lost}, dill.settings["recurse"]
+    # Their packages too, since dill would find a module as an attribute of its package.
+    names = {name.rsplit(".", depth)[0] for name in lost for depth in range(name.count(".") + 1)}
+    hidden, recurse = {name: sys.modules[name] for name in names if name in sys.modules}, dill.settings["recurse"]
+    sys.modules.update({name: ModuleType(name) for name in hidden})
     dill.settings["recurse"] = True  # only the globals that a function uses
     try:
         yield
@@ -83,9 +89,15 @@ def _by_value(modules: set[str]) -> Iterator[None]:
 
 
 def _is_importable(name: str) -> bool:
-    top = name.partition(".")[0]
+    """Whether a new process would find this module, which one that was loaded from a file's path is not."""
+    top, *parts = name.split(".")
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    return any(finder.find_spec(top, None) for finder in finders)
+    spec = next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
+    if spec is None or spec.origin is not None:
+        return spec is not None
+    # A mere folder of that name, such as `tests`, need not be the one that holds the module.
+    places = (Path(folder, *parts) for folder in spec.submodule_search_locations or ())
+    return any(place.is_dir() or place.with_suffix(".py").exists() for place in places)
 
 
 def _command(folder: Path, count: int, on_gpus: bool) -> list[str]:
@@ -121,6 +133,8 @@ def _supervise(launcher: "subprocess.Popen[bytes]", folder: Path, timeout: float
                     "only some processes reach, or raise the timeout."
                 )
             time.sleep(0.1)
+        with suppress(subprocess.TimeoutExpired):
+            launcher.wait(_SECONDS_TO_STOP)  # its summary tells how each worker ended
     finally:
         with suppress(psutil.Error):
             family.update(psutil.Process(launcher.pid).children(recursive=True))
@@ -135,11 +149,11 @@ def _supervise(launcher: "subprocess.Popen[bytes]", folder: Path, timeout: float
 
 
 def _cause_of_death(folder: Path) -> str:
-    # The first to fail is the cause. The others then lose their connection to it.
+    log = (folder / LOG).read_text(errors="replace")
+    # A worker that is killed writes no report, and the others then report only that they lost their connection to it.
+    for rank, code in re.findall(r"\(local_rank: (\d+)\)\s+exitcode\s*: (-?\d+)", log):
+        if int(code) != -signal.SIGTERM and not (folder / ERRORS / rank).exists():
+            return f"Worker {rank} died with {f'signal {code[1:]}' if int(code) < 0 else f'exit status {code}'}."
     if reports := sorted((folder / ERRORS).iterdir(), key=lambda path: path.stat().st_mtime_ns):
         return f"Worker {reports[0].name} failed with {reports[0].read_text()}"
-    log = (folder / LOG).read_text(errors="replace")
-    if found := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log):
-        code = int(found[1])
-        return f"Worker {found[2]} died with {f'signal {-code}' if code < 0 else f'exit status {code}'}."
     return f"The workers ended without a result. Their last words: {log.strip()[-400:]}"

@@ -24,8 +24,10 @@ class Divergence:
     layers: dict[str, float]
 
 
-def follow(baseline: Baseline, batch: Batch, member: int, *, rotary: bool = False) -> Divergence:
-    """Rotary tables differ harmlessly under any shift, so they are blamed only where `rotary` says so."""
+def follow(baseline: Baseline, batch: Batch, member: int, cause: str | None) -> Divergence:
+    """The first module whose output differs by more than its own rounding noise."""
+    # Rotary tables differ harmlessly under any shift.
+    rotary = cause in ("wrong_position_ids", "length_dependent")
     subject, model = baseline.subject, baseline.subject.model
     span = next(span for span in batch.spans if span.member == member)
     alone: dict[Call, torch.Tensor] = {}
@@ -42,8 +44,9 @@ def follow(baseline: Baseline, batch: Batch, member: int, *, rotary: bool = Fals
             gaps[call] = largest_difference([part], [alone[call]])
 
     _watch(model, lambda: baseline.run_alone(member), alone.__setitem__)
-    with rounding_differently(model):
-        _watch(model, lambda: baseline.run_alone(member), note_noise)
+    if cause != "nondeterministic":  # the randomness would pass for noise
+        with rounding_differently(model):
+            _watch(model, lambda: baseline.run_alone(member), note_noise)
     with batch.setting(), baseline.precision():
         raised_in = _watch(model, lambda: subject.run(batch.inputs), note_gap)
 
@@ -79,14 +82,14 @@ def _watch(model: nn.Module, run: Callable[[], Any], note: Callable[[Call, torch
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.callback(module.register_forward_pre_hook(lambda *_, name=name: running.append(name)).remove)
-                hook = module.register_forward_hook(lambda _, __, output, name=name: returned(name, output))  # type: ignore[misc]
+                hook = module.register_forward_hook(lambda _, __, output, name=name: returned(name, output))
                 stack.callback(hook.remove)
         run()
     return running[-1] if running else None
 
 
 def _sizes_of(subject: Any, batch: Batch, span: Span) -> dict[tuple[int, int], int] | None:
-    """Where the example starts on an axis, by the axis's size in the batch and alone. None where any size can be time."""
+    """Where the example starts on an axis, by its size in the batch and alone. None where any size can be time."""
     if not isinstance(subject, Subject) or not subject.reads_text:
         return None
     rows, width = batch.shape

@@ -46,9 +46,9 @@ def check_layout(bench: Bench[Subject], name: str) -> Case:
 
 
 def padkit_batch(subject: Subject, members: Sequence[int], kind: Kind) -> Batch:
-    """Raises PadkitError where padkit refuses the layout. A left-padded batch has no labels."""
+    """Raises PadkitError where padkit refuses the layout. A batch from `left_pad` has no labels."""
     model, tokenizer, rules = subject.model, subject.tokenizer, subject.rules
-    if kind == "left" and subject.reads_text and rules.padded_kind() != "left":
+    if kind == "left" and subject.reads_text and rules.padded_kind() != "left" and not rules.encoder_decoder:
         rows = [subject.examples[member].row(labelled=False) for member in members]
         return placed(subject, members, kind, left_pad(tokenizer, rows, model=model))
     rows = [subject.examples[member].row(labelled=True) for member in members]

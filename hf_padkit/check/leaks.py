@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 
 from hf_padkit.check.batches import Batch
-from hf_padkit.check.bench import FLOAT32_UNIT, Bench, Gap
-from hf_padkit.check.noise import differences
+from hf_padkit.check.bench import Bench, Gap
+from hf_padkit.check.noise import FLOAT32_UNIT, differences
 from hf_padkit.check.subject import Subject
 from hf_padkit.models.specimen import Specimen
 
@@ -41,7 +41,7 @@ def _disturbed(subject: Subject, batch: Batch, where: torch.Tensor) -> Batch:
             where[:, None] if values.shape[:2] != where.shape else where.reshape(*where.shape, *[1] * (values.ndim - 2))
         )
         return batch.changed(**{rules.input_name: torch.where(where, 1 - values, values)})
-    if rules.right.needs_pad_id or rules.left.needs_pad_id:
+    if rules.right.needs_pad_id or rules.left.needs_pad_id or rules.equal.cause == "pad_id_mismatch":
         targets = batch.inputs.get("decoder_input_ids")
         if targets is not None and targets.shape == where.shape:  # the noise would reach the decoder's tokens too
             return batch

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from hf_padkit.check.batches import Batch, by_hand
-from hf_padkit.check.bench import FLOAT32_UNIT, Baseline, Bench, Gap
+from hf_padkit.check.bench import Baseline, Bench, Gap
 from hf_padkit.check.diagnosis import Finding, diagnose
 from hf_padkit.check.labelling import IGNORED
 from hf_padkit.check.layout_cases import padkit_batch
+from hf_padkit.check.noise import FLOAT32_UNIT, rounding_differently, tolerance_for
 from hf_padkit.check.report import Case, Status
 from hf_padkit.check.subject import Array, Subject
 from hf_padkit.check.verdicts import case_of, skipped
@@ -21,6 +22,8 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import setting_of
 from hf_padkit.models.trials import describe
 from hf_padkit.training.weighting import loss_on_real_tokens
+
+_TIGHT_ENOUGH = 0.005
 
 
 def check_loss(bench: Bench[Subject]) -> Case:
@@ -62,11 +65,36 @@ def loss_of(subject: Subject, inputs: Mapping[str, Any]) -> torch.Tensor:
     return loss.reshape(())
 
 
-def single_losses(subject: Subject) -> Array:
-    """0 for an example without a label, whose own loss would be NaN."""
-    scored = _label_counts(subject) > 0
-    members = enumerate(scored)
-    return np.array([float(loss_of(subject, subject.single(at, labelled=True))) if has else 0 for at, has in members])
+class SingleLosses:
+    """Each example's loss alone, and what they add up to under each way in which a batch may weigh them."""
+
+    def __init__(self, subject: Subject, baseline: Baseline) -> None:
+        self.subject, self.baseline = subject, baseline
+        self.values = self._run()
+        # Cross-entropy moves no further than the logits do. Where that is loose, the loss's own noise is measured.
+        self._bound = baseline.tolerance
+        if self._bound > _TIGHT_ENOUGH:
+            with rounding_differently(subject.model):
+                noise = float(np.abs(self._run() - self.values).max())
+            self._bound = min(self._bound, tolerance_for(noise, baseline.unit))
+
+    def gap(self, loss: float, weights: Array) -> Gap:
+        expected, unit = float(self.values @ weights), self.baseline.unit
+        # A squared error or a long sum moves with its own size.
+        own = abs(expected) * unit * (100 if unit <= FLOAT32_UNIT else 2)
+        return Gap(abs(loss - expected), max(self._bound * float(weights.sum()), own))
+
+    def of_batch(self, batch: Batch) -> float:
+        with self.baseline.precision(), loss_on_real_tokens(self.subject.model, self.subject.rules, batch.inputs):
+            return float(loss_of(self.subject, batch.inputs))
+
+    def _run(self) -> Array:
+        """0 for an example without a label, whose own loss would be NaN."""
+        losses = np.zeros(len(self.subject.examples))
+        with self.baseline.precision():
+            for member in np.flatnonzero(_label_counts(self.subject)).tolist():
+                losses[member] = float(loss_of(self.subject, self.subject.single(member, labelled=True)))
+        return losses
 
 
 def weightings(subject: Subject) -> dict[str, Array]:
@@ -85,15 +113,10 @@ def weighting_of(bench: Bench[Subject]) -> Array:
     """The weights that give the model's own loss on a batch, or else the usual ones."""
     subject, ways = bench.subject, list(weightings(bench.subject).values())
     with suppress(Exception):
-        batch = padkit_batch(subject, bench.members, subject.rules.padded_kind())
-        singles, together = _losses(subject, batch, bench.finest)
-        return next(way for way in ways if abs(singles @ way - together) <= loss_tolerance(bench.finest, together))
+        singles = SingleLosses(subject, bench.finest)
+        together = singles.of_batch(padkit_batch(subject, bench.members, subject.rules.padded_kind()))
+        return next(way for way in ways if singles.gap(together, way).ok)
     return ways[0]
-
-
-def loss_tolerance(baseline: Baseline, loss: float) -> float:
-    """Cross-entropy moves no further than the logits do. A squared error or a long sum moves with its own size."""
-    return max(baseline.tolerance, abs(loss) * baseline.unit * (100 if baseline.unit <= FLOAT32_UNIT else 4))
 
 
 def _label_counts(subject: Subject) -> Array:
@@ -101,21 +124,16 @@ def _label_counts(subject: Subject) -> Array:
     return np.array([np.sum(own[int(subject.rules.shifts_labels) :] != IGNORED) for own in labels])
 
 
-def _losses(subject: Subject, batch: Batch, baseline: Baseline) -> tuple[Array, float]:
-    with baseline.precision():
-        singles = single_losses(subject)
-        with loss_on_real_tokens(subject.model, subject.rules, batch.inputs):
-            return singles, float(loss_of(subject, batch.inputs))
-
-
 def _measure(subject: Subject, batch: Batch, baseline: Baseline) -> Gap:
     try:
-        singles, together = _losses(subject, batch, baseline)
+        singles = SingleLosses(subject, baseline)
+        together = singles.of_batch(batch)
     except Exception as error:
         return baseline.failed(error)
-    expected = {way: float(singles @ weights) for way, weights in weightings(subject).items()}
-    gaps = {way: Gap(abs(together - loss), loss_tolerance(baseline, loss)) for way, loss in expected.items()}
-    usual = next(iter(gaps))
-    if (way := next((way for way, gap in gaps.items() if gap.ok), None)) is not None:
-        return gaps[way] if way == usual else replace(gaps[way], remark=f"The loss is a {way}.")
-    return replace(gaps[usual], remark=f"The batch gives {together:.5g}, and the single losses {expected[usual]:.5g}.")
+    ways = weightings(subject)
+    usual = next(iter(ways))
+    for way, weights in ways.items():
+        if (gap := singles.gap(together, weights)).ok:
+            return gap if way == usual else replace(gap, remark=f"The loss is a {way}.")
+    remark = f"The batch gives {together:.5g}, and the single losses {singles.values @ ways[usual]:.5g}."
+    return replace(singles.gap(together, ways[usual]), remark=remark)

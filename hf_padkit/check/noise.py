@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_FLOAT32 = torch.finfo(torch.float32).eps
+FLOAT32_UNIT = torch.finfo(torch.float32).eps
 
 
 @contextmanager
@@ -20,7 +20,8 @@ def rounding_differently(model: nn.Module, seed: int = 0) -> Iterator[set[float]
             return (jitter(module, inputs, output[0]), *output[1:])
         if not isinstance(output, torch.Tensor) or not output.is_floating_point() or output.element_size() < 2:
             return output
-        units.add(unit := torch.finfo(output.dtype).eps)
+        # Even a float64 model computes its norms, rotations and loss in float32.
+        units.add(unit := max(torch.finfo(output.dtype).eps, FLOAT32_UNIT))
         # One draw for each feature is as good as one for each element, and costs next to nothing.
         steps = torch.randint(-1, 2, output.shape[-1:], generator=generator, device="cpu")
         return output * (1 + unit * steps.to(output))
@@ -34,7 +35,7 @@ def rounding_differently(model: nn.Module, seed: int = 0) -> Iterator[set[float]
 
 def tolerance_for(noise: float, unit: float) -> float:
     """Kernels add up in float32, so there the order of a long sum matters more than any single rounding."""
-    return noise * (20 if unit <= _FLOAT32 else 4)
+    return noise * (20 if unit <= FLOAT32_UNIT else 4)
 
 
 def differences(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -67,10 +67,15 @@ class Preparation:
         )
         lengths = [example.length for example in examples]
         chosen = [examples[index] for index in pick(lengths, self.max_examples, rules.input_name)]
-        self.notes = self._remarks(lengths, len(chosen)) if self.inputs else []
+        if self.inputs and reader.cut and len({example.length for example in chosen}) == 1:
+            # The cut has left no padding to test.
+            number = chosen[0].number
+            shorter = ExampleReader(self.model, self.tokenizer, rules, task, max(chosen[0].length // 2, 2))
+            chosen[0] = replace(shorter.read([self.inputs[number]])[0], number=number)
+        self.notes = self._remarks(len(examples), [example.length for example in chosen]) if self.inputs else []
         if reader.cut and self.inputs:
             self.notes.append(
-                f"Cut {len(reader.cut):,} of the inputs to {reader.limit:,} tokens (first: {reader.cut[0]})."
+                f"Cut {len(reader.cut):,} of the inputs to at most {reader.limit:,} tokens (first: {reader.cut[0]})."
             )
         longest = max(example.length for example in chosen)
         self.notes += [
@@ -78,6 +83,8 @@ class Preparation:
             for fault in rules.length_faults
             if fault.threshold >= longest
         ]
+        if rules.measured and not rules.padded_targets.safe:
+            self.notes.append(f"Batch only targets of one length: {rules.padded_targets.reason}.")
         return Subject(self.model, rules, chosen, self.tokenizer, task, self.collator, self.forward)
 
     def _collates_to_keywords(self) -> bool:
@@ -102,7 +109,7 @@ class Preparation:
                 continue
             lengths = [_length_of(row) for row in rows]
             chosen = pick(lengths, self.max_examples)
-            self.notes = self._remarks(lengths, len(chosen))
+            self.notes = self._remarks(len(rows), [lengths[index] for index in chosen])
             return CustomSubject(self.model, [rows[index] for index in chosen], chosen, collator, self.forward)
         raise PadkitError(f"The collator fails on the first input with {describe(errors[0])}.") from errors[0]
 
@@ -124,10 +131,10 @@ class Preparation:
             return [tokenized, inputs, [torch.tensor(row) for row in ids]]
         return [inputs, tokenized]
 
-    def _remarks(self, lengths: Sequence[int], chosen: int) -> list[str]:
+    def _remarks(self, count: int, lengths: Sequence[int]) -> list[str]:
         remarks = []
-        if chosen < len(lengths):
-            remarks.append(f"The cases run {chosen} of the {len(lengths):,} inputs, from the shortest to the longest.")
+        if len(lengths) < count:
+            remarks.append(f"The cases run {len(lengths)} of the {count:,} inputs, from the shortest to the longest.")
         if len(set(lengths)) == 1 and not has_fixed_frames(self.model, input_name_of(self.model)):
             remarks.append("All inputs have the same length, so no padding is tested. Add a shorter or longer one.")
         return remarks
@@ -136,4 +143,6 @@ class Preparation:
 def _length_of(row: Any) -> int:
     """The length of the longest sequence in a row of any shape."""
     parts = row.values() if isinstance(row, Mapping) else row if isinstance(row, tuple) else [row]
-    return max((len(part) for part in parts if hasattr(part, "__len__") and getattr(part, "ndim", 1)), default=1)
+    return max(
+        (len(part) for part in parts if hasattr(part, "__len__") and getattr(part, "shape", None) != ()), default=1
+    )

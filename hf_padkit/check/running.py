@@ -31,10 +31,10 @@ SHARED_CASES = ("trainer", "accelerate")
 @contextmanager
 def without_a_trace(model: nn.Module) -> Iterator[None]:
     """The check makes many wrong batches on purpose, so what is said about them is of no use to the user."""
-    with quietly(), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
-        with keeping_rng(model), keeping_state(model), evaluating(model):
-            seed_rng(model, 0)
-            yield
+    silence = warnings.catch_warnings(action="ignore")
+    with quietly(), silence, torch.inference_mode(False), keeping_rng(model), keeping_state(model), evaluating(model):
+        seed_rng(model, 0)
+        yield
 
 
 def run_cases(bench: Bench[Any], names: Sequence[str], progress: Progress, *, together: bool = False) -> Results:

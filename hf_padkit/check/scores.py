@@ -38,8 +38,8 @@ def score(subject: Subject, examples: list[Example], metric: Any) -> dict[str, A
             outputs[way] += [(one.argmax(-1) if over_a_vocabulary else one.float()).numpy() for one in results]
     labels: Any = tuple(padded([one.labels[name] for one in examples], IGNORED).numpy() for name in examples[0].labels)
     scores = {}
-    for way, results in outputs.items():
-        joined: Any = padded(results, IGNORED, axis=0).numpy()
+    for way, arrays in outputs.items():
+        joined: Any = padded(arrays, IGNORED, axis=0).numpy()
         prediction = (tuple(joined.transpose(2, 0, 1)), labels) if len(labels) > 1 else (joined, labels[0])
         scores[way] = replace(compute, generated=False)(EvalPrediction(*prediction))
     return {"name": compute.modules[0][0].name, "examples": len(examples), **scores}

@@ -6,20 +6,23 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import Trainer
 
 from hf_padkit.check.batches import at_its_best
 from hf_padkit.check.bench import Bench, Gap
 from hf_padkit.check.diagnosis import Finding, diagnose
-from hf_padkit.check.loss_case import loss_of, loss_tolerance, single_losses, weighting_of, why_no_loss
-from hf_padkit.check.noise import largest_difference, rounding_differently, size_of, tolerance_for
+from hf_padkit.check.loss_case import SingleLosses, loss_of, weighting_of, why_no_loss
+from hf_padkit.check.noise import differences, largest_difference, rounding_differently, size_of, tolerance_for
 from hf_padkit.check.report import Case, Hazard
 from hf_padkit.check.subject import Subject
 from hf_padkit.check.trainer_runs import gradient_of_one_step, lending_gradients, take_gradient, trainer_for
 from hf_padkit.check.verdicts import case_of, skipped
 from hf_padkit.training.trainer import PadkitTrainer
 
+_GRADIENT_UNIT = 5e-5
 _USE_PADKIT = "Use PadkitTrainer."
 _RECIPES = {
     "predict": "The stock Trainer's predict under group_by_length",
@@ -56,42 +59,44 @@ def check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[Ha
 
 def _parts(bench: Bench[Subject]) -> Iterator[tuple[str, Callable[[Any], Gap]]]:
     subject, baseline = bench.subject, bench.native
-    weights = weighting_of(bench)
-    # Evaluation reports a summed loss for each row.
-    expected_loss = float(single_losses(subject) @ weights / weights.sum())
+    weights, singles = weighting_of(bench), SingleLosses(subject, baseline)
 
     def evaluated(trainer: Any) -> Gap:
-        loss = trainer.evaluate(trainer.train_dataset)["eval_loss"]
-        return Gap(abs(loss - expected_loss), loss_tolerance(baseline, expected_loss))
+        # Even a summed loss is reported as a mean, over the rows.
+        return singles.gap(trainer.evaluate(trainer.train_dataset)["eval_loss"], weights / weights.sum())
 
-    yield "predict", lambda trainer: _predicted(bench, trainer)
+    # With the labels, as Trainer passes them: some models then take another route.
+    alone = [subject.run(subject.single(member, labelled=True))[0] for member in bench.members]
+    yield "predict", lambda trainer: _predicted(bench, alone, trainer)
     yield "eval_loss", evaluated
     if any(weight.requires_grad for weight in subject.model.parameters()):
         expected = _gradient_alone(subject, weights)
         with rounding_differently(subject.model):
             noise = largest_difference(_gradient_alone(subject, weights), expected)
-        tolerance = tolerance_for(max(noise, baseline.unit * size_of(expected)), baseline.unit)
+        # The backward pass rounds too, and adds up over all tokens.
+        tolerance = tolerance_for(max(noise, max(baseline.unit, _GRADIENT_UNIT) * size_of(expected)), baseline.unit)
         yield "gradient", lambda trainer: Gap(largest_difference(gradient_of_one_step(trainer), expected), tolerance)
 
 
-def _predicted(bench: Bench[Subject], trainer: Any) -> Gap:
+def _predicted(bench: Bench[Subject], alone: list[torch.Tensor], trainer: Any) -> Gap:
     outputs = trainer.predict(trainer.train_dataset).predictions
-    if bench.subject.task == "question_answering":
-        rows = torch.stack([torch.as_tensor(part) for part in outputs[:2]], dim=-1)
-    else:
-        rows = torch.as_tensor(outputs[0] if isinstance(outputs, tuple) else outputs)
+    # Some models put further losses before their logits.
+    parts = [torch.as_tensor(part) for part in tree_leaves(outputs) if np.ndim(part) > 1]
+    rows = torch.stack(parts[:2], dim=-1) if bench.subject.task == "question_answering" else parts[0]
     if len(rows) != len(bench.members):
         return Gap(math.inf, bench.native.tolerance, remark=f"{len(bench.members)} rows give {len(rows)} predictions.")
-    pieces = [row[: len(alone)] for row, alone in zip(rows, bench.native.alone, strict=True)]
-    return bench.native.compare(bench.members, pieces)
+    gaps = {member: differences(rows[member, : len(own)].to(own), own) for member, own in enumerate(alone)}
+    return Gap(float(torch.cat(list(gaps.values())).max()), bench.native.tolerance, gaps)
 
 
 def _gradient_alone(subject: Subject, weights: Any) -> list[torch.Tensor]:
     """The gradient of one batch of all the examples, added up from each alone."""
+    # As in training. A cache may be written to in place, which a backward pass cannot follow.
+    no_cache = {"use_cache": False} if subject.task == "causal_lm" and subject.rules.takes_use_cache else {}
     with lending_gradients(subject.model):
         for member, weight in enumerate(weights.tolist()):
             if weight:
-                (loss_of(subject, subject.single(member, labelled=True)) * weight).backward()
+                (loss_of(subject, subject.single(member, labelled=True) | no_cache) * weight).backward()
         return take_gradient(subject.model)
 
 

@@ -62,8 +62,8 @@ def divergence_of(bench: Bench[Any], gap: Gap, batch: Batch | None, finding: Fin
         return Divergence(None, {})
     member = gap.worst_member if gap.worst_member in batch.members else None
     member = min(batch.spans, key=lambda span: span.length).member if member is None else member
-    rotary = finding is not None and finding.cause in ("wrong_position_ids", "length_dependent")
-    return follow(bench.finest if finding and math.isfinite(gap.value) else bench.native, batch, member, rotary=rotary)
+    baseline = bench.finest if finding and math.isfinite(gap.value) else bench.native
+    return follow(baseline, batch, member, finding.cause if finding else None)
 
 
 def profile_of(gap: Gap, divergence: Divergence) -> Profile:

@@ -10,8 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import dill
-import psutil
+import dill  # type: ignore[import-untyped]
+import psutil  # type: ignore[import-untyped]
 import torch
 from accelerate import PartialState
 

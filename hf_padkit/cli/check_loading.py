@@ -1,13 +1,15 @@
 """Loads the model to check with the head that it was saved with, and its tokenizer or processor."""
 
+import json
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.utils import logging
+from transformers.utils import find_adapter_config_file, logging
 
 from hf_padkit.cli.loading import load_pretrained, load_tokenizer
 from hf_padkit.errors import PadkitError
@@ -26,6 +28,11 @@ _AUTO_CLASSES = {
     "multiple_choice": ["AutoModelForMultipleChoice"],
     "ctc": ["AutoModelForCTC"],
     "base": ["AutoModel"],
+}
+_ADAPTER_TASKS = {
+    "SEQ_CLS": "sequence_classification",
+    "TOKEN_CLS": "token_classification",
+    "QUESTION_ANS": "question_answering",
 }
 
 
@@ -48,13 +55,15 @@ class Source:
         # Weights that the checkpoint lacks must come out the same in every process and every run.
         torch.manual_seed(0)
         with quietly():
-            config = self._load(transformers.AutoConfig, "model")
+            adapter = self._adapter()
+            config = self._base(adapter)._load(transformers.AutoConfig, "model")
+            task = task or _ADAPTER_TASKS.get(adapter.get("task_type", ""))
             model, loading = self._load(
                 _class_for(config, task), "model", dtype=dtype, output_loading_info=True, **options
             )
         missing = sorted(loading["missing_keys"])
         notes = (
-            [f"{len(missing)} weights are not in the checkpoint and are random, such as {missing[0]}."]
+            [f"The checkpoint lacks {len(missing)} of the weights, such as {missing[0]}, which are random."]
             if missing
             else []
         )
@@ -73,10 +82,22 @@ class Source:
                 except PadkitError:
                     return self._load(transformers.AutoFeatureExtractor, "feature extractor"), []
         except PadkitError:
+            if (base := self._base(self._adapter())) is not self:
+                return base.load_preprocessor(model)
             folder = Path(self.name)
             if not folder.is_dir() or any(folder.glob("tokenizer*")) or any(folder.glob("*processor_config.json")):
                 raise
             return None, ["The folder has no tokenizer or processor, so the built-in inputs are random."]
+
+    def _adapter(self) -> dict[str, Any]:
+        """The settings of the PEFT adapter that is saved here. Transformers loads it onto its base model."""
+        with suppress(Exception):  # whatever is wrong with the name, loading the model will say
+            return dict(json.loads(Path(find_adapter_config_file(self.name, revision=self.revision)).read_text()))
+        return {}
+
+    def _base(self, adapter: dict[str, Any]) -> "Source":
+        name = adapter.get("base_model_name_or_path", self.name)
+        return self if name in (None, self.name) else replace(self, name=name, revision=None)
 
     def _load(self, auto_class: Any, what: str, **options: Any) -> Any:
         return load_pretrained(

@@ -27,10 +27,10 @@ def draw_check(report: Report, path: Path) -> None:
         is_case = isinstance(item, Case)
         style = {"color": f"C{index}", "linestyle": "-" if is_case else "--", "marker": ".", "clip_on": False}
         label = f"{item.name} ({item.status if isinstance(item, Case) else 'hazard'})"
-        tokens.plot(np.maximum(profile.tokens, _FLOOR), label=label, **style)  # type: ignore[arg-type]
+        tokens.plot(np.maximum(profile.tokens, _FLOOR), label=label, **style)
         own = [name for name in names if name in profile.layers]
         heights = np.maximum([profile.layers[name] for name in own], _FLOOR)
-        layers.plot([names.index(name) for name in own], heights, **style)  # type: ignore[arg-type]
+        layers.plot([names.index(name) for name in own], heights, **style)
     if tolerance := next((case.tolerance for case in report.cases if case.tolerance), None):
         tokens.axhline(tolerance, color="#555555", linestyle=":", label="tolerance")
     per_token = any(profile.unit == "token" for _, profile in profiles)
@@ -41,7 +41,7 @@ def draw_check(report: Report, path: Path) -> None:
     tokens.xaxis.set_major_locator(MaxNLocator(integer=True))
     layers.set(title="Difference per layer", ylabel="relative to the layer's largest output")
     step = len(names) // _MOST_LABELS + 1
-    labels = [printable(".".join(name.split(".")[-3:]), 30) for name in names[::step]]
+    labels = [printable(".".join(name.split(".")[-2:]), 32) for name in names[::step]]
     layers.set_xticks(range(0, len(names), step), labels, rotation=45, ha="right", fontsize=8, parse_math=False)
     for axes in figure.axes:
         axes.set_yscale("log")

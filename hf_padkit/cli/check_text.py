@@ -1,5 +1,7 @@
 """Shows the check report in a terminal."""
 
+from itertools import groupby
+
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
@@ -22,9 +24,9 @@ def print_check(report: Report) -> None:
             console.print(printable(note), style="yellow")
         console.print()
         console.print(_cases(report))
-        for case in report.cases:
-            if details := page.details(case):
-                console.print(f"\n{case.name}", style=_STYLES[case.status])
+        for (status, details), alike in groupby(report.cases, lambda case: (case.status, page.details(case))):
+            if details:
+                console.print("\n" + ", ".join(case.name for case in alike), style=_STYLES[status])
                 console.print(_labelled(details))
         if report.hazards:
             console.print(f"\n{page.HAZARDS_TITLE}", style="bold")

@@ -122,8 +122,13 @@ def test_many_long_inputs_are_sampled_and_cut_with_a_note():
     assert report.ok and report.environment["examples"] == 4
     assert report.notes == [
         "The cases run 4 of the 29 inputs, from the shortest to the longest.",
-        "Cut 1 of the inputs to 40 tokens (first: 28).",
+        "Cut 1 of the inputs to at most 40 tokens (first: 28).",
     ]
+
+
+def test_inputs_that_are_all_cut_still_test_the_padding():
+    options = {"inputs": token_rows([30, 40]), "max_length": 10, "cases": ["collator"]}
+    assert not check_consistency(tiny_model("gpt2"), collator=padding("left"), **options).ok
 
 
 def test_a_metric_alone_and_batched():

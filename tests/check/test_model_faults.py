@@ -143,11 +143,16 @@ def test_dynamic_rope_is_a_hazard_on_short_inputs_and_a_cause_on_long_ones():
         *((name, "causal_lm") for name in ("gpt2", "mixtral", "bloom", "mamba", "gemma2")),
         *((name, "masked_lm") for name in ("roberta", "convbert")),
         *((name, "seq_cls") for name in ("llama", "bart")),
-        *((name, "seq2seq") for name in ("t5", "mbart")),
+        *((name, "seq2seq") for name in ("t5", "fsmt")),
     ],
 )
 def test_no_false_alarm(model_type, head):
     assert false_alarms(model_type, head) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_no_false_alarm_in_other_dtypes(dtype):
+    assert {case.status for case in check_consistency(tiny_model("llama").to(dtype)).cases} == {"pass"}
 
 
 @pytest.mark.parametrize("head", ["token_cls", "qa", "multiple_choice", "base"])

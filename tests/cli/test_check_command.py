@@ -44,7 +44,7 @@ def test_the_table_and_the_plot(check, folder, tmp_path):
     assert status == 0 and "checking generate" in err
     assert out.startswith(str(folder)) and out.rstrip().endswith("5 cases pass, and none fails.")
     assert out.index("left_padding") < out.index("left_without_positions")
-    assert "transformer.h.1" in (tmp_path / "plot.svg").read_text()
+    assert "h.1" in (tmp_path / "plot.svg").read_text()
 
 
 def test_own_collator_and_data(check, folder, tmp_path):
@@ -66,6 +66,16 @@ def test_task_dtype_and_attention_on_a_folder_without_a_tokenizer(check, tmp_pat
     expected = {"task": "token_classification", "dtype": "bfloat16", "attention": "eager"}
     assert status == 0 and report["environment"].items() >= expected.items()
     assert "random" in report["notes"][0] and "no tokenizer" in report["notes"][1]
+
+
+def test_a_folder_with_only_an_adapter(check, folder, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    config = LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).save_pretrained(tmp_path)
+    status, out, _ = check(tmp_path, "--json", "--case", "left_padding")
+    assert status == 0 and json.loads(out)["notes"] == []
 
 
 def test_remote_code_runs_only_when_trusted(check, tmp_path):

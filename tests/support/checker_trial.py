@@ -13,7 +13,7 @@ LENGTHS = (3, 23, 9)
 
 def word_tokenizer(pad_token="<pad>"):
     """Fits the zoo's models: 0 is <pad> and 2 is the EOS."""
-    words = ["<pad>", "<unk>", "</s>", "<mask>", "<b>", "[red]", *"abcdefghijklmnopqrstuvwxyz"]
+    words = ["<pad>", "<unk>", "</s>", "<mask>", "<b>", "[red]", *"abcdefghijklmnopqrstuvwxyz", *map(str, range(96))]
     core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"unk_token": "<unk>", "eos_token": "</s>", "mask_token": "<mask>", "pad_token": pad_token}
