@@ -21,7 +21,7 @@ from hf_padkit.inference.shrinking_loop import cache_window, generate_shrinking
 from hf_padkit.inference.stock_loops import Samples, generate_alone, generate_padded
 from hf_padkit.inference.workload import run_workload
 from hf_padkit.layout.record import Ints
-from hf_padkit.models.anatomy import is_encoder_decoder, unwrap
+from hf_padkit.models.anatomy import input_name_of, is_encoder_decoder, unwrap
 from hf_padkit.models.passes import own_pass, pace_of
 from hf_padkit.models.probe import rules_for
 from hf_padkit.models.rules import ModelRules
@@ -62,6 +62,11 @@ def generate(
     options = Options(model, tokenizer, generate_kwargs)
     if max_batch_tokens is not None:
         require_whole_number("max_batch_tokens", max_batch_tokens, least=1)
+    if input_name_of(model) != "input_ids":
+        raise PadkitError(
+            f"generate takes text, but this model reads {input_name_of(model)}. Batch its inputs with "
+            "UnifiedCollator(processor), and call model.generate."
+        )
     room = 0 if is_encoder_decoder(model) else options["max_new_tokens"] or _STOCK_NEW_TOKENS
     _, rows = prepare_inputs(
         tokenizer,
@@ -75,8 +80,6 @@ def generate(
     if not rows:
         return []
     rules = rules_for(model)
-    if rules.input_name != "input_ids":
-        raise PadkitError(f"generate takes text, but {rules.name} reads {rules.input_name}. Use UnifiedCollator.")
     rows = [{"input_ids": row["input_ids"]} if is_plain(row) else row for row in rows]
     seeds = _seeds(seed, len(rows), samples=bool(options["do_sample"]))
     with evaluating(model):

@@ -11,6 +11,8 @@ from transformers import BatchEncoding
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.prompts import prepare_inputs
 from hf_padkit.inference.routes import stock_generate_takes_left_padding
+from hf_padkit.layout.record import as_tensors
+from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.probe import rules_for
 
 
@@ -28,7 +30,8 @@ def left_pad(
         input_ids       . . a a      attention_mask  0 0 1 1      position_ids  0 0 0 1
                         b b b b                      1 1 1 1                    0 1 2 3
 
-    With `model`, positions are emitted only where it heeds them, and a model that cannot be left-padded raises.
+    With `model`, the batch is on its device and has positions only where it heeds them. A model that cannot be
+    left-padded raises.
     """
     collation, rows = prepare_inputs(
         tokenizer,
@@ -58,7 +61,7 @@ def left_pad(
             PadkitWarning,
             stacklevel=2,
         )
-    return BatchEncoding(batch)
+    return BatchEncoding(batch if model is None else as_tensors(batch, device_of(model)))
 
 
 def position_ids_from_mask(attention_mask: torch.Tensor, model: nn.Module | None = None) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Turns what the user passed into encoded rows, and refuses those that cannot run before any work starts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from hf_padkit.data.collation import Collation
 from hf_padkit.data.prompts import prompt_ids
 from hf_padkit.data.tokenizing import Row
 from hf_padkit.errors import PadkitError
+from hf_padkit.models.anatomy import input_name_of
 from hf_padkit.planning.budget import require_whole_number
 
 
@@ -29,7 +30,11 @@ def prepare_inputs(
         if size is not None:
             require_whole_number(name, size, least=1)
     collation = Collation(tokenizer=tokenizer, pad_to_multiple_of=pad_to_multiple_of, make_labels=False)
-    if not (rows := prompt_ids(tokenizer, inputs, add_generation_prompt=opens_answer)):
+    if model is not None and input_name_of(model) != "input_ids":
+        rows = [dict(clip) if isinstance(clip, Mapping) else {"audio": clip} for clip in inputs]
+    else:
+        rows = prompt_ids(tokenizer, inputs, add_generation_prompt=opens_answer)
+    if not rows:
         return collation, []
     if model is not None:
         collation = collation.bound_to(model)

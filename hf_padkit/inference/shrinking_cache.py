@@ -3,16 +3,20 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers.cache_utils import Cache, DynamicLayer
+
+# Columns added at a time. Most rows end long before a generous `max_new_tokens`.
+_ROOM = 128
 
 
 class _InPlaceLayer(DynamicLayer):  # type: ignore[misc]
-    """`keys` and `values` are views of storage that has room for every new token. DynamicLayer copies it each step."""
+    """`keys` and `values` are views of storage with room to spare. DynamicLayer copies everything at each step."""
 
     def __init__(self, like: Any, rows: int, width: int, room: int) -> None:
         super().__init__()
         self.storage = [
-            states.new_empty(rows, states.shape[1], width + room, states.shape[3])
+            states.new_empty(rows, states.shape[1], width + min(room, _ROOM), states.shape[3])
             for states in (like.keys, like.values)
         ]
         self.dtype, self.device, self.is_initialized = like.keys.dtype, like.keys.device, True
@@ -23,6 +27,9 @@ class _InPlaceLayer(DynamicLayer):  # type: ignore[misc]
         self.keys, self.values = (states[:rows, :, first:end] for states in self.storage)
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.end + keys.shape[2] > self.storage[0].shape[2]:
+            self.storage = [nn.functional.pad(states, (0, 0, 0, _ROOM)) for states in (self.keys, self.values)]
+            self.show(self.rows, 0, self.end - self.first)
         self.show(self.rows, self.first, self.end + keys.shape[2])
         self.keys[:, :, -keys.shape[2] :] = keys
         self.values[:, :, -keys.shape[2] :] = values

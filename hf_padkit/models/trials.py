@@ -15,8 +15,8 @@ from hf_padkit.models.limits import PositionTables
 from hf_padkit.models.rules import Verdict, layout_arguments
 from hf_padkit.models.specimen import Example, Specimen
 
-# The second set is for models that pool or convolve more tokens than the first set's shortest example has.
-_LENGTH_SETS = ((3, 7, 12), (17, 22, 35))
+# The other sets are for models that need more tokens than 3 to pool or convolve, or that have room for fewer than 12.
+_LENGTH_SETS = ((3, 7, 12), (17, 22, 35), (2, 4, 7))
 _TARGET_LENGTH = 5
 
 

@@ -7,14 +7,17 @@ import numpy as np
 from torch import nn
 
 from hf_padkit.data.collation import Collation
+from hf_padkit.data.columns import SPAN_FIELDS
 from hf_padkit.layout.record import Kind, as_tensors
 from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.laboratory import CannotRunError, examine
 from hf_padkit.models.passes import own_pass
 from hf_padkit.models.rules import ModelRules
-from hf_padkit.training.weighting import Reduction, items_per_row, loss_on_real_tokens
+from hf_padkit.training.weighting import IGNORED, Reduction, items_per_row, loss_on_real_tokens
 
 Fit = tuple[Kind, Reduction]
+
+_LENGTHS = (6, 11, 20)
 
 
 def measure_loss(
@@ -30,13 +33,13 @@ def measure_loss(
     None where no reduction fits. Where the rows cannot tell, or the model computes no loss of its own, the first
     kind and `usual` stand.
     """
-    labelled = [one for one in examples if items_per_row(collation.assemble([one], "right")[0], usual).sum() > 0]
-    lengths = collation.lengths(labelled).reshape(len(labelled), -1) if labelled else np.zeros((0, 1), np.int64)
-    shortest = np.unique(lengths.sum(1), return_index=True)[1][:3]
-    classes = rules.classes(kinds[-1], lengths[shortest]) if len(shortest) else None
-    if len(shortest) < 2 or (classes is not None and classes.any()):
+    if rules.input_name != "input_ids" or not rules.verdict(kinds[-1]).safe:
         return kinds[0], usual
-    chosen = [labelled[index] for index in shortest]
+    labelled = [one for one in examples if (np.asarray(one.get("labels", 0)) != IGNORED).any()]
+    labelled.sort(key=lambda one: np.shape(one["input_ids"])[-1])
+    chosen = [_shortened(one, length, rules) for one, length in zip(labelled[-3:], _LENGTHS, strict=False)]
+    if len(chosen) < 2 or np.any(rules.classes(kinds[-1], collation.lengths(chosen))):
+        return kinds[0], usual
 
     def experiment(subject: nn.Module, rounding: float) -> Fit | None:
         def loss_of(members: list[dict[str, Any]], kind: Kind) -> float:
@@ -50,6 +53,8 @@ def measure_loss(
             together = loss_of(chosen, kinds[-1])
         except Exception as error:
             raise CannotRunError(str(error)) from error
+        if not np.isfinite(alone).all():
+            return kinds[0], usual
         tolerance = rounding * (500 if rounding < 1e-6 else 4) * max(1, abs(together))
         singles = [collation.assemble([one], "right")[0] for one in chosen]
         for reduction in dict.fromkeys([usual, *get_args(Reduction)]):
@@ -66,3 +71,22 @@ def measure_loss(
         return examine(model, experiment)
     except CannotRunError:
         return kinds[0], usual
+
+
+def _shortened(example: dict[str, Any], length: int, rules: ModelRules) -> dict[str, Any]:
+    """The tokens up to the last label, or the last ones. Whole rows in float32 might not fit in memory."""
+    axis, width = np.ndim(example["input_ids"]) - 1, np.shape(example["input_ids"])[-1]
+    labels = np.asarray(example.get("labels", 0))
+    per_token = labels.shape == (width,) and rules.output == "tokens"
+    end = max(int(np.flatnonzero(labels != IGNORED)[-1]) + 1, min(length, width)) if per_token else width
+    kept = np.arange(max(0, end - length), end)
+    short = {}
+    for name, value in example.items():
+        if name in SPAN_FIELDS:
+            value = np.minimum(value, len(kept) - 1)
+        elif name.startswith("decoder_") or (name == "labels" and rules.output == "targets"):
+            value = value[:length]
+        elif np.shape(value)[axis : axis + 1] == (width,) and (name != "labels" or per_token):
+            value = np.take(value, kept, axis)
+        short[name] = value
+    return short

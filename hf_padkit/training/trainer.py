@@ -13,7 +13,7 @@ from transformers import DataCollatorWithPadding, Trainer, default_data_collator
 from hf_padkit.data.collator import UnifiedCollator, collation_of
 from hf_padkit.data.fields import INPUT_NAMES
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.anatomy import input_name_of
+from hf_padkit.models.anatomy import input_name_of, takes
 from hf_padkit.models.traces import overriding
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.training.evaluation import Evaluation
@@ -137,7 +137,8 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
                 collator._collation = collator._collation.bound_to(self.model)
             return collator
         is_default = collator is default_data_collator or type(collator) is DataCollatorWithPadding
-        if is_default and not any(value is collator for value in given) and input_name_of(self.model) in INPUT_NAMES:
+        reads_sequences = (name := input_name_of(self.model)) in INPUT_NAMES and takes(self.model, name)
+        if is_default and reads_sequences and not any(value is collator for value in given):
             return UnifiedCollator(self.processing_class, model=self.model)
         return collator
 

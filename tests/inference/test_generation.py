@@ -96,6 +96,14 @@ def test_on_a_gpu(model_type, name):
     assert_as_alone(build(model_type).cuda(), OPTIONS[name])
 
 
+def test_the_cache_grows_for_long_answers():
+    model = tiny_model("llama")
+    model.generation_config.eos_token_id = None
+    until_200 = {"max_new_tokens": 10**4, "stopping_criteria": [lambda ids, _: ids.new_tensor([ids.shape[1]]) == 200]}
+    for result, prompt in zip(generate(model, None, PROMPTS[:2], **until_200), PROMPTS, strict=False):
+        assert result.token_ids == model.generate(torch.tensor([prompt]), max_length=200)[0, len(prompt) :].tolist()
+
+
 def test_a_static_cache_and_a_window_beyond_the_probe():
     assert_as_alone(build("llama"), NEW | {"cache_implementation": "static"})
     model = tiny_model("mistral", sliding_window=16)

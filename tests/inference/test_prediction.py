@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCTC, AutoModelForSequenceClassification, AutoTokenizer, Wav2Vec2Config
+from transformers import (
+    AutoModelForCTC,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    Wav2Vec2Config,
+    Wav2Vec2FeatureExtractor,
+)
 
 from hf_padkit import PadkitError, predict
 from tests.support.zoo import tiny_model, token_rows
@@ -64,8 +70,9 @@ def test_speech():
     config = Wav2Vec2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, **sizes)
     model = AutoModelForCTC.from_config(config).eval()
     clips = [np.random.default_rng(0).standard_normal(size, dtype=np.float32) for size in (900, 2000, 900)]
-    results = predict(model, None, [{"input_values": clip} for clip in clips])
-    assert_close(results, [model(torch.from_numpy(clip)[None]).logits[0] for clip in clips])
+    alone = [model(torch.from_numpy(clip)[None]).logits[0] for clip in clips]
+    assert_close(predict(model, None, [{"input_values": clip} for clip in clips]), alone)
+    assert_close(predict(model, Wav2Vec2FeatureExtractor(do_normalize=False), clips), alone)
 
 
 def test_running_out_of_memory_halves_the_batch_and_names_a_row_that_never_fits():

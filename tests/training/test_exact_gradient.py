@@ -2,6 +2,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import BertForTokenClassification, Trainer
+from transformers.modeling_outputs import TokenClassifierOutput
 
 from hf_padkit import PadkitTrainer, PadkitTrainerMixin, UnifiedCollator
 from hf_padkit.errors import PadkitWarning
@@ -186,3 +187,30 @@ def test_mixed_precision_runs_flat_and_close_to_the_stock_trainer(tmp_path):
         assert ("cu_seq_lens_q" in seen[0]) == (kind is PadkitTrainer)
         steps.append(torch.cat(gradients.steps))
     assert relative_error(*steps) < 8 * torch.finfo(torch.bfloat16).eps
+
+
+def test_a_plain_module_around_a_transformer(tmp_path):
+    class Wrapper(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.body, self.head, self.device = inner.bert, inner.classifier, inner.device
+
+        def can_generate(self):
+            return False
+
+        def forward(self, input_ids, attention_mask=None, labels=None):
+            logits = self.head(self.body(input_ids, attention_mask).last_hidden_state)
+            loss = None if labels is None else torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels)
+            return TokenClassifierOutput(loss=loss, logits=logits)
+
+    model, rows = problem("tags")
+    trainer = PadkitTrainer(Wrapper(model), arguments(tmp_path), train_dataset=rows, max_batch_tokens=45)
+    assert_exact_steps(trainer, in_steps(rows, 4))
+    assert trainer.predict(rows).label_ids[0].tolist()[: len(rows[0]["labels"])] == rows[0]["labels"]
+
+
+def test_a_loss_that_is_no_mean_of_single_losses_warns(tmp_path):
+    model, rows = problem("classes")
+    model.register_forward_hook(lambda _, __, out: {**out, "loss": out.logits.std()} if "loss" in out else out)
+    with pytest.warns(PadkitWarning, match="no weighted mean"):
+        PadkitTrainer(model, arguments(tmp_path), train_dataset=rows).get_train_dataloader()
