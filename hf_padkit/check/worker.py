@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import sys
 import threading
 import time
@@ -21,7 +22,7 @@ from hf_padkit.check.running import run_cases, without_a_trace
 
 
 def main(folder: Path, parent: int, device: str) -> None:
-    threading.Thread(target=_end_with, args=[psutil.Process(parent)], daemon=True).start()
+    threading.Thread(target=_end_with, args=[psutil.Process(parent), folder], daemon=True).start()
     try:
         _work(folder, device)
     except BaseException as error:
@@ -55,11 +56,12 @@ def _work(folder: Path, device: str) -> None:
     state.destroy_process_group()
 
 
-def _end_with(parent: psutil.Process) -> None:
-    """A check that is killed cannot stop its workers, so they watch for that themselves."""
+def _end_with(parent: psutil.Process, folder: Path) -> None:
+    """A check that is killed can neither stop its workers nor remove their files, so they see to both."""
     with suppress(psutil.Error):
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
