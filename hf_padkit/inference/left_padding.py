@@ -11,7 +11,7 @@ from transformers import BatchEncoding
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.prompts import prepare_inputs
 from hf_padkit.inference.routes import stock_generate_takes_left_padding
-from hf_padkit.layout.record import as_tensors
+from hf_padkit.layout.record import Layout, as_tensors
 from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.probe import rules_for
 
@@ -45,8 +45,9 @@ def left_pad(
     if not rows:
         raise PadkitError("There are no prompts to pad. Pass at least one.")
     (batch, layout), rules = collation.assemble(rows, "left"), collation.rules
+    lengths = collation.lengths(rows)
     if model is not None and rules is not None:
-        rules.require(layout)
+        rules.require(layout, Layout.of("right", lengths[:, 1]) if lengths.ndim > 1 else None)
         if layout.has_padding and rules.task == "causal_lm" and not stock_generate_takes_left_padding(model):
             warnings.warn(
                 f"This batch is right for {rules.name}'s forward pass, but its generate reads the padding. "

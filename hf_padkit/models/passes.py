@@ -64,7 +64,7 @@ def own_pass(model: nn.Module, rules: ModelRules, kind: Kind) -> Iterator[None]:
     """Readies the model for one of padkit's passes, forward and backward."""
     with ExitStack() as stack:
         if rules.length_faults:
-            stack.enter_context(as_if_fresh(model))
+            stack.enter_context(as_if_fresh(model, weights=False))
         if kind == "flat" and rules.flat_on_padkit.safe:
             stack.enter_context(padkit_attention(model))
         yield

@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.traces import overriding
+from hf_padkit.models.traces import overriding, writes_to_a_weight
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _READS_METADATA = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_floating_point", "data_ptr"}
@@ -21,7 +21,7 @@ class _Widening(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _READS_METADATA:
+        if name in _READS_METADATA or writes_to_a_weight(name, args):
             return func(*args, **kwargs)
         if name in _READS_A_PART:
             return _widen(func(*args, **kwargs))

@@ -1,16 +1,18 @@
 """Runs a model and puts it back as it was found."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from hf_padkit.models.anatomy import device_of
 
 # Larger buffers hold weights or fixed tables, which no forward pass writes to.
 _LARGEST_COPIED_BUFFER = 1 << 20
+_IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
 _ABSENT = object()
 
 
@@ -43,12 +45,36 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-@contextmanager
-def keeping_state(model: nn.Module) -> Iterator[None]:
-    """Undoes what forward passes do to a model's attributes, submodules, hooks, buffers and configs.
+def writes_to_a_weight(name: str, arguments: Any) -> bool:
+    """Whether the torch function of this name changes a parameter in place."""
+    in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    return in_place and bool(arguments) and isinstance(arguments[0], nn.Parameter)
 
-    BigBird swaps its attention modules on a short input, dynamic RoPE rewrites its buffers, and classifiers
-    write `problem_type` to the config.
+
+class _UndoingWrites(TorchFunctionMode):
+    """Copies a weight only when something is about to change it, and puts it back on exit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if writes_to_a_weight(getattr(func, "__name__", ""), args) and args[0].data_ptr() not in self._originals:
+            self._originals[args[0].data_ptr()] = (args[0].data, args[0].data.clone())
+        return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        for weight, original in self._originals.values():
+            weight.copy_(original)
+
+
+@contextmanager
+def keeping_state(model: nn.Module, *, weights: bool = True) -> Iterator[None]:
+    """Undoes what forward passes do to a model's attributes, submodules, hooks, buffers, configs and `weights`.
+
+    BigBird swaps its attention modules on a short input, dynamic RoPE rewrites its buffers, RWKV rescales its
+    weights, and classifiers write `problem_type` to the config.
     """
     tables: list[dict[Any, Any]] = [vars(config) for config in configs_of(model)]
     for module in model.modules():
@@ -61,7 +87,8 @@ def keeping_state(model: nn.Module) -> Iterator[None]:
         if not buffer.is_meta and buffer.numel() <= _LARGEST_COPIED_BUFFER
     ]
     try:
-        yield
+        with _UndoingWrites() if weights else nullcontext():
+            yield
     finally:
         for table, before in saved:
             table.clear()
@@ -91,9 +118,9 @@ def seed_rng(model: nn.Module, seed: int) -> None:
 
 
 @contextmanager
-def as_if_fresh(model: nn.Module) -> Iterator[None]:
+def as_if_fresh(model: nn.Module, *, weights: bool = True) -> Iterator[None]:
     """For one pass, a model that remembers no earlier length, and that will not remember this one."""
-    with keeping_state(model):
+    with keeping_state(model, weights=weights):
         for module in model.modules():
             own = vars(module)
             if "dynamic" in str(own.get("rope_type")) and "original_max_seq_len" in own:

@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaConfig
 
-from hf_padkit import PadkitError, UnifiedCollator, left_pad, predict
+from hf_padkit import PadkitError, UnifiedCollator, assert_consistent, left_pad, predict
 from hf_padkit.models.probe import rules_for
 from tests.support.zoo import tiny_model, token_rows
 
@@ -116,6 +116,16 @@ def test_the_probe_leaves_no_trace(pair):
     before = state()
     assert rules_for(model).measured
     assert state() == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_rescales_its_weights_in_eval_mode_is_unharmed(dtype):
+    model, ids = tiny_model("rwkv", rescale_every=1).to(dtype), torch.tensor(token_rows([5]))
+    untouched = deepcopy(model)
+    assert rules_for(model).right.safe
+    assert_consistent(model, inputs=token_rows([3, 5]), cases=["right_padding"])
+    torch.testing.assert_close(model.state_dict(), untouched.state_dict(), atol=0, rtol=0)
+    assert torch.equal(model(ids).logits, untouched(ids).logits)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bart", "llama"])
