@@ -1,6 +1,7 @@
 """Runs the benchmarks beside their peers: `python -m benchmarks DATA [NAME ...]`."""
 
 import argparse
+import os
 from importlib import import_module
 from pathlib import Path
 
@@ -21,6 +22,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     use_threads(arguments.threads)
+    os.environ["TQDM_DISABLE"] = "1"
     settings = Settings(arguments.data, arguments.repeats, arguments.device, arguments.random_weights)
     for name in arguments.names or NAMES:
         import_module(f"benchmarks.{name}").run(settings)

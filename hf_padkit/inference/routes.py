@@ -38,7 +38,7 @@ def _measure(model: nn.Module, route: Route) -> bool:
     padded = rules.verdict(rules.padded_kind() if rules.encoder_decoder else "left")
     if not rules.equal.safe or (route != "equal" and not padded.safe):
         return False
-    if route == "shrinking" and (rules.encoder_decoder or not cache_window(model)):
+    if route == "shrinking" and (rules.encoder_decoder or not rules.right.safe or not cache_window(model)):
         return False
     try:
         return examine(model, lambda subject, rounding: _agrees(subject, rules, route, rounding))
@@ -49,14 +49,15 @@ def _measure(model: nn.Module, route: Route) -> bool:
 def _agrees(model: nn.Module, rules: ModelRules, route: Route, rounding: float) -> bool:
     specimen = Specimen(model)
     lengths = (7, 7) if route == "equal" else (3, 7, PROBED_LENGTH)
-    prompts = [specimen.example(length).tolist() for length in lengths]
+    beginning = specimen.tokens(2).tolist()
+    prompts = [beginning + specimen.example(length - 2).tolist() for length in lengths]
     script = specimen.tokens(_STEPS).tolist()
     seen: list[torch.Tensor] = []
 
     def record_and_steer(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Every run takes the same tokens, so that a near tie cannot set two runs apart."""
         seen.append(scores[0].clone())
-        offset = 1 if rules.encoder_decoder else next(len(p) for p in prompts if input_ids[0, : len(p)].tolist() == p)
+        offset = 1 if rules.encoder_decoder else max(len(p) for p in prompts if input_ids[0, : len(p)].tolist() == p)
         token = script[input_ids.shape[1] - offset]
         return torch.zeros_like(scores).index_fill_(1, input_ids.new_tensor([token]), 1)
 
@@ -74,7 +75,7 @@ def _agrees(model: nn.Module, rules: ModelRules, route: Route, rounding: float) 
     try:
         requests = capture_requests(model, prompts, [None] * len(prompts), options.arguments, None)
         if route == "shrinking":
-            generate_shrinking(model, rules, requests)
+            generate_shrinking(model, rules, requests, always_shares=True)
         else:
             generate_padded(model, rules, requests, options)
     except Exception:

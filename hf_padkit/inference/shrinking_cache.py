@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from transformers.cache_utils import Cache, DynamicLayer
+
+from hf_padkit.layout.record import Ints
 
 # Columns added at a time. Most rows end long before a generous `max_new_tokens`.
 _ROOM = 128
@@ -39,16 +42,26 @@ class _InPlaceLayer(DynamicLayer):  # type: ignore[misc]
 class ShrinkingCache(Cache):  # type: ignore[misc]
     """All rows end in the same column, as under left padding."""
 
-    def __init__(self, like: Any, rows: int, width: int, room: int) -> None:
-        super().__init__(layers=[_InPlaceLayer(layer, rows, width, room) for layer in like.layers])
+    def __init__(self, prompts: int, samples: int, width: int, room: int) -> None:
+        super().__init__(layers=[])
+        self._samples, self._sizes = samples, (prompts * samples, width, room)
 
-    def fill(self, rows: torch.Tensor, prefilled: Any, sources: torch.Tensor) -> None:
-        """Copies rows `sources` of a narrower, left-padded cache into `rows`."""
+    def fill(self, prompts: Ints, lengths: Ints, prefilled: Any) -> None:
+        """Copies the first `lengths` columns of each row of `prefilled`, or of its only row, to these prompts."""
+        self.layers: list[_InPlaceLayer] = self.layers or [
+            _InPlaceLayer(like, *self._sizes) for like in prefilled.layers
+        ]
+        rows = (prompts[:, None] * self._samples + np.arange(self._samples)).ravel()
+        sources = np.arange(len(prompts)).repeat(self._samples) % len(prefilled.layers[0].keys)
+        width = int(lengths.max())
+        columns = np.maximum(np.arange(width) - (width - lengths.repeat(self._samples))[:, None], 0)
+        indices = [torch.as_tensor(index, device=self.layers[0].device) for index in (rows, sources[:, None], columns)]
         for layer, source in zip(self.layers, prefilled.layers, strict=True):
+            here, there, column = (index.to(layer.device) for index in indices)
             for ours, theirs in ((layer.keys, source.keys), (layer.values, source.values)):
-                there, here = sources.to(ours.device), rows.to(ours.device)
-                ours[here, :, : -theirs.shape[2]] = 0  # masked, but NaN would still spread
-                ours[here, :, -theirs.shape[2] :] = theirs if len(there) == len(theirs) else theirs[there]
+                first = ours.shape[2] - width
+                ours[here, :, :first] = 0  # masked, but NaN would still spread
+                ours[here, :, first:] = theirs[there, :, column].transpose(1, 2)
 
     def shrink(self, holes: list[int], movers: list[int], rows: int, unused_columns: int) -> None:
         """Moves rows `movers` into `holes`, so that only those are copied, and keeps the first `rows`."""

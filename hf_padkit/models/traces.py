@@ -64,7 +64,7 @@ class _UndoingWrites(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         for weight, original in self._originals.values():
             weight.copy_(original)
 

@@ -96,6 +96,27 @@ def test_on_a_gpu(model_type, name):
     assert_as_alone(build(model_type).cuda(), OPTIONS[name])
 
 
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "bloom"])
+@pytest.mark.parametrize("samples", [1, 2])
+def test_a_common_beginning_is_computed_once(name, samples):
+    model, beginning, computed = build(name), token_rows([30], seed=5)[0], []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
+    prompts, options = [beginning + prompt for prompt in PROMPTS], {"max_new_tokens": 4, "do_sample": True}
+    expected = [alone(model, prompt, 3, **options, num_return_sequences=samples) for prompt in prompts]
+    for _ in range(2):  # the first call also measures the model
+        computed.clear()
+        results = generate(model, None, prompts, seed=[3] * 6, **options, num_return_sequences=samples)
+    assert [[one.token_ids for one in (own if samples > 1 else [own])] for own in results] == expected
+    assert sum(computed) < len(beginning) * len(prompts)
+
+
+def test_prompts_of_one_token():
+    model, prompts = build("gpt2"), [[11], [12], [11]]
+    assert [[one.token_ids] for one in generate(model, None, prompts, **NEW)] == [
+        alone(model, p, **NEW) for p in prompts
+    ]
+
+
 def test_the_cache_grows_for_long_answers():
     model = tiny_model("llama")
     model.generation_config.eos_token_id = None
@@ -129,10 +150,10 @@ def test_finished_rows_leave_the_batch_and_the_budget_holds():
     model.register_forward_pre_hook(record, with_kwargs=True)
     generate(model, None, PROMPTS, **NEW)
     shapes.clear()
-    results = generate(model, None, PROMPTS, max_batch_tokens=50, **NEW)
+    results = generate(model, None, PROMPTS[:4], max_batch_tokens=50, **NEW)
     assert max(mask.numel() for *_, mask in shapes) <= 50
-    computed = sum(rows for rows, _, _ in shapes)
-    assert computed == sum(len(result.token_ids) for result in results) < 9 * len(PROMPTS)
+    computed = sum(rows for rows, width, _ in shapes if width == 1)
+    assert computed == sum(len(result.token_ids) for result in results) < 9 * 4
 
 
 def test_one_seed_gives_the_same_samples_at_any_budget_and_leaves_the_global_generator(model):
