@@ -23,9 +23,9 @@ from hf_padkit.data.reading import Rows, read_fields, read_inputs
 from hf_padkit.data.speech import Speech
 from hf_padkit.data.tokenizing import text_part
 from hf_padkit.layout.record import Kind, Layout, as_tensors
-from hf_padkit.models.anatomy import Task
 from hf_padkit.models.probe import rules_for
 from hf_padkit.models.rules import ASSUMED_VERDICTS, ModelRules, Verdict, layout_arguments
+from hf_padkit.models.tasks import Task
 
 Side = Literal["right", "left"]
 

@@ -11,11 +11,10 @@ from transformers import BatchEncoding
 
 from hf_padkit.data.collation import Collation, Side
 from hf_padkit.data.columns import Columns
-from hf_padkit.data.fields import TASKS
 from hf_padkit.data.mask_seeds import MaskSeeds
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Layout, as_tensors
-from hf_padkit.models.anatomy import Task
+from hf_padkit.models.tasks import TASKS, Task
 
 
 class UnifiedCollator:

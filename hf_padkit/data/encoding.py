@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from hf_padkit.data.fields import LABEL_NAMES, TASKS
+from hf_padkit.data.fields import LABEL_NAMES
 from hf_padkit.data.final_rows import Finisher
 from hf_padkit.data.ragged import is_single
 from hf_padkit.data.raw_rows import RowEncoder
 from hf_padkit.data.speech import Speech
 from hf_padkit.data.tokenizing import rows_of, text_part
 from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.models.tasks import TASKS
 
 _BATCH_ROWS = 1000
 # The counts are stored with the rows, so that a result from the cache reports them too.

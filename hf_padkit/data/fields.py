@@ -2,16 +2,6 @@
 
 import re
 
-TASKS = (
-    "causal_lm",
-    "masked_lm",
-    "seq2seq",
-    "sequence_classification",
-    "token_classification",
-    "question_answering",
-    "multiple_choice",
-    "ctc",
-)
 INPUT_NAMES = ("input_ids", "input_values", "input_features")
 LABEL_NAMES = ("labels", "label", "label_ids")
 LOSS_MASKS = ("completion_mask", "assistant_masks")

@@ -2,24 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from hf_padkit.errors import PadkitError
-
-Task = Literal[
-    "causal_lm",
-    "masked_lm",
-    "seq2seq",
-    "sequence_classification",
-    "token_classification",
-    "question_answering",
-    "multiple_choice",
-    "ctc",
-]
+from hf_padkit.models.tasks import Task
 
 # Transformers names every head this way, and code on the Hub follows it.
 _HEADS: dict[str, Task] = {

@@ -8,8 +8,8 @@ import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import KIND_NAMES, Ints, Kind, Layout
-from hf_padkit.models.anatomy import Task
 from hf_padkit.models.length_faults import LengthFault
+from hf_padkit.models.tasks import Task
 
 
 @dataclass(frozen=True)
