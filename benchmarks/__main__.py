@@ -1,9 +1,10 @@
 """Runs the benchmarks beside their peers: `python -m benchmarks DATA [NAME ...]`."""
 
 import argparse
-import os
 from importlib import import_module
 from pathlib import Path
+
+import transformers
 
 from benchmarks.harness import Settings, use_threads
 
@@ -22,7 +23,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     use_threads(arguments.threads)
-    os.environ["TQDM_DISABLE"] = "1"
+    transformers.logging.disable_progress_bar()
     settings = Settings(arguments.data, arguments.repeats, arguments.device, arguments.random_weights)
     for name in arguments.names or NAMES:
         import_module(f"benchmarks.{name}").run(settings)

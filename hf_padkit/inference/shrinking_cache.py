@@ -1,5 +1,7 @@
 """A key-value cache that is written in place, and that gives up the rows which have finished."""
 
+import math
+import mmap
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,22 @@ from hf_padkit.layout.record import Ints
 _ROOM = 128
 
 
+def _zeros(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """Zeros, since a NaN in the padding would spread in spite of the mask."""
+    shape = (rows, like.shape[1], columns, like.shape[3])
+    if like.device.type != "cpu":
+        return like.new_zeros(shape)
+    # Pages that are never written all map to one page of zeros, so the padding takes no memory and reads fast.
+    pages = mmap.mmap(-1, math.prod(shape) * like.element_size(), access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)
+
+
 class _InPlaceLayer(DynamicLayer):  # type: ignore[misc]
     """`keys` and `values` are views of storage with room to spare. DynamicLayer copies everything at each step."""
 
     def __init__(self, like: Any, rows: int, width: int, room: int) -> None:
         super().__init__()
-        self.storage = [
-            states.new_empty(rows, states.shape[1], width + min(room, _ROOM), states.shape[3])
-            for states in (like.keys, like.values)
-        ]
+        self.storage = [_zeros(states, rows, width + min(room, _ROOM)) for states in (like.keys, like.values)]
         self.dtype, self.device, self.is_initialized = like.keys.dtype, like.keys.device, True
         self.show(rows, 0, width)
 
@@ -59,9 +68,7 @@ class ShrinkingCache(Cache):  # type: ignore[misc]
         for layer, source in zip(self.layers, prefilled.layers, strict=True):
             here, there, column = (index.to(layer.device) for index in indices)
             for ours, theirs in ((layer.keys, source.keys), (layer.values, source.values)):
-                first = ours.shape[2] - width
-                ours[here, :, :first] = 0  # masked, but NaN would still spread
-                ours[here, :, first:] = theirs[there, :, column].transpose(1, 2)
+                ours[here, :, ours.shape[2] - width :] = theirs[there, :, column].transpose(1, 2)
 
     def shrink(self, holes: list[int], movers: list[int], rows: int, unused_columns: int) -> None:
         """Moves rows `movers` into `holes`, so that only those are copied, and keeps the first `rows`."""
