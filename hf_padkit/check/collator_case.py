@@ -13,7 +13,6 @@ from hf_padkit.check.batches import Batch, Span, by_hand, placed
 from hf_padkit.check.bench import Bench, Gap
 from hf_padkit.check.diagnosis import Finding
 from hf_padkit.check.label_faults import LabelFault, label_fault
-from hf_padkit.check.labelling import IGNORED
 from hf_padkit.check.locating import find_rows, tensors_of, trust_the_mask
 from hf_padkit.check.loss_case import loss_of
 from hf_padkit.check.noise import differences
@@ -21,6 +20,7 @@ from hf_padkit.check.report import Case
 from hf_padkit.check.subject import Subject
 from hf_padkit.check.verdicts import case_of, judged, skipped, tried
 from hf_padkit.errors import PadkitError
+from hf_padkit.layout.record import IGNORED
 from hf_padkit.models.trials import describe
 
 _KEEP_ORDER = "Keep every row, in the order given. Group by length in the sampler, not in the collator."

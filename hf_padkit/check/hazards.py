@@ -11,7 +11,6 @@ from hf_padkit.check.batches import Batch, at_its_best, by_hand, filler_of, padd
 from hf_padkit.check.bench import Baseline, Bench, Gap
 from hf_padkit.check.diagnosis import diagnose, sentence
 from hf_padkit.check.generate_case import prompts_of, stock_generate, unpadded
-from hf_padkit.check.labelling import IGNORED
 from hf_padkit.check.layers import Divergence
 from hf_padkit.check.loss_case import loss_of
 from hf_padkit.check.noise import largest_difference
@@ -19,6 +18,7 @@ from hf_padkit.check.report import Hazard
 from hf_padkit.check.subject import Subject
 from hf_padkit.check.verdicts import divergence_of, profile_of
 from hf_padkit.data.tokenizing import text_part
+from hf_padkit.layout.record import IGNORED
 
 # Beyond this, one pass over a long batch mate would take longer than all the cases.
 LONGEST_MATE = 1024

@@ -17,7 +17,6 @@ from hf_padkit.data.head import Head, head_of
 from hf_padkit.data.labels import LabelReader
 from hf_padkit.data.limits import Limits
 from hf_padkit.data.masking import Masker
-from hf_padkit.data.ragged import Ints
 from hf_padkit.data.raw_rows import RowEncoder
 from hf_padkit.data.reading import Rows, read_fields, read_inputs
 from hf_padkit.data.speech import Speech
@@ -26,6 +25,7 @@ from hf_padkit.layout.record import Kind, Layout, as_tensors
 from hf_padkit.models.probe import rules_for
 from hf_padkit.models.rules import ASSUMED_VERDICTS, ModelRules, Verdict, layout_arguments
 from hf_padkit.models.tasks import Task
+from hf_padkit.planning.budget import Ints
 
 Side = Literal["right", "left"]
 

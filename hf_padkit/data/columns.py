@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from hf_padkit.data.ragged import Array, Ints, Ragged, join
+from hf_padkit.data.ragged import Array, Ragged, join
+from hf_padkit.planning.budget import Ints
 
 LabelKind = Literal["causal", "tags", "targets", "example"]
 

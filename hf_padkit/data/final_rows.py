@@ -15,8 +15,7 @@ from hf_padkit.data.raw_rows import RowEncoder
 from hf_padkit.data.tokenizing import Frame, Row, frame_of
 from hf_padkit.data.truncation import Cut
 from hf_padkit.errors import PadkitError
-
-IGNORED = -100
+from hf_padkit.layout.record import IGNORED
 
 
 @dataclass(frozen=True)

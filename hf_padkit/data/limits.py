@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from hf_padkit.data.columns import Columns
-from hf_padkit.data.ragged import Ints, Ragged
+from hf_padkit.data.ragged import Ragged
 from hf_padkit.data.tokenizing import Frame, frame_of, length_limit
 from hf_padkit.data.truncation import Cut
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Kind, Layout
 from hf_padkit.models.rules import ModelRules
+from hf_padkit.planning.budget import Ints
 
 
 @dataclass

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from hf_padkit.data.columns import Columns
-from hf_padkit.data.ragged import Ints
 from hf_padkit.errors import PadkitError
+from hf_padkit.planning.budget import Ints
 
 
 @dataclass(frozen=True)

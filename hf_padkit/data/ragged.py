@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.planning.budget import Ints
 
 Array = npt.NDArray[Any]
-Ints = npt.NDArray[np.int64]
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class Chooser:
             for token in criterion.eos_token_id.tolist()
         }
         counted_here = (transformers.EosTokenCriteria, transformers.MaxLengthCriteria)
-        self._criteria = [criterion for criterion in first.criteria if type(criterion) not in counted_here]
+        self._criteria = {index: step for index, step in enumerate(first.criteria) if type(step) not in counted_here}
 
     def advance(self, scores: torch.Tensor, rows: list[int]) -> torch.Tensor:
         """Appends a token to each of `rows`, given their float32 `scores`, and notes which are then finished."""
@@ -106,7 +106,7 @@ class Chooser:
         if not self._criteria:
             return [False] * len(rows)
         stopped = torch.zeros(len(rows), dtype=torch.bool, device=self._ids.device)
-        for criterion in self._criteria:
+        for index, criterion in self._criteria.items():
             left = groups
             if type(criterion) is transformers.StopStringCriteria:
                 # It reads only the last few tokens, so rows that have that many can share a call.
@@ -117,7 +117,8 @@ class Chooser:
                     ids = self._ids[[rows[place] for place in shared], tail : self._width]
                     stopped[shared] |= criterion(ids, None)
             for request, places in left:
-                stopped[_index(places)] |= criterion(self._unpadded(request, [rows[place] for place in places]), None)
+                ids = self._unpadded(request, [rows[place] for place in places])
+                stopped[_index(places)] |= self._requests[request].criteria[index](ids, None)
         return stopped.tolist()
 
 

@@ -20,13 +20,12 @@ from hf_padkit.inference.routes import PROBED_LENGTH, route_is_safe
 from hf_padkit.inference.shrinking_loop import cache_window, generate_shrinking
 from hf_padkit.inference.stock_loops import Samples, generate_alone, generate_padded
 from hf_padkit.inference.workload import run_workload
-from hf_padkit.layout.record import Ints
 from hf_padkit.models.anatomy import input_name_of, is_encoder_decoder, unwrap
 from hf_padkit.models.passes import own_pass, pace_of
 from hf_padkit.models.probe import rules_for
 from hf_padkit.models.rules import ModelRules
 from hf_padkit.models.traces import evaluating
-from hf_padkit.planning.budget import Budget, require_whole_number
+from hf_padkit.planning.budget import Budget, Ints, require_whole_number
 
 _STOCK_NEW_TOKENS = 20
 
@@ -117,7 +116,7 @@ def _one_at_a_time(
     model: nn.Module, rules: ModelRules, rows: list[Row], seeds: list[int | None], options: Options, accelerator: Any
 ) -> list[Samples]:
     def run(batch: list[int]) -> list[Samples]:
-        with own_pass(model, rules, "left"):
+        with own_pass(model, rules, "left"), options.user_state.one_prompt():
             try:
                 return [generate_alone(model, rows[batch[0]], seeds[batch[0]], options)]
             except ValueError as error:
@@ -149,7 +148,7 @@ def _in_batches(
     )
 
     def run(batch: list[int]) -> list[Samples]:
-        members = [requests[index] for index in batch]
+        members = [options.user_state.starting(requests[index]) for index in batch]
         with own_pass(model, rules, "left"):
             if fast[batch[0]]:
                 return generate_shrinking(model, rules, members)

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.inference.user_state import UserState
 from hf_padkit.models.anatomy import core_of
 
 _OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
@@ -47,6 +48,8 @@ class Options:
                 raise PadkitError(f"generate does not take {name}: {reason}. Call model.generate for that.")
         if self["cache_implementation"] == "paged":
             raise PadkitError('generate does not take cache_implementation="paged", which ignores some options.')
+        self._own_steps = [*(given.get("logits_processor") or []), *(given.get("stopping_criteria") or [])]
+        self.user_state = UserState(self._own_steps)
         # The model's own defaults may ask for outputs that nobody would receive.
         self._given |= {name: False for name in _OUTPUTS if self[name]}
         if stop_strings := self["stop_strings"]:
@@ -95,7 +98,10 @@ class Options:
     @property
     def needs_stock_loop(self) -> bool:
         """Whether the options choose a search or a cache that only Transformers' own loops have."""
-        ties_samples_together = self["prefix_allowed_tokens_fn"] or self["encoder_repetition_penalty"] not in (None, 1)
+        # These may hold something for each of a prompt's samples, so none of them can leave the batch early.
+        ties_samples_together = (
+            self._own_steps or self["prefix_allowed_tokens_fn"] or self["encoder_repetition_penalty"] not in (None, 1)
+        )
         return bool(
             (self["num_beams"] or 1) > 1
             or self["cache_implementation"]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.cache_utils import Cache, DynamicLayer
 
-from hf_padkit.layout.record import Ints
+from hf_padkit.planning.budget import Ints
 
 # Columns added at a time. Most rows end long before a generous `max_new_tokens`.
 _ROOM = 128
@@ -21,7 +21,10 @@ def _zeros(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     if like.device.type != "cpu":
         return like.new_zeros(shape)
     # Pages that are never written all map to one page of zeros, so the padding takes no memory and reads fast.
-    pages = mmap.mmap(-1, math.prod(shape) * like.element_size(), access=mmap.ACCESS_COPY)
+    try:
+        pages = mmap.mmap(-1, math.prod(shape) * like.element_size(), access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(str(error)) from error
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 

@@ -10,10 +10,12 @@ import numpy.typing as npt
 import torch
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.planning.budget import Ints
 
 Kind = Literal["right", "left", "flat"]
-Ints = npt.NDArray[np.int64]
 
+IGNORED = -100
+"""The label that losses ignore."""
 KIND_NAMES: dict[Kind, str] = {"right": "right padding", "left": "left padding", "flat": "a padding-free row"}
 
 

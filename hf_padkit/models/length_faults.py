@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hf_padkit.layout.record import Ints, Kind, Layout
+from hf_padkit.layout.record import Kind, Layout
 from hf_padkit.models import versions
 from hf_padkit.models.anatomy import read_setting
+from hf_padkit.planning.budget import Ints
 
 _ALL: tuple[Kind, ...] = ("right", "left", "flat")
 _SHIFTED: tuple[Kind, ...] = ("left", "flat")

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.layout.record import KIND_NAMES, Ints, Kind, Layout
+from hf_padkit.layout.record import KIND_NAMES, Kind, Layout
 from hf_padkit.models.length_faults import LengthFault
 from hf_padkit.models.tasks import Task
+from hf_padkit.planning.budget import Ints
 
 
 @dataclass(frozen=True)

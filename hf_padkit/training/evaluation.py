@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.layout.record import Layout
+from hf_padkit.layout.record import IGNORED, Layout
 from hf_padkit.models.traces import overriding
 from hf_padkit.training.loaders import fetch, is_stream
 from hf_padkit.training.metrics import ComputeMetrics
@@ -21,7 +21,7 @@ from hf_padkit.training.results import join_rows, split_rows
 from hf_padkit.training.schedule import batched
 from hf_padkit.training.setup import Setup
 from hf_padkit.training.stepping import weighted
-from hf_padkit.training.weighting import IGNORED, items_per_row
+from hf_padkit.training.weighting import items_per_row
 
 # Rows that one process holds and sorts at a time.
 _WINDOW = {"input_ids": 4096}

@@ -8,12 +8,12 @@ from torch import nn
 
 from hf_padkit.data.collation import Collation
 from hf_padkit.data.columns import SPAN_FIELDS
-from hf_padkit.layout.record import Kind, as_tensors
+from hf_padkit.layout.record import IGNORED, Kind, as_tensors
 from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.laboratory import CannotRunError, examine
 from hf_padkit.models.passes import own_pass
 from hf_padkit.models.rules import ModelRules
-from hf_padkit.training.weighting import IGNORED, Reduction, items_per_row, loss_on_real_tokens
+from hf_padkit.training.weighting import Reduction, items_per_row, loss_on_real_tokens
 
 Fit = tuple[Kind, Reduction]
 

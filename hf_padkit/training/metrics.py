@@ -9,10 +9,10 @@ import numpy as np
 from torch import nn
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.layout.record import IGNORED
 from hf_padkit.models.anatomy import config_of
 from hf_padkit.models.probe import rules_for
 from hf_padkit.models.rules import ModelRules
-from hf_padkit.training.weighting import IGNORED
 
 
 def make_compute_metrics(*metrics: Any, model: nn.Module | None = None, tokenizer: Any = None) -> "ComputeMetrics":

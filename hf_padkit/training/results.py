@@ -8,8 +8,7 @@ import numpy.typing as npt
 import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
-from hf_padkit.layout.record import Layout
-from hf_padkit.training.weighting import IGNORED
+from hf_padkit.layout.record import IGNORED, Layout
 
 Array = npt.NDArray[Any]
 

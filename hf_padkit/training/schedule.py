@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_padkit.layout.record import Ints
+from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.dealing import deal_examples
 
 Groups = list[list[int]]

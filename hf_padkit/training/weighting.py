@@ -7,12 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from hf_padkit.layout.record import IGNORED
 from hf_padkit.models.anatomy import setting_of
 from hf_padkit.models.rules import ModelRules
 
 Reduction = Literal["labels", "shifted labels", "rows", "sum"]
-
-IGNORED = -100
 
 
 def usual_reduction(model: nn.Module, rules: ModelRules) -> Reduction:

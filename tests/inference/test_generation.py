@@ -89,6 +89,39 @@ def test_each_prompt_gets_what_it_gets_alone(model, name):
     assert_as_alone(model, OPTIONS[name])
 
 
+class FavourByStep:
+    """Learns where the prompt ends, and how many rows it has, at its first call."""
+
+    def __call__(self, input_ids, scores):
+        if not hasattr(self, "start"):
+            self.start, self.offsets = input_ids.shape[1], torch.arange(len(input_ids))[:, None]
+        favoured = 31 + 5 * (self.offsets + input_ids.shape[1] - self.start)
+        return scores.scatter_add(1, favoured, torch.full(favoured.shape, 3.0))
+
+
+class StopAtSixthCall:
+    def __init__(self):
+        self.calls, self.seen = 0, []
+
+    def __call__(self, input_ids, scores, **_):
+        self.calls += 1
+        self.seen.append(input_ids)
+        return torch.full((len(input_ids),), self.calls >= 6)
+
+
+@pytest.mark.parametrize("name", ["repetition", "beams", "several_samples", "guidance"])
+def test_processors_and_criteria_keep_a_state_for_each_prompt(name):
+    def fresh():
+        return OPTIONS[name] | {"logits_processor": [FavourByStep()], "stopping_criteria": [StopAtSixthCall()]}
+
+    model, options = build("gpt2"), fresh()
+    results = generate(model, None, PROMPTS, seed=[3] * 6, **options)
+    tokens = [[one.token_ids for one in (own if isinstance(own, list) else [own])] for own in results]
+    assert tokens == [alone(model, prompt, 3, **fresh()) for prompt in PROMPTS]
+    seen = [ids[0].tolist() for ids in options["stopping_criteria"][0].seen]
+    assert all(any(ids[:-1] == prompt for ids in seen) for prompt in PROMPTS)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("model_type", ["gpt2", "mistral", "t5"])
 @pytest.mark.parametrize("name", ["repetition", "criterion", "beams", "samples", "several_samples", "sampled_beams"])
