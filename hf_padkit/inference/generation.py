@@ -21,6 +21,7 @@ from hf_padkit.inference.shrinking_loop import cache_window, generate_shrinking
 from hf_padkit.inference.stock_loops import Samples, generate_alone, generate_padded
 from hf_padkit.inference.workload import run_workload
 from hf_padkit.models.anatomy import input_name_of, is_encoder_decoder, unwrap
+from hf_padkit.models.locking import lock_of
 from hf_padkit.models.passes import own_pass, pace_of
 from hf_padkit.models.probe import rules_for
 from hf_padkit.models.rules import ModelRules
@@ -81,7 +82,7 @@ def generate(
     rules = rules_for(model)
     rows = [{"input_ids": row["input_ids"]} if is_plain(row) else row for row in rows]
     seeds = _seeds(seed, len(rows), samples=bool(options["do_sample"]))
-    with evaluating(model):
+    with lock_of(model), evaluating(model):
         if options.one_at_a_time or any(len(row) > 1 for row in rows):
             results = _one_at_a_time(model, rules, rows, seeds, options, accelerator)
             limits = [_most_new_tokens(rules, row, options) for row in rows]

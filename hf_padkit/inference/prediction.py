@@ -16,6 +16,7 @@ from hf_padkit.inference.workload import run_workload
 from hf_padkit.layout.pooling import Pooling, pool, require_pooling
 from hf_padkit.layout.record import Kind, Layout, as_tensors
 from hf_padkit.models import anatomy
+from hf_padkit.models.locking import lock_of
 from hf_padkit.models.passes import fastest_kind, fit_a_flat_row, own_pass, pace_of
 from hf_padkit.models.probe import rules_for
 from hf_padkit.models.rules import ModelRules
@@ -61,7 +62,7 @@ def predict(
     kind = fastest_kind(model, rules) if fit_a_flat_row(rows) else rules.padded_kind()
     lengths, pace = collation.lengths(rows), pace_of(model, rules)
     forward = _Forward(model, rules, collation, kind, output, pooling)
-    with evaluating(model):
+    with lock_of(model), evaluating(model):
         return run_workload(
             model,
             lambda batch: forward.results([rows[index] for index in batch]),
@@ -89,8 +90,8 @@ class _Forward:
         batch, layout = self.collation.assemble(rows, self.kind)
         with own_pass(self.model, self.rules, self.kind):
             values = self._run(as_tensors(batch, anatomy.device_of(self.model)))
-        if "decoder_input_ids" in batch:
-            layout = Layout.of("right", [len(row["decoder_input_ids"]) for row in rows])
+        if targets := _targets_in(rows[0]):
+            layout = Layout.of("right", [len(row[targets]) for row in rows])
         per_example = self.output == "logits" and self.rules.output == "example"
         if not per_example and values.ndim > 2 and values.shape[:2] == layout.shape:
             pieces = layout.split(values)
@@ -108,7 +109,7 @@ class _Forward:
     def _run(self, batch: dict[str, Any]) -> torch.Tensor:
         if self.rules.input_name != "input_ids":
             batch[self.rules.input_name] = batch[self.rules.input_name].to(next(self.model.parameters()).dtype)
-        lacks_targets = self.rules.output == "targets" and "decoder_input_ids" not in batch
+        lacks_targets = self.rules.output == "targets" and not _targets_in(batch)
         if lacks_targets and self.output == "hidden_states":
             return anatomy.main_output(anatomy.core_of(self.model).get_encoder()(**batch))
         if self.output == "hidden_states" and self.rules.task is not None:
@@ -128,6 +129,10 @@ class _Forward:
         if self.output == "hidden_states" and isinstance(outputs, Mapping) and "last_hidden_state" not in outputs:
             return _last_hidden_state(self.model(**batch, output_hidden_states=True))
         return anatomy.main_output(outputs)
+
+
+def _targets_in(fields: Mapping[str, Any]) -> str | None:
+    return next((name for name in ("decoder_input_ids", "labels") if name in fields), None)
 
 
 def _last_hidden_state(outputs: Mapping[str, Any]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -21,7 +22,7 @@ from hf_padkit.models.varlen import varlen_attention
 
 _BEYOND_SDPA = ("softcap", "s_aux", "position_bias", "indices", "block_indices")
 _lengths_by_tensor = WeakIdKeyDictionary()  # reading them waits for the device, so it is done once and not per layer
-_observers: list[set[str]] = []
+_routes: ContextVar[set[str] | None] = ContextVar("routes", default=None)
 
 
 def attend(
@@ -142,18 +143,19 @@ def _eager_attention_of(module: nn.Module) -> Any:
 
 
 def _note(route: str) -> None:
-    for routes in _observers:
+    if (routes := _routes.get()) is not None:
         routes.add(route)
 
 
 @contextmanager
 def routes_taken() -> Iterator[set[str]]:
     """Collects how attention was computed meanwhile: "per example", "whole row", or both."""
-    _observers.append(set())
+    routes: set[str] = set()
+    token = _routes.set(routes)
     try:
-        yield _observers[-1]
+        yield routes
     finally:
-        _observers.pop()
+        _routes.reset(token)
 
 
 def can_switch_attention(model: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from hf_padkit.models.anatomy import unwrap
+from hf_padkit.models.locking import lock_of
 from hf_padkit.models.traces import configs_of
 
 Result = TypeVar("Result")
@@ -24,10 +25,11 @@ def once_per_model(measure: Callable[[nn.Module], Result]) -> Callable[[nn.Modul
     @wraps(measure)
     def remembered(model: nn.Module) -> Result:
         model = unwrap(model)
-        fingerprint = _fingerprint(model)
-        if model not in known or known[model][0] != fingerprint:
-            known[model] = (fingerprint, measure(model))
-        return known[model][1]
+        with lock_of(model):
+            fingerprint = _fingerprint(model)
+            if model not in known or known[model][0] != fingerprint:
+                known[model] = (fingerprint, measure(model))
+            return known[model][1]
 
     return remembered
 

@@ -77,7 +77,7 @@ def _shortened(example: dict[str, Any], length: int, rules: ModelRules) -> dict[
     """The tokens up to the last label, or the last ones. Whole rows in float32 might not fit in memory."""
     axis, width = np.ndim(example["input_ids"]) - 1, np.shape(example["input_ids"])[-1]
     labels = np.asarray(example.get("labels", 0))
-    per_token = labels.shape == (width,) and rules.output == "tokens"
+    per_token = labels.shape == (width,) and rules.output in ("tokens", "other")
     end = max(int(np.flatnonzero(labels != IGNORED)[-1]) + 1, min(length, width)) if per_token else width
     kept = np.arange(max(0, end - length), end)
     short = {}

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -30,6 +32,25 @@ def test_hidden_states(pair, pooling, device):
     states = [model(torch.tensor([ids]).to(device), output_hidden_states=True).hidden_states[-1][0] for ids in ROWS]
     results = predict(model, None, ROWS, output="hidden_states", pooling=pooling, max_batch_tokens=30)
     assert_close(results, [POOLED[pooling](state) for state in states])
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "m2m_100"])
+@pytest.mark.parametrize("output", ["logits", "hidden_states"])
+def test_labels_stand_in_for_the_decoders_input(name, output):
+    model = tiny_model(name, "seq2seq")
+    rows = [{"input_ids": ids, "labels": labels} for ids, labels in zip(ROWS, reversed(ROWS), strict=True)]
+    singles = [model(**{key: torch.tensor([row[key]]) for key in row}, output_hidden_states=True) for row in rows]
+    expected = [(one.logits if output == "logits" else one.decoder_hidden_states[-1])[0] for one in singles]
+    assert_close(predict(model, None, rows, output=output), expected)
+
+
+def test_threads_can_share_a_model():
+    model = tiny_model("llama")
+    expected = [model(torch.tensor([ids])).logits[0] for ids in ROWS]
+    with ThreadPoolExecutor(4) as threads:
+        for results in threads.map(lambda _: predict(model, None, ROWS, max_batch_tokens=20), range(12)):
+            assert_close(results, expected)
+    assert model.config._attn_implementation == "sdpa"
 
 
 def test_answers_choices_and_a_rows_other_fields():

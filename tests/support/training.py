@@ -66,7 +66,8 @@ def loss_of_one_batch(model, rows, smoothing=0.0):
             continue
         logits = model(**inputs).logits
         if model.can_generate() and not model.config.is_encoder_decoder:
-            logits, labels = logits[:, :-1], labels[:, 1:]
+            scored = min(logits.shape[1] - 1, labels.shape[1])  # a virtual token predicts the first label too
+            logits, labels = logits[:, -scored - 1 : -1], labels[:, -scored:]
         total = total + torch.nn.functional.cross_entropy(
             logits.flatten(0, -2), labels.flatten(), reduction="sum", label_smoothing=smoothing
         )

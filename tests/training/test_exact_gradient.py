@@ -1,6 +1,6 @@
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from transformers import BertForTokenClassification, Trainer
 from transformers.modeling_outputs import TokenClassifierOutput
 
@@ -47,6 +47,17 @@ def test_lora_with_gradient_checkpointing_runs_flat(tmp_path, reentrant):
     assert_exact_steps(PadkitTrainer(model, args, train_dataset=rows), in_steps(rows, 4))
     assert "cu_seq_lens_q" in seen[0]
     assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("method", [PromptTuningConfig, PrefixTuningConfig])
+@pytest.mark.parametrize(
+    ("name", "task"), [("llama", "CAUSAL_LM"), ("classes", "SEQ_CLS"), ("seq2seq", "SEQ_2_SEQ_LM")]
+)
+def test_virtual_tokens(tmp_path, method, name, task):
+    model, rows = problem(name)
+    model = get_peft_model(model, method(task_type=task, num_virtual_tokens=3))
+    rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
+    assert_exact_steps(PadkitTrainer(model, arguments(tmp_path), train_dataset=rows), in_steps(rows, 4))
 
 
 @pytest.mark.parametrize("name", ["llama", "classes", "seq2seq"])
