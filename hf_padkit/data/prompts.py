@@ -10,6 +10,7 @@ from hf_padkit.data.tokenizing import Row, require_text, require_tokenizer, rows
 from hf_padkit.errors import PadkitError
 
 _FORMS = "a string, a pair of strings, a list of messages, a list of token ids or a row with `input_ids`"
+_WITH_AN_ANSWER = ({"prompt", "completion"}, {"source", "target"})
 
 
 def prompt_ids(tokenizer: Any, prompts: Iterable[Any], *, add_generation_prompt: bool) -> list[Row]:
@@ -25,6 +26,9 @@ def prompt_ids(tokenizer: Any, prompts: Iterable[Any], *, add_generation_prompt:
     for number, prompt in enumerate(prompts):
         options: Mapping[str, Any] = {}
         if isinstance(prompt, Mapping) and not any(name in prompt for name in INPUT_NAMES):
+            if not add_generation_prompt and any(names <= prompt.keys() for names in _WITH_AN_ANSWER):
+                rows[number] = dict(prompt)  # the collation encodes it, answer and all
+                continue
             options, prompt = prompt, _content_of(prompt, number)
         if isinstance(prompt, str):
             texts[number] = require_text(prompt, "prompt", number)

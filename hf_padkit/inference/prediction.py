@@ -112,6 +112,8 @@ class _Forward:
         lacks_targets = self.rules.output == "targets" and not _targets_in(batch)
         if lacks_targets and self.output == "hidden_states":
             return anatomy.main_output(anatomy.core_of(self.model).get_encoder()(**batch))
+        if self.output == "hidden_states" and anatomy.setting_of(self.model, "return_dict") is False:
+            batch["return_dict"] = True
         if self.output == "hidden_states" and self.rules.task is not None:
             spare_the_head = {"logits_to_keep": 1} if anatomy.takes(self.model, "logits_to_keep") else {}
             return _last_hidden_state(self.model(**batch, **spare_the_head, output_hidden_states=True))

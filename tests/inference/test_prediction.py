@@ -44,6 +44,25 @@ def test_labels_stand_in_for_the_decoders_input(name, output):
     assert_close(predict(model, None, rows, output=output), expected)
 
 
+def test_hidden_states_of_a_model_that_returns_tuples():
+    model = tiny_model("bert", "seq_cls", return_dict=False)
+    expected = [model.bert(torch.tensor([ids]))[0][0] for ids in ROWS]
+    assert_close(predict(model, None, ROWS, output="hidden_states"), expected)
+
+
+@pytest.mark.pretrained
+def test_a_raw_row_is_run_with_its_answer():
+    tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    model, pairs = tiny_model("t5", "seq2seq", vocab_size=len(tokenizer)), [("a", "b c d"), ("e f g h", "i")]
+    expected = [model(**tokenizer(one, text_target=other, return_tensors="pt")).logits[0] for one, other in pairs]
+    assert_close(predict(model, tokenizer, [{"source": one, "target": other} for one, other in pairs]), expected)
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = tiny_model("llama", vocab_size=len(tokenizer))
+    expected = model(**tokenizer("Open the door<|endoftext|>", return_tensors="pt")).logits
+    assert_close(predict(model, tokenizer, [{"prompt": "Open the", "completion": " door"}]), expected)
+
+
 def test_threads_can_share_a_model():
     model = tiny_model("llama")
     expected = [model(torch.tensor([ids])).logits[0] for ids in ROWS]
