@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise, starmap
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,9 +37,11 @@ class Batches:
         return len(self.sizes)
 
     def __iter__(self) -> Iterator[list[int]]:
-        for indices, bounds in self._blocks():
-            rows = indices.tolist()
-            yield from [rows[start:stop] for start, stop in pairwise(bounds.tolist())]
+        # Lazily, since thousands of lists at once wake the garbage collector, and with no Python frame per batch.
+        return chain.from_iterable(
+            map(indices.tolist().__getitem__, starmap(slice, pairwise(bounds.tolist())))
+            for indices, bounds in self._blocks()
+        )
 
     @property
     def indices(self) -> Ints:
