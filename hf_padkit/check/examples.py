@@ -9,12 +9,12 @@ import torch
 
 from hf_padkit.check.labelling import decoder_inputs, given_labels, made_up_labels
 from hf_padkit.check.subject import Array, Example, end_token_of
+from hf_padkit.data.fields import IGNORED
 from hf_padkit.data.head import head_of
 from hf_padkit.data.raw_rows import RowEncoder
 from hf_padkit.data.speech import Speech
 from hf_padkit.data.tokenizing import text_part
 from hf_padkit.errors import PadkitError
-from hf_padkit.layout.record import IGNORED
 from hf_padkit.models.anatomy import config_of, takes
 from hf_padkit.models.rules import ModelRules
 

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from hf_padkit.check.subject import Array
-from hf_padkit.data.fields import LABEL_NAMES
+from hf_padkit.data.fields import IGNORED, LABEL_NAMES
 from hf_padkit.data.head import Head
-from hf_padkit.layout.record import IGNORED
 from hf_padkit.models.anatomy import config_of, core_of, setting_of
 from hf_padkit.models.rules import ModelRules
 from hf_padkit.models.specimen import Specimen

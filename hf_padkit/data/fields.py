@@ -2,6 +2,8 @@
 
 import re
 
+IGNORED = -100
+"""The label that losses ignore."""
 INPUT_NAMES = ("input_ids", "input_values", "input_features")
 LABEL_NAMES = ("labels", "label", "label_ids")
 LOSS_MASKS = ("completion_mask", "assistant_masks")

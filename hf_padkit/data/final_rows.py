@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from hf_padkit.data.columns import SPAN_FIELDS, moved_span
-from hf_padkit.data.fields import LABEL_NAMES, LOSS_MASKS, PER_TOKEN_FIELDS
+from hf_padkit.data.fields import IGNORED, LABEL_NAMES, LOSS_MASKS, PER_TOKEN_FIELDS
 from hf_padkit.data.ragged import as_array, is_single, numbers_in
 from hf_padkit.data.raw_rows import RowEncoder
 from hf_padkit.data.tokenizing import Frame, Row, frame_of
 from hf_padkit.data.truncation import Cut
 from hf_padkit.errors import PadkitError
-from hf_padkit.layout.record import IGNORED
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,6 @@ from hf_padkit.planning.budget import Ints
 
 Kind = Literal["right", "left", "flat"]
 
-IGNORED = -100
-"""The label that losses ignore."""
 KIND_NAMES: dict[Kind, str] = {"right": "right padding", "left": "left padding", "flat": "a padding-free row"}
 
 

@@ -8,7 +8,8 @@ from torch import nn
 
 from hf_padkit.data.collation import Collation
 from hf_padkit.data.columns import SPAN_FIELDS
-from hf_padkit.layout.record import IGNORED, Kind, as_tensors
+from hf_padkit.data.fields import IGNORED
+from hf_padkit.layout.record import Kind, as_tensors
 from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.laboratory import CannotRunError, examine
 from hf_padkit.models.passes import own_pass

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
+from hf_padkit.data.fields import IGNORED
 from hf_padkit.errors import PadkitError
-from hf_padkit.layout.record import IGNORED
 from hf_padkit.models.anatomy import config_of
 from hf_padkit.models.probe import rules_for
 from hf_padkit.models.rules import ModelRules

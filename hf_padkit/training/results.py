@@ -8,7 +8,8 @@ import numpy.typing as npt
 import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
-from hf_padkit.layout.record import IGNORED, Layout
+from hf_padkit.data.fields import IGNORED
+from hf_padkit.layout.record import Layout
 
 Array = npt.NDArray[Any]
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from hf_padkit.layout.record import IGNORED
+from hf_padkit.data.fields import IGNORED
 from hf_padkit.models.anatomy import setting_of
 from hf_padkit.models.rules import ModelRules
 
