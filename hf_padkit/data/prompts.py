@@ -13,8 +13,13 @@ _FORMS = "a string, a pair of strings, a list of messages, a list of token ids o
 _WITH_AN_ANSWER = ({"prompt", "completion"}, {"source", "target"})
 
 
-def prompt_ids(tokenizer: Any, prompts: Iterable[Any], *, add_generation_prompt: bool) -> list[Row]:
-    """One new row for each prompt, with `input_ids` as a list. Padding that a row brings stays, with its mask."""
+def prompt_ids(
+    tokenizer: Any, prompts: Iterable[Any], *, add_generation_prompt: bool, keep_answers: bool = False
+) -> list[Row]:
+    """One new row for each prompt, with `input_ids` as a list. Padding that a row brings stays, with its mask.
+
+    With `keep_answers`, a raw row that has an answer stays raw, for the collation to encode whole.
+    """
     if isinstance(prompts, str):
         raise PadkitError("The prompts are one string. Pass a list of prompts, even for one: [prompt].")
     if isinstance(prompts, Mapping):
@@ -26,8 +31,8 @@ def prompt_ids(tokenizer: Any, prompts: Iterable[Any], *, add_generation_prompt:
     for number, prompt in enumerate(prompts):
         options: Mapping[str, Any] = {}
         if isinstance(prompt, Mapping) and not any(name in prompt for name in INPUT_NAMES):
-            if not add_generation_prompt and any(names <= prompt.keys() for names in _WITH_AN_ANSWER):
-                rows[number] = dict(prompt)  # the collation encodes it, answer and all
+            if keep_answers and any(names <= prompt.keys() for names in _WITH_AN_ANSWER):
+                rows[number] = dict(prompt)
                 continue
             options, prompt = prompt, _content_of(prompt, number)
         if isinstance(prompt, str):

@@ -33,7 +33,7 @@ def prepare_inputs(
     if model is not None and input_name_of(model) != "input_ids":
         rows = [dict(clip) if isinstance(clip, Mapping) else {"audio": clip} for clip in inputs]
     else:
-        rows = prompt_ids(tokenizer, inputs, add_generation_prompt=opens_answer)
+        rows = prompt_ids(tokenizer, inputs, add_generation_prompt=opens_answer, keep_answers=not opens_answer)
     if not rows:
         return collation, []
     if model is not None:

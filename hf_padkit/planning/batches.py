@@ -37,7 +37,7 @@ class Batches:
         return len(self.sizes)
 
     def __iter__(self) -> Iterator[list[int]]:
-        # Lazily, since thousands of lists at once wake the garbage collector, and with no Python frame per batch.
+        # With no Python frame per batch, which counts in an epoch of millions of rows.
         return chain.from_iterable(
             map(indices.tolist().__getitem__, starmap(slice, pairwise(bounds.tolist())))
             for indices, bounds in self._blocks()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from transformers import AutoTokenizer
 
 from hf_padkit import PadkitError, check_consistency, pool
 from hf_padkit.rnn import SequenceCollator, run_rnn
@@ -90,3 +91,17 @@ def test_what_cannot_be_checked_says_why():
         check_consistency(Recurrent())
     with pytest.raises(PadkitError, match="one row for each example"):
         case_for(lambda model, batch: model.exact(batch).transpose(0, 1))
+
+
+@pytest.mark.pretrained
+def test_rows_with_an_answer_are_tokenized_for_a_collator_that_needs_ids():
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    rows = [{"prompt": prompt, "completion": " door"} for prompt in ("The", "The baker opened the")]
+    report = check_consistency(
+        nn.Embedding(len(tokenizer), 4),
+        tokenizer,
+        inputs=rows,
+        collator=SequenceCollator(),
+        forward=lambda embed, batch: embed(batch.inputs).mean(1),
+    )
+    assert report.cases[0].status == "fail"

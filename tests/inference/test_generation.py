@@ -1,3 +1,4 @@
+import mmap
 from collections import Counter
 
 import pytest
@@ -229,6 +230,20 @@ def test_running_out_of_memory_loses_nothing():
     armed = True
     assert generate(model, None, PROMPTS, **options) == expected
     assert model.training
+
+
+def test_a_cache_that_cannot_be_mapped_halves_the_batch(monkeypatch):
+    model, real_mmap, refusals = build("gpt2"), mmap.mmap, [OSError("Cannot allocate memory")]
+    assert route_is_safe(model, "shrinking")
+
+    def refuse_once(*arguments, **options):
+        if refusals:
+            raise refusals.pop()
+        return real_mmap(*arguments, **options)
+
+    monkeypatch.setattr(mmap, "mmap", refuse_once)
+    assert_as_alone(model, NEW)
+    assert not refusals
 
 
 @pytest.mark.parametrize("options", [{"streamer": object()}, {"output_scores": True}, {"num_beems": 2}])
