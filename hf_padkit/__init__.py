@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.registration import register_attention as _register_attention
+from hf_padkit.models.attention.registration import register_attention as _register_attention
 
 if TYPE_CHECKING:
     from hf_padkit.check.api import assert_consistent, check_consistency
-    from hf_padkit.data.collator import UnifiedCollator
-    from hf_padkit.data.encoding import encode
-    from hf_padkit.data.lengths import sequence_lengths
-    from hf_padkit.data.pad_token import ensure_pad_token
-    from hf_padkit.data.sampler import LengthGroupedBatchSampler
-    from hf_padkit.data.stream import LengthGroupedStream
-    from hf_padkit.inference.generation import generate
+    from hf_padkit.collate.collator import UnifiedCollator
+    from hf_padkit.collate.pad_token import ensure_pad_token
+    from hf_padkit.inference.generation.generating import generate
     from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
     from hf_padkit.inference.prediction import predict
     from hf_padkit.layout.pooling import pool
+    from hf_padkit.rows.encoding import encode
+    from hf_padkit.rows.lengths import sequence_lengths
+    from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
+    from hf_padkit.sampling.stream import LengthGroupedStream
     from hf_padkit.training.metrics import make_compute_metrics
     from hf_padkit.training.trainer import PadkitTrainer, PadkitTrainerMixin
 
@@ -45,22 +45,22 @@ __all__ = [
 
 # Names load on first use, so that `import hf_padkit` and `padkit --help` do not wait for torch.
 _HOMES = {
-    "LengthGroupedBatchSampler": "data.sampler",
-    "LengthGroupedStream": "data.stream",
+    "LengthGroupedBatchSampler": "sampling.sampler",
+    "LengthGroupedStream": "sampling.stream",
     "PadkitTrainer": "training.trainer",
     "PadkitTrainerMixin": "training.trainer",
-    "UnifiedCollator": "data.collator",
+    "UnifiedCollator": "collate.collator",
     "assert_consistent": "check.api",
     "check_consistency": "check.api",
-    "encode": "data.encoding",
-    "ensure_pad_token": "data.pad_token",
-    "generate": "inference.generation",
+    "encode": "rows.encoding",
+    "ensure_pad_token": "collate.pad_token",
+    "generate": "inference.generation.generating",
     "left_pad": "inference.left_padding",
     "make_compute_metrics": "training.metrics",
     "pool": "layout.pooling",
     "position_ids_from_mask": "inference.left_padding",
     "predict": "inference.prediction",
-    "sequence_lengths": "data.lengths",
+    "sequence_lengths": "rows.lengths",
 }
 
 

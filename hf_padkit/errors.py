@@ -7,3 +7,9 @@ class PadkitError(ValueError):
 
 class PadkitWarning(UserWarning):
     """Something that padkit went on with, but that the caller should know."""
+
+
+def describe(error: BaseException) -> str:
+    """Another library's error in a few words, to stand inside a sentence."""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:160].rstrip('.')}"

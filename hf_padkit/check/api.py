@@ -20,9 +20,9 @@ from hf_padkit.check.subject import Collate, Forward, Subject, dtype_of
 from hf_padkit.check.verdicts import fault_without_a_batch
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import config_of, core_of, device_of, unwrap
-from hf_padkit.models.tasks import TASKS
-from hf_padkit.models.twin import can_run_alone
+from hf_padkit.models.probe.twin import can_run_alone
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.tasks import TASKS
 
 
 def check_consistency(

@@ -11,10 +11,10 @@ import torch
 
 from hf_padkit.check.examples import time_axis
 from hf_padkit.check.subject import Array, Subject
-from hf_padkit.data.fields import IGNORED
-from hf_padkit.data.tokenizing import text_part
 from hf_padkit.layout.record import Kind
 from hf_padkit.models.anatomy import takes
+from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.tokenizing import text_part
 
 LABEL_FIELDS = ("labels", "label", "shift_labels", "start_positions", "end_positions")
 

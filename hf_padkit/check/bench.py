@@ -18,10 +18,9 @@ from hf_padkit.check.noise import (
     tolerance_for,
 )
 from hf_padkit.check.subject import CustomSubject, Subject
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.precision import in_float32
-from hf_padkit.models.trials import describe
 
 AnySubject = TypeVar("AnySubject", Subject, CustomSubject)
 

@@ -7,11 +7,11 @@ from torch import nn
 
 from hf_padkit.check.examples import has_fixed_frames
 from hf_padkit.check.subject import Array, end_token_of
-from hf_padkit.data.speech import Speech
-from hf_padkit.data.tokenizing import text_part
 from hf_padkit.models.anatomy import config_of
-from hf_padkit.models.rules import ModelRules
-from hf_padkit.models.specimen import Specimen
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.probe.specimen import Specimen
+from hf_padkit.rows.speech import Speech
+from hf_padkit.rows.tokenizing import text_part
 
 # In no order of length, so that sorting shows, and five, which 2, 3 or 4 processes cannot share evenly.
 _TEXTS = (

@@ -19,9 +19,8 @@ from hf_padkit.check.noise import differences
 from hf_padkit.check.report import Case
 from hf_padkit.check.subject import Subject
 from hf_padkit.check.verdicts import case_of, judged, skipped, tried
-from hf_padkit.data.fields import IGNORED
-from hf_padkit.errors import PadkitError
-from hf_padkit.models.trials import describe
+from hf_padkit.errors import PadkitError, describe
+from hf_padkit.rows.fields import IGNORED
 
 _KEEP_ORDER = "Keep every row, in the order given. Group by length in the sampler, not in the collator."
 

@@ -16,8 +16,7 @@ from hf_padkit.check.noise import largest_difference
 from hf_padkit.check.report import Case
 from hf_padkit.check.subject import CustomSubject
 from hf_padkit.check.verdicts import case_of
-from hf_padkit.errors import PadkitError
-from hf_padkit.models.trials import describe
+from hf_padkit.errors import PadkitError, describe
 
 _EQUAL_LENGTHS = "Without changing the model, batch only examples of equal length."
 

@@ -14,8 +14,8 @@ from hf_padkit.check.leaks import disturbance
 from hf_padkit.check.subject import Subject
 from hf_padkit.layout.record import Layout, as_tensors
 from hf_padkit.models.anatomy import config_of
-from hf_padkit.models.attention import padkit_attention
-from hf_padkit.models.traces import overriding
+from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.models.restoring import overriding
 
 ONE_AT_A_TIME = "Run one example at a time."
 EQUAL_LENGTHS = "Batch only examples of equal length, as padkit's predict, generate and PadkitTrainer do."

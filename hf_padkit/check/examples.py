@@ -9,14 +9,14 @@ import torch
 
 from hf_padkit.check.labelling import decoder_inputs, given_labels, made_up_labels
 from hf_padkit.check.subject import Array, Example, end_token_of
-from hf_padkit.data.fields import IGNORED
-from hf_padkit.data.head import head_of
-from hf_padkit.data.raw_rows import RowEncoder
-from hf_padkit.data.speech import Speech
-from hf_padkit.data.tokenizing import text_part
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import config_of, takes
-from hf_padkit.models.rules import ModelRules
+from hf_padkit.models.head_labels import head_of
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.reader import RowEncoder
+from hf_padkit.rows.speech import Speech
+from hf_padkit.rows.tokenizing import text_part
 
 # All picked examples share one batch, whose outputs are held several times over.
 _MOST_POSITIONS = {"input_ids": 4096, "input_values": 1_000_000, "input_features": 12_000}

@@ -18,12 +18,11 @@ from hf_padkit.check.noise import differences, largest_difference
 from hf_padkit.check.report import Case
 from hf_padkit.check.subject import Subject
 from hf_padkit.check.verdicts import case_of, skipped
-from hf_padkit.errors import PadkitError
-from hf_padkit.inference.generation import generate
+from hf_padkit.errors import PadkitError, describe
+from hf_padkit.inference.generation.generating import generate
+from hf_padkit.inference.generation.routes import stock_generate_takes_left_padding
 from hf_padkit.inference.left_padding import left_pad
-from hf_padkit.inference.routes import stock_generate_takes_left_padding
 from hf_padkit.models.anatomy import core_of
-from hf_padkit.models.trials import describe
 
 NEW_TOKENS = 3
 # The scores are compared, so nothing that the model's defaults would add to them is wanted.

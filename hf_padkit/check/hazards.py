@@ -17,8 +17,8 @@ from hf_padkit.check.noise import largest_difference
 from hf_padkit.check.report import Hazard
 from hf_padkit.check.subject import Subject
 from hf_padkit.check.verdicts import divergence_of, profile_of
-from hf_padkit.data.fields import IGNORED
-from hf_padkit.data.tokenizing import text_part
+from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.tokenizing import text_part
 
 # Beyond this, one pass over a long batch mate would take longer than all the cases.
 LONGEST_MATE = 1024

@@ -8,7 +8,7 @@ import torch
 from hf_padkit.check.batches import Batch, padded
 from hf_padkit.check.diagnosis import Finding
 from hf_padkit.check.subject import Subject
-from hf_padkit.data.fields import IGNORED
+from hf_padkit.rows.fields import IGNORED
 
 _BY_POSITION = "Set labels to -100 by position (where the attention mask is 0), never by comparing ids with the pad id."
 

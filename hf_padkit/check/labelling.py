@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from hf_padkit.check.subject import Array
-from hf_padkit.data.fields import IGNORED, LABEL_NAMES
-from hf_padkit.data.head import Head
 from hf_padkit.models.anatomy import config_of, core_of, setting_of
-from hf_padkit.models.rules import ModelRules
-from hf_padkit.models.specimen import Specimen
+from hf_padkit.models.head_labels import Head
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.probe.specimen import Specimen
+from hf_padkit.rows.fields import IGNORED, LABEL_NAMES
 
 _TARGET_LENGTHS = (4, 7, 2, 3, 6)
 _SPAN = ("start_positions", "end_positions")

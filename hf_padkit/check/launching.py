@@ -20,9 +20,8 @@ import psutil  # type: ignore[import-untyped]
 import torch
 
 from hf_padkit.check.running import Results
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.trials import describe
 
 JOB, RESULTS, HEARTBEAT, ERRORS, LOG = "job.pt", "results.pickle", "heartbeat", "errors", "log"
 

@@ -11,13 +11,13 @@ from hf_padkit.check.examples import has_fixed_frames
 from hf_padkit.check.report import Case
 from hf_padkit.check.subject import Subject
 from hf_padkit.check.verdicts import case_of, judged, skipped, tried
-from hf_padkit.data.collator import UnifiedCollator
+from hf_padkit.collate.collator import UnifiedCollator
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.left_padding import left_pad
 from hf_padkit.inference.prediction import predict
 from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.attention import padkit_attention
-from hf_padkit.models.passes import fastest_kind
+from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.passes.choosing import fastest_kind
 
 KINDS: dict[str, Kind] = {"right_padding": "right", "left_padding": "left", "padding_free": "flat"}
 

@@ -11,7 +11,7 @@ from hf_padkit.check.batches import Batch
 from hf_padkit.check.bench import Bench, Gap
 from hf_padkit.check.noise import FLOAT32_UNIT, differences
 from hf_padkit.check.subject import Subject
-from hf_padkit.models.specimen import Specimen
+from hf_padkit.models.probe.specimen import Specimen
 
 
 def disturbance(bench: Bench[Subject], batch: Batch, *, filler: bool = True, neighbours: bool = True) -> Gap:

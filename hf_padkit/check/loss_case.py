@@ -17,10 +17,9 @@ from hf_padkit.check.noise import FLOAT32_UNIT, rounding_differently, tolerance_
 from hf_padkit.check.report import Case, Status
 from hf_padkit.check.subject import Array, Subject
 from hf_padkit.check.verdicts import case_of, skipped
-from hf_padkit.data.fields import IGNORED
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.anatomy import setting_of
-from hf_padkit.models.trials import describe
+from hf_padkit.rows.fields import IGNORED
 from hf_padkit.training.weighting import loss_on_real_tokens
 
 _TIGHT_ENOUGH = 0.005

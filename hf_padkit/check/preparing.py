@@ -14,13 +14,12 @@ from hf_padkit.check.bench import Bench, CannotRunAloneError
 from hf_padkit.check.built_in import LENGTHS, built_in_inputs, built_in_texts
 from hf_padkit.check.examples import ExampleReader, has_fixed_frames, pick
 from hf_padkit.check.subject import Collate, CustomSubject, Example, Forward, Subject
-from hf_padkit.data.fields import INPUT_NAMES
-from hf_padkit.data.prompts import prompt_ids
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.anatomy import core_of, input_name_of, takes
-from hf_padkit.models.probe import rules_for
-from hf_padkit.models.specimen import vocab_size_of
-from hf_padkit.models.trials import describe
+from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.probe.specimen import vocab_size_of
+from hf_padkit.rows.fields import INPUT_NAMES
+from hf_padkit.rows.prompts import prompt_ids
 
 
 @dataclass(kw_only=True)

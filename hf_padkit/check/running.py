@@ -18,8 +18,8 @@ from hf_padkit.check.report import Case, Hazard
 from hf_padkit.check.subject import CustomSubject
 from hf_padkit.check.verdicts import case_of, fault_without_a_batch, skipped
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.laboratory import quietly
-from hf_padkit.models.traces import evaluating, keeping_rng, keeping_state, seed_rng
+from hf_padkit.models.probe.laboratory import quietly
+from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, seed_rng
 
 Progress = Callable[[str], None]
 Results = tuple[list[Case], list[Hazard]]

@@ -10,9 +10,9 @@ from hf_padkit.check.batches import padded
 from hf_padkit.check.bench import piece_of
 from hf_padkit.check.collator_case import collate
 from hf_padkit.check.subject import Example, Subject
-from hf_padkit.data.fields import IGNORED
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.prediction import predict
+from hf_padkit.rows.fields import IGNORED
 from hf_padkit.training.metrics import make_compute_metrics
 
 _ROWS_AT_A_TIME = 16

@@ -11,10 +11,10 @@ import numpy.typing as npt
 import torch
 from torch import nn
 
-from hf_padkit.data.tokenizing import text_part
 from hf_padkit.models import anatomy
-from hf_padkit.models.rules import ModelRules
-from hf_padkit.models.traces import as_if_fresh
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.restoring import as_if_fresh
+from hf_padkit.rows.tokenizing import text_part
 
 Array = npt.NDArray[Any]
 Collate = Callable[[list[Any]], Any]

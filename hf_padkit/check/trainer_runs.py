@@ -13,9 +13,9 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from hf_padkit.check.subject import Subject
-from hf_padkit.data.collator import UnifiedCollator
+from hf_padkit.collate.collator import UnifiedCollator
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.traces import keeping_state, overriding
+from hf_padkit.models.restoring import keeping_state, overriding
 
 
 @contextmanager

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from hf_padkit.cli.reading.examples import read_examples
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.anatomy import input_name_of
-from hf_padkit.models.trials import describe
 
 _MOST_TEXTS, _MOST_CLIPS = 1000, 32
 _TOKENIZER_NAMES = ("tokenizer", "tok", "processor")

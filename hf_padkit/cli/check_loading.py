@@ -14,7 +14,7 @@ from transformers.utils import find_adapter_config_file, logging
 from hf_padkit.cli.loading import load_pretrained, load_tokenizer
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import input_name_of
-from hf_padkit.models.laboratory import quietly
+from hf_padkit.models.probe.laboratory import quietly
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 # For each task, its auto classes: for text, and then for speech.

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from hf_padkit.cli.reading.examples import Example, Examples
-from hf_padkit.data.raw_rows import RowEncoder, Rows
-from hf_padkit.data.tokenizing import tokenize_texts
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.reader import RowEncoder, Rows
+from hf_padkit.rows.tokenizing import tokenize_texts
 
 _CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 500_000

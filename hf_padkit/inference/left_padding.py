@@ -9,11 +9,11 @@ from torch import nn
 from transformers import BatchEncoding
 
 from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.inference.generation.routes import stock_generate_takes_left_padding
 from hf_padkit.inference.prompts import prepare_inputs
-from hf_padkit.inference.routes import stock_generate_takes_left_padding
 from hf_padkit.layout.record import Layout, as_tensors
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.probe import rules_for
+from hf_padkit.models.probe.measuring import rules_for
 
 
 def left_pad(

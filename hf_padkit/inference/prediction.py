@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_padkit.data.collation import Collation
-from hf_padkit.data.tokenizing import Row
+from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.prompts import prepare_inputs
 from hf_padkit.inference.workload import run_workload
@@ -17,11 +16,12 @@ from hf_padkit.layout.pooling import Pooling, pool, require_pooling
 from hf_padkit.layout.record import Kind, Layout, as_tensors
 from hf_padkit.models import anatomy
 from hf_padkit.models.locking import lock_of
-from hf_padkit.models.passes import fastest_kind, fit_a_flat_row, own_pass, pace_of
-from hf_padkit.models.probe import rules_for
-from hf_padkit.models.rules import ModelRules
-from hf_padkit.models.traces import evaluating
+from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.restoring import evaluating
+from hf_padkit.passes.choosing import fastest_kind, fit_a_flat_row, own_pass, pace_of
 from hf_padkit.planning.budget import Budget
+from hf_padkit.rows.tokenizing import Row
 
 Output = Literal["logits", "hidden_states"]
 

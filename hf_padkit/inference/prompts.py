@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from hf_padkit.data.collation import Collation
-from hf_padkit.data.prompts import prompt_ids
-from hf_padkit.data.tokenizing import Row
+from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import input_name_of
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.rows.prompts import prompt_ids
+from hf_padkit.rows.tokenizing import Row
 
 
 def prepare_inputs(

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from transformers.utils.logging import is_progress_bar_enabled
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.twin import is_sharded
+from hf_padkit.models.probe.twin import is_sharded
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.dealing import deal_examples
 from hf_padkit.planning.splitting import split_cheapest, split_further

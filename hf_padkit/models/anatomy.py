@@ -9,7 +9,7 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.tasks import Task
+from hf_padkit.tasks import Task
 
 # Transformers names every head this way, and code on the Hub follows it.
 _HEADS: dict[str, Task] = {

@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.traces import overriding, writes_to_a_weight
+from hf_padkit.models.restoring import overriding, writes_to_a_weight
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _READS_METADATA = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_floating_point", "data_ptr"}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.planning.rows import LABEL_KEYS, find_sequence_key, is_labelled_pair
+from hf_padkit.planning.sequence_keys import LABEL_KEYS, find_sequence_key, is_labelled_pair
 
 
 def take_apart(row: Any, number: int, sequence_key: str | None, label_key: str | None) -> tuple[Any, Any]:

@@ -11,10 +11,10 @@ from accelerate.utils import gather_object
 from torch.utils._pytree import tree_map_only
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from hf_padkit.data.fields import IGNORED
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Layout
-from hf_padkit.models.traces import overriding
+from hf_padkit.models.restoring import overriding
+from hf_padkit.rows.fields import IGNORED
 from hf_padkit.training.loaders import fetch, is_stream
 from hf_padkit.training.metrics import ComputeMetrics
 from hf_padkit.training.passes import Pass

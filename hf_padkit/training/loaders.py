@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from hf_padkit.data.stream import LengthGroupedStream
 from hf_padkit.errors import PadkitError
+from hf_padkit.sampling.stream import LengthGroupedStream
 from hf_padkit.training.passes import Pass, PassPlanner, Planner
 from hf_padkit.training.schedule import Schedule, Share, Team, batched
 

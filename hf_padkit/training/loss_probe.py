@@ -6,14 +6,14 @@ from typing import Any, get_args
 import numpy as np
 from torch import nn
 
-from hf_padkit.data.collation import Collation
-from hf_padkit.data.columns import SPAN_FIELDS
-from hf_padkit.data.fields import IGNORED
+from hf_padkit.collate.collation import Collation
 from hf_padkit.layout.record import Kind, as_tensors
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.laboratory import CannotRunError, examine
-from hf_padkit.models.passes import own_pass
-from hf_padkit.models.rules import ModelRules
+from hf_padkit.models.probe.laboratory import CannotRunError, examine
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.passes.choosing import own_pass
+from hf_padkit.rows.field_table import SPAN_FIELDS
+from hf_padkit.rows.fields import IGNORED
 from hf_padkit.training.weighting import Reduction, items_per_row, loss_on_real_tokens
 
 Fit = tuple[Kind, Reduction]

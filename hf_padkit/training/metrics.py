@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
-from hf_padkit.data.fields import IGNORED
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import config_of
-from hf_padkit.models.probe import rules_for
-from hf_padkit.models.rules import ModelRules
+from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.rows.fields import IGNORED
 
 
 def make_compute_metrics(*metrics: Any, model: nn.Module | None = None, tokenizer: Any = None) -> "ComputeMetrics":

@@ -12,10 +12,10 @@ from accelerate.utils import gather_object
 from torch.utils.data import DataLoader, RandomSampler
 from transformers.trainer_utils import seed_worker
 
-from hf_padkit.data.lengths import part_lengths
-from hf_padkit.data.sampler import LengthGroupedBatchSampler
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.lengths import part_lengths
+from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.training.loaders import IndexedLoader, StreamLoader, fetch, is_stream
 from hf_padkit.training.passes import PassPlanner
 from hf_padkit.training.schedule import Schedule, Team, batched, is_one_ranks

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_padkit.data.collation import Collation
+from hf_padkit.collate.collation import Collation
 from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.passes import Pace, fit_a_flat_row
-from hf_padkit.models.rules import ModelRules
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.passes.choosing import Pace, fit_a_flat_row
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.splitting import split_cheapest
 

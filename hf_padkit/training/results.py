@@ -8,8 +8,8 @@ import numpy.typing as npt
 import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
-from hf_padkit.data.fields import IGNORED
 from hf_padkit.layout.record import Layout
+from hf_padkit.rows.fields import IGNORED
 
 Array = npt.NDArray[Any]
 

@@ -9,16 +9,16 @@ import numpy as np
 from torch import nn
 from transformers import Trainer
 
-from hf_padkit.data.collation import Collation
-from hf_padkit.data.collator import collation_of
-from hf_padkit.data.columns import SPAN_FIELDS
-from hf_padkit.data.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, TAG_COLUMNS
+from hf_padkit.collate.collation import Collation
+from hf_padkit.collate.collator import collation_of
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Kind
 from hf_padkit.models.anatomy import setting_of
-from hf_padkit.models.passes import fastest_kind, flat_is_safe, pace_of
-from hf_padkit.models.probe import rules_for
-from hf_padkit.models.rules import ModelRules
+from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.passes.choosing import fastest_kind, flat_is_safe, pace_of
+from hf_padkit.rows.field_table import SPAN_FIELDS
+from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, TAG_COLUMNS
 from hf_padkit.training.loaders import fetch, is_stream
 from hf_padkit.training.loss_probe import measure_loss
 from hf_padkit.training.passes import ForeignPlanner, PassPlanner, Planner

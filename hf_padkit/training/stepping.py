@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_padkit.models.passes import own_pass
-from hf_padkit.models.traces import overriding
+from hf_padkit.models.restoring import overriding
+from hf_padkit.passes.choosing import own_pass
 from hf_padkit.training.loaders import Step
 from hf_padkit.training.passes import Pass
 from hf_padkit.training.setup import Setup, has_own_loss

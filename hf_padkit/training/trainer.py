@@ -10,12 +10,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers import DataCollatorWithPadding, Trainer, default_data_collator
 
-from hf_padkit.data.collator import UnifiedCollator, collation_of
-from hf_padkit.data.fields import INPUT_NAMES
+from hf_padkit.collate.collator import UnifiedCollator, collation_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import input_name_of, takes
-from hf_padkit.models.traces import overriding
+from hf_padkit.models.restoring import overriding
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.rows.fields import INPUT_NAMES
 from hf_padkit.training.evaluation import Evaluation
 from hf_padkit.training.loaders import EvaluationLoader, Step, StreamLoader
 from hf_padkit.training.ordering import training_loader

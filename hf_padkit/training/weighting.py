@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from hf_padkit.data.fields import IGNORED
 from hf_padkit.models.anatomy import setting_of
-from hf_padkit.models.rules import ModelRules
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.rows.fields import IGNORED
 
 Reduction = Literal["labels", "shifted labels", "rows", "sum"]
 

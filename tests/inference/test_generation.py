@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 from hf_padkit import PadkitError, generate
 from hf_padkit.errors import PadkitWarning
-from hf_padkit.inference.routes import route_is_safe
+from hf_padkit.inference.generation.routes import route_is_safe
 from tests.support.zoo import tiny_model, token_rows
 
 PROMPTS = token_rows([3, 14, 7, 7, 1, 10])

@@ -7,7 +7,7 @@ from torch.profiler import profile
 from transformers import DataCollatorWithFlattening
 
 from hf_padkit import UnifiedCollator, predict
-from hf_padkit.models import varlen
+from hf_padkit.models.attention import varlen
 from tests.support.training import gradient_of, relative_error
 from tests.support.zoo import tiny_model, token_rows
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from hf_padkit import PadkitError, UnifiedCollator, generate, left_pad, predict
-from hf_padkit.models.probe import rules_for
+from hf_padkit.models.probe.measuring import rules_for
 from tests.support.zoo import tiny_model, token_rows
 
 TOLERANCE = 1e-3  # passes reach 1e-4 on these models, and the smallest real fault is 4e-2

@@ -1,0 +1,1 @@
+"""The collator: from rows to one batch."""

@@ -1,0 +1,194 @@
+"""One collator for every task."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from torch import nn
+from transformers import BatchEncoding
+
+from hf_padkit.collate.collation import Collation, Side
+from hf_padkit.collate.mask_seeds import MaskSeeds
+from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.layout.record import Layout, as_tensors
+from hf_padkit.rows.field_table import Columns
+from hf_padkit.tasks import TASKS, Task
+
+
+class UnifiedCollator:
+    """Turns rows into a batch in which every example gets the result that it gets alone.
+
+    Args:
+        tokenizer: A tokenizer, or a processor or feature extractor for speech. It is never changed, and needs no
+            pad token. May be None where a model is given and the rows are token ids.
+        model: Tells the task, the safe layouts, the positions and the limits. It is measured once, and not kept.
+        task: What the labels mean. By default the model's head tells, or else the labels themselves.
+        padding: "longest" or "max_length".
+        padding_side: "right" or "left". By default the tokenizer's, unless only the other is safe for the model.
+        max_length: The most tokens that a row may have. A longer row raises unless `truncation` is on.
+        truncation: Cuts long rows on the tokenizer's truncation side, all aligned fields together.
+        pad_to_multiple_of: Rounds the width up, though never past the model's hard limit.
+        padding_free: Joins the examples into one row, with the arguments that keep them apart.
+        label_pad_token_id: The label that the loss ignores.
+        pad_values: What pads each per-token field of your own, where that is not 0.
+        mlm_probability: The share of tokens that masked language modelling predicts.
+        seed: Seeds the masking. By default it follows torch's global generator.
+        return_tensors: "pt" or "np".
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        model: nn.Module | None = None,
+        task: Task | None = None,
+        padding: str | bool = "longest",
+        padding_side: Side | None = None,
+        max_length: int | None = None,
+        truncation: bool = False,
+        pad_to_multiple_of: int | None = None,
+        padding_free: bool = False,
+        label_pad_token_id: int = -100,
+        pad_values: Mapping[str, Any] | None = None,
+        mlm_probability: float = 0.15,
+        seed: int | None = None,
+        return_tensors: str = "pt",
+    ) -> None:
+        collation = Collation(
+            tokenizer=tokenizer,
+            task=task,
+            padding="longest" if padding is True else getattr(padding, "value", padding),  # type: ignore[arg-type]
+            padding_side=padding_side,
+            max_length=max_length,
+            truncation=truncation,
+            pad_to_multiple_of=pad_to_multiple_of,
+            padding_free=padding_free,
+            label_pad_token_id=label_pad_token_id,
+            pad_values=dict(pad_values or {}),
+            mlm_probability=mlm_probability,
+            seed=seed,
+            return_tensors=return_tensors,
+            keep_own_padding=True,
+        )
+        _check_options(collation)
+        self._collation = collation if model is None else collation.bound_to(model)
+        self._seeds = None if seed is None else MaskSeeds(seed)
+        self._warned: set[str] = set()
+        self._check_layout()
+
+    @property
+    def tokenizer(self) -> Any:
+        """Trainer saves this beside the model where it was given no `processing_class`."""
+        return self._collation.tokenizer
+
+    def __call__(self, rows: Sequence[Any]) -> BatchEncoding:
+        if isinstance(rows, Mapping | str):
+            raise PadkitError("The collator takes a list of rows. Pass [row] for one, or list(dataset) for many.")
+        if len(rows) == 0:
+            raise PadkitError("The batch is empty. Pass at least one row.")
+        collation = self._collation
+        seeds = self._seeds.draw(len(rows)) if self._seeds and collation.task == "masked_lm" else None
+        columns = collation.columns(rows, seeds=seeds)
+        batch, layout, targets = collation.lay_out(columns, "flat" if collation.padding_free else collation.side)
+        self._check_batch(columns, layout, targets)
+        self._warn_without_labels(batch, columns)
+        return BatchEncoding(as_tensors(batch) if collation.return_tensors == "pt" else batch)
+
+    def _check_layout(self) -> None:
+        """Refuses at once what no batch could do. A side is judged by each batch, since equal lengths need no pads."""
+        collation, rules = self._collation, self._collation.rules
+        if not collation.padding_free:
+            return
+        if rules is None:
+            if collation.seems_an_encoder:
+                raise PadkitError(
+                    "padding_free=True with no model assumes a decoder, but this tokenizer is an encoder's, whose "
+                    "examples would see each other. Pass model=, or leave padding_free off."
+                )
+            return
+        rules.require(Layout.of("flat", [1, 1]))
+        if rules.attention in ("sdpa", "eager") and rules.flat_on_padkit.safe:
+            self._warn_once(
+                f"{rules.name} uses {rules.attention} attention, which is right on a padding-free row but slow: its "
+                'cost grows with the square of the whole row. Load the model with attn_implementation="padkit".'
+            )
+
+    def _check_batch(self, columns: Columns, layout: Layout, targets: Layout | None) -> None:
+        collation, rules = self._collation, self._collation.rules
+        if layout.kind == "flat" and (columns.labels == "example" or "start_positions" in columns.fixed):
+            raise PadkitError(
+                "These rows have one label or answer each, but a model scores a padding-free row as one example. "
+                "Leave padding_free off."
+            )
+        if rules is not None:
+            rules.require(layout, targets if rules.encoder_decoder else None)
+            if "attention_mask" in columns.tokens:
+                sides: tuple[Side, Side] = ("left", "right")
+                for side, pads in zip(sides, columns.own_padding(), strict=True):
+                    if pads.any():
+                        rules.require(Layout(side, columns.lengths - pads, layout.width))
+        elif layout.kind == "left" and collation.seems_an_encoder:
+            self._warn_once(
+                "Left padding with an encoder's tokenizer: no position_ids are made, and most encoders then give "
+                'other results. Pass model= so that this can be measured, or use padding_side="right".'
+            )
+        elif layout.has_padding and columns.input_name != "input_ids" and not collation.speech.takes_mask:
+            self._warn_once(
+                "This feature extractor makes no attention mask, so its model hears the padding and a clip's result "
+                "depends on its batch. Batch clips of equal length, as PadkitTrainer and predict do, and pass model=."
+            )
+
+    def _warn_without_labels(self, batch: dict[str, Any], columns: Columns) -> None:
+        labels = batch.get("labels")
+        if labels is None or labels.dtype.kind != "i":
+            return
+        scored = labels[:, 1:] if self._collation.shifts(columns) else labels
+        ignored = self._collation.label_pad_token_id
+        # The first row nearly always settles it.
+        if not (scored[:1] != ignored).any() and not (scored != ignored).any():
+            fix = (
+                "Use larger batches or longer rows, so that some token is masked."
+                if self._collation.task == "masked_lm"
+                else "Filter out rows whose answer was cut off, or whose completion_mask or assistant_masks is all 0."
+            )
+            message = f"Every label that this batch could score is {ignored}, so its loss is NaN. {fix}"
+            warnings.warn(message, PadkitWarning, stacklevel=3)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, PadkitWarning, stacklevel=4)
+
+
+def collation_of(collator: Any) -> Collation | None:
+    """What `collator` does, for those who form their own batches. None where it may do anything else as well."""
+    if isinstance(collator, UnifiedCollator) and type(collator).__call__ is UnifiedCollator.__call__:
+        # Whoever chooses the layout must be able to choose all of its padding.
+        return replace(collator._collation, keep_own_padding=False)
+    return None
+
+
+def _check_options(options: Collation) -> None:
+    choices: dict[str, tuple[Any, ...]] = {
+        "task": (None, *TASKS),
+        "padding": ("longest", "max_length"),
+        "padding_side": (None, "right", "left"),
+        "truncation": (False, True),
+        "padding_free": (False, True),
+        "return_tensors": ("pt", "np"),
+    }
+    for name, allowed in choices.items():
+        if getattr(options, name) not in allowed:
+            raise PadkitError(f"{name} is {getattr(options, name)!r}. Use one of {', '.join(map(repr, allowed))}.")
+    for name in ("max_length", "pad_to_multiple_of"):
+        size = getattr(options, name)
+        if size is not None and (not isinstance(size, Integral) or size < 1):
+            raise PadkitError(f"{name} is {size!r}. Use a whole number of at least 1, or None.")
+    if not 0 <= options.mlm_probability <= 1:
+        raise PadkitError(f"mlm_probability is {options.mlm_probability!r}. Use a number from 0 to 1.")
+    if isinstance(options.tokenizer, str | nn.Module):
+        raise PadkitError("The first argument must be a loaded tokenizer or processor. Pass the model as model=.")
+    if options.padding_free and (options.padding == "max_length" or options.pad_to_multiple_of):
+        raise PadkitError('A padding-free row is never padded. Drop padding="max_length" and pad_to_multiple_of.')

@@ -1,0 +1,45 @@
+"""What padkit needs of torch and has no public name for."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+from torch.utils.data._utils import worker as _worker
+
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
+
+_Item = TypeVar("_Item")
+
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+
+def tables_of(module: nn.Module) -> list[dict[Any, Any]]:
+    """The dicts in which a module keeps its own attributes, submodules, buffers, weights and forward hooks."""
+    hooks = module._forward_hooks, module._forward_pre_hooks
+    return [vars(module), module._modules, module._buffers, module._parameters, *hooks]
+
+
+def hooks_of(module: nn.Module, *, backward: bool = False) -> dict[int, Callable[..., object]]:
+    """A module's own forward hooks by their numbers, and with `backward` the backward ones too."""
+    forward = {**module._forward_pre_hooks, **module._forward_hooks}
+    return {**forward, **module._backward_pre_hooks, **module._backward_hooks} if backward else forward
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` has wrapped in this one."""
+    return module._modules.get("_orig_mod")
+
+
+def read_as_if_outside_a_worker(source: Iterable[_Item]) -> Iterator[_Item]:
+    """While `source` runs, `get_worker_info()` gives None, so that it does not shard itself."""
+    worker = _worker._worker_info
+    _worker._worker_info = None
+    try:
+        for item in source:
+            _worker._worker_info = worker
+            yield item
+            _worker._worker_info = None
+    finally:
+        _worker._worker_info = worker

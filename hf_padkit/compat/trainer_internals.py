@@ -1,0 +1,35 @@
+"""The private parts of Trainer that decide which rows and columns a stock step holds."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+from datasets import Dataset
+from transformers import Trainer
+
+GPU_COUNT = "_n_gpu"
+"""The attribute behind `TrainingArguments.n_gpu`, which turns DataParallel on."""
+
+train_batch_size_of = attrgetter("_train_batch_size")
+"""What `auto_find_batch_size` has left of the batch size, times the GPUs of DataParallel."""
+
+
+def stock_sampler_of(trainer: Trainer, rows: object) -> object:
+    return trainer._get_train_sampler(rows)
+
+
+def columns_taken_by(trainer: Trainer) -> set[str]:
+    """The columns that `remove_unused_columns` keeps."""
+    trainer._set_signature_columns_if_needed()
+    return set(trainer._signature_columns)
+
+
+def without_unused_columns(trainer: Trainer, rows: object, purpose: str) -> tuple[object, Callable[..., object]]:
+    """The rows and the collator as a stock loader has them."""
+    if isinstance(rows, Dataset):
+        return trainer._remove_unused_columns(rows, description=purpose), trainer.data_collator
+    return rows, trainer._get_collator_with_removed_columns(trainer.data_collator)
+
+
+def generation_options_of(trainer: Trainer) -> dict[str, object]:
+    """What Seq2SeqTrainer will generate with in the running evaluation."""
+    return {**vars(trainer.model.generation_config), **getattr(trainer, "_gen_kwargs", {})}

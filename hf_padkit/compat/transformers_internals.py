@@ -1,0 +1,55 @@
+"""Private names of Transformers' models and of PEFT, and what differs between the supported versions."""
+
+import inspect
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any
+
+import torch
+from transformers import GenerationMixin, PreTrainedConfig, masking_utils
+
+# Older versions count windows and chunks from the start of a flat row, not from the start of each example.
+MASKS_RESTART_IN_FLAT_ROWS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
+
+_GENERATION_INPUTS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+CACHE_ARGUMENT = "cache" if "cache" in _GENERATION_INPUTS else "past_key_values"
+
+ATTENTION_SETTING = "_attn_implementation_internal"
+"""Where one config keeps its attention. The public setter walks the whole model, and refuses some models."""
+ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
+"""The attributes of a PEFT layer that say which adapters it applies."""
+
+sampling_loop_of = attrgetter("_sample")
+beam_search_of = attrgetter("_beam_search")
+
+
+def attention_of(config: object) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def supports_sdpa(model_class: object) -> bool:
+    return getattr(model_class, "_supports_sdpa", False)
+
+
+def can_load(auto_class: Any, config: PreTrainedConfig) -> bool:
+    return type(config) in auto_class._model_mapping
+
+
+def mask_query_length(arguments: Mapping[str, Any]) -> int:
+    """The number of queries in a call of a mask function. Older versions pass their positions instead."""
+    return int(arguments["q_length"]) if "q_length" in arguments else len(arguments["cache_position"])
+
+
+def mask_device(arguments: Mapping[str, Any]) -> torch.device:
+    return torch.device(arguments["device"] if "device" in arguments else arguments["cache_position"].device)
+
+
+def forget_long_inputs(module: torch.nn.Module) -> None:
+    """Gives a dynamic rotary embedding the frequencies that it was built with."""
+    own = vars(module)
+    if "dynamic" in str(own.get("rope_type")) and "original_max_seq_len" in own:
+        # The names have a prefix where each type of layer has frequencies of its own.
+        own.update({name: own["original_max_seq_len"] for name in own if name.endswith("max_seq_len_cached")})
+        for name in [*own, *dict(module.named_buffers(recurse=False, remove_duplicate=False))]:
+            if name.endswith("original_inv_freq"):
+                setattr(module, name.replace("original_", ""), getattr(module, name).clone())

@@ -1,1 +1,0 @@
-"""The collator, `encode` and the samplers."""

@@ -1,0 +1,173 @@
+"""`attn_implementation="padkit"`: attention per example in a flat row, and stock SDPA for everything else."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from hf_padkit.errors import PadkitError
+from hf_padkit.models.attention import NAME
+from hf_padkit.models.attention.masks import Block, DeferredMask, blocks_of
+from hf_padkit.models.attention.varlen import varlen_attention
+from hf_padkit.models.restoring import configs_of, overriding
+
+_BEYOND_SDPA = ("softcap", "s_aux", "position_bias", "indices", "block_indices")
+_lengths_by_tensor = WeakIdKeyDictionary()  # reading them waits for the device, so it is done once and not per layer
+_routes: ContextVar[set[str] | None] = ContextVar("routes", default=None)
+
+
+def attend(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Takes `[rows, heads, tokens, size]` and returns `[rows, tokens, heads, size]`, like Transformers' own."""
+    lengths = _example_lengths(query, key, attention_mask, options)
+    causal = options.get("is_causal")
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    if any(options.get(name) is not None for name in _BEYOND_SDPA):
+        _note("whole row")
+        mask = _additive_mask(query, key, attention_mask, lengths, causal)
+        return _eager_attention_of(module)(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)  # type: ignore[no-any-return]
+    if lengths is None:
+        _note("whole row")
+        return sdpa_attention_forward(  # type: ignore[no-any-return]
+            module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **options
+        )
+    _note("per example")
+    blocks = _blocks(attention_mask, lengths, causal)
+
+    def by_blocks() -> torch.Tensor:
+        return _attend_by_blocks(query, key, value, blocks, dropout, scaling)
+
+    if query.is_cuda and not dropout and len(blocks) > 1:
+        return varlen_attention(query, key, value, blocks, lengths, scaling, by_blocks), None
+    return by_blocks(), None
+
+
+def _attend_by_blocks(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    blocks: list[Block],
+    dropout: float,
+    scaling: float | None,
+) -> torch.Tensor:
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and query.is_cuda:  # most CUDA kernels have no grouped heads, and SDPA would fall back to math
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    # One split, not a slice per block: the backward pass of each slice would fill a tensor as long as the row.
+    sizes = [block.count * block.length for block in blocks]
+    pieces = zip(*(states.squeeze(0).transpose(0, 1).split(sizes) for states in (query, key, value)), strict=True)
+    outputs = []
+    for block, states in zip(blocks, pieces, strict=True):
+        q, k, v = (part.unflatten(0, (block.count, block.length)).transpose(1, 2) for part in states)
+        output = nn.functional.scaled_dot_product_attention(
+            q, k, v, block.mask, dropout, block.causal, scale=scaling, enable_gqa=groups > 1
+        )
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()).unsqueeze(0)
+
+
+def _example_lengths(
+    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, options: dict[str, Any]
+) -> tuple[int, ...] | None:
+    """The lengths of the examples in a flat row, or None for any other batch."""
+    width = query.shape[2]
+    if len(query) != 1 or key.shape[2] != width or width == 1:
+        return None
+    edges, positions = options.get("cu_seq_lens_q"), options.get("position_ids")
+    if edges is not None:
+        if edges not in _lengths_by_tensor:
+            _lengths_by_tensor[edges] = tuple(edges.flatten().diff().tolist())
+        lengths: tuple[int, ...] = _lengths_by_tensor[edges]
+        return lengths if sum(lengths) == width else None
+    if not isinstance(mask, DeferredMask):
+        return None
+    if positions is None or positions.shape != (1, width):
+        return None
+    if positions not in _lengths_by_tensor:
+        restarts = (positions[0, 1:] == positions.min()).nonzero().flatten() + 1
+        _lengths_by_tensor[positions] = tuple(end - start for start, end in pairwise([0, *restarts.tolist(), width]))
+    lengths = _lengths_by_tensor[positions]
+    return lengths
+
+
+def _blocks(mask: torch.Tensor | None, lengths: tuple[int, ...], causal: bool) -> list[Block]:
+    if mask is None:
+        return blocks_of(lengths, causal=causal)
+    if isinstance(mask, DeferredMask):
+        return mask.recipe.blocks(lengths)
+    whole = mask[0].expand(-1, sum(lengths), -1)
+    blocks = []
+    for block in blocks_of(lengths):
+        edges = range(block.start, block.start + block.count * block.length + 1, block.length)
+        blocks.append(replace(block, mask=torch.stack([whole[:, a:b, a:b] for a, b in pairwise(edges)])))
+    return blocks
+
+
+def _additive_mask(
+    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, lengths: tuple[int, ...] | None, causal: bool
+) -> torch.Tensor:
+    if mask is None:
+        mask = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
+        mask = mask.tril() if causal and query.shape[2] > 1 else mask
+    lowest = torch.finfo(query.dtype).min
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), lowest)
+    if lengths is not None:
+        example = torch.repeat_interleave(torch.tensor(lengths, device=query.device))
+        mask = mask.masked_fill(example[:, None] != example, lowest)
+    return mask
+
+
+def _eager_attention_of(module: nn.Module) -> Any:
+    for kind in type(module).__mro__:
+        if eager := getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None):
+            return eager
+    raise PadkitError(f'{type(module).__name__} needs more than SDPA. Load the model with attn_implementation="eager".')
+
+
+def _note(route: str) -> None:
+    if (routes := _routes.get()) is not None:
+        routes.add(route)
+
+
+@contextmanager
+def routes_taken() -> Iterator[set[str]]:
+    """Collects how attention was computed meanwhile: "per example", "whole row", or both."""
+    routes: set[str] = set()
+    token = _routes.set(routes)
+    try:
+        yield routes
+    finally:
+        _routes.reset(token)
+
+
+def can_switch_attention(model: nn.Module) -> bool:
+    """Flash and flex attention keep examples apart themselves, and are left on."""
+    parts: list[Any] = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return bool(parts) and all(part.config._attn_implementation in ("sdpa", "eager", NAME) for part in parts)
+
+
+@contextmanager
+def padkit_attention(model: nn.Module) -> Iterator[None]:
+    """Switches the back end on for some passes. Under gradient checkpointing, keep it on for the backward pass."""
+    with ExitStack() as stack:
+        for config in configs_of(model):
+            stack.enter_context(overriding(config, _attn_implementation_internal=NAME))
+        yield

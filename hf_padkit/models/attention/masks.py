@@ -1,0 +1,132 @@
+"""Masks for padkit's attention. That of a flat row is never built whole, only block by block."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import groupby
+from typing import Any
+
+import torch
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+from hf_padkit.compat.torch_internals import as_plain_tensors, tree_map_only
+from hf_padkit.compat.transformers_internals import mask_device, mask_query_length, supports_sdpa
+
+_METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "size", "dim", "__len__"}
+
+
+@dataclass(frozen=True)
+class Block:
+    """Neighbouring examples of one length, which share one call of SDPA."""
+
+    start: int
+    count: int
+    length: int
+    causal: bool = False
+    mask: torch.Tensor | None = None
+
+
+def blocks_of(lengths: tuple[int, ...], *, causal: bool = False) -> list[Block]:
+    blocks, start = [], 0
+    for length, run in groupby(filter(None, lengths)):
+        blocks.append(Block(start, len(list(run)), length, causal))
+        start += blocks[-1].count * length
+    return blocks
+
+
+class MaskRecipe:
+    """Transformers' own rule for which query sees which key, with the arguments to build it from."""
+
+    def __init__(self, arguments: dict[str, Any], width: int, device: torch.device) -> None:
+        self.arguments, self.width, self.device = arguments, width, device
+        self._blocks: dict[tuple[int, ...], list[Block]] = {}
+
+    @cached_property
+    def dense(self) -> torch.Tensor:
+        mask: torch.Tensor = sdpa_mask(
+            **self.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        )
+        return mask
+
+    def blocks(self, lengths: tuple[int, ...]) -> list[Block]:
+        """Worked out once, and shared by all layers."""
+        if lengths not in self._blocks:
+            self._blocks[lengths] = self._find_blocks(lengths)
+        return self._blocks[lengths]
+
+    def _find_blocks(self, lengths: tuple[int, ...]) -> list[Block]:
+        # Windows and chunks leave each query one unbroken run of keys, so its two ends tell the whole pattern.
+        sizes = torch.tensor(lengths, device=self.device)
+        last = (sizes.cumsum(0) - 1).repeat_interleave(sizes, output_size=self.width)
+        first = last - sizes.repeat_interleave(sizes, output_size=self.width) + 1
+        query = torch.arange(self.width, device=self.device)
+        sees_first, sees_last = self._sees(query, first), self._sees(query, last)
+        sees_next = self._sees(query, torch.minimum(query + 1, last)) & (query < last)
+        causal, full = torch.stack([sees_first & ~sees_next, sees_first & sees_last]).cpu().numpy()
+        blocks = []
+        for block in blocks_of(lengths):
+            span = slice(block.start, block.start + block.count * block.length)
+            if causal[span].all() or full[span].all():
+                blocks.append(Block(block.start, block.count, block.length, causal=bool(causal[span].all())))
+            else:
+                index = query[span].view(block.count, 1, block.length)
+                mask = self._sees(index[..., None], index[..., None, :])
+                blocks.append(Block(block.start, block.count, block.length, mask=mask))
+        return blocks
+
+    def _sees(self, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        zero = query.new_zeros(())
+        seen: torch.Tensor = self.arguments["mask_function"](zero, zero, query, key)
+        return seen.expand(torch.broadcast_shapes(query.shape, key.shape))
+
+
+class DeferredMask(torch.Tensor):
+    """Passes for the dense mask of one row, and becomes it as soon as a model computes anything from it."""
+
+    recipe: MaskRecipe
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
+        if name == "detach":  # gradient checkpointing does this to every argument
+            return args[0]
+        if name not in _METADATA:
+            args, kwargs = tree_map_only(cls, lambda mask: mask.recipe.dense, (args, kwargs))
+        with as_plain_tensors():
+            return func(*args, **(kwargs or {}))
+
+
+def build_mask(**arguments: Any) -> torch.Tensor | None:
+    """The mask function of `attn_implementation="padkit"`."""
+    mask: torch.Tensor | None
+    config_class: type = type(arguments.get("config"))
+    if not _written_for_sdpa(config_class):
+        # Such a model may add the mask to its scores itself, or rely on it for causality.
+        mask = eager_mask(**arguments)
+        return mask
+    width, device = arguments["kv_length"], mask_device(arguments)
+    one_whole_row = (
+        arguments["batch_size"] == 1
+        and arguments.get("attention_mask") is None
+        and mask_query_length(arguments) == width > 1
+        and not arguments.get("kv_offset")
+    )
+    # Patterns that need vmap are the model's own, and may have holes.
+    if not one_whole_row or arguments.get("use_vmap") or "mask_function" not in arguments:
+        mask = sdpa_mask(**arguments)
+        return mask
+    deferred = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, width, width).as_subclass(DeferredMask)
+    deferred.recipe = MaskRecipe(arguments, width, device)
+    return deferred
+
+
+@cache
+def _written_for_sdpa(config_class: type) -> bool:
+    for kind in config_class.__mro__:
+        if "configuration_" in kind.__module__ and (
+            source := sys.modules.get(kind.__module__.replace("configuration_", "modeling_"))
+        ):
+            own = [value for value in vars(source).values() if getattr(value, "__module__", None) == source.__name__]
+            return any(map(supports_sdpa, own))
+    return False

@@ -1,0 +1,1 @@
+"""Measures what one model allows."""

@@ -1,0 +1,1 @@
+"""Plans passes over a model, runs them, and reads their results."""

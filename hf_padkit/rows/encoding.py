@@ -1,0 +1,180 @@
+"""Turns the usual dataset shapes into rows that are ready for a collator."""
+
+import sys
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.rows.fields import LABEL_NAMES
+from hf_padkit.rows.final_rows import Finisher
+from hf_padkit.rows.ragged import is_single
+from hf_padkit.rows.reader import RowEncoder
+from hf_padkit.rows.speech import Speech
+from hf_padkit.rows.tokenizing import rows_of, text_part
+from hf_padkit.tasks import TASKS
+
+_BATCH_ROWS = 1000
+# The counts are stored with the rows, so that a result from the cache reports them too.
+_CUT, _NO_LABEL = "__padkit_cut", "__padkit_no_label"
+# Part of the cache's key. Raise it with any change to what a row is encoded as.
+_FORMAT = 1
+
+
+def encode(
+    data: Any,
+    tokenizer: Any,
+    *,
+    task: str | None = None,
+    max_length: int | None = None,
+    label_names: Sequence[str] | None = None,
+    num_proc: int | None = None,
+) -> Any:
+    """Encodes raw rows, with their final `labels`. No row is dropped, and a warning counts those cut or unlabelled.
+
+    Args:
+        data: A Dataset, DatasetDict or IterableDataset, which gives one of the same kind, or a list of rows. Rows hold
+            `text`, `text` and `text_pair`, `prompt` and `completion`, `messages`, `source` and `target`, or `tokens`
+            and `tags`. Those columns are replaced, and all others are kept.
+        tokenizer: It is not changed.
+        task: Needed where the shape does not tell, as for plain text that is to get a causal model's labels.
+        max_length: Longer rows are cut on the tokenizer's truncation side.
+        label_names: The classes or tags in the order of their numbers, where the data has them as text. By default
+            the sorted names that occur.
+        num_proc: The number of processes for a Dataset.
+    """
+    if task is not None and task not in TASKS:
+        raise PadkitError(f"task is {task!r}. Use one of {', '.join(map(repr, TASKS))}.")
+    if max_length is not None and (not isinstance(max_length, Integral) or max_length < 1):
+        raise PadkitError(f"max_length is {max_length!r}. Use a whole number of at least 1, or None.")
+    # Whoever holds a Dataset has imported the library, and nobody else should wait for it.
+    datasets: Any = sys.modules.get("datasets")
+    in_splits = datasets is not None and isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict)
+    if isinstance(data, str | Mapping) and not in_splits:
+        raise PadkitError("encode takes a Dataset or a list of rows. Pass [row] for one row.")
+    is_stream = datasets is not None and isinstance(data, datasets.IterableDataset | datasets.IterableDatasetDict)
+    is_table = not is_stream and datasets is not None and isinstance(data, datasets.Dataset | datasets.DatasetDict)
+    splits = dict(data) if in_splits else {"": data if is_stream or is_table else list(data)}
+    if label_names is None and not is_stream:
+        label_names = _names_in(splits.values(), RowEncoder(text_part(tokenizer), task, speech=Speech.of(tokenizer)))
+    names = list(label_names or [])
+    label_ids = {name: number for number, name in enumerate(names)}
+    finisher = Finisher(RowEncoder(text_part(tokenizer), task, label_ids, speech=Speech.of(tokenizer)), max_length)
+    results = {}
+    for name, split in splits.items():
+        if is_stream:
+            results[name] = _encode_stream(split, finisher)
+            continue
+        results[name], cut, no_label = (
+            _encode_table(split, finisher, num_proc) if is_table else _encode_list(split, finisher)
+        )
+        _report(cut, no_label, max_length, f" of {name}" if name else "")
+    return type(data)(results) if in_splits else results[""]
+
+
+def _encode_list(rows: list[Any], finisher: Finisher) -> tuple[Any, Any, Any]:
+    numbers = range(len(rows))
+    batches = (slice(start, start + _BATCH_ROWS) for start in numbers[::_BATCH_ROWS])
+    done = [row for batch in batches for row in finisher.finish(rows[batch], numbers[batch])]
+    return [row.fields for row in done], [row.was_cut for row in done], [row.has_no_label for row in done]
+
+
+def _encode_table(dataset: Any, finisher: Finisher, num_proc: int | None) -> tuple[Any, Any, Any]:
+    if len(dataset) == 0:
+        return dataset, [], []
+    style = dataset.format["type"]
+    result = (dataset if style == "custom" else dataset.with_format(None)).map(
+        _encode_batch,
+        batched=True,
+        batch_size=_BATCH_ROWS,
+        with_indices=True,
+        remove_columns=dataset.column_names,
+        fn_kwargs={"finisher": finisher, "version": _FORMAT},
+        num_proc=num_proc,
+        desc="Encoding",
+    )
+    result = result.with_format(None)
+    cut, no_label = (result.data.column(name).to_numpy() for name in (_CUT, _NO_LABEL))
+    result = _with_class_names(result.remove_columns([_CUT, _NO_LABEL]), dataset, finisher.encoder)
+    return result if style == "custom" else result.with_format(style), cut, no_label
+
+
+def _encode_stream(dataset: Any, finisher: Finisher) -> Any:
+    dataset = dataset.with_format(None)
+    raw = dataset.column_names or list(next(iter(dataset), []))
+    batches = {"batched": True, "batch_size": _BATCH_ROWS, "with_indices": True}
+    return dataset.map(_encode_and_report, fn_kwargs={"finisher": finisher}, remove_columns=raw, **batches)
+
+
+def _encode_batch(batch: Mapping[str, Any], numbers: list[int], finisher: Finisher, version: int) -> dict[str, Any]:
+    done = finisher.finish(rows_of(batch), numbers)
+    columns = {name: [row.fields[name] for row in done] for name in done[0].fields}
+    return columns | {_CUT: [row.was_cut for row in done], _NO_LABEL: [row.has_no_label for row in done]}
+
+
+def _encode_and_report(batch: Mapping[str, Any], numbers: list[int], finisher: Finisher) -> dict[str, Any]:
+    columns = _encode_batch(batch, numbers, finisher, _FORMAT)
+    _report(columns.pop(_CUT), columns.pop(_NO_LABEL), finisher.max_length, " in a batch of the stream", numbers[0])
+    return columns
+
+
+def _label_column(row: Any, encoder: RowEncoder) -> str | None:
+    """The column of classes or word tags, going by one row."""
+    if not isinstance(row, Mapping) or encoder.task in ("causal_lm", "masked_lm", "seq2seq", "ctc"):
+        return None
+    return encoder.tag_column(row) or next((name for name in LABEL_NAMES if name in row), None)
+
+
+def _names_in(splits: Iterable[Any], encoder: RowEncoder) -> list[str]:
+    found: set[str] = set()
+    for split in splits:
+        first = split[0] if len(split) else None
+        column = _label_column(first, encoder)
+        if column is None or not any(isinstance(label, str) for label in _listed(first[column])):  # type: ignore[index]
+            continue
+        cells = [row.get(column) for row in split] if isinstance(split, list) else split.with_format(None)[column][:]
+        found.update(label for cell in cells for label in _listed(cell) if isinstance(label, str))
+    names = sorted(found)
+    if names:
+        warnings.warn(
+            f"The labels are text, and were numbered in this order: {names!r:.400}. Pass label_names, so that data "
+            "which lacks one of them is numbered the same way.",
+            PadkitWarning,
+            stacklevel=3,
+        )
+    return names
+
+
+def _listed(cell: Any) -> Any:
+    return [cell] if is_single(cell) else cell
+
+
+def _with_class_names(result: Any, source: Any, encoder: RowEncoder) -> Any:
+    """Keeps the names of the classes with `labels`. Tags get none, since ClassLabel has no room for -100."""
+    from datasets import ClassLabel, Value
+
+    feature = source.features.get(next((name for name in LABEL_NAMES if name in source.features), None))
+    if isinstance(feature, Value) and "string" in feature.dtype:
+        feature = ClassLabel(names=list(encoder.label_ids))
+    if isinstance(feature, ClassLabel) and isinstance(result.features.get("labels"), Value):
+        return result.cast_column("labels", feature)
+    return result
+
+
+def _report(cut: Any, no_label: Any, max_length: int | None, where: str, first: int = 0) -> None:
+    findings = []
+    if np.any(cut):
+        findings.append(
+            f"{np.sum(cut):,} of {len(cut):,} rows{where} were cut to {max_length:,} tokens (the first is row "
+            f"{first + np.argmax(cut)})."
+        )
+    if np.any(no_label):
+        findings.append(
+            f"{np.sum(no_label):,} of {len(no_label):,} rows{where} are left with no label (the first is row "
+            f"{first + np.argmax(no_label)}), and teach nothing. Filter them out, or raise max_length if it cut them."
+        )
+    if findings:
+        warnings.warn(" ".join(findings), PadkitWarning, stacklevel=3)

@@ -1,0 +1,139 @@
+"""Checked rows, held field by field, so that every step works on the whole batch at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+
+from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.ragged import Array, Ragged, join
+
+LabelKind = Literal["causal", "tags", "targets", "example"]
+
+SPAN_FIELDS = ("start_positions", "end_positions")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The part that each field plays. It travels with prepared examples, since a subset's shapes may not tell."""
+
+    input_name: str
+    labels: LabelKind | None
+    choices: int
+    tokens: tuple[str, ...]
+    targets: tuple[str, ...]
+    fixed: tuple[str, ...]
+
+
+class Example(dict[str, Any]):
+    """One prepared row: NumPy arrays under the names that the model takes."""
+
+    schema: Schema
+
+
+@dataclass
+class Columns:
+    input_name: str
+    lengths: Ints
+    """One for each sequence: a multiple-choice row has one for each choice."""
+    numbers: Sequence[int]
+    """The row number that errors give for each sequence."""
+    choices: int = 0
+    labels: LabelKind | None = None
+    tokens: dict[str, Array] = field(default_factory=dict)
+    """Fields with a value for each token, end to end. `attention_mask` is here only if a row masks something."""
+    targets: dict[str, Ragged] = field(default_factory=dict)
+    """Fields that run along the decoder's tokens."""
+    fixed: dict[str, Array] = field(default_factory=dict)
+    """Fields of one shape, a row for each example."""
+
+    @property
+    def inputs(self) -> Ragged:
+        return Ragged(self.tokens[self.input_name], self.lengths)
+
+    @property
+    def row_numbers(self) -> Sequence[int]:
+        return self.numbers[:: self.choices or 1]
+
+    def own_padding(self) -> tuple[Ints, Ints]:
+        """How many masked tokens each sequence brings before its first real token, and after its last."""
+        masks = Ragged(self.tokens["attention_mask"] != 0, self.lengths).rows()
+        return np.array([mask.argmax() for mask in masks]), np.array([mask[::-1].argmax() for mask in masks])
+
+    def within_own_padding(self) -> npt.NDArray[np.bool_]:
+        """True from the first real token of each sequence to its last."""
+        before, after = self.own_padding()
+        place = np.arange(self.lengths.sum()) - np.repeat(np.cumsum(self.lengths) - self.lengths, self.lengths)
+        return (place >= np.repeat(before, self.lengths)) & (place < np.repeat(self.lengths - after, self.lengths))
+
+    def without_own_padding(self) -> "Columns":
+        return self.keeping(self.within_own_padding()) if "attention_mask" in self.tokens else self
+
+    def keeping(self, kept: npt.NDArray[np.bool_]) -> "Columns":
+        """Only the tokens at `kept`, in every aligned field. Answer spans move with their tokens."""
+        rows = Ragged(kept, self.lengths).rows()
+        tokens = {name: values[kept] for name, values in self.tokens.items()}
+        if "attention_mask" in tokens and tokens["attention_mask"].all():
+            del tokens["attention_mask"]
+        fixed = dict(self.fixed)
+        if all(name in fixed for name in SPAN_FIELDS):
+            starts, ends = (fixed[name] for name in SPAN_FIELDS)
+            spans = [moved_span(*span) for span in zip(rows, starts.ravel(), ends.ravel(), strict=True)]
+            fixed |= dict(zip(SPAN_FIELDS, np.array(spans).T.reshape(2, *starts.shape), strict=True))
+        return replace(self, lengths=np.array([row.sum() for row in rows]), tokens=tokens, fixed=fixed)
+
+    def examples(self) -> list[dict[str, Any]]:
+        fields: dict[str, Any] = {name: Ragged(values, self.lengths).rows() for name, values in self.tokens.items()}
+        if count := self.choices:
+            fields = {
+                name: [rows[at : at + count] for at in range(0, len(rows), count)] for name, rows in fields.items()
+            }
+        fields |= {name: ragged.rows() for name, ragged in self.targets.items()} | self.fixed
+        schema = Schema(
+            self.input_name, self.labels, self.choices, tuple(self.tokens), tuple(self.targets), tuple(self.fixed)
+        )
+        examples = [Example(zip(fields, cells, strict=True)) for cells in zip(*fields.values(), strict=True)]
+        for example in examples:
+            example.schema = schema
+        return list(examples)
+
+
+def columns_of(examples: Sequence[dict[str, Any]]) -> Columns | None:
+    """The inverse of `Columns.examples`. None unless the examples were prepared alike and have kept their fields."""
+    schema: Schema | None = getattr(examples[0], "schema", None)
+    if schema is None:
+        return None
+    names = {*schema.tokens, *schema.targets, *schema.fixed}
+    if any(getattr(example, "schema", None) != schema or example.keys() != names for example in examples):
+        return None
+
+    def sequences(name: str) -> list[Array]:
+        cells = [example[name] for example in examples]
+        return [choice for cell in cells for choice in cell] if schema.choices else cells
+
+    axis = 0 if schema.tokens else -1
+    lengths = np.array([np.shape(sequence)[axis] for sequence in sequences(schema.input_name)], dtype=np.int64)
+    tokens = {name: np.concatenate(sequences(name)) for name in schema.tokens}
+    if "attention_mask" in tokens and tokens["attention_mask"].all():
+        del tokens["attention_mask"]
+    return Columns(
+        schema.input_name,
+        lengths,
+        [index // (schema.choices or 1) for index in range(len(lengths))],
+        schema.choices,
+        schema.labels,
+        tokens,
+        {name: join([example[name] for example in examples]) for name in schema.targets},
+        {name: np.array([example[name] for example in examples]) for name in schema.fixed},
+    )
+
+
+def moved_span(kept: npt.NDArray[np.bool_], start: int, end: int) -> tuple[int, int]:
+    """Where an answer lies among the `kept` tokens. One that was cut points at the first token: "no answer"."""
+    if start < 0 or end < 0:
+        return start, end
+    if max(start, end) >= len(kept) or not kept[start : end + 1].all():
+        return 0, 0
+    return int(kept[:start].sum()), int(kept[:end].sum())

@@ -1,0 +1,216 @@
+"""Reads encoded rows into columns, and refuses what no model could take."""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.rows.field_table import SPAN_FIELDS, Columns
+from hf_padkit.rows.fields import INPUT_NAMES, PER_TOKEN_FIELDS, TARGET_FIELDS, is_bookkeeping
+from hf_padkit.rows.ragged import Array, Ragged, is_single, numbers_in, read_ragged, read_stacked
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def cells_of(rows: Rows, name: str, numbers: Sequence[int]) -> list[Any]:
+    try:
+        return [row[name] for row in rows]
+    except KeyError:
+        number = next(number for row, number in zip(rows, numbers, strict=True) if name not in row)
+        raise PadkitError(
+            f"Row {number} has no `{name}`, though other rows do. Give every row the same fields."
+        ) from None
+
+
+def read_inputs(rows: Rows, numbers: Sequence[int], *, fixed_frames: bool) -> Columns:
+    """The ids, samples or frames of the rows, and the mask that they bring."""
+    name = next(name for name in INPUT_NAMES if name in rows[0])
+    cells: Sequence[Any] = cells_of(rows, name, numbers)
+    if name == "input_features" and fixed_frames:
+        features = read_stacked(cells, name, numbers)
+        return Columns(name, np.full(len(rows), features.shape[-1]), numbers, fixed={name: features})
+    choices = len(cells[0]) if name == "input_ids" and is_nested(cells[0]) else 0
+    cells, numbers = _sequences(cells, name, numbers, choices)
+    inputs = read_ragged(cells, name, numbers)
+    if not inputs.lengths.all():
+        number = numbers[int(inputs.lengths.argmin())]
+        raise PadkitError(f"Row {number}: `{name}` is empty. Filter out the empty rows.")
+    if name == "input_ids":
+        require_integers(inputs, cells, name, numbers)
+    values = inputs.values if name == "input_ids" or not inputs.holds_integers else inputs.values.astype(np.float32)
+    columns = Columns(name, inputs.lengths, numbers, choices, tokens={name: values})
+    _read_mask(columns, rows)
+    return columns
+
+
+def read_fields(
+    columns: Columns, rows: Rows, names: Sequence[str], own: Collection[str], taken: Collection[str]
+) -> None:
+    """Adds the fields that a model or a loss may want. `own` have a pad value, and the model names those `taken`."""
+    numbers = columns.row_numbers
+    for name in names:
+        if name in TARGET_FIELDS:
+            columns.targets[name] = read_ragged(cells_of(rows, name, numbers), name, numbers)
+        elif name in SPAN_FIELDS:
+            columns.fixed[name] = _read_positions(columns, cells_of(rows, name, numbers), name)
+        elif name in own or name in PER_TOKEN_FIELDS:
+            _read_named_field(columns, cells_of(rows, name, numbers), name)
+        elif name in taken or not is_bookkeeping(name):
+            _read_other_field(columns, rows, name, needed=name in taken or name.startswith("pixel_values"))
+
+
+def read_aligned(columns: Columns, cells: Sequence[Any], name: str) -> Array:
+    """A field with a value for each token."""
+    field = read_ragged(_sequences(cells, name, columns.row_numbers, columns.choices)[0], name, columns.numbers)
+    require_aligned(columns, field, name)
+    return field.values
+
+
+def require_aligned(columns: Columns, field: Ragged, name: str) -> None:
+    if not same_lengths(field, columns):
+        row = (field.lengths != columns.lengths).argmax()
+        fix = " For tags of whole words, pass the words and tags to encode." if name == "labels" else ""
+        raise PadkitError(
+            f"Row {columns.numbers[row]}: `{name}` has {field.lengths[row]} values, but `{columns.input_name}` has "
+            f"{columns.lengths[row]}. Give it one for each token.{fix}"
+        )
+
+
+def require_integers(field: Ragged, cells: Sequence[Any], name: str, numbers: Sequence[int]) -> None:
+    if field.values.ndim > 1:
+        raise PadkitError(f"Row {numbers[0]}: `{name}` holds nested lists. Give it a flat list of integers.")
+    if field.values.size and not field.holds_integers:
+        kinds = [numbers_in(cell) for cell in cells]
+        row = next(at for at, array in enumerate(kinds) if array is not None and array.size and array.dtype.kind == "f")
+        raise PadkitError(f"Row {numbers[row]}: `{name}` holds floats. Give it integers.")
+
+
+def same_lengths(field: Ragged, other: Ragged | Columns) -> bool:
+    return field.lengths.tobytes() == other.lengths.tobytes()
+
+
+def is_nested(cell: Any) -> bool:
+    return not is_single(cell) and not isinstance(cell, Mapping) and len(cell) > 0 and not is_single(next(iter(cell)))
+
+
+def _sequences(
+    cells: Sequence[Any], name: str, numbers: Sequence[int], choices: int
+) -> tuple[Sequence[Any], Sequence[int]]:
+    """Each choice of a multiple-choice row as a sequence of its own."""
+    if not choices:
+        return cells, numbers
+    for cell, number in zip(cells, numbers, strict=True):
+        if not is_nested(cell) or len(cell) != choices:
+            raise PadkitError(
+                f"Row {number}: `{name}` does not hold {choices} choices, as row {numbers[0]} does. "
+                "Give every row the same number of choices."
+            )
+    return [choice for cell in cells for choice in cell], [number for number in numbers for _ in range(choices)]
+
+
+def _read_mask(columns: Columns, rows: Rows) -> None:
+    name = "attention_mask"
+    if not any(name in row for row in rows):
+        return
+    if columns.choices:
+        cells = [row.get(name, [[1] * len(ids) for ids in row["input_ids"]]) for row in rows]
+    else:
+        cells = [row[name] if name in row else [1] * len(row[columns.input_name]) for row in rows]
+        if _all_ones(cells, columns.lengths.tolist()):
+            return
+    mask = read_aligned(columns, cells, name)
+    if mask.ndim > 1:
+        raise PadkitError(f"Row {columns.numbers[0]}: `{name}` holds nested lists. Give it a 0 or 1 for each token.")
+    if not mask.all():
+        real = np.add.reduceat(mask != 0, np.cumsum(columns.lengths) - columns.lengths)
+        if not real.all():
+            number = columns.numbers[int(real.argmin())]
+            raise PadkitError(f"Row {number}: `{name}` is all 0. Filter out the empty rows.")
+        columns.tokens[name] = mask.astype(np.int64)
+
+
+def _all_ones(cells: Sequence[Any], lengths: list[int]) -> bool:
+    """Counting in lists is several times quicker than reading them into an array."""
+    try:
+        return list(map(list.count, cells, repeat(1))) == lengths == list(map(len, cells))
+    except (TypeError, ValueError, RuntimeError):
+        return False
+
+
+def _read_positions(columns: Columns, cells: Sequence[Any], name: str) -> Array:
+    positions = read_stacked(cells, name, columns.numbers)
+    if positions.dtype.kind != "i" or positions.size != len(cells):
+        raise PadkitError(f"Row {columns.numbers[0]}: `{name}` is {cells[0]!r:.60}. Give it one token's position.")
+    # The loss ignores a position past the end of its row, but would count it once a batch mate widens the row.
+    if (outside := positions.ravel() >= columns.lengths).any():
+        row = int(outside.argmax())
+        raise PadkitError(
+            f"Row {columns.numbers[row]}: `{name}` is {positions.ravel()[row]}, but the row has "
+            f"{columns.lengths[row]} tokens. Point it at a token, or at 0 for no answer."
+        )
+    return positions
+
+
+def _read_named_field(columns: Columns, cells: Sequence[Any], name: str) -> None:
+    numbers = columns.row_numbers
+    if is_single(cells[0]):
+        columns.fixed[name] = read_stacked(cells, name, numbers)
+    elif "labels" in columns.targets and name not in PER_TOKEN_FIELDS - {"loss_weights", "loss_mask"}:
+        field = read_ragged(cells, name, numbers)
+        for_loss = name in PER_TOKEN_FIELDS
+        if same_lengths(field, columns.targets["labels"]) and (for_loss or not same_lengths(field, columns)):
+            columns.targets[name] = field
+        else:
+            columns.tokens[name] = read_aligned(columns, cells, name)
+    else:
+        columns.tokens[name] = read_aligned(columns, cells, name)
+
+
+def _read_other_field(columns: Columns, rows: Rows, name: str, *, needed: bool) -> None:
+    """A field that only its shape explains. Anything but numbers is left behind."""
+    numbers, present = columns.row_numbers, [row[name] for row in rows if row.get(name) is not None]
+    if not all(isinstance(cell, list | tuple | int | float) or hasattr(cell, "ndim") for cell in present):
+        return
+    sample: Any = next((cell for cell in present if is_single(cell) or len(cell)), None)
+    per_choice = columns.choices and is_nested(sample) and numbers_in(sample[0]) is not None
+    if per_choice and [len(choice) for cell in present for choice in cell] == columns.lengths.tolist():
+        columns.tokens[name] = read_aligned(columns, present, name)
+        return
+    first = numbers_in(sample)
+    if first is None:
+        return
+    cells = cells_of(rows, name, numbers)
+    if first.ndim == 0:
+        columns.fixed[name] = _as_brought(read_stacked(cells, name, numbers), first)
+        return
+    field = read_ragged(cells, name, numbers)
+    field = Ragged(_as_brought(field.values, first), field.lengths)
+    one_shape = bool((field.lengths == field.lengths[0]).all())
+    # An image has three channels whether or not its text has three tokens.
+    if columns.tokens and same_lengths(field, columns) and (first.ndim < 3 or not one_shape):
+        columns.tokens[name] = field.values
+    elif one_shape:
+        columns.fixed[name] = field.values.reshape(len(rows), *first.shape)
+    elif "labels" in columns.targets and same_lengths(field, columns.targets["labels"]):
+        columns.targets[name] = field
+    elif needed:
+        number = numbers[int((field.lengths != field.lengths[0]).argmax())]
+        raise PadkitError(
+            f"Row {number}: `{name}` has neither the shape that it has in row {numbers[0]} nor a value for each token. "
+            "Bring it to one shape, or batch it in a subclass of the collator."
+        )
+    else:
+        warnings.warn(
+            f"`{name}` is left out of the batch: it has neither one shape nor a value for each token. "
+            "Remove the column, or align it with the tokens.",
+            PadkitWarning,
+            stacklevel=2,
+        )
+
+
+def _as_brought(values: Array, sample: Array) -> Array:
+    """Flags stay flags: as an index, 0 and 1 would pick rows."""
+    return values.astype(np.bool_) if sample.dtype == np.bool_ and np.isin(values, (0, 1)).all() else values

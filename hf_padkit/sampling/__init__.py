@@ -1,0 +1,1 @@
+"""Batch samplers and streams that group rows by length."""

@@ -1,0 +1,218 @@
+"""A batch sampler that groups rows of like length."""
+
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple, replace
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Sampler
+
+from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.planning.batches import Batches
+from hf_padkit.planning.budget import Budget, Ints, require_whole_number
+from hf_padkit.planning.epochs import UnevenRanksError, plan_epoch
+from hf_padkit.rows.lengths import checked_lengths
+from hf_padkit.sampling.draws import Draws
+from hf_padkit.sampling.progress import Pass, Progress, Stretches, digest, require_same_fingerprint
+from hf_padkit.sampling.ranks import Ranks, processes_sharded_over
+
+
+class LengthGroupedBatchSampler(Sampler[list[int]]):
+    """Yields batches of row numbers with little padding, for `DataLoader(batch_sampler=...)`.
+
+    Each row comes once an epoch over all ranks, each rank gets the same number of batches in every epoch, and the
+    order depends on `seed` and the epoch alone: call `set_epoch` to get a new one.
+
+    Args:
+        data_or_lengths: Whatever `sequence_lengths` reads, or the lengths themselves.
+        batch_size: The most rows in a batch.
+        max_batch_tokens: The most positions in a batch, padding included. Give either limit, or both.
+        padding_free: Count a batch as the sum of its lengths, and fill batches evenly.
+        pad_to_multiple_of: What the collator rounds widths up to.
+        drop_last: Leave out a few rows of each epoch rather than yield short batches or fail to even out the ranks.
+        sampler: Draws the rows to group, in place of every row once. Goes with `batch_size`.
+        num_replicas: The number of ranks; by default that of the running process group.
+        rank: Yield this rank's batches only. Without it, every rank's come in turn, as accelerate expects.
+    """
+
+    def __init__(
+        self,
+        data_or_lengths: Any,
+        *,
+        batch_size: int | None = None,
+        max_batch_tokens: int | None = None,
+        padding_free: bool = False,
+        pad_to_multiple_of: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        sampler: Iterable[int] | None = None,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        if batch_size is None and max_batch_tokens is None:
+            raise PadkitError("Pass batch_size, max_batch_tokens or both, to say how large a batch may be.")
+        if sampler is not None and max_batch_tokens is not None:
+            raise PadkitError(
+                "sampler= goes with batch_size alone: under max_batch_tokens the number of batches would change "
+                "with each epoch's draw. Leave out one of the two."
+            )
+        require_whole_number("seed", seed, least=0)
+        self._budget = Budget(batch_size, max_batch_tokens, padding_free, pad_to_multiple_of)
+        self._shuffle, self._seed, self._drop_last = shuffle, int(seed), drop_last
+        self._ranks = Ranks(num_replicas, rank)
+        self._parts = checked_lengths(data_or_lengths)
+        self._draws = None if sampler is None else Draws(sampler, len(self._parts), self._seed)
+        if self._draws is not None and self._draws.is_sharded and self._ranks.count > 1:
+            raise PadkitError("A DistributedSampler as sampler= would shard the rows twice. Pass rank= alone.")
+        self._drawn: tuple[int, Ints] | None = None
+        self._planned: tuple[tuple[int, int, Stretches], Batches] | None = None
+        self._batch_counts: dict[int, int] = {}
+        self._progress = Progress()
+        self._resuming = self._epoch_is_unstarted = False
+        self._ranks.warn_if_nothing_shards(type(self).__name__)
+        if not len(self):  # which plans an epoch, so that what cannot be met is raised here
+            warnings.warn(
+                "drop_last=True leaves no batch, as the rows do not fill one step. Pass drop_last=False.",
+                PadkitWarning,
+                stacklevel=2,
+            )
+
+    def __len__(self) -> int:
+        count = self._ranks.count
+        if count not in self._batch_counts:
+            if self._draws is None:
+                plan = self._plan(self._progress.epoch, count, ())
+            else:  # only the number of draws matters, and asking for the length should not draw
+                plan = self._plan_rows(np.zeros(len(self._draws), dtype=np.int64), 0, count)
+            self._batch_counts[count] = len(plan)
+        return self._batch_counts[count] // (1 if self._ranks.rank is None else count)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._ranks.warn_if_nothing_shards(type(self).__name__)
+        if not self._resuming:
+            self._progress = Progress(self._progress.epoch)
+        return Pass(self._batches(), self._end_resuming)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch to yield. Setting the epoch of a loaded state keeps the place within it."""
+        require_whole_number("epoch", epoch, least=0)
+        if epoch == self._progress.epoch:
+            return
+        if self._resuming and (epoch < self._progress.epoch or not self._is_done(self._progress)):
+            warnings.warn(
+                f"set_epoch({epoch}) discards the loaded state, which is in epoch {self._progress.epoch}. To resume, "
+                f"call set_epoch({self._progress.epoch}); after accelerator.prepare, call it on the data loader.",
+                PadkitWarning,
+                stacklevel=2,
+            )
+        self._progress, self._resuming, self._epoch_is_unstarted = Progress(int(epoch)), False, True
+
+    def state_dict(self, batches_done: int | None = None) -> dict[str, Any]:
+        """The place in the epoch, as a few plain values.
+
+        A loader with workers, or one prepared by accelerate, takes batches ahead of the training loop. There, pass
+        as `batches_done` how many batches this process has trained on since its loop over the loader began.
+        """
+        progress = self._progress
+        if batches_done is not None:
+            require_whole_number("batches_done", batches_done, least=0)
+            done = progress.began_at + batches_done * self._ranks.stride
+            if done > progress.batches:
+                handed_out = (progress.batches - progress.began_at) // self._ranks.stride
+                raise PadkitError(
+                    f"batches_done={batches_done}, but this pass has yielded {handed_out} batches. Count from the "
+                    "start of the current loop over the loader."
+                )
+            progress = replace(progress, batches=done)
+        return progress.to_state(self._fingerprint(progress.epoch))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next pass yield the rest of the saved epoch, also on another number of ranks."""
+        progress = Progress.from_state(state_dict)
+        require_same_fingerprint(state_dict, self._fixed_fingerprint)
+        require_same_fingerprint(state_dict, self._fingerprint(progress.epoch))
+        # StatefulDataLoader loads its state only as a loop begins, which is after that loop's set_epoch.
+        if self._epoch_is_unstarted and self._progress.epoch > progress.epoch and self._is_done(progress):
+            return
+        self._progress, self._resuming = progress, True
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Where accelerate looks for `set_epoch` once it has wrapped a batch sampler."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
+
+    @property
+    def batch_size(self) -> None:
+        """`None` tells accelerate that batches vary in size; given a number, it drops the short ones."""
+        # accelerate has no hook that says it is about to shard a sampler, but its wrapper reads this first.
+        if num_processes := processes_sharded_over(sys._getframe(1).f_locals.get("self")):
+            self._ranks.leave_sharding_to_accelerate(num_processes)
+
+    def _batches(self) -> Iterator[list[int]]:
+        # A loader may ask for iterators that it never uses, so a loaded state is spent only by the first batch.
+        count, rank = self._ranks.count, self._ranks.rank
+        start = self._progress if self._resuming else Progress(self._progress.epoch)
+        start = start.continued_on(count, whole_steps=self._ranks.stride > 1)
+        try:
+            plan = self._plan(start.epoch, count, start.earlier)
+        except UnevenRanksError as error:
+            if not start.earlier:
+                raise
+            raise PadkitError(
+                f"The rest of epoch {start.epoch} cannot give each of {count} ranks the same number of batches. "
+                f"Finish it on {start.earlier[-1][0]} ranks, or go on with set_epoch({start.epoch + 1})."
+            ) from error
+        self._progress, self._resuming, self._epoch_is_unstarted = start, False, False
+        stride = 1 if rank is None else count
+        for batch in plan.take(slice(start.batches + (rank or 0), None, stride)):
+            start.batches += stride
+            yield batch
+
+    def _plan(self, epoch: int, num_ranks: int, earlier: Stretches) -> Batches:
+        key = epoch, num_ranks, earlier
+        if self._planned is None or self._planned[0] != key:
+            self._planned = None  # frees the last plan before the next is built
+            rows = self._rows_drawn(epoch)
+            for ranks_then, batches_done in earlier:
+                rows = self._plan_rows(rows, epoch, ranks_then).take(slice(batches_done, None)).indices
+            self._planned = key, self._plan_rows(rows, epoch, num_ranks)
+        return self._planned[1]
+
+    def _plan_rows(self, rows: Ints | None, epoch: int, num_ranks: int) -> Batches:
+        plan = plan_epoch(
+            self._parts if rows is None else self._parts[rows],
+            self._budget,
+            seed=self._seed,
+            epoch=epoch,
+            num_ranks=num_ranks,
+            shuffle=self._shuffle,
+            drop_last=self._drop_last,
+        )
+        return plan if rows is None else plan.renumbered(rows)
+
+    def _rows_drawn(self, epoch: int) -> Ints | None:
+        if self._draws is None:
+            return None
+        if self._drawn is None or self._drawn[0] != epoch:
+            self._drawn = epoch, self._draws.of_epoch(epoch)
+        return self._drawn[1]
+
+    def _is_done(self, progress: Progress) -> bool:
+        return progress.batches >= len(self._plan(progress.epoch, progress.num_ranks, progress.earlier))
+
+    def _end_resuming(self) -> None:
+        self._resuming = False
+
+    @cached_property
+    def _fixed_fingerprint(self) -> dict[str, str]:
+        settings = (*astuple(self._budget), self._shuffle, self._seed, self._drop_last, self._draws is not None)
+        return {"lengths": digest(self._parts), "settings": ",".join(str(int(value or 0)) for value in settings)}
+
+    def _fingerprint(self, epoch: int) -> dict[str, str]:
+        rows = self._rows_drawn(epoch)
+        return self._fixed_fingerprint | ({} if rows is None else {"draws": digest(rows)})

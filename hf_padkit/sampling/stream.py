@@ -1,0 +1,159 @@
+"""Groups the rows of a stream by length within a bounded buffer."""
+
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
+
+from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.planning.budget import Budget, Ints, require_whole_number
+from hf_padkit.planning.epochs import UnevenRanksError, plan_epoch, require_each_to_fit
+from hf_padkit.rows.lengths import require_nonempty_rows
+from hf_padkit.rows.row_lengths import measure_rows
+from hf_padkit.sampling.ranks import Ranks
+
+
+class LengthGroupedStream(IterableDataset[list[Any]]):
+    """Yields batches, each a list of rows of like length, for `DataLoader(stream, batch_size=None, collate_fn=...)`.
+
+    Every rank reads the whole stream and plans the same steps, which gives each the same number of batches without
+    any communication. So `iterable` must yield the same rows in the same order in every process.
+
+    Args:
+        buffer_size: The most rows held at once, in each worker.
+        column: A column of sequences or lengths, where the rows do not make it plain.
+        sharded_by_worker: Whether `iterable` already gives each DataLoader worker other rows. By default, that is
+            assumed of a `datasets.IterableDataset` alone.
+
+    The other arguments are those of `LengthGroupedBatchSampler`.
+    """
+
+    def __init__(
+        self,
+        iterable: Iterable[Any],
+        *,
+        batch_size: int | None = None,
+        max_batch_tokens: int | None = None,
+        buffer_size: int = 10_000,
+        seed: int = 0,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        padding_free: bool = False,
+        pad_to_multiple_of: int | None = None,
+        column: str | None = None,
+        sharded_by_worker: bool | None = None,
+    ) -> None:
+        if batch_size is None and max_batch_tokens is None:
+            raise PadkitError("Pass batch_size, max_batch_tokens or both, to say how large a batch may be.")
+        require_whole_number("buffer_size", buffer_size, least=1)
+        require_whole_number("seed", seed, least=0)
+        datasets = sys.modules.get("datasets")
+        is_hub_stream = datasets is not None and isinstance(iterable, datasets.IterableDataset)
+        if is_hub_stream and getattr(iterable, "_distributed", None):
+            num_replicas, rank = 1, 0  # split_dataset_by_node has left only this rank's rows
+        self._source = iterable
+        self._budget = Budget(batch_size, max_batch_tokens, padding_free, pad_to_multiple_of)
+        self._buffer_size, self._seed, self._column = buffer_size, seed, column
+        self._sharded_by_worker = is_hub_stream if sharded_by_worker is None else sharded_by_worker
+        self._ranks = Ranks(num_replicas, rank)
+        self._ranks.warn_if_nothing_shards(type(self).__name__)
+        # Shared, so that set_epoch reaches persistent workers.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._was_read = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Gives the next pass another order, and passes the epoch on to a source that takes one."""
+        require_whole_number("epoch", epoch, least=0)
+        self._epoch.fill_(epoch)
+        if hasattr(self._source, "set_epoch"):
+            self._source.set_epoch(epoch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask for the number of ranks.
+        return vars(self) | {"_ranks": Ranks(self._ranks.count, self._ranks.rank)}
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        self._ranks.warn_if_nothing_shards(type(self).__name__)
+        if self._was_read and isinstance(self._source, Iterator):
+            raise PadkitError(
+                "This stream's source is an iterator, which an earlier pass has used up. For several epochs, pass "
+                "an object that starts anew at each iter(), such as an IterableDataset."
+            )
+        self._was_read = True
+        worker = get_worker_info()
+        if worker is None or self._sharded_by_worker:
+            steps = self._steps(iter(self._source), 0 if worker is None else worker.id)
+        else:
+            steps = islice(self._steps(_read_whole(self._source), 0), worker.id, None, worker.num_workers)
+        rank = self._ranks.rank
+        for step in steps:
+            yield from step if rank is None else step[rank : rank + 1]
+
+    def _steps(self, source: Iterator[Any], shard: int) -> Iterator[list[list[Any]]]:
+        num_ranks = self._ranks.count
+        # Holding back a row for each rank leaves the last buffer enough to even them out.
+        reserve = num_ranks if num_ranks > 1 else 0
+        capacity = max(self._buffer_size, 2 * reserve)
+        rows: list[Any] = []
+        rows_read = 0
+        for number in count():
+            held = len(rows)
+            rows += islice(source, capacity - held)
+            if not rows:
+                return
+            # Rows that were held back passed these checks before, so only new rows can be named.
+            parts = measure_rows(rows, self._column, first_row=rows_read - held)
+            require_nonempty_rows(parts, rows_read - held)
+            require_each_to_fit(parts, self._budget, rows_read - held)
+            rows_read += len(rows) - held
+            is_last = len(rows) < capacity
+            ready = len(rows) if is_last else self._whole_steps(len(rows) - reserve)
+            batches = self._plan(parts[:ready], (self._seed, shard, number), is_last=is_last)
+            for first in range(0, len(batches), num_ranks):
+                yield [[rows[index] for index in batch] for batch in batches[first : first + num_ranks]]
+            if is_last:
+                return
+            sent = {index for batch in batches for index in batch}
+            rows = [row for index, row in enumerate(rows) if index not in sent]
+
+    def _whole_steps(self, row_count: int) -> int:
+        step = self._budget.max_rows * self._ranks.count
+        return row_count // step * step or row_count
+
+    def _plan(self, parts: Ints, seed: tuple[int, ...], *, is_last: bool) -> list[list[int]]:
+        def plan(row_count: int, num_ranks: int) -> list[list[int]]:
+            epoch = int(self._epoch)
+            return list(plan_epoch(parts[:row_count], self._budget, seed=seed, epoch=epoch, num_ranks=num_ranks))
+
+        num_ranks = self._ranks.count
+        try:
+            return plan(len(parts), num_ranks)
+        except UnevenRanksError:
+            even = len(parts) // num_ranks * num_ranks  # so many rows can always go one to a batch
+            if not is_last:
+                return plan(even, num_ranks)
+            warnings.warn(
+                f"The stream's last rows cannot give each of {num_ranks} ranks the same number of batches, so some "
+                "ranks get one fewer. Allow larger batches, or train inside DistributedDataParallel.join().",
+                PadkitWarning,
+                stacklevel=2,
+            )
+            return plan(even, num_ranks) + [[index] for index in range(even, len(parts))]
+
+
+def _read_whole(source: Iterable[Any]) -> Iterator[Any]:
+    """Reads as if outside a worker, since nothing tells whether a source would otherwise shard itself."""
+    worker = get_worker_info()
+    torch_worker._worker_info = None
+    try:
+        for row in source:
+            torch_worker._worker_info = worker
+            yield row
+            torch_worker._worker_info = None
+    finally:
+        torch_worker._worker_info = worker
