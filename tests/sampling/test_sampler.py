@@ -354,7 +354,7 @@ def test_grouping_and_recurrent_helpers_do_not_import_transformers():
 
 @pytest.mark.processes
 def test_two_real_processes(tmp_path):
-    run_on_processes(2, ROOT / "tests/data/sampler_on_ranks.py", tmp_path)
+    run_on_processes(2, ROOT / "tests/sampling/sampler_on_ranks.py", tmp_path)
     reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     assert all("Pass rank=" in report.pop("warning") for report in reports)
     assert len(reports[0]) == 9
