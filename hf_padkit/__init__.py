@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hf_padkit.compat.pickling import resolve_retired_modules as _resolve_retired_modules
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.attention.registration import register_attention as _register_attention
 
@@ -76,3 +77,4 @@ def __dir__() -> list[str]:
 
 
 _register_attention()
+_resolve_retired_modules()

@@ -1,0 +1,109 @@
+"""Pickles that outlive a change to the package: a versioned plain state, and the module names of release 0.1.0."""
+
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import MemberDescriptorType, ModuleType
+from typing import Any, TypeVar
+
+from hf_padkit.errors import PadkitError
+
+PickledState = dict[str, Any]
+_Class = TypeVar("_Class", bound=type)
+_KEY = "_padkit_state"
+
+
+def pickled_as_part_of(package: str) -> Callable[[_Class], _Class]:
+    """A class decorator. Pickles then name the package that exports the class, not the file that defines it."""
+
+    def rename(public_class: _Class) -> _Class:
+        public_class.__module__ = package
+        return public_class
+
+    return rename
+
+
+def versioned_state(instance: object, version: int, values: PickledState, replacing: Collection[str]) -> PickledState:
+    """For `__getstate__`: plain `values` in place of the attributes named in `replacing`.
+
+    Every other attribute is a subclass's or the user's, and keeps its own key, where a subclass expects it.
+    """
+    attributes = _with_slots(object.__getstate__(instance))
+    others = {name: value for name, value in attributes.items() if name not in replacing}
+    return others | {_KEY: {"version": version, **values}}
+
+
+def restored_values(
+    instance: object, state: PickledState, version: int, migrate: Callable[[PickledState], PickledState]
+) -> PickledState:
+    """For `__setstate__`: gives the instance its other attributes back, and returns the values that were stored.
+
+    A state without a version is the instance's `__dict__`, as 0.1.0 stored it. `migrate` pops padkit's attributes
+    from that and returns them as today's values.
+    """
+    others = _with_slots(state)
+    values = dict(others.pop(_KEY)) if _KEY in others else {"version": version, **migrate(others)}
+    if (found := values.pop("version", None)) != version:
+        raise PadkitError(
+            f"This {type(instance).__name__} was pickled with state version {found!r}, and this release of padkit "
+            f"reads version {version}. Upgrade padkit, or build the object anew."
+        )
+    for name, value in others.items():
+        if isinstance(slot := getattr(type(instance), name, None), MemberDescriptorType):
+            slot.__set__(instance, value)
+        else:
+            vars(instance)[name] = value
+    return values
+
+
+def _with_slots(state: object) -> PickledState:
+    """Python's own state as one dict. It is a pair where a subclass has `__slots__`."""
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: value for part in parts if isinstance(part, Mapping) for name, value in part.items()}
+
+
+class RetiredRecord:
+    """What an internal object of 0.1.0 unpickles as: its attributes, with no methods, properties or defaults."""
+
+
+# The names that pickles of 0.1.0 ask of modules that are gone. No new module may take one of these paths.
+RETIRED_MODULES = {
+    "hf_padkit.data": (),
+    "hf_padkit.data.collation": ("Collation",),
+    "hf_padkit.data.collator": ("UnifiedCollator",),
+    "hf_padkit.data.draws": ("Draws",),
+    "hf_padkit.data.encoding": ("encode",),
+    "hf_padkit.data.head": ("DecoderShift", "Head"),
+    "hf_padkit.data.labels": ("LabelReader",),
+    "hf_padkit.data.limits": ("Limits",),
+    "hf_padkit.data.mask_seeds": ("MaskSeeds",),
+    "hf_padkit.data.masking": ("Masker",),
+    "hf_padkit.data.progress": ("Progress",),
+    "hf_padkit.data.ranks": ("Ranks",),
+    "hf_padkit.data.raw_rows": ("RowEncoder",),
+    "hf_padkit.data.sampler": ("LengthGroupedBatchSampler",),
+    "hf_padkit.data.speech": ("Speech",),
+    "hf_padkit.data.stream": ("LengthGroupedStream",),
+    "hf_padkit.models.length_faults": ("LengthFault",),
+    "hf_padkit.models.rules": ("ModelRules", "Verdict"),
+    "hf_padkit.rnn.collator": ("SequenceBatch", "SequenceCollator"),
+}
+
+
+def resolve_retired_modules() -> None:
+    """Lets `pickle` import the retired modules. Nothing is loaded until it does."""
+    sys.meta_path.append(_RetiredModuleImporter())
+
+
+class _RetiredModuleImporter:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in RETIRED_MODULES else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """None asks for an ordinary module."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        package = import_module("hf_padkit.rnn" if module.__name__.startswith("hf_padkit.rnn.") else "hf_padkit")
+        for name in RETIRED_MODULES[module.__name__]:
+            setattr(module, name, getattr(package, name) if name in package.__all__ else RetiredRecord)
