@@ -4,14 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from hf_padkit.compat.pickling import resolve_retired_modules as _resolve_retired_modules
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.attention.registration import register_attention as _register_attention
 
 if TYPE_CHECKING:
     from hf_padkit.check.api import assert_consistent, check_consistency
+    from hf_padkit.check.report import Report
     from hf_padkit.collate.collator import UnifiedCollator
     from hf_padkit.collate.pad_token import ensure_pad_token
-    from hf_padkit.inference.generation.generating import generate
+    from hf_padkit.inference.generation.generating import Generation, generate
     from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
     from hf_padkit.inference.prediction import predict
     from hf_padkit.layout.pooling import pool
@@ -25,11 +26,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Generation",
     "LengthGroupedBatchSampler",
     "LengthGroupedStream",
     "PadkitError",
     "PadkitTrainer",
     "PadkitTrainerMixin",
+    "PadkitWarning",
+    "Report",
     "UnifiedCollator",
     "assert_consistent",
     "check_consistency",
@@ -46,6 +50,8 @@ __all__ = [
 
 # Names load on first use, so that `import hf_padkit` and `padkit --help` do not wait for torch.
 _HOMES = {
+    "Generation": "inference.generation.generating",
+    "Report": "check.report",
     "LengthGroupedBatchSampler": "sampling.sampler",
     "LengthGroupedStream": "sampling.stream",
     "PadkitTrainer": "training.trainer",
@@ -65,7 +71,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'hf_padkit' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"hf_padkit.{_HOMES[name]}"), name)

@@ -2,21 +2,27 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
 
 from torch import nn
 from transformers import BatchEncoding
 
+from hf_padkit.collate import stored_collators
 from hf_padkit.collate.collation import Collation, Side
-from hf_padkit.collate.mask_seeds import MaskSeeds
+from hf_padkit.collate.masking import MaskSeeds
+from hf_padkit.compat.pickling import PickledState, pickled_as_part_of, restored_values, versioned_state
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.layout.record import Layout, as_tensors
-from hf_padkit.rows.field_table import Columns
-from hf_padkit.tasks import TASKS, Task
+from hf_padkit.layout.record import Batch, Layout, as_tensors
+from hf_padkit.models.probe import trials
+from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.rows.field_table import FieldTable
+from hf_padkit.rows.tokenizing import Tokenizer
+from hf_padkit.tasks import TaskName, task_named
 
 
+@pickled_as_part_of("hf_padkit")
 class UnifiedCollator:
     """Turns rows into a batch in which every example gets the result that it gets alone.
 
@@ -40,10 +46,10 @@ class UnifiedCollator:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         *,
         model: nn.Module | None = None,
-        task: Task | None = None,
+        task: TaskName | None = None,
         padding: str | bool = "longest",
         padding_side: Side | None = None,
         max_length: int | None = None,
@@ -51,14 +57,14 @@ class UnifiedCollator:
         pad_to_multiple_of: int | None = None,
         padding_free: bool = False,
         label_pad_token_id: int = -100,
-        pad_values: Mapping[str, Any] | None = None,
+        pad_values: Mapping[str, float] | None = None,
         mlm_probability: float = 0.15,
         seed: int | None = None,
         return_tensors: str = "pt",
     ) -> None:
         collation = Collation(
             tokenizer=tokenizer,
-            task=task,
+            task=task_named(task),
             padding="longest" if padding is True else getattr(padding, "value", padding),  # type: ignore[arg-type]
             padding_side=padding_side,
             max_length=max_length,
@@ -73,28 +79,47 @@ class UnifiedCollator:
             keep_own_padding=True,
         )
         _check_options(collation)
-        self._collation = collation if model is None else collation.bound_to(model)
+        self._collation, self._unmeasured = collation, model
         self._seeds = None if seed is None else MaskSeeds(seed)
         self._warned: set[str] = set()
+        self._measure()
         self._check_layout()
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         """Trainer saves this beside the model where it was given no `processing_class`."""
         return self._collation.tokenizer
 
-    def __call__(self, rows: Sequence[Any]) -> BatchEncoding:
+    def __call__(self, rows: Sequence[object]) -> BatchEncoding:
         if isinstance(rows, Mapping | str):
             raise PadkitError("The collator takes a list of rows. Pass [row] for one, or list(dataset) for many.")
         if len(rows) == 0:
             raise PadkitError("The batch is empty. Pass at least one row.")
-        collation = self._collation
-        seeds = self._seeds.draw(len(rows)) if self._seeds and collation.task == "masked_lm" else None
-        columns = collation.columns(rows, seeds=seeds)
-        batch, layout, targets = collation.lay_out(columns, "flat" if collation.padding_free else collation.side)
-        self._check_batch(columns, layout, targets)
-        self._warn_without_labels(batch, columns)
+        collation = self._measure()
+        seeds = self._seeds.draw(len(rows)) if self._seeds and collation.task.masks_tokens else None
+        table = collation.table(rows, seeds=seeds)
+        batch, layout, targets = collation.lay_out(table, "flat" if collation.padding_free else collation.side)
+        self._check_batch(table, layout, targets)
+        self._warn_without_labels(batch, table)
         return BatchEncoding(as_tensors(batch) if collation.return_tensors == "pt" else batch)
+
+    def __getstate__(self) -> PickledState:
+        values = stored_collators.stored(self._measure(), self._seeds, self._warned)
+        return versioned_state(
+            self, stored_collators.VERSION, values, ("_collation", "_unmeasured", "_seeds", "_warned")
+        )
+
+    def __setstate__(self, state: PickledState) -> None:
+        values = restored_values(self, state, stored_collators.VERSION, stored_collators.migrated)
+        (self._collation, self._seeds, self._warned), self._unmeasured = stored_collators.restored(values), None
+
+    def _measure(self) -> Collation:
+        """Asks the model for all that a batch may need to know, and then lets go of it."""
+        if (model := self._unmeasured) is not None:
+            flat = (trials.flat, trials.flat_on_padkit) if self._collation.padding_free else ()
+            rules = rules_for(model, (*trials.PADDING, trials.left, trials.first_label_unused, *flat))
+            self._collation, self._unmeasured = self._collation.bound_to(model, rules), None
+        return self._collation
 
     def _check_layout(self) -> None:
         """Refuses at once what no batch could do. A side is judged by each batch, since equal lengths need no pads."""
@@ -115,42 +140,42 @@ class UnifiedCollator:
                 'cost grows with the square of the whole row. Load the model with attn_implementation="padkit".'
             )
 
-    def _check_batch(self, columns: Columns, layout: Layout, targets: Layout | None) -> None:
+    def _check_batch(self, table: FieldTable, layout: Layout, targets: Layout | None) -> None:
         collation, rules = self._collation, self._collation.rules
-        if layout.kind == "flat" and (columns.labels == "example" or "start_positions" in columns.fixed):
+        if layout.kind == "flat" and (table.labels == "example" or "start_positions" in table.fixed):
             raise PadkitError(
                 "These rows have one label or answer each, but a model scores a padding-free row as one example. "
                 "Leave padding_free off."
             )
         if rules is not None:
             rules.require(layout, targets if rules.encoder_decoder else None)
-            if "attention_mask" in columns.tokens:
+            if "attention_mask" in table.tokens:
                 sides: tuple[Side, Side] = ("left", "right")
-                for side, pads in zip(sides, columns.own_padding(), strict=True):
+                for side, pads in zip(sides, table.own_padding(), strict=True):
                     if pads.any():
-                        rules.require(Layout(side, columns.lengths - pads, layout.width))
+                        rules.require(Layout(side, table.lengths - pads, layout.width))
         elif layout.kind == "left" and collation.seems_an_encoder:
             self._warn_once(
                 "Left padding with an encoder's tokenizer: no position_ids are made, and most encoders then give "
                 'other results. Pass model= so that this can be measured, or use padding_side="right".'
             )
-        elif layout.has_padding and columns.input_name != "input_ids" and not collation.speech.takes_mask:
+        elif layout.has_padding and table.input_name != "input_ids" and not collation.reader.speech.takes_mask:
             self._warn_once(
                 "This feature extractor makes no attention mask, so its model hears the padding and a clip's result "
                 "depends on its batch. Batch clips of equal length, as PadkitTrainer and predict do, and pass model=."
             )
 
-    def _warn_without_labels(self, batch: dict[str, Any], columns: Columns) -> None:
+    def _warn_without_labels(self, batch: Batch, table: FieldTable) -> None:
         labels = batch.get("labels")
         if labels is None or labels.dtype.kind != "i":
             return
-        scored = labels[:, 1:] if self._collation.shifts(columns) else labels
+        scored = labels[:, 1:] if self._collation.shifts(table) else labels
         ignored = self._collation.label_pad_token_id
         # The first row nearly always settles it.
         if not (scored[:1] != ignored).any() and not (scored != ignored).any():
             fix = (
                 "Use larger batches or longer rows, so that some token is masked."
-                if self._collation.task == "masked_lm"
+                if self._collation.task.masks_tokens
                 else "Filter out rows whose answer was cut off, or whose completion_mask or assistant_masks is all 0."
             )
             message = f"Every label that this batch could score is {ignored}, so its loss is NaN. {fix}"
@@ -162,7 +187,7 @@ class UnifiedCollator:
             warnings.warn(message, PadkitWarning, stacklevel=4)
 
 
-def collation_of(collator: Any) -> Collation | None:
+def collation_of(collator: object) -> Collation | None:
     """What `collator` does, for those who form their own batches. None where it may do anything else as well."""
     if isinstance(collator, UnifiedCollator) and type(collator).__call__ is UnifiedCollator.__call__:
         # Whoever chooses the layout must be able to choose all of its padding.
@@ -170,9 +195,18 @@ def collation_of(collator: Any) -> Collation | None:
     return None
 
 
+def collator_for(model: nn.Module, collator: UnifiedCollator, *, deferred: bool) -> UnifiedCollator:
+    """`collator`, or a copy that knows the model if it knew none. `deferred` measures only once the copy is called."""
+    if collator._collation.rules is None:
+        collator = copy(collator)
+        collator._unmeasured = model
+    if not deferred:
+        collator._measure()
+    return collator
+
+
 def _check_options(options: Collation) -> None:
-    choices: dict[str, tuple[Any, ...]] = {
-        "task": (None, *TASKS),
+    choices: dict[str, tuple[object, ...]] = {
         "padding": ("longest", "max_length"),
         "padding_side": (None, "right", "left"),
         "truncation": (False, True),

@@ -1,14 +1,20 @@
 """The masking of masked language modelling."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
+import torch
+from torch.utils.data import get_worker_info
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
-from hf_padkit.rows.field_table import Columns
+from hf_padkit.rows.field_table import FieldTable
+from hf_padkit.rows.tokenizing import Tokenizer
+
+_MOST_WORKERS = 1024
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,7 @@ class Masker:
     ordinary_ids: Ints
 
     @classmethod
-    def of(cls, tokenizer: Any, vocab_size: int | None) -> Self:
+    def of(cls, tokenizer: Tokenizer, vocab_size: int | None) -> Self:
         if getattr(tokenizer, "mask_token_id", None) is None:
             raise PadkitError(
                 "Masked language modelling needs a tokenizer with a mask token. Pass one, give the rows their own "
@@ -29,15 +35,42 @@ class Masker:
         size = min(len(tokenizer), vocab_size or len(tokenizer))
         return cls(tokenizer.mask_token_id, special, np.setdiff1d(np.arange(size), special))
 
-    def apply(self, columns: Columns, probability: float, seeds: Sequence[int], ignored: int) -> None:
+    def apply(self, table: FieldTable, probability: float, seeds: Sequence[int], ignored: int) -> None:
         """Of the chosen tokens, 80% become the mask token, 10% a random one, and 10% stay as they are."""
-        tokens, ids = columns.tokens, columns.tokens["input_ids"]
+        tokens, ids = table.tokens, table.tokens["input_ids"]
         # Each row draws from its own seed, so its batch mates do not change its masking.
-        rows = zip(seeds, columns.lengths.tolist(), strict=True)
+        rows = zip(seeds, table.lengths.tolist(), strict=True)
         choice, fate, substitute = np.hstack([np.random.default_rng(seed).random((3, size)) for seed, size in rows])
         chosen = (choice < probability) & ~np.isin(ids, self.special_ids)
         chosen &= (tokens.pop("special_tokens_mask", 0) == 0) & (tokens.get("attention_mask", 1) != 0)
-        columns.labels, tokens["labels"] = "tags", np.where(chosen, ids, ignored)
+        table.labels, tokens["labels"] = "tags", np.where(chosen, ids, ignored)
         ids[chosen & (fate < 0.8)] = self.mask_id
         replaced = chosen & (fate >= 0.9)
         ids[replaced] = self.ordinary_ids[(substitute[replaced] * len(self.ordinary_ids)).astype(np.int64)]
+
+
+@dataclass
+class MaskSeeds:
+    """Seeds for masking that differ between DataLoader workers, epochs and ranks, yet repeat from run to run."""
+
+    seed: int
+    starts: torch.Tensor = field(default_factory=lambda: torch.zeros(_MOST_WORKERS, dtype=torch.int64))
+    worker: int | None = None
+    random: np.random.Generator | None = None
+
+    def __post_init__(self) -> None:
+        # Every epoch starts new workers from the same copy of the collator. Only shared memory can tell them so.
+        self.starts.share_memory_()
+
+    def draw(self, count: int) -> list[int]:
+        worker = get_worker_info()
+        if worker is not None and worker.id != self.worker:
+            self.worker, slot = worker.id, worker.id % _MOST_WORKERS
+            self.starts[slot] += 1
+            self.random = self._generator(worker.id + 1, int(self.starts[slot]))
+        self.random = self.random or self._generator(0, 0)
+        seeds: list[int] = self.random.integers(2**62, size=count).tolist()
+        return seeds
+
+    def _generator(self, worker: int, start: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed % 2**64, int(os.environ.get("RANK", 0)), worker, start])

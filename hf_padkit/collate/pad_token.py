@@ -1,18 +1,16 @@
 """The explicit way to give a tokenizer a pad token."""
 
-from typing import Any
-
 from torch import nn
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.models import anatomy
-from hf_padkit.models.probe.specimen import pad_id_of, vocab_size_of
-from hf_padkit.rows.tokenizing import text_part
+from hf_padkit.models.anatomy import pad_id_of, vocab_size_of
+from hf_padkit.rows.tokenizing import Tokenizer, text_part
 
 _USUAL_PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>", "<|finetune_right_pad_id|>")
 
 
-def ensure_pad_token(tokenizer: Any, model: nn.Module | None = None, *, pad_token: str | None = None) -> int:
+def ensure_pad_token(tokenizer: Tokenizer, model: nn.Module | None = None, *, pad_token: str | None = None) -> int:
     """Gives the tokenizer a pad token if it has none, tells the model of it, and returns its id.
 
     It takes the first that exists of: `pad_token`, the tokenizer's own, the one in the model's config, a pad token
@@ -37,7 +35,7 @@ def ensure_pad_token(tokenizer: Any, model: nn.Module | None = None, *, pad_toke
     return pad_id
 
 
-def _existing_token(tokenizer: Any, model: nn.Module | None) -> str | None:
+def _existing_token(tokenizer: Tokenizer, model: nn.Module | None) -> str | None:
     # Naming an ordinary token as the pad would make it special, and change how texts are split and decoded.
     special = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
     own = special.get(pad_id_of(model)) if model is not None else None

@@ -32,6 +32,11 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
+def writes_so_far(tensor: torch.Tensor) -> int | None:
+    """How often a tensor was changed in place. None for one made in inference mode, which keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def read_as_if_outside_a_worker(source: Iterable[_Item]) -> Iterator[_Item]:
     """While `source` runs, `get_worker_info()` gives None, so that it does not shard itself."""
     worker = _worker._worker_info

@@ -1,10 +1,10 @@
 """The private parts of Trainer that decide which rows and columns a stock step holds."""
 
-from collections.abc import Callable
 from operator import attrgetter
+from typing import Any
 
 from datasets import Dataset
-from transformers import Trainer
+from transformers import DataCollator, Trainer
 
 GPU_COUNT = "_n_gpu"
 """The attribute behind `TrainingArguments.n_gpu`, which turns DataParallel on."""
@@ -13,7 +13,7 @@ train_batch_size_of = attrgetter("_train_batch_size")
 """What `auto_find_batch_size` has left of the batch size, times the GPUs of DataParallel."""
 
 
-def stock_sampler_of(trainer: Trainer, rows: object) -> object:
+def stock_sampler_of(trainer: Trainer, rows: object) -> Any:
     return trainer._get_train_sampler(rows)
 
 
@@ -23,7 +23,7 @@ def columns_taken_by(trainer: Trainer) -> set[str]:
     return set(trainer._signature_columns)
 
 
-def without_unused_columns(trainer: Trainer, rows: object, purpose: str) -> tuple[object, Callable[..., object]]:
+def without_unused_columns(trainer: Trainer, rows: object, purpose: str) -> tuple[Dataset, DataCollator]:
     """The rows and the collator as a stock loader has them."""
     if isinstance(rows, Dataset):
         return trainer._remove_unused_columns(rows, description=purpose), trainer.data_collator

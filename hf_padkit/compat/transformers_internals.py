@@ -44,6 +44,11 @@ def mask_device(arguments: Mapping[str, Any]) -> torch.device:
     return torch.device(arguments["device"] if "device" in arguments else arguments["cache_position"].device)
 
 
+def remembers_lengths(module: torch.nn.Module) -> bool:
+    """Rotary embeddings, BigBird's attention and Reformer's hashing all change with the inputs that they have seen."""
+    return any(hasattr(module, name) for name in ("rope_type", "inv_freq", "set_attention_type", "num_buckets"))
+
+
 def forget_long_inputs(module: torch.nn.Module) -> None:
     """Gives a dynamic rotary embedding the frequencies that it was built with."""
     own = vars(module)

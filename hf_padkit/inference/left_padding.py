@@ -2,23 +2,26 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import nn
 from transformers import BatchEncoding
 
+from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.generation.routes import stock_generate_takes_left_padding
-from hf_padkit.inference.prompts import prepare_inputs
-from hf_padkit.layout.record import Layout, as_tensors
+from hf_padkit.inference.inputs import prepare_inputs
+from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.rows.reader import listed_rows
+from hf_padkit.rows.tokenizing import Tokenizer
 
 
 def left_pad(
-    tokenizer: Any,
-    prompts: Iterable[Any],
+    tokenizer: Tokenizer,
+    prompts: Iterable[object],
     *,
     model: nn.Module | None = None,
     pad_to_multiple_of: int | None = None,
@@ -33,22 +36,16 @@ def left_pad(
     With `model`, the batch is on its device and has positions only where it heeds them. A model that cannot be
     left-padded raises.
     """
-    collation, rows = prepare_inputs(
-        tokenizer,
-        prompts,
-        model,
-        truncation=truncation,
-        max_input_length=max_input_length,
-        opens_answer=True,
-        pad_to_multiple_of=pad_to_multiple_of,
-    )
-    if not rows:
+    if not (rows := listed_rows(prompts)):
         raise PadkitError("There are no prompts to pad. Pass at least one.")
-    (batch, layout), rules = collation.assemble(rows, "left"), collation.rules
-    lengths = collation.lengths(rows)
+    collation = Collation(tokenizer=tokenizer, use="prompt", pad_to_multiple_of=pad_to_multiple_of)
+    if model is not None:
+        collation = collation.bound_to(model, rules_for(model, (trials.left, trials.padded_targets, trials.equal)))
+    examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
+    (batch, layout, targets), rules = collation.lay_out(collation.joined(examples), "left"), collation.rules
     if model is not None and rules is not None:
-        rules.require(layout, Layout.of("right", lengths[:, 1]) if lengths.ndim > 1 else None)
-        if layout.has_padding and rules.task == "causal_lm" and not stock_generate_takes_left_padding(model):
+        rules.require(layout, targets if rules.encoder_decoder else None)
+        if layout.has_padding and rules.task.is_causal and not stock_generate_takes_left_padding(model):
             warnings.warn(
                 f"This batch is right for {rules.name}'s forward pass, but its generate reads the padding. "
                 "Use hf_padkit.generate, which batches prompts of equal length for this model.",
@@ -62,7 +59,7 @@ def left_pad(
             PadkitWarning,
             stacklevel=2,
         )
-    return BatchEncoding(batch if model is None else as_tensors(batch, device_of(model)))
+    return BatchEncoding(as_tensors(batch, "cpu" if model is None else device_of(model)))
 
 
 def position_ids_from_mask(attention_mask: torch.Tensor, model: nn.Module | None = None) -> torch.Tensor:
@@ -73,5 +70,5 @@ def position_ids_from_mask(attention_mask: torch.Tensor, model: nn.Module | None
     real = torch.as_tensor(attention_mask) != 0
     if real.ndim not in (1, 2, 3):
         raise PadkitError(f"The mask has shape {tuple(real.shape)}. Pass the [rows, tokens] mask of 0 and 1.")
-    first = 0 if model is None else rules_for(model).first_position
+    first = 0 if model is None else rules_for(model, [trials.positions]).first_position
     return torch.where(real, real.cumsum(-1) + (first - 1), max(first - 1, 0))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -12,7 +12,11 @@ import torch
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
 
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 Kind = Literal["right", "left", "flat"]
+
+Batch = dict[str, Any]
+"""The keyword arguments of one pass."""
 
 KIND_NAMES: dict[Kind, str] = {"right": "right padding", "left": "left padding", "flat": "a padding-free row"}
 
@@ -71,7 +75,7 @@ class Layout:
         columns = np.arange(self.width)
         return columns >= self.starts[:, None] if self.kind == "left" else columns < self.lengths[:, None]
 
-    def place(self, values: npt.NDArray[Any], fill: Any) -> npt.NDArray[Any]:
+    def place(self, values: npt.NDArray[_Scalar], fill: float) -> npt.NDArray[_Scalar]:
         """Lays out the per-token values of all examples, given end to end. `split` is the inverse."""
         if not self.has_padding:
             return values.reshape(*self.shape, *values.shape[1:])
@@ -90,14 +94,14 @@ class Layout:
         """Positions that count from `first` in every example. Padding holds 0."""
         return self.place(np.arange(self.lengths.sum()) - np.repeat(self.offsets - first, self.lengths), 0)
 
-    def hide_first_labels(self, labels: npt.NDArray[Any], ignored: int) -> None:
+    def hide_first_labels(self, labels: Ints, ignored: float) -> None:
         """Overwrites each example's first placed label where a pad or a neighbour would be made to predict it."""
         if self.kind == "flat":
             labels[0, self.starts] = ignored
         elif self.kind == "left":
             labels[np.arange(len(self.lengths)), self.starts] = ignored
 
-    def boundaries(self) -> dict[str, Any]:
+    def boundaries(self) -> Batch:
         """A flat row's boundaries, as variable-length attention kernels take them."""
         edges, longest = np.append(self.offsets, self.width).astype(np.int32), int(self.lengths.max())
         return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}
@@ -107,7 +111,7 @@ class Layout:
         return self.place(np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths), -1)
 
 
-def as_tensors(batch: dict[str, Any], device: torch.device | str = "cpu") -> dict[str, Any]:
+def as_tensors(batch: Batch, device: torch.device | str = "cpu") -> Batch:
     """Turns a batch's arrays into tensors on `device`, and leaves its plain values as they are."""
     return {
         name: torch.as_tensor(value, device=device) if isinstance(value, np.ndarray | torch.Tensor) else value

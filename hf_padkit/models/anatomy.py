@@ -4,47 +4,40 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
+from hf_padkit.compat.torch_internals import uncompiled
 from hf_padkit.errors import PadkitError
-from hf_padkit.tasks import Task
-
-# Transformers names every head this way, and code on the Hub follows it.
-_HEADS: dict[str, Task] = {
-    "ForSequenceClassification": "sequence_classification",
-    "ForAudioClassification": "sequence_classification",
-    "ForTokenClassification": "token_classification",
-    "ForQuestionAnswering": "question_answering",
-    "ForMultipleChoice": "multiple_choice",
-    "ForCTC": "ctc",
-    "ForMaskedLM": "masked_lm",
-    "ForCausalLM": "causal_lm",
-}
+from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.labels import DecoderShift, Head
+from hf_padkit.tasks import CAUSAL_LM, MASKED_LM, SEQ2SEQ, TASKS, UNKNOWN_TASK, Task
 
 
-def unwrap(model: nn.Module) -> Any:
+def unwrap(model: nn.Module) -> PreTrainedModel:
     """The model without the wrappers that only distribute or compile it. Adapters stay on."""
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
+        elif (original := uncompiled(model)) is not None:
+            model = original
         else:
             return model
 
 
-def core_of(model: nn.Module) -> Any:
+def core_of(model: nn.Module) -> PreTrainedModel:
     """The outermost Transformers model inside `model`, or the module itself where it holds none."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), unwrap(model))
 
 
-def config_of(model: nn.Module) -> Any:
+def config_of(model: nn.Module) -> PreTrainedConfig:
     return getattr(core_of(model), "config", None)
 
 
-def read_setting(config: Any, name: str) -> Any:
+def read_setting(config: PreTrainedConfig, name: str) -> Any:
     """None where the config lacks the setting. One that varies by layer raises when read, so its default is taken."""
     try:
         return getattr(config, name, None)
@@ -82,30 +75,78 @@ def takes(model: nn.Module, argument: str) -> bool:
     return any(argument in inspect.signature(forward).parameters for forward in forwards)
 
 
-def task_of(model: nn.Module) -> Task | None:
-    """The task of the model's head. None for a bare model or a head of the user's own."""
+def task_of(model: nn.Module) -> Task:
+    """The task of the model's head."""
     core = core_of(model)
     for kind in type(core).__mro__:
-        for suffix, task in _HEADS.items():
-            if suffix in kind.__name__:
+        for task in TASKS.values():
+            if any(head in kind.__name__ for head in task.heads):
                 return task
     if not isinstance(core, GenerationMixin):
-        return None
+        return UNKNOWN_TASK
     if is_encoder_decoder(core):
-        return "seq2seq"
+        return SEQ2SEQ
     # XLM has one head for both objectives, and its config says which.
-    return "masked_lm" if setting_of(core, "causal") is False else "causal_lm"
+    return MASKED_LM if setting_of(core, "causal") is False else CAUSAL_LM
 
 
-def token_embedding_of(model: nn.Module) -> Any:
+def head_of(model: nn.Module) -> Head:
+    core, config, task = core_of(model), config_of(model), task_of(model)
+    arguments = {name for part in (core, unwrap(model)) for name in inspect.signature(part.forward).parameters}
+    count = None
+    if task.scores in ("classes", "letters"):
+        count = getattr(config, "num_labels" if task.scores == "classes" else "vocab_size", None)
+    elif task.scores == "vocabulary":
+        weight = getattr(core.get_output_embeddings(), "weight", None)
+        # Sharded and quantised weights do not show their size.
+        count = len(weight) if type(weight) is nn.Parameter and weight.ndim == 2 else None
+    regresses = count == 1 or getattr(config, "problem_type", None) in ("regression", "multi_label_classification")
+    return Head(
+        label_count=count or None,
+        label_ids={name: int(number) for number, name in (getattr(config, "id2label", None) or {}).items()},
+        wants_floats=(task.labels, task.scores) == ("example", "classes") and regresses,
+        shift=_decoder_shift_of(core),
+        decoder_start=getattr(config, "decoder_start_token_id", None),
+        arguments=frozenset(arguments),
+        input_name=input_name_of(model),
+    )
+
+
+def _decoder_shift_of(core: PreTrainedModel) -> DecoderShift | None:
+    """None where the model has no rule, or one of another kind: its `forward` then shifts the labels itself."""
+    first = 11 + (setting_of(core, "pad_token_id") or 0)
+    labels = np.arange(first, first + 8).reshape(2, 4)
+    labels[0, 2:] = IGNORED
+    try:
+        theirs = core.prepare_decoder_input_ids_from_labels(labels=torch.tensor(labels)).numpy()
+    except (AttributeError, AssertionError, ValueError, TypeError):
+        return None
+    pad = int(theirs[0, -1])
+    candidates = (DecoderShift(int(theirs[0, 0]), pad), DecoderShift(None, pad))
+    return next((shift for shift in candidates if np.array_equal(shift.apply(labels, IGNORED), theirs)), None)
+
+
+def vocab_size_of(model: nn.Module) -> int | None:
+    embedding = token_embedding_of(model)
+    size = getattr(embedding, "num_embeddings", None) or setting_of(model, "vocab_size")
+    return size if isinstance(size, int) else None
+
+
+def pad_id_of(model: nn.Module) -> int | None:
+    pad_id, size = setting_of(model, "pad_token_id"), vocab_size_of(model)
+    return pad_id if isinstance(pad_id, int) and pad_id >= 0 and (size is None or pad_id < size) else None
+
+
+def token_embedding_of(model: nn.Module) -> nn.Module | None:
     """The module that embeds token ids, if there is one."""
     try:
-        return core_of(model).get_input_embeddings()
+        embedding: nn.Module = core_of(model).get_input_embeddings()
+        return embedding
     except (AttributeError, NotImplementedError):
         return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
 
 
-def main_output(outputs: Any) -> torch.Tensor:
+def main_output(outputs: ModelOutput) -> torch.Tensor:
     """The logits (start and end side by side for question answering), or else the last hidden state."""
     if isinstance(outputs, torch.Tensor):
         return outputs
@@ -117,3 +158,9 @@ def main_output(outputs: Any) -> torch.Tensor:
         if isinstance(value, torch.Tensor) and value.ndim > 0:
             return value
     raise PadkitError("The model returned no logits or hidden states. Have its `forward` return them as `logits`.")
+
+
+def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
+    """Every Transformers config that a module of the model reads."""
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())

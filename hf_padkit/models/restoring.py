@@ -1,23 +1,30 @@
 """Runs a model and puts it back as it was found."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from threading import RLock
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hf_padkit.models.anatomy import device_of
+from hf_padkit.compat.torch_internals import tables_of
+from hf_padkit.compat.transformers_internals import forget_long_inputs, remembers_lengths
+from hf_padkit.models.anatomy import configs_of, core_of, device_of
+
+TorchFunction = Callable[..., object]
 
 # Larger buffers hold weights or fixed tables, which no forward pass writes to.
 _LARGEST_COPIED_BUFFER = 1 << 20
 _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
 _ABSENT = object()
+_locks: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 
 
 @contextmanager
-def overriding(target: Any, **values: Any) -> Iterator[None]:
+def overriding(target: object, **values: object) -> Iterator[None]:
     """Sets attributes on one object for a while."""
     attributes = vars(target)
     before = {name: attributes.get(name, _ABSENT) for name in values}
@@ -30,6 +37,11 @@ def overriding(target: Any, **values: Any) -> Iterator[None]:
                 attributes.pop(name, None)
             else:
                 attributes[name] = value
+
+
+def lock_of(model: nn.Module) -> AbstractContextManager[bool]:
+    """One thread at a time on a model, since padkit's passes change its mode and attention for a while."""
+    return _locks.setdefault(core_of(model), RLock())
 
 
 @contextmanager
@@ -45,50 +57,62 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def writes_to_a_weight(name: str, arguments: Any) -> bool:
-    """Whether the torch function of this name changes a parameter in place."""
+def writes_to_a_weight(function: TorchFunction, arguments: Sequence[object]) -> bool:
+    name = getattr(function, "__name__", "")
     in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     return in_place and bool(arguments) and isinstance(arguments[0], nn.Parameter)
 
 
-class _UndoingWrites(TorchFunctionMode):
+class Interceptor(TorchFunctionMode):
+    """While it is entered, every torch function goes through `call`."""
+
+    call: Callable[..., object]
+
+    def __torch_function__(self, func: TorchFunction, types: object, args: Any = (), kwargs: Any = None) -> object:
+        return self.call(func, *args, **(kwargs or {}))
+
+
+class _UndoingWrites(Interceptor):
     """Copies a weight only when something is about to change it, and puts it back on exit."""
 
     def __init__(self) -> None:
         super().__init__()
         self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if writes_to_a_weight(getattr(func, "__name__", ""), args) and args[0].data_ptr() not in self._originals:
+    def call(self, function: TorchFunction, /, *args: torch.Tensor, **kwargs: object) -> object:
+        if writes_to_a_weight(function, args) and args[0].data_ptr() not in self._originals:
             self._originals[args[0].data_ptr()] = (args[0].data, args[0].data.clone())
-        return func(*args, **(kwargs or {}))
+        return function(*args, **kwargs)
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
         for weight, original in self._originals.values():
             weight.copy_(original)
 
 
 @contextmanager
-def keeping_state(model: nn.Module, *, weights: bool = True) -> Iterator[None]:
-    """Undoes what forward passes do to a model's attributes, submodules, hooks, buffers, configs and `weights`.
+def keeping_state(model: nn.Module) -> Iterator[None]:
+    """Undoes what forward passes do to a model's attributes, submodules, hooks, buffers, configs and weights.
 
     BigBird swaps its attention modules on a short input, dynamic RoPE rewrites its buffers, RWKV rescales its
     weights, and classifiers write `problem_type` to the config.
     """
-    tables: list[dict[Any, Any]] = [vars(config) for config in configs_of(model)]
-    for module in model.modules():
-        tables += [vars(module), module._modules, module._buffers, module._parameters]
-        tables += [module._forward_hooks, module._forward_pre_hooks]
+    with _keeping(list(model.modules()), configs_of(model)), _UndoingWrites():
+        yield
+
+
+@contextmanager
+def _keeping(modules: Sequence[nn.Module], configs: Sequence[object]) -> Iterator[None]:
+    tables = [*map(vars, configs), *(table for module in modules for table in tables_of(module))]
     saved = [(table, dict(table)) for table in tables]
     buffers = [
         (buffer, buffer.clone())
-        for buffer in model.buffers()
+        for module in modules
+        for buffer in module.buffers(recurse=False)
         if not buffer.is_meta and buffer.numel() <= _LARGEST_COPIED_BUFFER
     ]
     try:
-        with _UndoingWrites() if weights else nullcontext():
-            yield
+        yield
     finally:
         for table, before in saved:
             table.clear()
@@ -118,20 +142,16 @@ def seed_rng(model: nn.Module, seed: int) -> None:
 
 
 @contextmanager
-def as_if_fresh(model: nn.Module, *, weights: bool = True) -> Iterator[None]:
-    """For one pass, a model that remembers no earlier length, and that will not remember this one."""
-    with keeping_state(model, weights=weights):
-        for module in model.modules():
-            own = vars(module)
-            if "dynamic" in str(own.get("rope_type")) and "original_max_seq_len" in own:
-                # The names have a prefix where each type of layer has frequencies of its own.
-                own.update({name: own["original_max_seq_len"] for name in own if name.endswith("max_seq_len_cached")})
-                for name in [name for name in (*own, *module._buffers) if name.endswith("original_inv_freq")]:
-                    setattr(module, name.replace("original_", ""), getattr(module, name).clone())
+def as_if_fresh(model: nn.Module) -> Iterator[None]:
+    """A model that remembers no earlier length, and that keeps nothing of the passes that follow."""
+    with keeping_state(model), forgetting_lengths(model):
         yield
 
 
-def configs_of(model: nn.Module) -> list[Any]:
-    """Every Transformers config that a module of the model reads."""
-    found = (vars(module).get("config") for module in model.modules())
-    return list({id(config): config for config in found if hasattr(config, "_attn_implementation")}.values())
+@contextmanager
+def forgetting_lengths(model: nn.Module) -> Iterator[None]:
+    """As `as_if_fresh`, but only for the modules that remember a length. What other modules learn, they keep."""
+    with _keeping(modules := list(filter(remembers_lengths, model.modules())), configs_of(model)):
+        for module in modules:
+            forget_long_inputs(module)
+        yield

@@ -1,13 +1,17 @@
-"""Which tokens survive a cut."""
+"""Cuts rows to a length, all aligned fields together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
 
+from hf_padkit.errors import PadkitError
+from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.field_table import FieldTable
 from hf_padkit.rows.ragged import Array, Ragged
-from hf_padkit.rows.tokenizing import Frame
+from hf_padkit.rows.tokenizing import Frame, Tokenizer, frame_of
 
 
 @dataclass(frozen=True)
@@ -38,3 +42,47 @@ class Cut:
 
     def _spared(self, ids: Sequence[int] | Array, special: tuple[int, ...]) -> int:
         return len(special) if len(special) < self.limit and tuple(ids[: len(special)]) == special else 0
+
+
+@dataclass(frozen=True)
+class Cutter:
+    tokenizer: Tokenizer
+    """None for speech, which is cut at its end."""
+    limit: int
+    may_cut: bool = True
+    limit_name: str = "max_length"
+
+    def apply(self, table: FieldTable) -> FieldTable:
+        """Cuts the rows that are too long where that was asked for, and refuses them otherwise."""
+        if table.lengths.max() > self.limit:
+            table = table.without_own_padding()
+        if self._exceeds(table.lengths, table.input_name, table.numbers):
+            # An end token after a cut would teach a causal model to stop in mid-sentence.
+            frame = replace(self._frame, closing=()) if table.labels == "causal" else self._frame
+            table = table.keeping(self.cut(frame).kept_in(table.inputs))
+        for name in ("labels", "decoder_input_ids") if table.input_name == "input_ids" else ():
+            if (whole := table.targets.get(name)) and self._exceeds(whole.lengths, name, table.numbers):
+                kept = self.cut(self._target_frame).kept_in(whole)
+                for other, field in table.targets.items():
+                    if np.array_equal(field.lengths, whole.lengths):
+                        table.targets[other] = Ragged(field.values[kept], np.minimum(field.lengths, self.limit))
+        return table
+
+    def cut(self, frame: Frame) -> Cut:
+        return Cut(self.limit, getattr(self.tokenizer, "truncation_side", "right"), frame)
+
+    def _exceeds(self, lengths: Ints, name: str, numbers: Sequence[int]) -> bool:
+        if (longer := lengths > self.limit).any() and not self.may_cut:
+            raise PadkitError(
+                f"Row {numbers[longer.argmax()]}: `{name}` has {lengths[longer][0]} values, more than "
+                f"{self.limit_name} ({self.limit}). Pass truncation=True to cut it, or shorten or filter out the row."
+            )
+        return bool(longer.any())
+
+    @cached_property
+    def _frame(self) -> Frame:
+        return frame_of(self.tokenizer)
+
+    @cached_property
+    def _target_frame(self) -> Frame:
+        return frame_of(self.tokenizer, target=True)

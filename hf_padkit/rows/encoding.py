@@ -3,30 +3,37 @@
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.rows.fields import LABEL_NAMES
+from hf_padkit.rows.cutting import Cutter
+from hf_padkit.rows.fields import Row, label_name_in
 from hf_padkit.rows.final_rows import Finisher
-from hf_padkit.rows.ragged import is_single
-from hf_padkit.rows.reader import RowEncoder
-from hf_padkit.rows.speech import Speech
-from hf_padkit.rows.tokenizing import rows_of, text_part
-from hf_padkit.tasks import TASKS
+from hf_padkit.rows.labels import Head
+from hf_padkit.rows.ragged import Cell, is_single
+from hf_padkit.rows.reader import RowReader, listed_rows
+from hf_padkit.rows.tokenizing import Tokenizer, rows_of
+from hf_padkit.tasks import task_named
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+
+Flags = Sequence[bool]
 
 _BATCH_ROWS = 1000
 # The counts are stored with the rows, so that a result from the cache reports them too.
 _CUT, _NO_LABEL = "__padkit_cut", "__padkit_no_label"
 # Part of the cache's key. Raise it with any change to what a row is encoded as.
-_FORMAT = 1
+_FORMAT = 2
 
 
 def encode(
     data: Any,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     *,
     task: str | None = None,
     max_length: int | None = None,
@@ -46,23 +53,19 @@ def encode(
             the sorted names that occur.
         num_proc: The number of processes for a Dataset.
     """
-    if task is not None and task not in TASKS:
-        raise PadkitError(f"task is {task!r}. Use one of {', '.join(map(repr, TASKS))}.")
+    reader = RowReader(tokenizer, task_named(task))
     if max_length is not None and (not isinstance(max_length, Integral) or max_length < 1):
         raise PadkitError(f"max_length is {max_length!r}. Use a whole number of at least 1, or None.")
     # Whoever holds a Dataset has imported the library, and nobody else should wait for it.
-    datasets: Any = sys.modules.get("datasets")
+    datasets = sys.modules.get("datasets")
     in_splits = datasets is not None and isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict)
-    if isinstance(data, str | Mapping) and not in_splits:
-        raise PadkitError("encode takes a Dataset or a list of rows. Pass [row] for one row.")
     is_stream = datasets is not None and isinstance(data, datasets.IterableDataset | datasets.IterableDatasetDict)
     is_table = not is_stream and datasets is not None and isinstance(data, datasets.Dataset | datasets.DatasetDict)
-    splits = dict(data) if in_splits else {"": data if is_stream or is_table else list(data)}
+    splits = dict(data) if in_splits else {"": data if is_stream or is_table else listed_rows(data)}
     if label_names is None and not is_stream:
-        label_names = _names_in(splits.values(), RowEncoder(text_part(tokenizer), task, speech=Speech.of(tokenizer)))
-    names = list(label_names or [])
-    label_ids = {name: number for number, name in enumerate(names)}
-    finisher = Finisher(RowEncoder(text_part(tokenizer), task, label_ids, speech=Speech.of(tokenizer)), max_length)
+        label_names = _names_in(splits.values(), reader)
+    head = Head(label_ids={name: number for number, name in enumerate(() if label_names is None else label_names)})
+    finisher = Finisher(replace(reader, head=head), Cutter(reader.tokenizer, max_length) if max_length else None)
     results = {}
     for name, split in splits.items():
         if is_stream:
@@ -71,18 +74,18 @@ def encode(
         results[name], cut, no_label = (
             _encode_table(split, finisher, num_proc) if is_table else _encode_list(split, finisher)
         )
-        _report(cut, no_label, max_length, f" of {name}" if name else "")
+        _report(cut, no_label, finisher, f" of {name}" if name else "")
     return type(data)(results) if in_splits else results[""]
 
 
-def _encode_list(rows: list[Any], finisher: Finisher) -> tuple[Any, Any, Any]:
+def _encode_list(rows: list[object], finisher: Finisher) -> tuple[list[Row], Flags, Flags]:
     numbers = range(len(rows))
     batches = (slice(start, start + _BATCH_ROWS) for start in numbers[::_BATCH_ROWS])
     done = [row for batch in batches for row in finisher.finish(rows[batch], numbers[batch])]
     return [row.fields for row in done], [row.was_cut for row in done], [row.has_no_label for row in done]
 
 
-def _encode_table(dataset: Any, finisher: Finisher, num_proc: int | None) -> tuple[Any, Any, Any]:
+def _encode_table(dataset: "Dataset", finisher: Finisher, num_proc: int | None) -> tuple["Dataset", Flags, Flags]:
     if len(dataset) == 0:
         return dataset, [], []
     style = dataset.format["type"]
@@ -98,41 +101,42 @@ def _encode_table(dataset: Any, finisher: Finisher, num_proc: int | None) -> tup
     )
     result = result.with_format(None)
     cut, no_label = (result.data.column(name).to_numpy() for name in (_CUT, _NO_LABEL))
-    result = _with_class_names(result.remove_columns([_CUT, _NO_LABEL]), dataset, finisher.encoder)
+    result = _with_class_names(result.remove_columns([_CUT, _NO_LABEL]), dataset, finisher.reader)
     return result if style == "custom" else result.with_format(style), cut, no_label
 
 
-def _encode_stream(dataset: Any, finisher: Finisher) -> Any:
+def _encode_stream(dataset: "IterableDataset", finisher: Finisher) -> "IterableDataset":
     dataset = dataset.with_format(None)
     raw = dataset.column_names or list(next(iter(dataset), []))
     batches = {"batched": True, "batch_size": _BATCH_ROWS, "with_indices": True}
     return dataset.map(_encode_and_report, fn_kwargs={"finisher": finisher}, remove_columns=raw, **batches)
 
 
-def _encode_batch(batch: Mapping[str, Any], numbers: list[int], finisher: Finisher, version: int) -> dict[str, Any]:
+def _encode_batch(batch: Row, numbers: list[int], finisher: Finisher, version: int) -> Row:
     done = finisher.finish(rows_of(batch), numbers)
     columns = {name: [row.fields[name] for row in done] for name in done[0].fields}
     return columns | {_CUT: [row.was_cut for row in done], _NO_LABEL: [row.has_no_label for row in done]}
 
 
-def _encode_and_report(batch: Mapping[str, Any], numbers: list[int], finisher: Finisher) -> dict[str, Any]:
+def _encode_and_report(batch: Row, numbers: list[int], finisher: Finisher) -> Row:
     columns = _encode_batch(batch, numbers, finisher, _FORMAT)
-    _report(columns.pop(_CUT), columns.pop(_NO_LABEL), finisher.max_length, " in a batch of the stream", numbers[0])
+    _report(columns.pop(_CUT), columns.pop(_NO_LABEL), finisher, " in a batch of the stream", numbers[0])
     return columns
 
 
-def _label_column(row: Any, encoder: RowEncoder) -> str | None:
+def _label_column(row: object, reader: RowReader) -> str | None:
     """The column of classes or word tags, going by one row."""
-    if not isinstance(row, Mapping) or encoder.task in ("causal_lm", "masked_lm", "seq2seq", "ctc"):
+    if not isinstance(row, Mapping) or reader.task.scores in ("vocabulary", "letters"):
         return None
-    return encoder.tag_column(row) or next((name for name in LABEL_NAMES if name in row), None)
+    shape = reader.shape_of(dict(row))
+    return (shape and reader.tag_column(shape)) or label_name_in(row)
 
 
-def _names_in(splits: Iterable[Any], encoder: RowEncoder) -> list[str]:
+def _names_in(splits: Iterable["Dataset"], reader: RowReader) -> list[str]:
     found: set[str] = set()
     for split in splits:
         first = split[0] if len(split) else None
-        column = _label_column(first, encoder)
+        column = _label_column(first, reader)
         if column is None or not any(isinstance(label, str) for label in _listed(first[column])):  # type: ignore[index]
             continue
         cells = [row.get(column) for row in split] if isinstance(split, list) else split.with_format(None)[column][:]
@@ -148,27 +152,27 @@ def _names_in(splits: Iterable[Any], encoder: RowEncoder) -> list[str]:
     return names
 
 
-def _listed(cell: Any) -> Any:
+def _listed(cell: Cell) -> Iterable[object]:
     return [cell] if is_single(cell) else cell
 
 
-def _with_class_names(result: Any, source: Any, encoder: RowEncoder) -> Any:
+def _with_class_names(result: "Dataset", source: "Dataset", reader: RowReader) -> "Dataset":
     """Keeps the names of the classes with `labels`. Tags get none, since ClassLabel has no room for -100."""
     from datasets import ClassLabel, Value
 
-    feature = source.features.get(next((name for name in LABEL_NAMES if name in source.features), None))
+    feature = source.features.get(label_name_in(source.features))
     if isinstance(feature, Value) and "string" in feature.dtype:
-        feature = ClassLabel(names=list(encoder.label_ids))
+        feature = ClassLabel(names=list(reader.head.label_ids))
     if isinstance(feature, ClassLabel) and isinstance(result.features.get("labels"), Value):
         return result.cast_column("labels", feature)
     return result
 
 
-def _report(cut: Any, no_label: Any, max_length: int | None, where: str, first: int = 0) -> None:
+def _report(cut: Flags, no_label: Flags, finisher: Finisher, where: str, first: int = 0) -> None:
     findings = []
-    if np.any(cut):
+    if finisher.cutter and np.any(cut):
         findings.append(
-            f"{np.sum(cut):,} of {len(cut):,} rows{where} were cut to {max_length:,} tokens (the first is row "
+            f"{np.sum(cut):,} of {len(cut):,} rows{where} were cut to {finisher.cutter.limit:,} tokens (the first is row "
             f"{first + np.argmax(cut)})."
         )
     if np.any(no_label):

@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 
 from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.fields import SPAN_FIELDS, Row
 from hf_padkit.rows.ragged import Array, Ragged, join
-
-LabelKind = Literal["causal", "tags", "targets", "example"]
-
-SPAN_FIELDS = ("start_positions", "end_positions")
+from hf_padkit.tasks import LabelKind
 
 
 @dataclass(frozen=True)
@@ -27,14 +24,14 @@ class Schema:
     fixed: tuple[str, ...]
 
 
-class Example(dict[str, Any]):
+class Example(Row):
     """One prepared row: NumPy arrays under the names that the model takes."""
 
     schema: Schema
 
 
 @dataclass
-class Columns:
+class FieldTable:
     input_name: str
     lengths: Ints
     """One for each sequence: a multiple-choice row has one for each choice."""
@@ -57,6 +54,11 @@ class Columns:
     def row_numbers(self) -> Sequence[int]:
         return self.numbers[:: self.choices or 1]
 
+    @property
+    def schema(self) -> Schema:
+        names = tuple(self.tokens), tuple(self.targets), tuple(self.fixed)
+        return Schema(self.input_name, self.labels, self.choices, *names)
+
     def own_padding(self) -> tuple[Ints, Ints]:
         """How many masked tokens each sequence brings before its first real token, and after its last."""
         masks = Ragged(self.tokens["attention_mask"] != 0, self.lengths).rows()
@@ -68,10 +70,10 @@ class Columns:
         place = np.arange(self.lengths.sum()) - np.repeat(np.cumsum(self.lengths) - self.lengths, self.lengths)
         return (place >= np.repeat(before, self.lengths)) & (place < np.repeat(self.lengths - after, self.lengths))
 
-    def without_own_padding(self) -> "Columns":
+    def without_own_padding(self) -> "FieldTable":
         return self.keeping(self.within_own_padding()) if "attention_mask" in self.tokens else self
 
-    def keeping(self, kept: npt.NDArray[np.bool_]) -> "Columns":
+    def keeping(self, kept: npt.NDArray[np.bool_]) -> "FieldTable":
         """Only the tokens at `kept`, in every aligned field. Answer spans move with their tokens."""
         rows = Ragged(kept, self.lengths).rows()
         tokens = {name: values[kept] for name, values in self.tokens.items()}
@@ -80,28 +82,26 @@ class Columns:
         fixed = dict(self.fixed)
         if all(name in fixed for name in SPAN_FIELDS):
             starts, ends = (fixed[name] for name in SPAN_FIELDS)
-            spans = [moved_span(*span) for span in zip(rows, starts.ravel(), ends.ravel(), strict=True)]
+            spans = [_moved_span(*span) for span in zip(rows, starts.ravel(), ends.ravel(), strict=True)]
             fixed |= dict(zip(SPAN_FIELDS, np.array(spans).T.reshape(2, *starts.shape), strict=True))
         return replace(self, lengths=np.array([row.sum() for row in rows]), tokens=tokens, fixed=fixed)
 
-    def examples(self) -> list[dict[str, Any]]:
-        fields: dict[str, Any] = {name: Ragged(values, self.lengths).rows() for name, values in self.tokens.items()}
+    def examples(self) -> list[Example]:
+        fields: Row = {name: Ragged(values, self.lengths).rows() for name, values in self.tokens.items()}
         if count := self.choices:
             fields = {
                 name: [rows[at : at + count] for at in range(0, len(rows), count)] for name, rows in fields.items()
             }
         fields |= {name: ragged.rows() for name, ragged in self.targets.items()} | self.fixed
-        schema = Schema(
-            self.input_name, self.labels, self.choices, tuple(self.tokens), tuple(self.targets), tuple(self.fixed)
-        )
+        schema = self.schema
         examples = [Example(zip(fields, cells, strict=True)) for cells in zip(*fields.values(), strict=True)]
         for example in examples:
             example.schema = schema
-        return list(examples)
+        return examples
 
 
-def columns_of(examples: Sequence[dict[str, Any]]) -> Columns | None:
-    """The inverse of `Columns.examples`. None unless the examples were prepared alike and have kept their fields."""
+def table_of(examples: Sequence[Row]) -> FieldTable | None:
+    """The inverse of `FieldTable.examples`. None unless the examples were prepared alike and have kept their fields."""
     schema: Schema | None = getattr(examples[0], "schema", None)
     if schema is None:
         return None
@@ -118,7 +118,7 @@ def columns_of(examples: Sequence[dict[str, Any]]) -> Columns | None:
     tokens = {name: np.concatenate(sequences(name)) for name in schema.tokens}
     if "attention_mask" in tokens and tokens["attention_mask"].all():
         del tokens["attention_mask"]
-    return Columns(
+    return FieldTable(
         schema.input_name,
         lengths,
         [index // (schema.choices or 1) for index in range(len(lengths))],
@@ -130,7 +130,7 @@ def columns_of(examples: Sequence[dict[str, Any]]) -> Columns | None:
     )
 
 
-def moved_span(kept: npt.NDArray[np.bool_], start: int, end: int) -> tuple[int, int]:
+def _moved_span(kept: npt.NDArray[np.bool_], start: int, end: int) -> tuple[int, int]:
     """Where an answer lies among the `kept` tokens. One that was cut points at the first token: "no answer"."""
     if start < 0 or end < 0:
         return start, end

@@ -1,12 +1,18 @@
 """What the name of a field says about it."""
 
 import re
+from collections.abc import Container
+from typing import Any
+
+Row = dict[str, Any]
+"""Columns or fields by name, as a dataset gives them or a model takes them."""
 
 IGNORED = -100
 """The label that losses ignore."""
 INPUT_NAMES = ("input_ids", "input_values", "input_features")
 LABEL_NAMES = ("labels", "label", "label_ids")
 LOSS_MASKS = ("completion_mask", "assistant_masks")
+SPAN_FIELDS = ("start_positions", "end_positions")
 TARGET_FIELDS = ("decoder_input_ids", "decoder_attention_mask")
 TAG_COLUMNS = ("ner_tags", "tags", "pos_tags", "upos", "chunk_tags", "xpos")
 
@@ -34,3 +40,7 @@ _BOOKKEEPING = re.compile(
 def is_bookkeeping(name: object) -> bool:
     """Whether a column of this name describes the row, rather than being an input to a model or a loss."""
     return not isinstance(name, str) or _BOOKKEEPING.fullmatch(name.lower()) is not None
+
+
+def label_name_in(names: Container[str]) -> str | None:
+    return next((name for name in LABEL_NAMES if name in names), None)

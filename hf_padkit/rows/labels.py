@@ -1,95 +1,127 @@
 """Reads, checks and makes the labels of every task."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.head_labels import Head
-from hf_padkit.rows.field_table import Columns, LabelKind
-from hf_padkit.rows.fields import LABEL_NAMES, LOSS_MASKS
-from hf_padkit.rows.ragged import Array, Ragged, is_single, read_ragged, read_stacked
-from hf_padkit.rows.reading import Rows, cells_of, require_aligned, require_integers, same_lengths
-
-_KINDS: dict[str | None, LabelKind] = {
-    "causal_lm": "causal",
-    "masked_lm": "tags",
-    "token_classification": "tags",
-    "seq2seq": "targets",
-    "ctc": "targets",
-    "sequence_classification": "example",
-    "multiple_choice": "example",
-}
+from hf_padkit.rows.field_reading import cells_of, require_aligned, require_integers, same_lengths
+from hf_padkit.rows.field_table import FieldTable
+from hf_padkit.rows.fields import IGNORED, LOSS_MASKS, Row, label_name_in
+from hf_padkit.rows.ragged import Array, Cell, Ragged, is_single, read_ragged, read_stacked
+from hf_padkit.tasks import LabelKind, Task
 
 
 @dataclass(frozen=True)
-class LabelReader:
-    task: str | None
+class DecoderShift:
+    """How a model makes its decoder's input from the labels `a b c`.
+
+    start token  s a b
+    wrap-around  c a b    (mBART, whose last label is the language)
+    """
+
+    start: int | None
+    pad: int
+
+    def apply(self, labels: Array, ignored: int) -> Array:
+        tokens = np.where((labels == ignored) | (labels == IGNORED), self.pad, labels)
+        shifted = np.roll(tokens, 1, axis=1)
+        last = tokens[np.arange(len(tokens)), (tokens != self.pad).sum(1) - 1]
+        shifted[:, 0] = last if self.start is None else self.start
+        return shifted
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a model expects of a row. The defaults stand for a model that is not known."""
+
+    label_count: int | None = None
+    """The classes, tags or tokens that the head tells apart."""
+    label_ids: dict[str, int] = field(default_factory=dict)
+    wants_floats: bool = False
+    shift: DecoderShift | None = None
+    decoder_start: int | None = None
+    arguments: frozenset[str] = frozenset()
+    """What `forward` takes by name."""
+    input_name: str = "input_ids"
+
+
+@dataclass(frozen=True)
+class Labeller:
+    task: Task
     head: Head
-    ignored: int
-    encoder_decoder: bool
+    ignored: int = IGNORED
+    encoder_decoder: bool = False
 
-    def read(self, columns: Columns, rows: Rows, names: Collection[str], vocab_size: int) -> None:
+    def read(self, table: FieldTable, rows: Sequence[Row], names: Collection[str], vocab_size: int) -> None:
         """Adds the labels that the rows bring, under the name `labels`."""
-        name = next((name for name in LABEL_NAMES if name in names), None)
-        if name is None or self.task == "question_answering":
+        name, numbers = label_name_in(names), table.row_numbers
+        if name is None or self.task.labels == "span":
             return
-        numbers, kind = columns.row_numbers, _KINDS.get(self.task)
         cells = cells_of(rows, name, numbers)
-        if name == "label" and self.task in ("causal_lm", "masked_lm") and is_single(cells[0]):
-            return  # the class column of a corpus that is used as plain text
-        if kind == "example" or columns.choices or (kind is None and is_single(cells[0])):
-            return self._read_per_example(columns, cells, name)
-        labels = read_ragged(cells, name, numbers)
-        columns.labels = kind = kind or self._kind_of(labels, columns)
-        if kind == "example":
-            return self._read_per_example(columns, cells, name)
-        if kind != "tags" or self.task == "masked_lm":
-            require_integers(labels, cells, name, numbers)
-        if kind == "targets" and columns.input_name == "input_ids" and not labels.lengths.all():
+        if self.is_unwanted_class(name, cells[0]):
+            return
+        labels = None if table.choices else self.read_sequences(table, cells, name)
+        if labels is None:
+            return self._read_per_example(table, cells, name)
+        if table.labels == "targets" and table.input_name == "input_ids" and not labels.lengths.all():
             raise PadkitError(f"Row {numbers[int(labels.lengths.argmin())]}: `{name}` is empty. Filter the row out.")
-        if kind == "targets":
-            columns.targets["labels"] = Ragged(labels.values.astype(np.int64, copy=False), labels.lengths)
-        else:
-            require_aligned(columns, labels, name)
-            columns.tokens["labels"] = labels.values
-        predicts_ids = self.task in ("causal_lm", "masked_lm")
-        self._require_known(labels, name, numbers, self.head.label_count or (vocab_size if predicts_ids else None))
-        return None
+        count = self.head.label_count or (vocab_size if self.task.predicts_its_input else None)
+        self._require_known(labels, name, numbers, count)
 
-    def finish(self, columns: Columns) -> None:
+    def read_sequences(self, table: FieldTable, cells: Sequence[Cell], name: str) -> Ragged | None:
+        """Adds labels that run along the tokens or along a target. None where they belong to the whole example."""
+        if self.task.labels in ("example", "span") or (not self.task.known and is_single(cells[0])):
+            return None
+        labels = read_ragged(cells, name, table.row_numbers)
+        if (kind := self.task.labels or self._kind_of(labels, table)) == "example":
+            return None
+        if kind != "tags" or self.task.predicts_its_input:
+            require_integers(labels, cells, name, table.row_numbers)
+        if kind == "targets":
+            table.targets["labels"] = Ragged(labels.values.astype(np.int64, copy=False), labels.lengths)
+        else:
+            require_aligned(table, labels, name)
+            table.tokens["labels"] = labels.values
+        table.labels = kind
+        return labels
+
+    def is_unwanted_class(self, name: str, cell: Cell) -> bool:
+        """The class column of a corpus that is used as plain text."""
+        return name == "label" and self.task.predicts_its_input and is_single(cell)
+
+    def finish(self, table: FieldTable) -> None:
         """Makes a causal model's labels where there are none, and takes labels off tokens that must not count."""
-        tokens = columns.tokens
-        if self.task == "causal_lm" and columns.labels is None and "input_ids" in tokens:
-            columns.labels = "causal"
+        tokens = table.tokens
+        if self.task.is_causal and table.labels is None and "input_ids" in tokens:
+            table.labels = "causal"
             tokens["labels"] = np.where(tokens.get("attention_mask", 1), tokens["input_ids"], self.ignored)
-        if columns.labels == "causal":
+        if table.labels == "causal":
             for name in LOSS_MASKS:
                 if name in tokens:
                     tokens["labels"][tokens.pop(name) == 0] = self.ignored
         # With no task, labels that look like tags may be targets that were padded to the width of their source.
-        if "labels" in tokens and "attention_mask" in tokens and (self.task or columns.labels == "causal"):
-            tokens["labels"][~columns.within_own_padding()] = self.ignored
+        if "labels" in tokens and "attention_mask" in tokens and (self.task.known or table.labels == "causal"):
+            tokens["labels"][~table.within_own_padding()] = self.ignored
 
-    def _kind_of(self, labels: Ragged, columns: Columns) -> LabelKind:
+    def _kind_of(self, labels: Ragged, table: FieldTable) -> LabelKind:
         """With no task, the labels tell."""
-        aligned = columns.input_name == "input_ids" and same_lengths(labels, columns)
+        aligned = table.input_name == "input_ids" and same_lengths(labels, table)
         if labels.values.size and (not labels.holds_integers or labels.values.ndim > 1):
             return "tags" if aligned and labels.lengths.min() < labels.lengths.max() else "example"
         if not aligned or self.encoder_decoder:
             return "targets"
-        return "tags" if (self._scored(labels) & (labels.values != columns.tokens["input_ids"])).any() else "causal"
+        return "tags" if (self._scored(labels) & (labels.values != table.tokens["input_ids"])).any() else "causal"
 
     def _scored(self, labels: Ragged) -> Array:
-        scored: Array = labels.values != -100
-        return scored if self.ignored == -100 else scored & (labels.values != self.ignored)
+        scored: Array = labels.values != IGNORED
+        return scored if self.ignored == IGNORED else scored & (labels.values != self.ignored)
 
-    def _read_per_example(self, columns: Columns, cells: Sequence[Any], name: str) -> None:
-        numbers = columns.row_numbers
+    def _read_per_example(self, table: FieldTable, cells: Sequence[Cell], name: str) -> None:
+        numbers = table.row_numbers
         classes = [
-            self._class_of(cell, name, number) if isinstance(cell, str) else cell
+            self.class_of(cell, name, number) if isinstance(cell, str) else cell
             for cell, number in zip(cells, numbers, strict=True)
         ]
         labels = read_stacked(classes, name, numbers)
@@ -97,18 +129,18 @@ class LabelReader:
             row = int(np.isfinite(labels).reshape(len(labels), -1).all(1).argmin())
             raise PadkitError(f"Row {numbers[row]}: `{name}` holds {labels[row]}. Fill it in, or filter the row out.")
         # Transformers picks the loss by the labels' type, and only floats give regression or several labels a row.
-        if self.head.wants_floats or (self.task == "sequence_classification" and labels.size > len(labels)):
+        if self.head.wants_floats or (self.task.scores == "classes" and labels.size > len(labels)):
             labels = labels.astype(np.float32)
         elif labels.size == len(labels):
             each = Ragged(labels.ravel(), np.ones(len(labels), dtype=np.int64))
-            self._require_known(each, name, numbers, columns.choices or self.head.label_count)
-        columns.labels, columns.fixed["labels"] = "example", labels
+            self._require_known(each, name, numbers, table.choices or self.head.label_count)
+        table.labels, table.fixed["labels"] = "example", labels
 
-    def _class_of(self, label: str, name: str, number: int) -> int:
+    def class_of(self, label: str, name: str, number: int) -> int:
         if label not in self.head.label_ids:
             raise PadkitError(
-                f"Row {number}: `{name}` is the text {label!r:.60}. Turn the labels into numbers with encode, "
-                "or pass a model whose config.id2label has this name."
+                f"Row {number}: `{name}` is the text {label!r:.60}. Give it a number, or list it in "
+                "encode's label_names or the model's config.id2label."
             )
         return self.head.label_ids[label]
 

@@ -1,7 +1,7 @@
 """One field of many rows, read into one flat array."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,6 +13,8 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
 
 Array = npt.NDArray[Any]
+Cell = Any
+"""One field of one row, not yet checked: a number, a text, a list, an array or a tensor."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Ragged:
         ends = np.cumsum(self.lengths).tolist()
         return [self.values[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
-    def row_of(self, index: int | np.integer[Any]) -> int:
+    def row_of(self, index: int | np.integer) -> int:
         return int(np.searchsorted(np.cumsum(self.lengths), index, side="right"))
 
 
@@ -38,7 +40,7 @@ def join(arrays: Sequence[Array]) -> Ragged:
     return Ragged(np.concatenate(arrays), np.array([len(array) for array in arrays], dtype=np.int64))
 
 
-def read_ragged(cells: Sequence[Any], name: str, numbers: Sequence[int]) -> Ragged:
+def read_ragged(cells: Sequence[Cell], name: str, numbers: Sequence[int]) -> Ragged:
     """Reads lists, arrays and tensors into a new array: integers as int64, doubles as float32."""
     try:
         # The quickest way from Python's integers to an array, and one that refuses floats, strings and None.
@@ -59,7 +61,7 @@ def read_ragged(cells: Sequence[Any], name: str, numbers: Sequence[int]) -> Ragg
     return Ragged(values, np.array([len(array) for array in arrays], dtype=np.int64))
 
 
-def read_stacked(cells: Sequence[Any], name: str, numbers: Sequence[int]) -> Array:
+def read_stacked(cells: Sequence[Cell], name: str, numbers: Sequence[int]) -> Array:
     """Reads values of one shape into an array with a row for each."""
     arrays = [as_array(cell, name, number) for cell, number in zip(cells, numbers, strict=True)]
     for array, number in zip(arrays, numbers, strict=True):
@@ -68,7 +70,7 @@ def read_stacked(cells: Sequence[Any], name: str, numbers: Sequence[int]) -> Arr
     return np.array(arrays, dtype=_common_type(arrays))
 
 
-def as_array(cell: Any, name: str, number: int) -> Array:
+def as_array(cell: Cell, name: str, number: int) -> Array:
     array = numbers_in(cell)
     if array is None:
         holds_none = cell is None or (isinstance(cell, list) and any(value is None for value in cell))
@@ -77,7 +79,7 @@ def as_array(cell: Any, name: str, number: int) -> Array:
     return array
 
 
-def numbers_in(cell: Any) -> Array | None:
+def numbers_in(cell: Cell) -> Array | None:
     """`cell` as an array, or None where it holds anything but numbers in one shape."""
     if hasattr(cell, "detach"):
         # NumPy has no bfloat16.
@@ -91,9 +93,13 @@ def numbers_in(cell: Any) -> Array | None:
     return array if array.dtype.kind in "biuf" else None
 
 
-def is_single(cell: Any) -> bool:
+def is_single(cell: Cell) -> bool:
     """Whether `cell` is one value rather than a sequence."""
     return isinstance(cell, str) or not hasattr(cell, "__len__") or getattr(cell, "ndim", 1) == 0
+
+
+def is_nested(cell: Cell) -> bool:
+    return not is_single(cell) and not isinstance(cell, Mapping) and len(cell) > 0 and not is_single(next(iter(cell)))
 
 
 @lru_cache(maxsize=4096)
@@ -101,7 +107,7 @@ def _packer(length: int) -> Callable[..., bytes]:
     return struct.Struct(f"{length}q").pack
 
 
-def _common_type(arrays: Sequence[Array]) -> np.dtype[Any]:
+def _common_type(arrays: Sequence[Array]) -> np.dtype:
     types = {array.dtype for array in arrays}
     if all(kind.kind != "f" for kind in types):
         return np.dtype(np.int64)

@@ -1,158 +1,185 @@
-"""Recognises the usual shapes of raw rows, and encodes them."""
+"""The one reading of a row: from whatever a user holds to the model's inputs and their labels."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.answers import encode_chats, encode_completions
-from hf_padkit.rows.chats.rendering import is_chat
-from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, TAG_COLUMNS
-from hf_padkit.rows.ragged import is_single, numbers_in
+from hf_padkit.rows.answers import encode_completions
+from hf_padkit.rows.chats.labelling import encode_chats
+from hf_padkit.rows.chats.templates import Conversation
+from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, Row, label_name_in
+from hf_padkit.rows.labels import Head
+from hf_padkit.rows.ragged import is_nested, is_single, numbers_in
+from hf_padkit.rows.shapes import Form, Shape, Use, is_chat, shape_of, tags_words
 from hf_padkit.rows.speech import Speech
-from hf_padkit.rows.tokenizing import Row, require_text, require_tokenizer, tokenize, tokenize_texts
+from hf_padkit.rows.tokenizing import (
+    Tokenizer,
+    require_text,
+    require_tokenizer,
+    rows_of,
+    text_part,
+    tokenize,
+    tokenize_texts,
+)
 from hf_padkit.rows.words import encode_words
+from hf_padkit.tasks import UNKNOWN_TASK, Task
 
-Rows = Sequence[Mapping[str, Any]]
-
-# The first shape whose columns a row has is the one taken.
-_SHAPES: list[tuple[str, tuple[str, ...]]] = [
-    ("completion", ("prompt", "completion")),
-    ("chat", ("messages",)),
-    ("translation", ("source", "target")),
-    *(("words", (words, tags)) for words in ("tokens", "words") for tags in ("labels", *TAG_COLUMNS)),
-    ("text", ("text", "text_pair")),
-    ("text", ("text1", "text2")),
-    ("text", ("sentence1", "sentence2")),
-    ("text", ("premise", "hypothesis")),
-    ("text", ("question1", "question2")),
-    ("text", ("question", "sentence")),
-    *(("text", (name,)) for name in ("text", "sentence", "prompt", "source")),
-    *(("words", (name,)) for name in ("tokens", "words")),
-]
+_RAW_SHAPES = (
+    "Raw rows need `text`, `text` and `text_pair`, `prompt` and `completion`, `messages`, `source` and `target`, or "
+    "`tokens` and `tags`."
+)
 
 
 @dataclass(frozen=True)
-class RowEncoder:
-    tokenizer: Any
-    task: str | None = None
-    label_ids: Mapping[str, int] = field(default_factory=dict)
-    ignored: int = -100
-    pair_limit: int | None = None
-    """Pairs are cut here, from their longer text, since only the tokenizer knows where one ends."""
-    make_labels: bool = True
-    speech: Speech = field(default_factory=Speech)
+class RowReader:
+    processor: Tokenizer
+    """A tokenizer, a processor or a feature extractor. None will do for token ids."""
+    task: Task = UNKNOWN_TASK
+    use: Use = "learn"
+    head: Head = field(default_factory=Head)
+    ignored: int = IGNORED
+    truncation: bool = False
+    limit: int | None = None
+    """Pairs are cut to it here, from their longer text, since only the tokenizer knows where one ends."""
+    advice: str = ""
+    """What the caller's user can do about a row of no known shape."""
 
-    def encoded(self, rows: Sequence[Any], numbers: Sequence[int]) -> Rows:
+    def read(self, rows: Sequence[object], numbers: Sequence[int]) -> list[Row]:
         """The rows with the model's inputs in place of their raw columns. Encoded rows pass as they are."""
         if _hold_flat_ids(rows):
-            return rows
-        results = [_as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
-        groups: dict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
+            return rows  # type: ignore[return-value]
+        results = [self.as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
+        groups: dict[Shape, list[int]] = defaultdict(list)
         for at, row in enumerate(results):
-            if "input_ids" in row:
-                continue
-            if self._is_speech(row):
-                transcribe = self.make_labels and self.task != "sequence_classification"
+            if shape := self.shape_of(row):
+                groups[shape].append(at)
+            elif self._is_speech(row):
+                transcribe = self.use == "learn" and self.task.labels != "example"
                 results[at] = self.speech.encoded(row, numbers[at], transcribe=transcribe)
-            else:
-                groups[self._required_shape(row, numbers[at])].append(at)
-        for (shape, names), members in groups.items():
-            require_tokenizer(self.tokenizer, f"Row {numbers[members[0]]}")
-            encoded = self._encode(shape, names, [results[at] for at in members], [numbers[at] for at in members])
+            elif "input_ids" not in row:
+                raise self._unknown_shape(row, numbers[at])
+        for shape, members in groups.items():
+            require_tokenizer(self.tokenizer, f"{self._noun} {numbers[members[0]]}")
+            encoded = self._encode(shape, [results[at] for at in members], [numbers[at] for at in members])
             for at, new in zip(members, encoded, strict=True):
-                replaced = {*names, *(LABEL_NAMES if "labels" in new else ())}
-                results[at] = {name: cell for name, cell in results[at].items() if name not in replaced} | new
+                results[at] = self._others(results[at], shape, new) | new
+        if self.use != "learn":
+            for row, number in zip(results, numbers, strict=True):
+                if isinstance(ids := row.get("input_ids"), Sized) and not len(ids):
+                    raise PadkitError(f"Prompt {number} has no tokens. Give it some text or a BOS token, or drop it.")
         return results
 
-    def is_pair(self, row: Any) -> bool:
-        """Whether `row` is raw, and its two texts are encoded as a tokenizer's pair."""
-        shape, names = self._shape_of(row) or ("", ())
-        return len(names) == 2 and shape != "words" and self._reading(shape) == "text"
+    def as_row(self, row: Any, number: int) -> Row:
+        """A dict, also for a bare text, pair, chat, list of ids or clip."""
+        if isinstance(row, Mapping):
+            return _without_batch_axis(dict(row))
+        if self.head.input_name != "input_ids":
+            return {"audio" if self.speech.extractor else self.head.input_name: row}
+        if isinstance(row, str):
+            return {"text": row}
+        if is_chat(row):
+            return {"messages": row}
+        if isinstance(row, tuple | list) and len(row) == 2 and isinstance(row[0], str):
+            return {"text": row[0], "text_pair": row[1]}
+        if is_single(row) or (len(row) and isinstance(next(iter(row)), str | float | None)):
+            raise PadkitError(
+                f"{self._noun} {number} is {row!r:.60}. Give a text, a pair of texts, a list of messages, a list of "
+                "token ids or a dict of fields, or filter it out."
+            )
+        return _without_batch_axis({"input_ids": row})
 
-    def tag_column(self, row: Any) -> str | None:
-        shape, names = self._shape_of(row) or ("", ())
-        tagged = shape == "words" and len(names) == 2 and self.task in (None, "token_classification")
-        return names[1] if tagged and self.make_labels else None
+    def shape_of(self, row: Row) -> Shape | None:
+        """None for a row that is encoded already, or holds speech, or nothing that is known."""
+        return None if "input_ids" in row or self._is_speech(row) else shape_of(row, self.task, self.use)
 
-    def _shape_of(self, row: Any) -> tuple[str, tuple[str, ...]] | None:
-        if not isinstance(row, Mapping) or "input_ids" in row:
-            return None
-        for shape, names in _SHAPES:
-            if all(name in row for name in names) and (shape != "words" or self._has_words(row, names)):
-                return ("chat" if names[0] == "prompt" and is_chat(row["prompt"]) else shape), names
-        return None
-
-    def _reading(self, shape: str) -> str:
+    def form_of(self, shape: Shape) -> Form:
         """The task decides whether a second text is a target, a completion or half of a pair."""
-        if shape not in ("completion", "translation") or self.task is None:
-            return shape
-        return {"seq2seq": "translation", "causal_lm": "completion"}.get(self.task, "text")
+        if shape.form not in ("completion", "translation") or not self.task.known:
+            return shape.form
+        return "translation" if self.task.feeds_a_decoder else "completion" if self.task.is_causal else "text"
 
-    def _required_shape(self, row: Mapping[str, Any], number: int) -> tuple[str, tuple[str, ...]]:
-        if shape := self._shape_of(row):
-            return shape
-        found = f"only the fields {list(row)}" if row else "no fields"
-        raise PadkitError(
-            f"Row {number} has no `input_ids` and no text to make them from: it has {found}. Trainer removes the "
-            "columns that the model does not take, so pass remove_unused_columns=False, use PadkitTrainer, or call "
-            "encode first. Raw rows need `text`, `text` and `text_pair`, `prompt` and `completion`, `messages`, "
-            "`source` and `target`, or `tokens` and `tags`."
-        )
+    def tag_column(self, shape: Shape) -> str | None:
+        return shape.columns.get("tags") if self.use == "learn" and tags_words(self.task) else None
 
-    def _has_words(self, row: Mapping[str, Any], names: tuple[str, ...]) -> bool:
-        """A corpus with both a text and its tagged words is read as the task needs it."""
-        if "text" not in row and "sentence" not in row:
-            return len(names) == 1 or names[1] != "labels" or not is_single(row["labels"])
-        return self.task in (None, "token_classification") and not any(is_single(row[name]) for name in names)
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return text_part(self.processor)
 
-    def _is_speech(self, row: Mapping[str, Any]) -> bool:
-        has_audio = "audio" in row and (self.speech.extractor is not None or "text" not in row)
-        return has_audio or any(name in row for name in INPUT_NAMES)
+    @cached_property
+    def speech(self) -> Speech:
+        return Speech.of(self.processor, self.head.decoder_start, self.truncation)
 
-    def _encode(self, shape: str, names: tuple[str, ...], rows: Rows, numbers: Sequence[int]) -> list[Row]:
-        reading = self._reading(shape)
-        if reading == "words":
-            tags = self.tag_column(rows[0])
-            return encode_words(self.tokenizer, rows, numbers, names[0], tags, self.label_ids, self.ignored)
-        ignored = self.ignored if self.make_labels and self.task in (None, "causal_lm") else None
-        if reading == "chat":
+    def _encode(self, shape: Shape, rows: Sequence[Row], numbers: Sequence[int]) -> list[Row]:
+        form, tokenizer, names = self.form_of(shape), self.tokenizer, list(shape.columns.values())
+        if form == "words":
+            tags = self.tag_column(shape)
+            return encode_words(tokenizer, rows, numbers, names[0], tags, self.head.label_ids, self.ignored)
+        ignored = self.ignored if self.use == "learn" and (self.task.is_causal or not self.task.known) else None
+        if form == "chat":
             # Unless the task says otherwise, a chat with a class or a score is there to be classified.
-            scored = self.task is None and any(is_single(rows[0].get(name, [])) for name in LABEL_NAMES)
-            return encode_chats(self.tokenizer, rows, numbers, None if scored else ignored)
+            scored = not self.task.known and is_single(rows[0].get(label_name_in(rows[0]) or "", []))
+            chats = [Conversation.of(shape.parts_of(row), row, at) for row, at in zip(rows, numbers, strict=True)]
+            chats = [chat.before_its_answer() for chat in chats] if self.use == "prompt" else chats
+            return encode_chats(tokenizer, chats, None if scored else ignored)
+        names = names[:1] if self.use == "prompt" and shape.form != "text" else names
         texts = [[require_text(row[name], name, at) for row, at in zip(rows, numbers, strict=True)] for name in names]
-        if reading == "translation":
-            targets = tokenize(self.tokenizer, text_target=texts[1])["input_ids"]
-            sources = tokenize_texts(self.tokenizer, texts[0])
-            return [source | {"labels": target} for source, target in zip(sources, targets, strict=True)]
-        if reading == "completion":
-            return encode_completions(self.tokenizer, texts[0], texts[1], ignored)
         if len(names) == 1:
-            return tokenize_texts(self.tokenizer, texts[0])
-        options = {"truncation": True, "max_length": self.pair_limit} if self.pair_limit else {}
-        return tokenize_texts(self.tokenizer, list(zip(texts[0], texts[1], strict=True)), **options)
+            return tokenize_texts(tokenizer, texts[0])
+        if form == "completion":
+            return encode_completions(tokenizer, texts[0], texts[1], ignored)
+        if form == "translation":
+            sources, targets = tokenize_texts(tokenizer, texts[0]), tokenize(tokenizer, text_target=texts[1])
+            return [source | {"labels": target} for source, target in zip(sources, targets["input_ids"], strict=True)]
+        options = {"truncation": True, "max_length": self.limit} if self.limit else {}
+        return tokenize_texts(tokenizer, list(zip(texts[0], texts[1], strict=True)), **options)
+
+    def _others(self, row: Row, shape: Shape, encoded: Row) -> Row:
+        """The columns that stay. What stands beside a mere prompt is no input to the model."""
+        if self.use == "prompt" or (self.use == "run" and not shape.columns.keys() & {"completion", "target"}):
+            return {}
+        replaced = {*shape.columns.values(), *(LABEL_NAMES if "labels" in encoded else ())}
+        return {name: cell for name, cell in row.items() if name not in replaced}
+
+    def _is_speech(self, row: Row) -> bool:
+        if "audio" in row and (self.speech.extractor is not None or "text" not in row):
+            return "input_ids" not in row
+        return ("input_values" in row or "input_features" in row) and "input_ids" not in row
+
+    def _unknown_shape(self, row: Row, number: int) -> PadkitError:
+        if "role" in row:
+            return PadkitError(f"{self._noun} {number} is a single message. Pass a list of chats, even for one.")
+        found = f"only the fields {list(row)}" if row else "no fields"
+        cause = f"{self._noun} {number} has no `input_ids` and no text to make them from: it has {found}."
+        return PadkitError(" ".join(filter(None, (cause, self.advice, _RAW_SHAPES))))
+
+    @property
+    def _noun(self) -> str:
+        return "Row" if self.use == "learn" else "Prompt"
+
+
+def listed_rows(data: Iterable[object]) -> list[object]:
+    """A list of rows, also from a dict of columns such as a tokenizer returns."""
+    if isinstance(data, str):
+        raise PadkitError("This is one string. Pass a list, even for one: [text].")
+    if not isinstance(data, Mapping):
+        return list(data)
+    columns = list(data.values())
+    inputs = next((data[name] for name in INPUT_NAMES if name in data), None)
+    if any(map(is_single, columns)) or len(set(map(len, columns))) != 1 or not (inputs is None or is_nested(inputs)):
+        raise PadkitError(f"{list(data)} are no columns of one length. Pass a list of rows, even for one row: [row].")
+    return list(rows_of(data))
 
 
 def _hold_flat_ids(rows: Sequence[Any]) -> bool:
     """The usual case, told quickly."""
     try:
         ids = [dict.__getitem__(row, "input_ids") for row in rows]
-        return all(type(cell[0]) is int if type(cell) is list else cell.ndim == 1 for cell in ids)
+        return all(type(cell[0]) is int if type(cell) is list else cell.ndim == 1 and len(cell) for cell in ids)
     except (TypeError, LookupError, AttributeError):
         return False
-
-
-def _as_row(row: Any, number: int) -> Row:
-    if isinstance(row, str):
-        return {"text": row}
-    if is_chat(row):
-        return {"messages": row}
-    if isinstance(row, Mapping):
-        return _without_batch_axis(dict(row))
-    if is_single(row):
-        raise PadkitError(f"Row {number} is {row!r:.60}. Give each row as a dict of fields, or filter this one out.")
-    return {"input_ids": row}
 
 
 def _without_batch_axis(row: Row) -> Row:

@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.ragged import Array, as_array, is_single
-from hf_padkit.rows.tokenizing import Row, require_text, require_tokenizer, text_part, tokenize
+from hf_padkit.rows.fields import Row
+from hf_padkit.rows.ragged import Array, Cell, as_array, is_single
+from hf_padkit.rows.tokenizing import Tokenizer, require_text, require_tokenizer, text_part, tokenize
+
+if TYPE_CHECKING:
+    from transformers import SequenceFeatureExtractor
 
 _TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
 _WHISPER_FRAMES = 3000
@@ -17,13 +21,13 @@ _WHISPER_FRAMES = 3000
 
 @dataclass(frozen=True)
 class Speech:
-    extractor: Any = None
-    tokenizer: Any = None
+    extractor: "SequenceFeatureExtractor" = None
+    tokenizer: Tokenizer = None
     decoder_start: int | None = None
     truncation: bool = False
 
     @classmethod
-    def of(cls, processor: Any, decoder_start: int | None = None, truncation: bool = False) -> Self:
+    def of(cls, processor: object, decoder_start: int | None = None, truncation: bool = False) -> Self:
         extractor, tokenizer = getattr(processor, "feature_extractor", processor), text_part(processor)
         if not hasattr(extractor, "sampling_rate"):
             extractor = None
@@ -35,7 +39,7 @@ class Speech:
     def takes_mask(self) -> bool:
         return bool(getattr(self.extractor, "return_attention_mask", True))
 
-    def fixed_frames(self, row: Mapping[str, Any]) -> int | None:
+    def fixed_frames(self, row: Row) -> int | None:
         """How many frames a model like Whisper takes, whose features have time as their last axis."""
         if "input_features" not in row:
             return None
@@ -43,7 +47,7 @@ class Speech:
             return _WHISPER_FRAMES if np.shape(row["input_features"])[-1:] == (_WHISPER_FRAMES,) else None
         return getattr(self.extractor, "nb_max_frames", None)
 
-    def encoded(self, row: Mapping[str, Any], number: int, *, transcribe: bool) -> Row:
+    def encoded(self, row: Row, number: int, *, transcribe: bool) -> Row:
         """A row with the model's features and labels, from a row that has either those or audio and a text."""
         result = dict(row)
         audio = result.pop("audio", None)
@@ -61,7 +65,7 @@ class Speech:
             result["labels"] = labels[1:]  # the model puts its start token in front of the labels itself
         return result
 
-    def _samples(self, audio: Any, rate: int | None, number: int) -> Array:
+    def _samples(self, audio: Cell, rate: int | None, number: int) -> Array:
         if self.extractor is None:
             raise PadkitError(f"Row {number} holds audio. Pass the model's processor in place of the tokenizer.")
         if isinstance(audio, str | PathLike):
@@ -86,7 +90,7 @@ class Speech:
         features = self.extractor(samples, sampling_rate=self.extractor.sampling_rate, return_tensors="np", **options)
         return {name: values[0] for name, values in features.items()}
 
-    def _filled(self, cell: Any, frames: int, number: int) -> Array:
+    def _filled(self, cell: Cell, frames: int, number: int) -> Array:
         features = as_array(cell, "input_features", number)
         if features.ndim != 2 or features.size == 0:
             raise PadkitError(
@@ -112,7 +116,7 @@ class Speech:
         return ids
 
 
-def _read_file(path: Any, number: int) -> tuple[Array, int]:
+def _read_file(path: str | PathLike[str], number: int) -> tuple[Array, int]:
     try:
         import soundfile
 

@@ -1,13 +1,20 @@
 """Calls to a tokenizer that leave it as it was."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.rows.fields import Row
 
-Row = dict[str, Any]
+if TYPE_CHECKING:
+    from transformers import BatchEncoding
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+else:  # importing Transformers takes seconds
+    BatchEncoding = Tokenizer = object
+
+__all__ = ["BatchEncoding", "Tokenizer"]
 
 # Transformers gives a tokenizer with no known limit a huge one.
 _NO_LIMIT = 10**12
@@ -21,24 +28,24 @@ class Frame:
     closing: tuple[int, ...] = ()
 
 
-def text_part(processor: Any) -> Any:
+def text_part(processor: object) -> Tokenizer:
     """The tokenizer itself, or the one inside a processor. None for a feature extractor."""
     tokenizer = getattr(processor, "tokenizer", processor)
     return tokenizer if hasattr(tokenizer, "convert_tokens_to_ids") else None
 
 
-def length_limit(tokenizer: Any) -> int | None:
+def length_limit(tokenizer: Tokenizer) -> int | None:
     limit = getattr(tokenizer, "model_max_length", _NO_LIMIT)
     return int(limit) if limit < _NO_LIMIT else None
 
 
-def tokenize(tokenizer: Any, *texts: Any, **options: Any) -> Any:
+def tokenize(tokenizer: Tokenizer, *texts: object, **options: object) -> BatchEncoding:
     """`tokenizer(*texts, **options)`, which on its own overwrites the back end's padding and truncation."""
     with _settings_restored(getattr(tokenizer, "backend_tokenizer", None)):
         return tokenizer(*texts, verbose=False, **options)
 
 
-def frame_of(tokenizer: Any, *, target: bool = False) -> Frame:
+def frame_of(tokenizer: Tokenizer, *, target: bool = False) -> Frame:
     if tokenizer is None:
         return Frame()
     text = {"text_target" if target else "text": "a"}
@@ -48,12 +55,12 @@ def frame_of(tokenizer: Any, *, target: bool = False) -> Frame:
     return Frame(tuple(framed[:start]), tuple(framed[start + len(bare) :]))
 
 
-def rows_of(encoded: Any) -> list[Row]:
+def rows_of(encoded: Mapping[str, Iterable[object]]) -> list[Row]:
     names = list(encoded.keys())
     return [dict(zip(names, cells, strict=True)) for cells in zip(*encoded.values(), strict=True)]
 
 
-def tokenize_texts(tokenizer: Any, texts: Sequence[str | tuple[str, str]], **options: Any) -> list[Row]:
+def tokenize_texts(tokenizer: Tokenizer, texts: Sequence[str | tuple[str, str]], **options: object) -> list[Row]:
     """A row for each text or pair. A text that spells out the BOS does not get a second one."""
     rows = rows_of(tokenize(tokenizer, list(texts), **options))
     bos, bos_id = tokenizer.bos_token, tokenizer.bos_token_id
@@ -70,12 +77,12 @@ def tokenize_texts(tokenizer: Any, texts: Sequence[str | tuple[str, str]], **opt
     return rows
 
 
-def require_tokenizer(tokenizer: Any, what: str) -> None:
+def require_tokenizer(tokenizer: Tokenizer, what: str) -> None:
     if tokenizer is None:
         raise PadkitError(f"{what} holds text, which needs a tokenizer. Pass one, or pass token ids.")
 
 
-def require_text(value: Any, name: str, number: int) -> str:
+def require_text(value: object, name: str, number: int) -> str:
     if not isinstance(value, str):
         raise PadkitError(f"Row {number}: `{name}` is {value!r:.60}, not a text. Fill it in, or filter the row out.")
     if not value.isascii():

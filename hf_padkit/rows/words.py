@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.ragged import is_single
-from hf_padkit.rows.tokenizing import Row, frame_of, require_text, rows_of, tokenize
+from hf_padkit.rows.fields import Row
+from hf_padkit.rows.ragged import Cell, is_single
+from hf_padkit.rows.tokenizing import BatchEncoding, Tokenizer, frame_of, require_text, rows_of, tokenize
 
 
 def encode_words(
-    tokenizer: Any,
-    rows: Sequence[Mapping[str, Any]],
+    tokenizer: Tokenizer,
+    rows: Sequence[Row],
     numbers: Sequence[int],
     words_name: str,
     tags_name: str | None,
@@ -31,23 +31,25 @@ def encode_words(
         if tags_name is not None:
             tags = _tags(row[tags_name], len(words), tag_ids, tags_name, number)
             pairs = zip(owners[at], [None, *owners[at]], strict=False)
-            results[at]["labels"] = [ignored if word in (None, previous) else tags[word] for word, previous in pairs]
+            results[at]["labels"] = [
+                ignored if word is None or word == previous else tags[word] for word, previous in pairs
+            ]
     return results
 
 
-def _words(cell: Any, name: str, number: int) -> list[str]:
+def _words(cell: Cell, name: str, number: int) -> list[str]:
     if is_single(cell) or len(cell) == 0:
         raise PadkitError(f"Row {number}: `{name}` is {cell!r:.60}. Give it a list of words, or filter the row out.")
     return [require_text(word, name, number) for word in cell]
 
 
-def _needs_spaces(tokenizer: Any) -> bool:
+def _needs_spaces(tokenizer: Tokenizer) -> bool:
     """A byte-level tokenizer without `add_prefix_space` would run the words together."""
     ids = tokenize(tokenizer, ["a", "a"], is_split_into_words=True, add_special_tokens=False)["input_ids"]
     return bool(tokenizer.decode(ids) == "aa")
 
 
-def _word_numbers(tokenizer: Any, encoded: Any, at: int, words: list[str]) -> list[Any]:
+def _word_numbers(tokenizer: Tokenizer, encoded: BatchEncoding, at: int, words: list[str]) -> list[int | None]:
     """The word that each token belongs to, and None for special tokens."""
     if encoded.is_fast:
         return list(encoded.word_ids(at))
@@ -56,7 +58,9 @@ def _word_numbers(tokenizer: Any, encoded: Any, at: int, words: list[str]) -> li
     return [*[None] * len(frame.opening), *inner, *[None] * len(frame.closing)]
 
 
-def _with_unknown(tokenizer: Any, words: list[str], lost: set[int], name: str, number: int) -> tuple[Row, list[Any]]:
+def _with_unknown(
+    tokenizer: Tokenizer, words: list[str], lost: set[int], name: str, number: int
+) -> tuple[Row, list[int | None]]:
     """A word that gives no token, such as a zero-width space, would take its tag with it."""
     if tokenizer.unk_token is None:
         raise PadkitError(f"Row {number}: word {min(lost)} of `{name}` gives no token. Remove the word and its tag.")
@@ -65,7 +69,7 @@ def _with_unknown(tokenizer: Any, words: list[str], lost: set[int], name: str, n
     return rows_of(encoded)[0], _word_numbers(tokenizer, encoded, 0, words)
 
 
-def _tags(cell: Any, count: int, tag_ids: Mapping[str, int], name: str, number: int) -> list[int]:
+def _tags(cell: Cell, count: int, tag_ids: Mapping[str, int], name: str, number: int) -> list[int]:
     if is_single(cell) or len(cell) != count:
         found = f"is {cell!r:.60}" if is_single(cell) else f"has {len(cell)} tags"
         raise PadkitError(f"Row {number}: `{name}` {found}, but there are {count} words. Give it one for each word.")

@@ -13,8 +13,7 @@ from torch.utils.data._utils import worker as torch_worker
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.planning.budget import Budget, Ints, require_whole_number
 from hf_padkit.planning.epochs import UnevenRanksError, plan_epoch, require_each_to_fit
-from hf_padkit.rows.lengths import require_nonempty_rows
-from hf_padkit.rows.row_lengths import measure_rows
+from hf_padkit.rows.lengths import measure_rows, require_nonempty_rows
 from hf_padkit.sampling.ranks import Ranks
 
 

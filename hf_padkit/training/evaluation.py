@@ -1,24 +1,27 @@
 """Evaluates in batches of like length, and returns each row once, in input order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import gather_object
-from torch.utils._pytree import tree_map_only
+from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
+from hf_padkit.compat.torch_internals import tree_flatten, tree_map, tree_map_only
+from hf_padkit.compat.trainer_internals import GPU_COUNT
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Layout
 from hf_padkit.models.restoring import overriding
-from hf_padkit.rows.fields import IGNORED
+from hf_padkit.passes.planner import Pass
+from hf_padkit.passes.readouts import for_each_example
+from hf_padkit.passes.runner import Runner, filled_up
+from hf_padkit.rows.fields import IGNORED, Row
+from hf_padkit.rows.ragged import Array
 from hf_padkit.training.loaders import fetch, is_stream
 from hf_padkit.training.metrics import ComputeMetrics
-from hf_padkit.training.passes import Pass
-from hf_padkit.training.results import join_rows, split_rows
 from hf_padkit.training.schedule import batched
 from hf_padkit.training.setup import Setup
 from hf_padkit.training.stepping import weighted
@@ -35,14 +38,14 @@ class _RowResult:
     loss: float | None
     """The loss of the row's pass."""
     items: float
-    predictions: Any
-    labels: Any
-    inputs: Any
+    predictions: object
+    labels: object
+    inputs: object
 
 
 class Evaluation:
     def __init__(
-        self, trainer: Any, setup: Setup, *, loss_only: bool, ignore_keys: list[str] | None, returns_rows: bool
+        self, trainer: Trainer, setup: Setup, *, loss_only: bool, ignore_keys: list[str] | None, returns_rows: bool
     ) -> None:
         self.trainer, self.setup, self.args = trainer, setup, trainer.args
         self.loss_only, self.ignore_keys, self.returns_rows = loss_only, ignore_keys, returns_rows
@@ -51,13 +54,13 @@ class Evaluation:
         if isinstance(self.compute_metrics, ComputeMetrics):
             tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
             self.compute_metrics = self.compute_metrics.knowing(trainer.model, tokenizer, generated=self.generates)
-            scores_a_vocabulary = setup.rules.task in ("causal_lm", "masked_lm", "seq2seq") and not self.generates
+            scores_a_vocabulary = setup.rules.task.scores == "vocabulary" and not self.generates
             if self.preprocess is None and scores_a_vocabulary and not returns_rows:
                 self.preprocess = lambda logits, _: (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)
 
     def run(self, prefix: str) -> EvalLoopOutput:
         results: list[_RowResult] = []
-        metrics: dict[str, Any] = {}
+        metrics: Row = {}
         scores_as_it_goes = self.args.batch_eval_metrics and self.compute_metrics is not None
         windows = self._windows()
         window = next(windows, None)
@@ -84,7 +87,7 @@ class Evaluation:
         metrics = {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in metrics.items()}
         return EvalLoopOutput(joined["predictions"], joined["label_ids"], metrics, len(results))
 
-    def _windows(self) -> Iterator[tuple[list[int], dict[int, Any] | None]]:
+    def _windows(self) -> Iterator[tuple[list[int], dict[int, object] | None]]:
         """Row numbers, and for a stream the rows as well."""
         size = _WINDOW.get(self.setup.rules.input_name, _WINDOW_OF_OTHER_INPUTS)
         batch_size = self.args.eval_batch_size
@@ -96,33 +99,29 @@ class Evaluation:
         windows = map(dict, batched(zip(count(), self.setup.rows, strict=False), size))
         return ((list(rows), rows) for rows in windows)
 
-    def _run_window(self, numbers: list[int], rows: dict[int, Any] | None) -> list[_RowResult]:
+    def _run_window(self, numbers: list[int], rows: dict[int, object] | None) -> list[_RowResult]:
         rank, processes = self.args.process_index, self.args.world_size
         mine = numbers[rank::processes]
         read = mine or numbers[:1]
         passes = self.setup.planner.passes(fetch(self.setup.rows if rows is None else rows, read), read)
-        own_passes = len(passes) if mine else 0
         # All processes run equally many passes, since a sharded model or a compute_loss may hold a collective.
         most = max(gather_object([len(passes)])) if processes > 1 else len(passes)
-        results: list[_RowResult] = []
-        reported = 0
-        for index in range(most):
-            outcome = self._run_pass(passes[min(index, len(passes) - 1)])
-            results += outcome if index < own_passes else []
+        trainer, results, reported = self.trainer, [], 0
+        runner = Runner(trainer.model, self.setup.rules)
+        for done, (_, outcome) in enumerate(runner.run(filled_up(passes if mine else [], most, passes), self._read), 1):
+            results += outcome
             # The progress bar counts the batches that the stock Trainer would have run.
-            due = -(-len(numbers) // self.args.eval_batch_size) * (index + 1) // most
+            due = -(-len(numbers) // self.args.eval_batch_size) * done // len(passes)
             for _ in range(due - reported):
-                self.trainer.control = self.trainer.callback_handler.on_prediction_step(
-                    self.args, self.trainer.state, self.trainer.control
-                )
+                trainer.control = trainer.callback_handler.on_prediction_step(self.args, trainer.state, trainer.control)
             reported = due
         return sorted(gather_object(results) if processes > 1 else results, key=lambda row: row.number)
 
-    def _run_pass(self, one: Pass) -> list[_RowResult]:
+    def _read(self, one: Pass) -> list[_RowResult]:
         trainer, rules, rows = self.trainer, self.setup.rules, len(one.numbers)
         with (
             weighted(trainer, self.setup, trainer.model, one, 1.0),
-            overriding(trainer.args, _n_gpu=min(self.args.n_gpu, 1)),
+            overriding(trainer.args, **{GPU_COUNT: min(self.args.n_gpu, 1)}),
         ):
             loss, predictions, labels = trainer.prediction_step(
                 trainer.model, dict(one.inputs), self.loss_only, ignore_keys=self.ignore_keys
@@ -133,18 +132,18 @@ class Evaluation:
             predictions = self.preprocess(predictions, labels)
         targets = self._target_layout(one)
         per_token = rules.output in ("tokens", "targets")
-        along_the_input = one.layout if rules.task != "multiple_choice" else None
+        along_the_input = one.layout if not rules.task.has_choices else None
         of_outputs = targets if rules.output == "targets" else along_the_input
         inputs = one.inputs[rules.input_name] if "inputs" in self.args.include_for_metrics else None
         items = float(items_per_row(one.inputs, self.setup.reduction).sum())
         mean = None if loss is None else float(loss) / (rows if self.setup.reduction == "sum" else 1)
         parts = zip(
             one.numbers,
-            split_rows(
+            _split_rows(
                 predictions, rows, None if self.generates else of_outputs, along_the_input, least_rank=3 - per_token
             ),
-            split_rows(labels, rows, *[of_outputs if per_token else None] * 2),
-            split_rows(inputs, rows, along_the_input, None),
+            _split_rows(labels, rows, *[of_outputs if per_token else None] * 2),
+            _split_rows(inputs, rows, along_the_input, None),
             strict=True,
         )
         return [_RowResult(number, mean, items / rows, *values) for number, *values in parts]
@@ -154,20 +153,59 @@ class Evaluation:
         if self.setup.rules.output != "targets" or labels is None:
             return None
         if one.targets is not None:
-            return Layout.of("right", one.targets.lengths, width=labels.shape[1])
+            return one.targets
         lengths = ((labels != IGNORED).flip(1).cumsum(1) > 0).sum(1)
         return Layout.of("right", lengths.tolist(), width=labels.shape[1])
 
-    def _joined(self, results: list[_RowResult]) -> dict[str, Any]:
+    def _joined(self, results: list[_RowResult]) -> Row:
         pad_id = self.trainer.model.generation_config.pad_token_id if self.generates else None
         fill = self.setup.rules.filler(pad_id) if self.generates else IGNORED
         losses = np.array([row.loss for row in results], dtype=np.float32)
         return {
-            "predictions": join_rows([row.predictions for row in results], fill),
-            "label_ids": join_rows([row.labels for row in results]),
-            "inputs": join_rows([row.inputs for row in results]),
+            "predictions": _join_rows([row.predictions for row in results], fill),
+            "label_ids": _join_rows([row.labels for row in results]),
+            "inputs": _join_rows([row.inputs for row in results]),
             "losses": losses if "loss" in self.args.include_for_metrics else None,
         }
 
-    def _on_device(self, array: Any) -> torch.Tensor:
+    def _on_device(self, array: Array) -> torch.Tensor:
         return torch.as_tensor(array, device=self.args.device)
+
+
+def _split_rows(
+    values: object, rows: int, first: Layout | None, others: Layout | None, *, least_rank: int = 2
+) -> list[object]:
+    """For each row, `values` with every tensor cut to that row and keeping a first axis of 1.
+
+    `first` is the layout of the first tensor and `others` that of the rest. It applies to tensors that fit it and
+    have `least_rank` axes.
+    """
+    leaves, structure = tree_flatten(values)
+    columns = [_split(leaf, rows, others if index else first, least_rank) for index, leaf in enumerate(leaves)]
+    return [structure.unflatten([column[row] for column in columns]) for row in range(rows)]
+
+
+def _split(leaf: object, rows: int, layout: Layout | None, least_rank: int) -> list[Array | None]:
+    if not isinstance(leaf, torch.Tensor):
+        return [None] * rows
+    leaf = torch.atleast_1d(leaf.detach().float() if leaf.dtype == torch.bfloat16 else leaf.detach()).cpu()
+    if pieces := for_each_example(leaf, rows, layout, least_rank):
+        return [piece[None].numpy().copy() for piece in pieces]
+    # It belongs to the batch as a whole, like a router's loss, and is kept once as the stock Trainer keeps it.
+    return [leaf.numpy()] + [leaf[:0].numpy()] * (rows - 1)
+
+
+def _join_rows(rows: Sequence[object], fill: int = IGNORED) -> object:
+    return tree_map(lambda *pieces: _join(pieces, fill), *rows) if rows else None
+
+
+def _join(pieces: Sequence[Array | None], fill: int) -> Array | None:
+    arrays = [piece for piece in pieces if piece is not None]
+    if not arrays:
+        return None
+    shape = (sum(map(len, arrays)), *np.max([array.shape for array in arrays], axis=0)[1:])
+    joined, row = np.full(shape, fill, dtype=np.result_type(arrays[0].dtype, np.int8)), 0
+    for array in arrays:
+        joined[(slice(row, row + len(array)), *map(slice, array.shape[1:]))] = array
+        row += len(array)
+    return joined

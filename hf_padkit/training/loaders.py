@@ -8,9 +8,14 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.passes.planner import Pass, Planner
+from hf_padkit.rows.fields import Row
 from hf_padkit.sampling.stream import LengthGroupedStream
-from hf_padkit.training.passes import Pass, PassPlanner, Planner
+from hf_padkit.training.foreign_collators import ForeignPlanner
 from hf_padkit.training.schedule import Schedule, Share, Team, batched
+
+Rows = Any
+"""A Dataset, a list, a stream, or whatever else a Trainer is given."""
 
 
 @dataclass(frozen=True)
@@ -21,28 +26,28 @@ class Step:
     idle: bool = False
 
 
-def fetch(dataset: Any, numbers: Sequence[int]) -> list[Any]:
+def fetch(dataset: Rows, numbers: Sequence[int]) -> list[object]:
     read_many = getattr(dataset, "__getitems__", None)
     return list(read_many(list(numbers))) if read_many else [dataset[number] for number in numbers]
 
 
-def is_stream(dataset: Any) -> bool:
+def is_stream(dataset: Rows) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
-def unchanged(item: Any) -> Any:
+def unchanged(item: object) -> object:
     return item
 
 
-def _step(planner: Planner, share: Share, rows_of: Callable[[list[int]], list[Any]]) -> Step:
+def _step(planner: Planner | ForeignPlanner, share: Share, rows_of: Callable[[list[int]], list[object]]) -> Step:
     passes = [one for group in share.groups for one in planner.passes(rows_of(group), group, share.epoch)]
     return Step(passes, share.idle)
 
 
 @dataclass(frozen=True)
 class _IndexedSteps(Dataset[Step]):
-    rows: Any
-    planner: Planner
+    rows: Rows
+    planner: Planner | ForeignPlanner
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -51,8 +56,10 @@ class _IndexedSteps(Dataset[Step]):
         return Step() if share is None else _step(self.planner, share, lambda numbers: fetch(self.rows, numbers))
 
 
-class IndexedLoader(DataLoader[Any]):
-    def __init__(self, rows: Any, planner: Planner, schedule: Schedule, **worker_options: Any) -> None:
+class IndexedLoader(DataLoader[object]):
+    def __init__(
+        self, rows: Rows, planner: Planner | ForeignPlanner, schedule: Schedule, **worker_options: Any
+    ) -> None:
         self._schedule = schedule
         shares: Any = schedule
         super().__init__(_IndexedSteps(rows, planner), batch_sampler=shares, collate_fn=unchanged, **worker_options)
@@ -65,12 +72,12 @@ class IndexedLoader(DataLoader[Any]):
 class _StreamedSteps(IterableDataset[Step]):
     """Every process reads the whole stream, so all see the same steps and end together."""
 
-    rows: Any
-    planner: Planner
+    rows: Rows
+    planner: Planner | ForeignPlanner
     team: Team
     batch_size: int
     drop_last: bool
-    worker_options: dict[str, Any]
+    worker_options: Row
     epoch: int = 0
     steps_to_skip: int = 0
     _epochs_skipped: int = 0
@@ -95,30 +102,36 @@ class _StreamedSteps(IterableDataset[Step]):
                 return
             self._epochs_skipped += 1
 
-    def _batches(self, epoch: int) -> Iterator[list[Any]]:
+    def _batches(self, epoch: int) -> Iterator[list[object]]:
         if hasattr(self.rows, "set_epoch"):
             self.rows.set_epoch(epoch)
         if isinstance(self.rows, LengthGroupedStream):
             return iter(DataLoader(self.rows, batch_size=None, collate_fn=unchanged, **self.worker_options))
         if not isinstance(self.rows, IterableDataset):
             raise PadkitError("train_dataset can be neither indexed nor streamed. Wrap it in an IterableDataset.")
-        options: dict[str, Any] = self.worker_options | {"drop_last": self.drop_last}
+        options = self.worker_options | {"drop_last": self.drop_last}
         return iter(DataLoader(self.rows, batch_size=self.batch_size, collate_fn=unchanged, **options))
 
-    def _share_of(self, batches: list[list[Any]], rows: dict[int, Any], epoch: int) -> Step:
+    def _share_of(self, batches: list[list[object]], rows: dict[int, object], epoch: int) -> Step:
         numbers = iter(rows)
         groups = [[next(numbers) for _ in batch] for batch in batches]
         regroups, lengths = not isinstance(self.rows, LengthGroupedStream), None
-        if regroups and self.team.size > 1 and isinstance(self.planner, PassPlanner):
+        if regroups and self.team.size > 1 and isinstance(self.planner, Planner):
             held = [number for group in groups for number in group]
             lengths = self.planner.lengths([rows[number] for number in held], held)
-        share = self.team.share(groups, epoch, lengths, merge=regroups and isinstance(self.planner, PassPlanner))
+        share = self.team.share(groups, epoch, lengths, merge=regroups and isinstance(self.planner, Planner))
         return _step(self.planner, share, lambda group: [rows[number] for number in group])
 
 
-class StreamLoader(DataLoader[Any]):
+class StreamLoader(DataLoader[object]):
     def __init__(
-        self, rows: Any, planner: Planner, team: Team, batch_size: int, drop_last: bool, **worker_options: Any
+        self,
+        rows: Rows,
+        planner: Planner | ForeignPlanner,
+        team: Team,
+        batch_size: int,
+        drop_last: bool,
+        **worker_options: Any,
     ) -> None:
         self._steps = _StreamedSteps(rows, planner, team, batch_size, drop_last, worker_options)
         generator = worker_options["generator"]
@@ -138,5 +151,5 @@ class StreamLoader(DataLoader[Any]):
         self._steps.steps_to_skip = slots // self._steps.team.accumulation
 
 
-class EvaluationLoader(DataLoader[Any]):
+class EvaluationLoader(DataLoader[object]):
     """Iterates like any loader, in input order. PadkitTrainer takes just its dataset, and regroups the rows."""

@@ -1,93 +1,75 @@
-"""Measures, on a few of the user's own rows, whether a batch's loss is the weighted mean of their single losses."""
+"""The trial of a loss, on a few of the user's rows: is a batch's loss the weighted mean of their single losses?"""
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from dataclasses import replace
+from typing import get_args
 
 import numpy as np
+import torch
 from torch import nn
 
-from hf_padkit.collate.collation import Collation
-from hf_padkit.layout.record import Kind, as_tensors
+from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.probe.laboratory import CannotRunError, examine
-from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.passes.choosing import own_pass
-from hf_padkit.rows.field_table import SPAN_FIELDS
+from hf_padkit.models.probe.laboratory import Probe, examine
+from hf_padkit.models.probe.specimen import CannotRunError
+from hf_padkit.passes.planner import Pass, Planner
+from hf_padkit.passes.runner import Runner
+from hf_padkit.rows.field_table import Example, FieldTable
 from hf_padkit.rows.fields import IGNORED
-from hf_padkit.training.weighting import Reduction, items_per_row, loss_on_real_tokens
-
-Fit = tuple[Kind, Reduction]
+from hf_padkit.rows.ragged import Ragged
+from hf_padkit.tasks import Reduction
+from hf_padkit.training.weighting import items_per_row, loss_on_real_tokens
 
 _LENGTHS = (6, 11, 20)
 
 
-def measure_loss(
-    model: nn.Module,
-    rules: ModelRules,
-    collation: Collation,
-    examples: Sequence[dict[str, Any]],
-    kinds: Sequence[Kind],
-    usual: Reduction,
-) -> Fit | None:
-    """The reduction that is exact under padding (the last of `kinds`), and the first kind that keeps it so.
+def measure_loss(model: nn.Module, planner: Planner, examples: Sequence[Example], usual: Reduction) -> Reduction | None:
+    """The reduction that is exact under the planner's layout, or None where none is.
 
-    None where no reduction fits. Where the rows cannot tell, or the model computes no loss of its own, the first
-    kind and `usual` stand.
+    Where the rows cannot tell, or the model computes no loss of its own, `usual` stands.
     """
-    if rules.input_name != "input_ids" or not rules.verdict(kinds[-1]).safe:
-        return kinds[0], usual
-    labelled = [one for one in examples if (np.asarray(one.get("labels", 0)) != IGNORED).any()]
-    labelled.sort(key=lambda one: np.shape(one["input_ids"])[-1])
-    chosen = [_shortened(one, length, rules) for one, length in zip(labelled[-3:], _LENGTHS, strict=False)]
-    if len(chosen) < 2 or np.any(rules.classes(kinds[-1], collation.lengths(chosen))):
-        return kinds[0], usual
+    rules, collation, kind = planner.rules, planner.collation, planner.kind
+    if rules.input_name != "input_ids" or not (kind == "flat" or rules.verdict(kind).safe):
+        return usual
+    labelled = [collation.joined([one]) for one in examples if (np.asarray(one.get("labels", 0)) != IGNORED).any()]
+    labelled.sort(key=lambda table: table.lengths.max())
+    chosen = [_shortened(table, length) for table, length in zip(labelled[-3:], _LENGTHS, strict=False)]
+    if len(chosen) < 2 or np.any(rules.classes(kind, collation.lengths(chosen))):
+        return usual
+    singles, together = [planner.lay_out([one], [0], "right") for one in chosen], planner.lay_out(chosen, [0], kind)
 
-    def experiment(subject: nn.Module, rounding: float) -> Fit | None:
-        def loss_of(members: list[dict[str, Any]], kind: Kind) -> float:
-            batch = as_tensors(collation.assemble(members, kind)[0], device_of(subject))
-            with own_pass(subject, rules, kind), loss_on_real_tokens(subject, rules, batch):
-                outputs = subject(**batch)
-            return float(outputs["loss"] if isinstance(outputs, dict) else outputs[0])
+    def trial(probe: Probe) -> Reduction | None:
+        def loss_of(one: Pass) -> torch.Tensor:
+            batch = as_tensors(one.inputs, device_of(probe.model))
+            with loss_on_real_tokens(probe.model, rules, batch):
+                outputs = probe.model(**batch)
+            return torch.tensor(float(outputs["loss"] if isinstance(outputs, dict) else outputs[0]))
 
-        try:
-            alone = np.array([loss_of([one], kinds[-1]) for one in chosen])
-            together = loss_of(chosen, kinds[-1])
-        except Exception as error:
-            raise CannotRunError(str(error)) from error
-        if not np.isfinite(alone).all():
-            return kinds[0], usual
-        tolerance = rounding * (500 if rounding < 1e-6 else 4) * max(1, abs(together))
-        singles = [collation.assemble([one], "right")[0] for one in chosen]
-        for reduction in dict.fromkeys([usual, *get_args(Reduction)]):
-            items = [int(items_per_row(single, reduction).sum()) for single in singles]
-            expected = alone.sum() if reduction == "sum" else alone @ items / max(1, sum(items))
-            if abs(together - expected) <= tolerance:
-                # A flat row is one row, so only a loss that counts labels can mean the same there.
-                may_be_flat = len(kinds) > 1 and "labels" in reduction
-                flat = may_be_flat and abs(loss_of(chosen, kinds[0]) - expected) <= tolerance
-                return kinds[0 if flat else -1], reduction
+        def losses(passes: list[Pass]) -> list[torch.Tensor]:
+            return [loss for _, loss in Runner(probe.model, rules).run(passes, loss_of)]
+
+        alone = probe.specimen.reference(lambda: losses(singles), probe.rounding, least_size=1)
+        [loss] = probe.specimen.reference(lambda: losses([together]), probe.rounding).results
+        # A flat row is one row, so only a loss that counts labels can mean the same there.
+        for reduction in (one for one in (usual, *get_args(Reduction)) if kind != "flat" or "labels" in one):
+            items = torch.stack([items_per_row(single.inputs, reduction).sum() for single in singles])
+            shares = torch.ones(len(items)) if reduction == "sum" else items / items.sum().clamp(min=1)
+            if alone.explains(abs(float(loss - torch.stack(list(alone.results)) @ shares))):
+                return reduction
         return None
 
     try:
-        return examine(model, experiment)
+        return examine(model, rules, trial)
     except CannotRunError:
-        return kinds[0], usual
+        return usual
 
 
-def _shortened(example: dict[str, Any], length: int, rules: ModelRules) -> dict[str, Any]:
+def _shortened(table: FieldTable, length: int) -> Example:
     """The tokens up to the last label, or the last ones. Whole rows in float32 might not fit in memory."""
-    axis, width = np.ndim(example["input_ids"]) - 1, np.shape(example["input_ids"])[-1]
-    labels = np.asarray(example.get("labels", 0))
-    per_token = labels.shape == (width,) and rules.output in ("tokens", "other")
-    end = max(int(np.flatnonzero(labels != IGNORED)[-1]) + 1, min(length, width)) if per_token else width
-    kept = np.arange(max(0, end - length), end)
-    short = {}
-    for name, value in example.items():
-        if name in SPAN_FIELDS:
-            value = np.minimum(value, len(kept) - 1)
-        elif name.startswith("decoder_") or (name == "labels" and rules.output == "targets"):
-            value = value[:length]
-        elif np.shape(value)[axis : axis + 1] == (width,) and (name != "labels" or per_token):
-            value = np.take(value, kept, axis)
-        short[name] = value
-    return short
+    ends = table.lengths
+    if "labels" in table.tokens:
+        ends = np.maximum(np.nonzero(table.tokens["labels"] != IGNORED)[0][-1:] + 1, np.minimum(length, ends))
+    places = [np.arange(size) - end for size, end in zip(table.lengths, ends, strict=True)]
+    table = table.keeping(np.concatenate([(-length <= place) & (place < 0) for place in places]))
+    targets = {name: Ragged(one.values[:length], one.lengths.clip(max=length)) for name, one in table.targets.items()}
+    return replace(table, targets=targets).examples()[0]

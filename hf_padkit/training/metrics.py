@@ -1,21 +1,30 @@
 """`make_compute_metrics`: feeds `evaluate` modules what they expect, with no padding and no -100."""
 
-import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from torch import nn
+from transformers import EvalPrediction
 
+from hf_padkit.compat.datasets_internals import metric_takes
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import config_of
 from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.rows.fields import IGNORED
+from hf_padkit.models.probe.trials import first_label_unused
+from hf_padkit.rows.fields import IGNORED, Row
+from hf_padkit.rows.ragged import Array
+from hf_padkit.rows.tokenizing import Tokenizer
+
+if TYPE_CHECKING:
+    from evaluate import EvaluationModule
 
 
-def make_compute_metrics(*metrics: Any, model: nn.Module | None = None, tokenizer: Any = None) -> "ComputeMetrics":
+def make_compute_metrics(
+    *metrics: object, model: nn.Module | None = None, tokenizer: Tokenizer = None
+) -> "ComputeMetrics":
     """A `compute_metrics` for Trainer from `evaluate` modules, their names, or `(module, options)` pairs.
 
     PadkitTrainer supplies `model` and `tokenizer`. Under another Trainer, pass the model so that causal labels are
@@ -29,7 +38,7 @@ def make_compute_metrics(*metrics: Any, model: nn.Module | None = None, tokenize
     return unbound if model is None else unbound.knowing(model, tokenizer, generated=None)
 
 
-def load_metric(metric: Any) -> Any:
+def load_metric(metric: object) -> "EvaluationModule":
     if not isinstance(metric, str):
         return metric
     import evaluate
@@ -45,40 +54,40 @@ def load_metric(metric: Any) -> Any:
 
 @dataclass(frozen=True)
 class ComputeMetrics:
-    modules: tuple[tuple[Any, dict[str, Any]], ...]
+    modules: tuple[tuple["EvaluationModule", Row], ...]
     rules: ModelRules | None = None
-    tokenizer: Any = None
+    tokenizer: Tokenizer = None
     label_names: Mapping[int, str] | None = None
     problem_type: str | None = None
     generated: bool | None = None
     """Whether predictions come from `generate`, and so do not line up with the labels. None where not known."""
 
-    def knowing(self, model: nn.Module, tokenizer: Any, *, generated: bool | None) -> Self:
+    def knowing(self, model: nn.Module, tokenizer: Tokenizer, *, generated: bool | None) -> Self:
         config = config_of(model)
         return replace(
             self,
-            rules=rules_for(model),
+            rules=rules_for(model, [first_label_unused]),
             tokenizer=self.tokenizer or tokenizer,
             label_names=getattr(config, "id2label", None),
             problem_type=getattr(config, "problem_type", None),
             generated=generated,
         )
 
-    def __call__(self, prediction: Any) -> dict[str, Any]:
+    def __call__(self, prediction: EvalPrediction) -> Row:
         outputs, labels = prediction.predictions, prediction.label_ids
         if isinstance(labels, tuple):  # the start and the end of an answer
             outputs, labels = np.concatenate(outputs[: len(labels)]), np.concatenate(labels)
         outputs = np.asarray(outputs[0] if isinstance(outputs, tuple) else outputs)
-        scores: dict[str, Any] = {}
+        scores: Row = {}
         for module, options in self.modules:
             arguments = self._arguments(module, outputs, np.asarray(labels))
-            if "average" in inspect.signature(module._compute).parameters and self._is_multiclass(outputs, arguments):
+            if metric_takes(module, "average") and self._is_multiclass(outputs, arguments):
                 options = {"average": "macro"} | options
             for name, value in _flattened(module.compute(**arguments, **options)).items():
                 scores[f"{module.name}_{name}" if name in scores else name] = value
         return scores
 
-    def _arguments(self, module: Any, outputs: Any, labels: Any) -> dict[str, Any]:
+    def _arguments(self, module: "EvaluationModule", outputs: Array, labels: Array) -> Row:
         features = module.features[0] if isinstance(module.features, list) else module.features
         name = "prediction_scores" if "prediction_scores" in features else "predictions"
         nested, dtype = _shape_of(features[name])
@@ -104,7 +113,7 @@ class ComputeMetrics:
             return {name: guesses, "references": truths}
         return {name: np.concatenate(guesses), "references": np.concatenate(truths)}
 
-    def _aligned(self, outputs: Any, labels: Any) -> list[Any]:
+    def _aligned(self, outputs: Array, labels: Array) -> list[Sequence[Array]]:
         """For each row, its predicted and true ids wherever there is a label."""
         guesses = outputs.argmax(-1) if outputs.dtype.kind == "f" else outputs
         guesses, labels = guesses.reshape(len(guesses), -1), labels.reshape(len(labels), -1)
@@ -119,11 +128,11 @@ class ComputeMetrics:
             (guess[truth != IGNORED], truth[truth != IGNORED]) for guess, truth in zip(guesses, labels, strict=True)
         ]
 
-    def _texts(self, module: Any, outputs: Any, labels: Any) -> tuple[list[str], list[str]]:
+    def _texts(self, module: "EvaluationModule", outputs: Array, labels: Array) -> tuple[list[str], list[str]]:
         if self.tokenizer is None:
             raise PadkitError(f"{module.name} scores text. Pass tokenizer= to make_compute_metrics.")
         truths, keep_repeats = [row[row != IGNORED] for row in labels], {}
-        if self.rules is not None and self.rules.task == "ctc":
+        if self.rules is not None and self.rules.task.scores == "letters":
             guesses = [row[(row != IGNORED).any(-1)].argmax(-1) for row in outputs]
             keep_repeats = {"group_tokens": False}
         elif outputs.dtype.kind == "f" or self.generated is False:
@@ -136,12 +145,12 @@ class ComputeMetrics:
             [decode(row.tolist(), skip_special_tokens=True, **keep_repeats).strip() for row in truths],
         )
 
-    def _named(self, module: Any, ids: Any) -> list[str]:
+    def _named(self, module: "EvaluationModule", ids: Array) -> list[str]:
         if self.label_names is None:
             raise PadkitError(f"{module.name} scores the names of tags. Pass model= to make_compute_metrics.")
         return [self.label_names[tag] for tag in ids.tolist()]
 
-    def _is_multiclass(self, outputs: Any, arguments: dict[str, Any]) -> bool:
+    def _is_multiclass(self, outputs: Array, arguments: Row) -> bool:
         """F1 and its kin are binary by default, and raise on anything else."""
         if "predictions" not in arguments or not isinstance(arguments["references"], np.ndarray):
             return False
@@ -149,14 +158,14 @@ class ComputeMetrics:
         return bool(many or arguments["references"].ndim > 1 or max(map(np.max, arguments.values())) > 1)
 
 
-def _shape_of(feature: Any) -> tuple[bool, str]:
+def _shape_of(feature: object) -> tuple[bool, str]:
     """Whether a metric's input is a list, and the type of its values."""
     inner = feature[0] if isinstance(feature, list) else getattr(feature, "feature", None)
     return (False, str(getattr(feature, "dtype", ""))) if inner is None else (True, _shape_of(inner)[1])
 
 
-def _flattened(scores: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flattened(scores: Mapping[str, object], prefix: str = "") -> Row:
+    flat: Row = {}
     for name, value in scores.items():
         if isinstance(value, Mapping):
             flat |= _flattened(value, f"{prefix}{name}_")

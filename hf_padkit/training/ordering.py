@@ -1,33 +1,35 @@
 """Builds the training loader: the order in which rows are visited, as Trainer's arguments ask for it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import gather_object
 from torch.utils.data import DataLoader, RandomSampler
+from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
+from hf_padkit.compat.datasets_internals import is_split_by_node
+from hf_padkit.compat.trainer_internals import stock_sampler_of, train_batch_size_of
 from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.passes.planner import Planner
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.lengths import part_lengths
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.training.loaders import IndexedLoader, StreamLoader, fetch, is_stream
-from hf_padkit.training.passes import PassPlanner
 from hf_padkit.training.schedule import Schedule, Team, batched, is_one_ranks
 from hf_padkit.training.setup import Setup
 
 _ROWS_ENCODED_AT_ONCE = 1000
 
 
-def training_loader(trainer: Any, setup: Setup) -> DataLoader[Any]:
+def training_loader(trainer: Trainer, setup: Setup) -> DataLoader[object]:
     args = trainer.args
     team = Team(args.process_index, args.world_size, args.gradient_accumulation_steps)
-    batch_size = trainer._train_batch_size // (team.size if trainer.accelerator.split_batches else 1)
+    batch_size = train_batch_size_of(trainer) // (team.size if trainer.accelerator.split_batches else 1)
     workers = {
         "num_workers": args.dataloader_num_workers,
         "prefetch_factor": args.dataloader_prefetch_factor,
@@ -39,7 +41,7 @@ def training_loader(trainer: Any, setup: Setup) -> DataLoader[Any]:
     if is_stream(setup.rows):
         return _stream_loader(trainer, setup, team, batch_size, workers)
 
-    regroups, lengths = isinstance(setup.planner, PassPlanner), None
+    regroups, lengths = isinstance(setup.planner, Planner), None
     seed = torch.initial_seed() if args.data_seed is None else args.data_seed
     seed = gather_object([seed])[0] if team.size > 1 else seed
     source, source_batch_size = trainer.batch_sampler, None
@@ -47,10 +49,12 @@ def training_loader(trainer: Any, setup: Setup) -> DataLoader[Any]:
         regroups = False
     elif args.train_sampling_strategy == "group_by_length":
         lengths = _lengths(trainer, setup)
-        source = _EvenSlots(LengthGroupedBatchSampler(lengths, batch_size=batch_size * team.size, **_one_rank(seed)))
+        source = _EvenSlots(
+            LengthGroupedBatchSampler(lengths, batch_size=batch_size * team.size, seed=seed, num_replicas=1, rank=0)
+        )
         source_batch_size = batch_size
     else:
-        source = trainer._get_train_sampler(setup.rows)
+        source = stock_sampler_of(trainer, setup.rows)
         source_batch_size = None if args.train_sampling_strategy == "batch_rebalance" else batch_size
         if type(source) is RandomSampler:  # as accelerate would replace it
             options = {"replacement": source.replacement, "num_samples": source.num_samples, "data_seed": seed}
@@ -80,22 +84,20 @@ def training_loader(trainer: Any, setup: Setup) -> DataLoader[Any]:
     return IndexedLoader(setup.rows, setup.planner, schedule, persistent_workers=persistent, **workers)
 
 
-def _stream_loader(trainer: Any, setup: Setup, team: Team, batch_size: int, workers: Mapping[str, Any]) -> StreamLoader:
+def _stream_loader(
+    trainer: Trainer, setup: Setup, team: Team, batch_size: int, workers: Mapping[str, object]
+) -> StreamLoader:
     if trainer.batch_sampler is not None:
         raise PadkitError("A batch_sampler needs rows that can be indexed. For a stream, use LengthGroupedStream.")
     if trainer.args.train_sampling_strategy in ("group_by_length", "batch_rebalance"):
         message = "train_sampling_strategy does not apply to a stream. To group one, wrap it in LengthGroupedStream."
         warnings.warn(message, PadkitWarning, stacklevel=2)
-    if team.size > 1 and (getattr(setup.rows, "_distributed", None) or is_one_ranks(setup.rows)):
+    if team.size > 1 and (is_split_by_node(setup.rows) or is_one_ranks(setup.rows)):
         raise PadkitError(
             "train_dataset is already split between the processes, and PadkitTrainer would split it again. Pass the "
             "whole stream, without split_dataset_by_node or rank=."
         )
     return StreamLoader(setup.rows, setup.planner, team, batch_size, trainer.args.dataloader_drop_last, **workers)
-
-
-def _one_rank(seed: int) -> dict[str, Any]:
-    return {"seed": seed, "num_replicas": 1, "rank": 0}
 
 
 class _EvenSlots:
@@ -105,17 +107,17 @@ class _EvenSlots:
         self._batches = sampler
         self.set_epoch = sampler.set_epoch
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[int]:
         return (row for batch in sorted(self._batches, key=len, reverse=True) for row in batch)
 
 
-def _lengths(trainer: Any, setup: Setup) -> Ints:
+def _lengths(trainer: Trainer, setup: Setup) -> Ints:
     rows, column = setup.rows, trainer.args.length_column_name
     planner = setup.planner
     if column in (getattr(rows, "column_names", None) or ()):
         return part_lengths(rows, column)
     first = fetch(rows, [0])[0]
-    if not isinstance(planner, PassPlanner) or not isinstance(first, Mapping) or setup.rules.input_name in first:
+    if not isinstance(planner, Planner) or not isinstance(first, Mapping) or setup.rules.input_name in first:
         return part_lengths(rows)
     chunks = batched(range(len(rows)), _ROWS_ENCODED_AT_ONCE)
     return np.concatenate([planner.lengths(fetch(rows, ids), ids) for ids in chunks])

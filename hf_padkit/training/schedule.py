@@ -1,18 +1,17 @@
 """Which rows each optimizer step holds, and which of them are this process's."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.dealing import deal_examples
+from hf_padkit.sampling.draws import seeded_generators
 
+_Item = TypeVar("_Item")
 Groups = list[list[int]]
 
 
@@ -62,7 +61,7 @@ class Schedule:
     _slots: int = field(init=False)
 
     def __post_init__(self) -> None:
-        with _seeded(self.seed):
+        with seeded_generators(self.seed):
             count = len(self.source) if hasattr(self.source, "__len__") else sum(1 for _ in self.source)
         per_slot = self.team.size * (self.batch_size or 1)
         self._slots = count // per_slot if self.drop_last else -(-count // per_slot)
@@ -93,13 +92,13 @@ class Schedule:
             yield self.team.share(own, epoch, lengths, merge=self.regroups)
 
     def _batches(self, epoch: int) -> Groups:
-        parts: Sequence[Any] = (self.source, getattr(self.source, "sampler", None))
+        parts = (self.source, getattr(self.source, "sampler", None))
         setter = next((part.set_epoch for part in parts if hasattr(part, "set_epoch")), None)
         if setter is not None:
             setter(epoch)
         # A sampler with a generator of its own must draw the epochs that a resumed run has skipped.
         for number in range(epoch if setter else min(self._epochs_drawn, epoch), epoch + 1):
-            with _seeded(self.seed + number):
+            with seeded_generators(self.seed + number):
                 drawn = list(self.source)
         self._epochs_drawn = epoch + 1
         if self.batch_size is None:
@@ -107,28 +106,13 @@ class Schedule:
         return list(batched((int(row) for row in drawn), self.batch_size))
 
 
-def batched(rows: Iterable[Any], size: int) -> Iterator[list[Any]]:
+def batched(rows: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
     remaining = iter(rows)
     while batch := list(islice(remaining, size)):
         yield batch
 
 
-def is_one_ranks(sampler: Any) -> bool:
+def is_one_ranks(sampler: object) -> bool:
     """Whether a sampler already yields the share of one process."""
-    parts: Sequence[Any] = (sampler, getattr(sampler, "sampler", None), getattr(sampler, "_ranks", None))
+    parts = (sampler, getattr(sampler, "sampler", None), getattr(sampler, "_ranks", None))
     return any(getattr(part, "rank", None) is not None for part in parts)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Makes a sampler that draws from the global generators agree between processes, and between runs."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed % 2**64)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

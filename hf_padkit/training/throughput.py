@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import TrainerCallback
 
@@ -36,10 +35,10 @@ class Throughput(TrainerCallback):  # type: ignore[misc]
             tally.real_tokens += real_tokens
             tally.positions += positions
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         self._recent, self._whole_run = _Tally(), _Tally()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         for tally in (self._recent, self._whole_run):
             tally.seconds += time.perf_counter() - self._started
 

@@ -1,26 +1,25 @@
 """What a pass's loss is a mean over, which decides its weight in the step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import setting_of
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.rows.fields import IGNORED
-
-Reduction = Literal["labels", "shifted labels", "rows", "sum"]
+from hf_padkit.tasks import Reduction
 
 
 def usual_reduction(model: nn.Module, rules: ModelRules) -> Reduction:
-    if rules.task == "ctc":
-        return "sum" if setting_of(model, "ctc_loss_reduction") == "sum" else "rows"
-    return "shifted labels" if rules.shifts_labels else "labels"
+    if rules.task.loss_over == "rows" and setting_of(model, "ctc_loss_reduction") == "sum":
+        return "sum"
+    return "labels" if rules.task.is_causal and not rules.shifts_labels else rules.task.loss_over
 
 
-def items_per_row(batch: Mapping[str, Any], reduction: Reduction) -> torch.Tensor:
+def items_per_row(batch: Batch, reduction: Reduction) -> torch.Tensor:
     """How many terms each row of the batch adds to the loss."""
     labels = batch.get("shift_labels", batch.get("labels"))
     if reduction in ("rows", "sum") or not isinstance(labels, torch.Tensor) or labels.ndim == 0:
@@ -40,18 +39,18 @@ def mean_over_replicas(losses: torch.Tensor, items: torch.Tensor, replicas: int,
 
 
 @contextmanager
-def loss_on_real_tokens(model: nn.Module, rules: ModelRules, batch: Mapping[str, Any]) -> Iterator[None]:
+def loss_on_real_tokens(model: nn.Module, rules: ModelRules, batch: Batch) -> Iterator[None]:
     """Keeps padding out of a question-answering loss, whose softmax runs over all columns."""
     mask = batch.get("attention_mask")
 
-    def rule_out_padding(module: nn.Module, inputs: Any, logits: torch.Tensor) -> torch.Tensor:
+    def rule_out_padding(module: nn.Module, inputs: object, logits: torch.Tensor) -> torch.Tensor:
         assert mask is not None
         if logits.shape[:-1] != mask.shape:
             return logits
         return logits.masked_fill(mask.to(logits.device)[..., None] == 0, torch.finfo(logits.dtype).min / 2)
 
     with ExitStack() as stack:
-        if rules.task == "question_answering" and mask is not None:
+        if rules.task.labels == "span" and mask is not None:
             for name, module in model.named_modules():
                 # An adapter of rank 2 has two outputs as well.
                 if getattr(module, "out_features", None) == 2 and "lora_" not in name:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 import torch
 import transformers
@@ -122,6 +121,6 @@ class Chooser:
         return stopped.tolist()
 
 
-def _index(numbers: list[int]) -> Any:
+def _index(numbers: list[int]) -> slice | list[int]:
     """A slice where one will do, since that needs no copy."""
     return slice(numbers[0], numbers[0] + 1) if len(numbers) == 1 else numbers

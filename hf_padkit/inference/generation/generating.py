@@ -4,35 +4,43 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import nn
 
+from hf_padkit.collate.collation import Collation
+from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.inference.generation.cache_budget import cache_budget
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request, capture_requests
 from hf_padkit.inference.generation.routes import PROBED_LENGTH, route_is_safe
+from hf_padkit.inference.generation.shrinking_cache import cache_budget
 from hf_padkit.inference.generation.shrinking_loop import cache_window, generate_shrinking
 from hf_padkit.inference.generation.stock_loops import Samples, generate_alone, generate_padded
-from hf_padkit.inference.prompts import is_plain, prepare_inputs
-from hf_padkit.inference.workload import run_workload
-from hf_padkit.models.anatomy import input_name_of, is_encoder_decoder, unwrap
-from hf_padkit.models.locking import lock_of
+from hf_padkit.inference.inputs import prepare_inputs
+from hf_padkit.models.anatomy import input_name_of, unwrap
+from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.restoring import evaluating
-from hf_padkit.passes.choosing import own_pass, pace_of
+from hf_padkit.models.restoring import evaluating, lock_of
+from hf_padkit.passes.planner import Pass, Workload, pace_of
+from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget, Ints, require_whole_number
-from hf_padkit.rows.tokenizing import Row
+from hf_padkit.rows.fields import Row
+from hf_padkit.rows.reader import listed_rows
+from hf_padkit.rows.tokenizing import Tokenizer
 
 _STOCK_NEW_TOKENS = 20
 
 
+@pickled_as_part_of("hf_padkit")
 @dataclass(frozen=True)
 class Generation:
+    """What one prompt got."""
+
     text: str | None
     """The new tokens decoded, without special tokens. None where there is no tokenizer."""
     token_ids: list[int]
@@ -41,18 +49,31 @@ class Generation:
     """An end token, a stop string or stopping criterion, or the limit on length."""
 
 
+@overload
 def generate(
     model: nn.Module,
-    tokenizer: Any,
-    prompts: Iterable[Any],
+    tokenizer: Tokenizer,
+    prompts: Iterable[object],
+    *,
+    num_return_sequences: Literal[1] | None = None,
+    **options: object,
+) -> list[Generation]: ...
+@overload
+def generate(
+    model: nn.Module, tokenizer: Tokenizer, prompts: Iterable[object], *, num_return_sequences: int, **options: object
+) -> list[Generation] | list[list[Generation]]: ...
+def generate(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    prompts: Iterable[object],
     *,
     max_batch_tokens: int | None = None,
     seed: int | Sequence[int] | None = None,
-    accelerator: Any = None,
+    accelerator: Accelerator | None = None,
     truncation: bool = False,
     max_input_length: int | None = None,
-    **generate_kwargs: Any,
-) -> list[Any]:
+    **generate_kwargs: object,
+) -> list[Generation] | list[list[Generation]]:
     """Continues strings, chats or token ids, and returns one `Generation` for each, in order.
 
     With `num_return_sequences` above 1, each prompt gets a list of them. Other keywords are those of
@@ -67,37 +88,39 @@ def generate(
             f"generate takes text, but this model reads {input_name_of(model)}. Batch its inputs with "
             "UnifiedCollator(processor), and call model.generate."
         )
-    room = 0 if is_encoder_decoder(model) else options["max_new_tokens"] or _STOCK_NEW_TOKENS
-    _, rows = prepare_inputs(
-        tokenizer,
-        prompts,
-        model,
-        truncation=truncation,
-        max_input_length=max_input_length,
-        opens_answer=True,
-        room=room,
-    )
-    if not rows:
+    if not (rows := listed_rows(prompts)):
         return []
-    rules = rules_for(model)
-    rows = [{"input_ids": row["input_ids"]} if is_plain(row) else row for row in rows]
-    seeds = _seeds(seed, len(rows), samples=bool(options["do_sample"]))
-    with lock_of(model), evaluating(model):
-        if options.one_at_a_time or any(len(row) > 1 for row in rows):
-            results = _one_at_a_time(model, rules, rows, seeds, options, accelerator)
-            limits = [_most_new_tokens(rules, row, options) for row in rows]
-        else:
-            ids = [np.asarray(row["input_ids"]).tolist() for row in rows]
-            requests = capture_requests(model, ids, seeds, options.arguments, rules.hard_limit)
-            results = _in_batches(model, rules, requests, options, max_batch_tokens, accelerator)
-            limits = [request.most_new_tokens for request in requests]
-            _warn_of_hard_limit(requests, results, options)
+    rules = rules_for(model, (*trials.PADDING, trials.left))
+    room = 0 if rules.encoder_decoder else options["max_new_tokens"] or _STOCK_NEW_TOKENS
+    collation = Collation(tokenizer=tokenizer, use="prompt").bound_to(model, rules)
+    examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length, room=room)
+    inputs = [{"input_ids": row["input_ids"]} if _is_plain(row) else row for row in examples]
+    seeds = _seeds(seed, len(inputs), samples=bool(options["do_sample"]))
+    runner = Runner(model, rules, infers=True)
+    if options.one_at_a_time or any(len(row) > 1 for row in inputs):
+        allowed = [_new_tokens_allowed(rules, row, options) for row in inputs]
+        limits = [rules.most_new_tokens(len(row["input_ids"]), most) for row, most in zip(inputs, allowed, strict=True)]
+        cuts = [limit if limit < most else None for limit, most in zip(limits, allowed, strict=True)]
+        results = _one_at_a_time(runner, inputs, seeds, cuts, options, accelerator)
+    else:
+        with lock_of(model), evaluating(model):
+            requests = capture_requests(model, rules, [row["input_ids"].tolist() for row in inputs], seeds, options)
+        allowed = [request.criteria.max_length - len(request.start) for request in requests]
+        limits = [request.most_new_tokens for request in requests]
+        results = _in_batches(runner, requests, options, max_batch_tokens, accelerator)
     ends = options.end_tokens
     generations = [
         [_generation(tokens, limit, ends, tokenizer) for tokens in samples]
         for samples, limit in zip(results, limits, strict=True)
     ]
+    _warn_of_hard_limit(generations, limits, allowed)
     return generations if (options["num_return_sequences"] or 1) > 1 else [samples[0] for samples in generations]
+
+
+def _is_plain(row: Row) -> bool:
+    """Whether a row holds nothing but its ids, a full mask and the token types that a single text gets."""
+    defaults = {"attention_mask": 1, "token_type_ids": 0}
+    return all(name == "input_ids" or (name in defaults and (row[name] == defaults[name]).all()) for name in row)
 
 
 def _seeds(seed: int | Sequence[int] | None, count: int, *, samples: bool) -> list[int | None]:
@@ -114,29 +137,40 @@ def _seeds(seed: int | Sequence[int] | None, count: int, *, samples: bool) -> li
 
 
 def _one_at_a_time(
-    model: nn.Module, rules: ModelRules, rows: list[Row], seeds: list[int | None], options: Options, accelerator: Any
+    runner: Runner,
+    rows: Sequence[Row],
+    seeds: list[int | None],
+    cuts: list[int | None],
+    options: Options,
+    accelerator: Accelerator | None,
 ) -> list[Samples]:
-    def run(batch: list[int]) -> list[Samples]:
-        with own_pass(model, rules, "left"), options.user_state.one_prompt():
+    def decode(one: Pass) -> list[Samples]:
+        [number] = one.numbers
+        with options.user_state.one_prompt():
             try:
-                return [generate_alone(model, rows[batch[0]], seeds[batch[0]], options)]
+                return [generate_alone(runner.model, rows[number], seeds[number], options, cuts[number])]
             except ValueError as error:
-                raise PadkitError(f"Prompt {batch[0]} cannot be generated with these options: {error}") from error
+                raise PadkitError(f"Prompt {number} cannot be generated with these options: {error}") from error
 
-    lengths = np.array([len(row["input_ids"]) for row in rows])
-    return run_workload(
-        model, run, lengths, Budget(batch_size=1), pass_cost=0, classes=None, accelerator=accelerator, unit="prompt"
+    work = _workload(np.array([len(row["input_ids"]) for row in rows]), Budget(batch_size=1), 0)
+    return runner.results_in_order(work, decode, accelerator)
+
+
+def _workload(lengths: Ints, budget: Budget, batch_cost: float, classes: Ints | None = None) -> Workload:
+    """Its passes hold no tensors, since the decoding loops lay out each step themselves."""
+    return Workload(
+        lengths, budget, batch_cost, lambda group: Pass(group.tolist(), budget.positions(lengths[group])), classes
     )
 
 
 def _in_batches(
-    model: nn.Module,
-    rules: ModelRules,
+    runner: Runner,
     requests: list[Request],
     options: Options,
     max_batch_tokens: int | None,
-    accelerator: Any,
+    accelerator: Accelerator | None,
 ) -> list[Samples]:
+    model, rules = runner.model, runner.rules
     lengths = np.array([(len(request.prompt), request.most_new_tokens) for request in requests])
     several = len(requests) > 1
     shrinks = several and not options.needs_stock_loop and route_is_safe(model, "shrinking")
@@ -148,28 +182,19 @@ def _in_batches(
         fast, -1, _stock_loop_classes(model, rules, lengths, options) if several and not fast.all() else 0
     )
 
-    def run(batch: list[int]) -> list[Samples]:
-        members = [options.user_state.starting(requests[index]) for index in batch]
-        with own_pass(model, rules, "left"):
-            if fast[batch[0]]:
-                return generate_shrinking(model, rules, members)
-            return generate_padded(model, rules, members, options)
+    def decode(one: Pass) -> list[Samples]:
+        members = [requests[index].starting(options.user_state) for index in one.numbers]
+        if fast[one.numbers[0]]:
+            return generate_shrinking(model, rules, members)
+        return generate_padded(model, rules, members, options)
 
     default, rows = cache_budget(model), requests[0].rows
     positions, batch_cost = default.positions, default.batch_cost
     if not fast.all():  # the stock loop prefills the padding too, and decodes finished rows
         pace = pace_of(model, rules)
         positions, batch_cost = min(positions, 8 * pace.tokens), 8 * pace.pass_cost
-    return run_workload(
-        model,
-        run,
-        lengths * rows,
-        Budget(batch_size=max(1, default.rows // rows), max_tokens=max_batch_tokens or positions),
-        pass_cost=batch_cost,
-        classes=classes,
-        accelerator=accelerator,
-        unit="prompt",
-    )
+    budget = Budget(batch_size=max(1, default.rows // rows), max_tokens=max_batch_tokens or positions)
+    return runner.results_in_order(_workload(lengths * rows, budget, batch_cost, classes), decode, accelerator)
 
 
 def _stock_loop_classes(model: nn.Module, rules: ModelRules, lengths: Ints, options: Options) -> Ints:
@@ -186,26 +211,24 @@ def _stock_loop_classes(model: nn.Module, rules: ModelRules, lengths: Ints, opti
     return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
 
 
-def _most_new_tokens(rules: ModelRules, row: Row, options: Options) -> int:
+def _new_tokens_allowed(rules: ModelRules, row: Row, options: Options) -> int:
     start = 1 if rules.encoder_decoder else len(row["input_ids"])
     return int(options["max_new_tokens"] or (options["max_length"] or start + _STOCK_NEW_TOKENS) - start)
 
 
-def _warn_of_hard_limit(requests: list[Request], results: list[Samples], options: Options) -> None:
-    for number, (request, samples) in enumerate(zip(requests, results, strict=True)):
-        allowed = request.criteria.max_length - len(request.start)
-        unfinished = [tokens for tokens in samples if tokens[-1] not in options.end_tokens]
-        if any(len(tokens) == request.most_new_tokens < allowed for tokens in unfinished):
+def _warn_of_hard_limit(generations: list[list[Generation]], limits: list[int], allowed: list[int]) -> None:
+    for number, (samples, limit, most) in enumerate(zip(generations, limits, allowed, strict=True)):
+        if limit < most and any(sample.finish_reason == "length" for sample in samples):
             warnings.warn(
-                f"Prompt {number} reached the model's hard limit after {request.most_new_tokens} of {allowed} new "
-                'tokens, and ends with finish_reason "length". Shorten it, or pass truncation=True to leave room.',
+                f"Prompt {number} reached the model's hard limit after {limit} of {most} new tokens, and ends with "
+                'finish_reason "length". Shorten it, or pass truncation=True to leave room.',
                 PadkitWarning,
                 stacklevel=3,
             )
             return
 
 
-def _generation(tokens: list[int], limit: int, ends: set[int], tokenizer: Any) -> Generation:
+def _generation(tokens: list[int], limit: int, ends: set[int], tokenizer: Tokenizer) -> Generation:
     text = None if tokenizer is None else tokenizer.decode(tokens, skip_special_tokens=True)
     if tokens and tokens[-1] in ends:
         return Generation(text, tokens, "eos")

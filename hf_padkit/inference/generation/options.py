@@ -1,13 +1,15 @@
 """Sorts the options of `generate`: those that can be batched, those that need one prompt at a time, and refusals."""
 
-from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.generation.user_state import UserState
+from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import core_of
+from hf_padkit.rows.tokenizing import Tokenizer
 
 _OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _INPUTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "position_ids", "encoder_outputs")
@@ -34,7 +36,7 @@ _ARGUMENTS = ("generation_config", "logits_processor", "stopping_criteria", "pre
 
 
 class Options:
-    def __init__(self, model: Any, tokenizer: Any, given: Mapping[str, Any]) -> None:
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer, given: Batch) -> None:
         self._core = core_of(model)
         if not isinstance(self._core, GenerationMixin):
             raise PadkitError(
@@ -65,15 +67,14 @@ class Options:
         """An option's value, from the arguments, the config among them, or the model's defaults."""
         if name in self._given:
             return self._given[name]
-        values = (getattr(config, name, None) for config in (self._given.get("generation_config"), self.defaults))
+        values = (
+            getattr(config, name, None)
+            for config in (self._given.get("generation_config"), self._core.generation_config)
+        )
         return next((value for value in values if value is not None), None)
 
     @property
-    def defaults(self) -> Any:
-        return self._core.generation_config
-
-    @property
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Batch:
         return dict(self._given)
 
     @property

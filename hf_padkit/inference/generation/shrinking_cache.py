@@ -1,18 +1,24 @@
-"""A key-value cache that is written in place, and that gives up the rows which have finished."""
+"""A key-value cache that is written in place, and gives up the rows that have finished, and how large it may be."""
 
 import math
 import mmap
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import nn
 from transformers.cache_utils import Cache, DynamicLayer
 
+from hf_padkit.models.anatomy import device_of, setting_of
 from hf_padkit.planning.budget import Ints
 
 # Columns added at a time. Most rows end long before a generous `max_new_tokens`.
 _ROOM = 128
+# A CPU that runs out of memory kills the process, so its share is fixed and small.
+_CPU_CACHE_BYTES = 2 << 30
+_SHARE_OF_FREE_GPU_MEMORY = 0.4
+# A GPU step is bound by launching kernels, which takes about as long as reading this much.
+_GPU_STEP_BYTES = 16 << 30
 
 
 def _zeros(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
@@ -31,7 +37,7 @@ def _zeros(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
 class _InPlaceLayer(DynamicLayer):  # type: ignore[misc]
     """`keys` and `values` are views of storage with room to spare. DynamicLayer copies everything at each step."""
 
-    def __init__(self, like: Any, rows: int, width: int, room: int) -> None:
+    def __init__(self, like: DynamicLayer, rows: int, width: int, room: int) -> None:
         super().__init__()
         self.storage = [_zeros(states, rows, width + min(room, _ROOM)) for states in (like.keys, like.values)]
         self.dtype, self.device, self.is_initialized = like.keys.dtype, like.keys.device, True
@@ -41,7 +47,9 @@ class _InPlaceLayer(DynamicLayer):  # type: ignore[misc]
         self.rows, self.first, self.end = rows, first, end
         self.keys, self.values = (states[:rows, :, first:end] for states in self.storage)
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         if self.end + keys.shape[2] > self.storage[0].shape[2]:
             self.storage = [nn.functional.pad(states, (0, 0, 0, _ROOM)) for states in (self.keys, self.values)]
             self.show(self.rows, 0, self.end - self.first)
@@ -58,7 +66,7 @@ class ShrinkingCache(Cache):  # type: ignore[misc]
         super().__init__(layers=[])
         self._samples, self._sizes = samples, (prompts * samples, width, room)
 
-    def fill(self, prompts: Ints, lengths: Ints, prefilled: Any) -> None:
+    def fill(self, prompts: Ints, lengths: Ints, prefilled: Cache) -> None:
         """Copies the first `lengths` columns of each row of `prefilled`, or of its only row, to these prompts."""
         self.layers: list[_InPlaceLayer] = self.layers or [
             _InPlaceLayer(like, *self._sizes) for like in prefilled.layers
@@ -82,3 +90,26 @@ class ShrinkingCache(Cache):  # type: ignore[misc]
                 here, there = moves.to(layer.device)
                 layer.keys[here], layer.values[here] = layer.keys[there], layer.values[there]
             layer.show(rows, layer.first, layer.end)
+
+
+@dataclass(frozen=True)
+class CacheBudget:
+    positions: int
+    rows: int
+    batch_cost: float
+    """What one more batch costs, in cached positions: each of its steps reads all weights once more."""
+
+
+def cache_budget(model: nn.Module) -> CacheBudget:
+    """What a batch of `generate` holds by default."""
+    width, heads = setting_of(model, "hidden_size") or 1024, setting_of(model, "num_attention_heads")
+    if isinstance(heads, int) and isinstance(shared := setting_of(model, "num_key_value_heads"), int):
+        width = shared * (setting_of(model, "head_dim") or width // heads)
+    weights = list(model.parameters())
+    per_position = 2 * (setting_of(model, "num_hidden_layers") or 12) * width * max(2, weights[0].element_size())
+    weight_bytes, device = sum(weight.numel() * weight.element_size() for weight in weights), device_of(model)
+    if device.type != "cuda":
+        return CacheBudget(max(1, _CPU_CACHE_BYTES // per_position), 256, max(1024, weight_bytes / per_position))
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    positions = max(1, int(free * _SHARE_OF_FREE_GPU_MEMORY) // per_position)
+    return CacheBudget(positions, 1024, max(weight_bytes, _GPU_STEP_BYTES) / per_position)

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.utils import ModelOutput
 
 from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
 from hf_padkit.inference.generation.chooser import Chooser
 from hf_padkit.inference.generation.prefill import prefill
 from hf_padkit.inference.generation.requests import Request
-from hf_padkit.layout.record import Layout, as_tensors
+from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models import anatomy
 from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.passes.choosing import pace_of
+from hf_padkit.passes.runner import Runner
 
 
 def cache_window(model: nn.Module) -> float:
@@ -32,17 +32,16 @@ def generate_shrinking(
     model: nn.Module, rules: ModelRules, requests: Sequence[Request], *, always_shares: bool = False
 ) -> list[list[list[int]]]:
     """For each request, the new tokens of each of its samples."""
-    device, pace = anatomy.device_of(model), pace_of(model, rules)
-    constant: dict[str, Any] = {"use_cache": True, "return_dict": True}
+    device = anatomy.device_of(model)
+    constant: Batch = {"use_cache": True, "return_dict": True}
     constant |= {"logits_to_keep": 1} if anatomy.takes(model, "logits_to_keep") else {}
 
-    def forward(batch: dict[str, Any], cache: Any) -> Any:
+    def forward(batch: Batch, cache: Cache) -> ModelOutput:
         return model(**as_tensors(batch, device), **constant, **{CACHE_ARGUMENT: cache})
 
     chooser, samples = Chooser(requests, device), requests[0].rows
     prompts, room = [request.prompt for request in requests], max(request.most_new_tokens for request in requests)
-    least_saving = 1 if always_shares else pace.pass_cost
-    cache = prefill(forward, rules, pace, prompts, samples=samples, room=room, least_saving=least_saving)
+    cache = prefill(Runner(model, rules), forward, prompts, samples=samples, room=room, always_shares=always_shares)
     rows = list(range(len(prompts) * samples))
     lengths = np.repeat([len(prompt) for prompt in prompts], samples)
     tokens = torch.tensor([prompt[-1] for prompt in prompts], device=device).repeat_interleave(samples)

@@ -1,31 +1,36 @@
 """Generation by Transformers' own loops: for one prompt untouched, or for a batch with each prompt's own rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from transformers import LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
+from transformers import LogitsProcessorList, MaxLengthCriteria, PreTrainedModel, StoppingCriteriaList
 
+from hf_padkit.compat.transformers_internals import beam_search_of, sampling_loop_of
 from hf_padkit.inference.generation.chooser import Chooser
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request
-from hf_padkit.layout.record import Kind, Layout, as_tensors
+from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
 from hf_padkit.models.anatomy import device_of, is_encoder_decoder, setting_of
 from hf_padkit.models.probe.laboratory import quietly
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.restoring import keeping_rng, seed_rng
+from hf_padkit.rows.fields import Row
 
 Samples = list[list[int]]
 
 
-def generate_alone(model: Any, row: Mapping[str, Any], seed: int | None, options: Options) -> Samples:
-    """The plain path that is always right: stock `generate` on one prompt."""
+def generate_alone(
+    model: PreTrainedModel, row: Row, seed: int | None, options: Options, cut: int | None = None
+) -> Samples:
+    """The plain path that is always right: stock `generate` on one prompt, ended after `cut` tokens."""
     inputs = {name: torch.as_tensor(np.asarray(value)[None], device=device_of(model)) for name, value in row.items()}
     inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
     arguments = inputs | options.arguments
+    if cut is not None:
+        arguments |= {"max_new_tokens": cut, "forced_eos_token_id": None}
     with ExitStack() as stack:
         if seed is not None:
             stack.enter_context(keeping_rng(model))
@@ -52,7 +57,9 @@ def _until_it_stopped(sequence: list[int], start: int, filler: int | None, optio
     return sequence[start:]
 
 
-def generate_padded(model: Any, rules: ModelRules, requests: Sequence[Request], options: Options) -> list[Samples]:
+def generate_padded(
+    model: PreTrainedModel, rules: ModelRules, requests: Sequence[Request], options: Options
+) -> list[Samples]:
     """Stock `generate` on a padded batch, with its processors and criteria replaced by those of each prompt."""
     kind: Kind = rules.padded_kind() if rules.encoder_decoder else "left"
     layout = Layout.of(kind, [len(request.prompt) for request in requests])
@@ -60,7 +67,7 @@ def generate_padded(model: Any, rules: ModelRules, requests: Sequence[Request], 
     batch |= rules.arguments(layout) if layout.has_padding else {"attention_mask": layout.real.astype(np.int64)}
     most = max(request.most_new_tokens for request in requests)
 
-    def decode(core: nn.Module, input_ids: torch.Tensor, **arguments: Any) -> list[Samples]:
+    def decode(core: nn.Module, input_ids: torch.Tensor, **arguments: object) -> list[Samples]:
         search = _search_beams if (requests[0].config.num_beams or 1) > 1 else _choose_tokens
         return search(core, requests, input_ids, arguments)
 
@@ -74,7 +81,7 @@ def generate_padded(model: Any, rules: ModelRules, requests: Sequence[Request], 
 
 
 def _choose_tokens(
-    core: Any, requests: Sequence[Request], ids: torch.Tensor, arguments: dict[str, Any]
+    core: PreTrainedModel, requests: Sequence[Request], ids: torch.Tensor, arguments: Batch
 ) -> list[Samples]:
     chooser, rows, config = Chooser(requests, ids.device), list(range(len(ids))), arguments["generation_config"]
 
@@ -84,18 +91,18 @@ def _choose_tokens(
         chosen = chooser.advance(scores, rows)
         return torch.zeros_like(scores).scatter_(1, chosen[:, None], 1)
 
-    def finished(input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+    def finished(input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
         return torch.tensor(chooser.finished, device=input_ids.device)
 
     config.do_sample = False
     arguments["logits_processor"] = LogitsProcessorList([leave_one_choice])
     arguments["stopping_criteria"] = StoppingCriteriaList([MaxLengthCriteria(config.max_length), finished])
-    core._sample(ids, **arguments)
+    sampling_loop_of(core)(ids, **arguments)
     return chooser.results()
 
 
 def _search_beams(
-    core: Any, requests: Sequence[Request], ids: torch.Tensor, arguments: dict[str, Any]
+    core: PreTrainedModel, requests: Sequence[Request], ids: torch.Tensor, arguments: Batch
 ) -> list[Samples]:
     """All requests must allow the same number of new tokens, since the search ranks its beams by that."""
     width, config = ids.shape[1], arguments["generation_config"]
@@ -108,7 +115,7 @@ def _search_beams(
         parts = zip(requests, unpadded(input_ids), scores.chunk(len(requests)), strict=True)
         return torch.cat([request.processors(own, own_scores) for request, own, own_scores in parts])
 
-    def finished(input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+    def finished(input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
         return torch.cat(
             [request.criteria(own, None) for request, own in zip(requests, unpadded(input_ids), strict=True)]
         )
@@ -116,7 +123,7 @@ def _search_beams(
     config.return_dict_in_generate = True
     arguments["logits_processor"] = LogitsProcessorList([process] if requests[0].processors else [])
     arguments["stopping_criteria"] = StoppingCriteriaList([MaxLengthCriteria(config.max_length), finished])
-    output = core._beam_search(ids, **arguments)
+    output = beam_search_of(core)(ids, **arguments)
     counts = (output.beam_indices >= 0).sum(1).tolist()
     sequences = [row[width : width + count] for row, count in zip(output.sequences.tolist(), counts, strict=True)]
     each = len(sequences) // len(requests)

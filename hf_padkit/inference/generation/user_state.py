@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any
 
-from hf_padkit.inference.generation.requests import Request
+from torch import Tensor
 
+Step = Callable[[Tensor, Tensor], object]
 _ABSENT = object()
 
 
@@ -16,13 +15,9 @@ class UserState:
     The objects are not copied, since their owners may read them afterwards.
     """
 
-    def __init__(self, steps: Iterable[Any]) -> None:
+    def __init__(self, steps: Iterable[Step]) -> None:
         own = (step for step in steps if not type(step).__module__.startswith("transformers."))
         self._steps = {id(step): _SharedStep(step) for step in own}
-
-    def starting(self, request: Request) -> Request:
-        """The request with processors and criteria that have not been called yet."""
-        return replace(request, processors=self._anew(request.processors), criteria=self._anew(request.criteria))
 
     @contextmanager
     def one_prompt(self) -> Iterator[None]:
@@ -31,28 +26,29 @@ class UserState:
                 stack.enter_context(step.turn({}))
             yield
 
-    def _anew(self, steps: Any) -> Any:
+    def anew(self, steps: list[Step]) -> list[Step]:
+        """These processors or criteria, as if they had not been called yet."""
         return type(steps)(self._steps[id(step)].anew() if id(step) in self._steps else step for step in steps)
 
 
 class _SharedStep:
-    def __init__(self, step: Any) -> None:
+    def __init__(self, step: Step) -> None:
         self._step = step
-        self._attributes: dict[str, Any] = getattr(getattr(step, "__self__", step), "__dict__", {})
+        self._attributes: dict[str, object] = getattr(getattr(step, "__self__", step), "__dict__", {})
         # Only what some call has set. A flag that another thread sets must reach every prompt.
-        self._at_first: dict[str, Any] = {}
+        self._at_first: dict[str, object] = {}
 
-    def anew(self) -> Callable[[Any, Any], Any]:
-        own: dict[str, Any] = {}
+    def anew(self) -> Step:
+        own: dict[str, object] = {}
 
-        def call(input_ids: Any, scores: Any) -> Any:
+        def call(input_ids: Tensor, scores: Tensor) -> object:
             with self.turn(own):
                 return self._step(input_ids, scores)
 
         return call
 
     @contextmanager
-    def turn(self, own: dict[str, Any]) -> Iterator[None]:
+    def turn(self, own: dict[str, object]) -> Iterator[None]:
         for name, value in (self._at_first | own).items():
             if value is _ABSENT:
                 self._attributes.pop(name, None)

@@ -1,7 +1,7 @@
 """`attn_implementation="padkit"`: attention per example in a flat row, and stock SDPA for everything else."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -14,14 +14,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from hf_padkit.compat.torch_internals import writes_so_far
+from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention_of
 from hf_padkit.errors import PadkitError
+from hf_padkit.layout.record import Batch
+from hf_padkit.models.anatomy import configs_of
 from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.masks import Block, DeferredMask, blocks_of
 from hf_padkit.models.attention.varlen import varlen_attention
-from hf_padkit.models.restoring import configs_of, overriding
+from hf_padkit.models.restoring import overriding
 
 _BEYOND_SDPA = ("softcap", "s_aux", "position_bias", "indices", "block_indices")
-_lengths_by_tensor = WeakIdKeyDictionary()  # reading them waits for the device, so it is done once and not per layer
+_lengths_by_tensor = WeakIdKeyDictionary()
 _routes: ContextVar[set[str] | None] = ContextVar("routes", default=None)
 
 
@@ -42,7 +46,7 @@ def attend(
     if any(options.get(name) is not None for name in _BEYOND_SDPA):
         _note("whole row")
         mask = _additive_mask(query, key, attention_mask, lengths, causal)
-        return _eager_attention_of(module)(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)  # type: ignore[no-any-return]
+        return _eager_attention_of(module)(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
     if lengths is None:
         _note("whole row")
         return sdpa_attention_forward(  # type: ignore[no-any-return]
@@ -84,7 +88,7 @@ def _attend_by_blocks(
 
 
 def _example_lengths(
-    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, options: dict[str, Any]
+    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, options: Batch
 ) -> tuple[int, ...] | None:
     """The lengths of the examples in a flat row, or None for any other batch."""
     width = query.shape[2]
@@ -92,18 +96,25 @@ def _example_lengths(
         return None
     edges, positions = options.get("cu_seq_lens_q"), options.get("position_ids")
     if edges is not None:
-        if edges not in _lengths_by_tensor:
-            _lengths_by_tensor[edges] = tuple(edges.flatten().diff().tolist())
-        lengths: tuple[int, ...] = _lengths_by_tensor[edges]
+        lengths = _read_once(edges, lambda: edges.flatten().diff().tolist())
         return lengths if sum(lengths) == width else None
-    if not isinstance(mask, DeferredMask):
+    if not isinstance(mask, DeferredMask) or positions is None or positions.shape != (1, width):
         return None
-    if positions is None or positions.shape != (1, width):
-        return None
-    if positions not in _lengths_by_tensor:
+
+    def between_restarts() -> list[int]:
         restarts = (positions[0, 1:] == positions.min()).nonzero().flatten() + 1
-        _lengths_by_tensor[positions] = tuple(end - start for start, end in pairwise([0, *restarts.tolist(), width]))
-    lengths = _lengths_by_tensor[positions]
+        return [end - start for start, end in pairwise([0, *restarts.tolist(), width])]
+
+    return _read_once(positions, between_restarts)
+
+
+def _read_once(boundaries: torch.Tensor, read: Callable[[], list[int]]) -> tuple[int, ...]:
+    """Reading from a GPU waits for it, so there the layers share one reading until the tensor is written to."""
+    if boundaries.is_cpu or (writes := writes_so_far(boundaries)) is None:
+        return tuple(read())
+    if _lengths_by_tensor.get(boundaries, [None])[0] != writes:
+        _lengths_by_tensor[boundaries] = writes, tuple(read())
+    lengths: tuple[int, ...] = _lengths_by_tensor[boundaries][1]
     return lengths
 
 
@@ -135,10 +146,10 @@ def _additive_mask(
     return mask
 
 
-def _eager_attention_of(module: nn.Module) -> Any:
+def _eager_attention_of(module: nn.Module) -> Callable[..., tuple[torch.Tensor, torch.Tensor | None]]:
     for kind in type(module).__mro__:
         if eager := getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None):
-            return eager
+            return eager  # type: ignore[no-any-return]
     raise PadkitError(f'{type(module).__name__} needs more than SDPA. Load the model with attn_implementation="eager".')
 
 
@@ -160,8 +171,8 @@ def routes_taken() -> Iterator[set[str]]:
 
 def can_switch_attention(model: nn.Module) -> bool:
     """Flash and flex attention keep examples apart themselves, and are left on."""
-    parts: list[Any] = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    return bool(parts) and all(part.config._attn_implementation in ("sdpa", "eager", NAME) for part in parts)
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return bool(parts) and all(attention_of(part.config) in ("sdpa", "eager", NAME) for part in parts)
 
 
 @contextmanager
@@ -169,5 +180,5 @@ def padkit_attention(model: nn.Module) -> Iterator[None]:
     """Switches the back end on for some passes. Under gradient checkpointing, keep it on for the backward pass."""
     with ExitStack() as stack:
         for config in configs_of(model):
-            stack.enter_context(overriding(config, _attn_implementation_internal=NAME))
+            stack.enter_context(overriding(config, **{ATTENTION_SETTING: NAME}))
         yield

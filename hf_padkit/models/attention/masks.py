@@ -12,6 +12,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from hf_padkit.compat.torch_internals import as_plain_tensors, tree_map_only
 from hf_padkit.compat.transformers_internals import mask_device, mask_query_length, supports_sdpa
+from hf_padkit.layout.record import Batch
 
 _METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "size", "dim", "__len__"}
 
@@ -38,7 +39,7 @@ def blocks_of(lengths: tuple[int, ...], *, causal: bool = False) -> list[Block]:
 class MaskRecipe:
     """Transformers' own rule for which query sees which key, with the arguments to build it from."""
 
-    def __init__(self, arguments: dict[str, Any], width: int, device: torch.device) -> None:
+    def __init__(self, arguments: Batch, width: int, device: torch.device) -> None:
         self.arguments, self.width, self.device = arguments, width, device
         self._blocks: dict[tuple[int, ...], list[Block]] = {}
 
@@ -87,7 +88,9 @@ class DeferredMask(torch.Tensor):
     recipe: MaskRecipe
 
     @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
         if name == "detach":  # gradient checkpointing does this to every argument
             return args[0]

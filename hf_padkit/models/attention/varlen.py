@@ -9,6 +9,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from hf_padkit.models.attention.masks import Block
 from hf_padkit.models.precision import HALF_DTYPES
+from hf_padkit.models.tolerance import Reference
 
 agreed_with_sdpa: dict[Hashable, bool] = {}
 
@@ -43,10 +44,9 @@ def varlen_attention(
     if setting not in agreed_with_sdpa:
         # Without gradients, so that a checkpointed layer saves the same tensors when it is run again.
         with torch.no_grad():
-            expected = by_sdpa().float()
+            expected = Reference([by_sdpa()], torch.finfo(dtype).eps)
             try:
-                gap = (by_kernel(query, key, value).float() - expected).abs().max()
-                agreed_with_sdpa[setting] = bool(gap <= 4 * torch.finfo(dtype).eps * expected.abs().max())
+                agreed_with_sdpa[setting] = expected.agrees([by_kernel(query, key, value)])
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError):  # this GPU or head size has no such kernel

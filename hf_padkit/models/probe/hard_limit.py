@@ -1,16 +1,13 @@
 """A model's hard limit: the length at which it runs off a table of positions."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from hf_padkit.models.anatomy import setting_of, token_embedding_of
+from hf_padkit.models.restoring import Interceptor, TorchFunction
 
 
-class PositionTables(TorchFunctionMode):
+class PositionTables(Interceptor):
     """Watches a pass over `length` tokens for embeddings that are looked up at consecutive indices."""
 
     def __init__(self, length: int) -> None:
@@ -18,14 +15,14 @@ class PositionTables(TorchFunctionMode):
         self.length = length
         self.lookups: list[tuple[torch.Tensor, int]] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.embedding and args[0].numel() >= self.length:
+    def call(self, function: TorchFunction, /, *args: torch.Tensor, **kwargs: object) -> object:
+        if function is nn.functional.embedding and args[0].numel() >= self.length:
             # Some models pad the row themselves before they number it.
             indices = args[0].reshape(-1, args[0].shape[-1])[0, : self.length]
             one_row = args[0].numel() == args[0].shape[-1]
             if one_row and len(indices) == self.length and bool((indices.diff() == 1).all()):
                 self.lookups.append((args[1], int(indices[0])))
-        return func(*args, **(kwargs or {}))
+        return function(*args, **kwargs)
 
     def hard_limit(self, model: nn.Module) -> int | None:
         growing = [module for module in model.modules() if _extends_itself(module)]

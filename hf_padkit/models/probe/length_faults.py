@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedConfig
 
 from hf_padkit.compat.transformers_internals import MASKS_RESTART_IN_FLAT_ROWS
 from hf_padkit.layout.record import Kind, Layout
@@ -48,7 +48,7 @@ class LengthFault:
         return layout.width > self.threshold and (layout.has_padding or (layout.kind == "flat" and several))
 
 
-def length_faults_of(config: Any) -> tuple[LengthFault, ...]:
+def length_faults_of(config: PreTrainedConfig) -> tuple[LengthFault, ...]:
     if not hasattr(config, "sub_configs"):
         return ()
     faults = [*_rotary_faults(config), *_sparse_attention_faults(config), *_capacity_faults(config)]
@@ -58,7 +58,7 @@ def length_faults_of(config: Any) -> tuple[LengthFault, ...]:
     return tuple(dict.fromkeys(faults))
 
 
-def _rotary_faults(config: Any) -> Iterator[LengthFault]:
+def _rotary_faults(config: PreTrainedConfig) -> Iterator[LengthFault]:
     parameters = read_setting(config, "rope_parameters") or read_setting(config, "rope_scaling") or {}
     per_layer_type = [part for part in parameters.values() if isinstance(part, Mapping)]
     for part in per_layer_type or [parameters]:
@@ -73,7 +73,7 @@ def _rotary_faults(config: Any) -> Iterator[LengthFault]:
             yield LengthFault(threshold, reason, by_position=True, single_step=True)
 
 
-def _sparse_attention_faults(config: Any) -> Iterator[LengthFault]:
+def _sparse_attention_faults(config: PreTrainedConfig) -> Iterator[LengthFault]:
     block = _number(config, "block_size")
     if block and read_setting(config, "attention_type") == "block_sparse":
         threshold = (5 + 2 * _number(config, "num_random_blocks")) * block
@@ -93,7 +93,7 @@ def _sparse_attention_faults(config: Any) -> Iterator[LengthFault]:
         yield LengthFault(step - 1, f"the attention temperature rises every {step} columns", _SHIFTED)
 
 
-def _capacity_faults(config: Any) -> Iterator[LengthFault]:
+def _capacity_faults(config: PreTrainedConfig) -> Iterator[LengthFault]:
     capacity = _number(config, "expert_capacity")
     share = read_setting(config, "moe_eval_capacity_token_fraction")
     if share is not None and not share >= 1:
@@ -102,6 +102,6 @@ def _capacity_faults(config: Any) -> Iterator[LengthFault]:
         yield LengthFault(capacity, f"padding takes up each expert's capacity of {capacity} tokens")
 
 
-def _number(config: Any, name: str) -> int:
+def _number(config: PreTrainedConfig, name: str) -> int:
     value = read_setting(config, name)
     return value if isinstance(value, int) and value > 0 else 0

@@ -1,79 +1,92 @@
-"""Finds a model's rules with a few tiny forward passes."""
+"""Runs the trials that a call needs, and remembers their verdicts for as long as the model stays the same."""
 
-from dataclasses import replace
+from collections.abc import Hashable, Iterable
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from hf_padkit.compat.torch_internals import hooks_of
+from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES, attention_of
 from hf_padkit.models import anatomy
-from hf_padkit.models.attention.backend import can_switch_attention, padkit_attention, routes_taken
-from hf_padkit.models.probe.fingerprint import once_per_model
-from hf_padkit.models.probe.laboratory import CannotRunError, examine
+from hf_padkit.models.probe.laboratory import Probe, examine
 from hf_padkit.models.probe.length_faults import length_faults_of
 from hf_padkit.models.probe.rules import ModelRules, Verdict
-from hf_padkit.models.probe.specimen import pad_id_of, vocab_size_of
-from hf_padkit.models.probe.trials import Trials
+from hf_padkit.models.probe.specimen import CannotRunError
+from hf_padkit.models.probe.trials import EVERY_TRIAL, FALLBACKS, Trial
+from hf_padkit.models.restoring import lock_of
+
+# Ordinary use changes these, and no layout depends on them.
+_IRRELEVANT_SETTINGS = {"problem_type", "use_cache", "id2label", "label2id", "architectures", "dtype"}
+_known: WeakKeyDictionary[nn.Module, tuple[Hashable, ModelRules]] = WeakKeyDictionary()
 
 
-@once_per_model
-def rules_for(model: nn.Module) -> ModelRules:
-    """What `model` allows. It leaves no trace on the model, and waits for no other process."""
-    try:
-        return examine(model, lambda subject, rounding: _measure(subject, rounding, _conservative_rules(model, "")))
-    except CannotRunError as error:
-        return _conservative_rules(model, f"it could not be measured, since {error}")
+def rules_for(model: nn.Module, trials: Iterable[Trial] = EVERY_TRIAL) -> ModelRules:
+    """What `model` allows, with the verdicts of at least these trials.
+
+    It leaves no trace on the model, and waits for no other process. The rules are kept until the model's modules,
+    dtype, device, config, adapters or hooks change.
+    """
+    model = anatomy.unwrap(model)
+    with lock_of(model):
+        fingerprint = _fingerprint(model)
+        if model not in _known or _known[model][0] != fingerprint:
+            _known[model] = fingerprint, _unmeasured_rules(model)
+        rules = _known[model][1]
+        if missing := [trial for trial in trials if trial.__name__ not in rules.verdicts]:
+            try:
+                examine(model, rules, lambda probe: _run_trials(probe, missing))
+            except CannotRunError as error:
+                unknown = Verdict("unknown", f"it could not be measured, since {error}")
+                given_up = missing if rules.measured else [*missing, *EVERY_TRIAL]
+                assumed = {} if rules.measured else _assumed_verdicts(model)
+                rules.verdicts = {trial.__name__: unknown for trial in given_up} | assumed | rules.verdicts
+        return rules
 
 
-def _conservative_rules(model: nn.Module, reason: str) -> ModelRules:
-    core, config, task = anatomy.core_of(model), anatomy.config_of(model), anatomy.task_of(model)
-    unknown = Verdict("unknown", reason)
-    # Whisper takes a fixed number of frames, so its inputs are never padded; its decoder is causal.
-    fixed_input = anatomy.input_name_of(model) == "input_features" and hasattr(config, "max_source_positions")
+def _run_trials(probe: Probe, trials: Iterable[Trial]) -> None:
+    """Where a layout fails, so that another must be taken or advised, the next best are tried in the same sitting."""
+    for trial in trials:
+        if not probe.verdict(trial).safe:
+            _run_trials(probe, (one for one in FALLBACKS.get(trial, ()) if one.__name__ not in probe.rules.verdicts))
+
+
+def _unmeasured_rules(model: nn.Module) -> ModelRules:
+    config, task = anatomy.config_of(model), anatomy.task_of(model)
     return ModelRules(
-        name=type(core).__name__,
+        name=type(anatomy.core_of(model)).__name__,
         task=task,
         encoder_decoder=anatomy.is_encoder_decoder(model),
         input_name=anatomy.input_name_of(model),
-        attention=getattr(config, "_attn_implementation", None),
-        vocab_size=vocab_size_of(model),
-        pad_id=pad_id_of(model),
+        attention=attention_of(config),
+        vocab_size=anatomy.vocab_size_of(model),
+        pad_id=anatomy.pad_id_of(model),
         length_faults=length_faults_of(config),
-        equal=Verdict(),
-        right=unknown,
-        left=unknown,
-        flat=unknown,
-        flat_on_padkit=unknown,
-        padded_targets=Verdict() if fixed_input else unknown,
-        measured=False,
-        output="targets" if task == "seq2seq" else "other",
-        shifts_labels=task == "causal_lm",
+        shifts_labels=task.is_causal,
+        output="targets" if task.feeds_a_decoder else "other",
     )
 
 
-def _measure(model: nn.Module, rounding: float, known: ModelRules) -> ModelRules:
-    trials = Trials(model, rounding)
-    takes_positions, cache_switch = trials.find_first_position(), trials.takes_use_cache()
-    equal = trials.equal()
-    flat = flat_on_padkit = trials.flat(takes_positions=takes_positions, cache_switch=cache_switch)
-    if trials.output == "tokens" and can_switch_attention(model):
-        with padkit_attention(model), routes_taken() as routes:
-            flat_on_padkit = trials.flat(takes_positions=takes_positions, cache_switch=cache_switch)
-        if flat_on_padkit.safe and routes != {"per example"}:
-            flat_on_padkit = Verdict("unknown", "its attention is more than SDPA can compute")
-    elif flat.safe:
-        flat_on_padkit = Verdict("unknown", "its attention cannot be switched")
-    return replace(
-        known,
-        measured=True,
-        equal=equal,
-        right=trials.padded("right", takes_positions=takes_positions) if equal.safe else equal,
-        left=trials.padded("left", takes_positions=takes_positions) if equal.safe else equal,
-        flat=flat,
-        flat_on_padkit=flat_on_padkit,
-        padded_targets=trials.padded_targets(),
-        output=trials.output,
-        first_position=trials.first_position,
-        hard_limit=trials.tables.hard_limit(model) if trials.specimen.reads_text else None,
-        shifts_labels=trials.shifts_labels(),
-        takes_mask=trials.takes_mask,
-        takes_use_cache=cache_switch,
+def _assumed_verdicts(model: nn.Module) -> dict[str, Verdict]:
+    """For a model that cannot be measured. Whisper's inputs are never padded, and its decoder is causal."""
+    whisper = anatomy.input_name_of(model) == "input_features" and hasattr(
+        anatomy.config_of(model), "max_source_positions"
     )
+    return dict.fromkeys(["equal", "padded_targets"] if whisper else ["equal"], Verdict())
+
+
+def _fingerprint(model: nn.Module) -> Hashable:
+    parts: list[Hashable] = []
+    for module in model.modules():
+        own = vars(module)
+        # Transformers adds its own hooks the first time that hidden states are asked for.
+        hooks = [
+            number
+            for number, hook in hooks_of(module).items()
+            if not getattr(hook, "__module__", "").startswith("transformers.")
+        ]
+        weights = [(w.dtype, w.device, w.shape, type(w)) for w in module.parameters(recurse=False)]
+        adapters = [repr(own[name]) for name in ADAPTER_SWITCHES if name in own]
+        parts.append((id(type(module).forward), id(own.get("forward")), *hooks, *weights, *adapters))
+    for config in anatomy.configs_of(model):
+        parts.append(repr([item for item in vars(config).items() if item[0] not in _IRRELEVANT_SETTINGS]))
+    return tuple(parts)

@@ -1,13 +1,13 @@
-"""What one model allows, as a plain value that pickles without the model."""
+"""What one model allows, as plain values that hold no reference to it."""
 
 import warnings
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.layout.record import KIND_NAMES, Kind, Layout
+from hf_padkit.layout.record import KIND_NAMES, Batch, Kind, Layout
 from hf_padkit.models.probe.length_faults import LengthFault
 from hf_padkit.planning.budget import Ints
 from hf_padkit.tasks import Task
@@ -32,40 +32,44 @@ class Verdict:
         return self.cause is None
 
 
-@dataclass(frozen=True)
+_NOT_TRIED = Verdict("unknown", "it was not measured")
+
+
+def _verdict_of(trial: str) -> Verdict:
+    return property(lambda rules: rules.verdict(trial))  # type: ignore[return-value]
+
+
+@dataclass
 class ModelRules:
     name: str
-    task: Task | None
+    task: Task
     encoder_decoder: bool
     input_name: str
     attention: str | None
     vocab_size: int | None
     pad_id: int | None
     length_faults: tuple[LengthFault, ...]
-
-    equal: Verdict
-    """Examples of one length, unpadded. Fails only where rows of a batch affect each other."""
-    right: Verdict
-    left: Verdict
-    flat: Verdict
-    """A padding-free row under a plain `model(**batch)`, with the attention that the model has now."""
-    flat_on_padkit: Verdict
-    """A padding-free row once padkit's attention is switched on."""
-    padded_targets: Verdict
-    """Right padding of the decoder's input in an encoder-decoder model."""
-
-    measured: bool = True
-    output: Literal["tokens", "targets", "example", "other"] = "other"
+    shifts_labels: bool
+    """The loss scores token i + 1 at position i, so an example's first label is never used."""
+    output: Literal["tokens", "targets", "example", "other"]
     """What the main output's second axis runs over."""
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    """By the names of the trials that have run. What has not been tried counts as unsafe."""
+    measured: bool = False
     first_position: int = 0
     hard_limit: int | None = None
-    shifts_labels: bool = False
-    """The loss scores token i + 1 at position i, so an example's first label is never used."""
     takes_mask: bool = True
     takes_use_cache: bool = True
 
-    def verdict(self, kind: Kind) -> Verdict:
-        return {"right": self.right, "left": self.left, "flat": self.flat}[kind]
+    equal = _verdict_of("equal")
+    right = _verdict_of("right")
+    left = _verdict_of("left")
+    flat = _verdict_of("flat")
+    flat_on_padkit = _verdict_of("flat_on_padkit")
+    padded_targets = _verdict_of("padded_targets")
+
+    def verdict(self, trial: str) -> Verdict:
+        return self.verdicts.get(trial, _NOT_TRIED)
 
     def filler(self, preferred: int | None) -> int:
         """The id to pad with: `preferred` (the tokenizer's), unless the model needs its own or cannot embed it."""
@@ -77,11 +81,10 @@ class ModelRules:
             return preferred
         return self.pad_id or 0
 
-    def arguments(self, layout: Layout) -> dict[str, Any]:
+    def arguments(self, layout: Layout, verdict: Verdict | None = None) -> Batch:
         """What the model needs beside the ids to keep the examples of `layout` apart. Arrays are NumPy's."""
-        verdict = self.verdict(layout.kind)
-        if layout.kind == "flat" and not verdict.safe:
-            verdict = self.flat_on_padkit
+        on_padkit = layout.kind == "flat" and not self.flat.safe
+        verdict = verdict or (self.flat_on_padkit if on_padkit else self.verdict(layout.kind))
         return layout_arguments(
             layout, verdict, self.first_position, mask=self.takes_mask, cache_switch=self.takes_use_cache
         )
@@ -115,21 +118,28 @@ class ModelRules:
         batches = "Batch only examples of equal length" if self.equal.safe else "Run one example at a time"
         return f"{batches}, as padkit's predict, generate and PadkitTrainer do for this model."
 
-    def classes(self, kind: Kind, lengths: Ints, *, traceable: bool = False) -> Ints | None:
+    def classes(self, kind: Kind, parts: Ints, *, traceable: bool = False) -> Ints | None:
         """Labels examples so that those with one label can safely share a batch. None where all can.
 
-        `lengths` is `[examples]`, or `[examples, 2]` with the lengths of the targets. `traceable` also keeps
-        padding away from outputs that could not be cut back to their example afterwards.
+        `parts` are the examples' lengths, with those of their targets. `traceable` also keeps padding away from
+        outputs that could not be cut back to their example afterwards.
         """
-        if not self.equal.safe or any(fault.across_rows for fault in self.length_faults):
-            return np.arange(len(lengths))
-        parts = lengths.reshape(len(lengths), -1)
         safe = self.verdict(kind).safe or (kind == "flat" and self.flat_on_padkit.safe)
+        if not (safe or self.equal.safe) or any(fault.across_rows for fault in self.length_faults):
+            return np.arange(len(parts))
         keys = [] if safe and not (traceable and self.output == "other") else [parts[:, 0]]
-        if parts.shape[1] > 1 and not self.padded_targets.safe:
+        if self.encoder_decoder and parts.shape[1] > 1 and not self.padded_targets.safe:
             keys.append(parts[:, 1])
         keys += [fault.classes(part) for fault in self.length_faults if kind in fault.kinds for part in parts.T]
         return np.unique(np.stack(keys, 1), axis=0, return_inverse=True)[1].reshape(-1) if keys else None
+
+    def most_new_tokens(self, prompt_length: int, allowed: int) -> int:
+        """How many of `allowed` fit a decoder's hard limit. The last token needs no position."""
+        return (
+            allowed
+            if self.encoder_decoder or not self.hard_limit
+            else min(allowed, self.hard_limit - prompt_length + 1)
+        )
 
     def padded_kind(self) -> Kind:
         """The side to pad on. Where neither is safe, `classes` keeps the batches free of padding."""
@@ -148,8 +158,8 @@ class ModelRules:
 
 def layout_arguments(
     layout: Layout, verdict: Verdict, first_position: int = 0, *, mask: bool = True, cache_switch: bool = True
-) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
+) -> Batch:
+    arguments: Batch = {}
     if layout.kind != "flat" and mask:
         arguments["attention_mask"] = layout.real.astype(np.int64)
     if verdict.positions:

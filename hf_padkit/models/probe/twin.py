@@ -2,13 +2,16 @@
 
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedConfig
 
+from hf_padkit.compat.accelerate_internals import is_partitioned
+from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention_of
 from hf_padkit.models.anatomy import core_of
+from hf_padkit.models.attention import NAME
 
 _MOST_WEIGHTS = 300_000_000
 _DEPTHS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
@@ -18,14 +21,14 @@ _INNER_WIDTHS = ("intermediate_size", "moe_intermediate_size", "d_ff", "ffn_dim"
 def is_sharded(model: nn.Module) -> bool:
     """Whether a pass would wait for other processes."""
     wrapped = any("FullyShardedDataParallel" in type(module).__name__ for module in model.modules())
-    return wrapped or any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters())
+    return wrapped or any(isinstance(weight, DTensor) or is_partitioned(weight) for weight in model.parameters())
 
 
 def can_run_alone(model: nn.Module) -> bool:
     return not is_sharded(model) and not any(weight.is_meta for weight in model.parameters())
 
 
-def shrunken_twins(model: nn.Module) -> list[Any]:
+def shrunken_twins(model: nn.Module) -> list[PreTrainedConfig]:
     """Configs for the twin, smallest first. Shrinking a setting can break a rule that ties it to another."""
     twins = []
     for narrow, shallow in ((True, False), (True, True), (False, True), (False, False)):
@@ -36,7 +39,7 @@ def shrunken_twins(model: nn.Module) -> list[Any]:
     return twins
 
 
-def build_twin(model: nn.Module, config: Any) -> nn.Module | None:
+def build_twin(model: nn.Module, config: PreTrainedConfig) -> nn.Module | None:
     core = core_of(model)
     # FSDP swaps the model's class for a subclass of its own.
     kind = next(kind for kind in type(core).__mro__ if not kind.__name__.startswith("FSDP"))
@@ -50,11 +53,11 @@ def build_twin(model: nn.Module, config: Any) -> nn.Module | None:
     return None
 
 
-def _shrink(config: Any, *, narrow: bool, shallow: bool) -> None:
+def _shrink(config: PreTrainedConfig, *, narrow: bool, shallow: bool) -> None:
     settings = vars(config)
     settings.pop("quantization_config", None)
-    if config._attn_implementation not in ("eager", "sdpa", "padkit", None):
-        config._attn_implementation_internal = "padkit"  # flash kernels need a GPU; this reads the same boundaries
+    if attention_of(config) not in ("eager", "sdpa", NAME, None):
+        settings[ATTENTION_SETTING] = NAME  # flash kernels need a GPU; this reads the same boundaries
     for name in _INNER_WIDTHS:
         if isinstance(settings.get(name), int):
             settings[name] = min(settings[name], 64)

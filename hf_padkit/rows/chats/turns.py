@@ -5,10 +5,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.chats.rendering import Chat
+from hf_padkit.rows.chats.templates import Chat
+from hf_padkit.rows.tokenizing import Tokenizer
 
 Span = tuple[int, int]
 
@@ -22,13 +22,13 @@ def answer_turns(chat: Chat, first: int = 0) -> list[int]:
     return [turn for turn in range(first, len(chat)) if chat[turn]["role"] in ("assistant", "model")]
 
 
-def special_token_pattern(tokenizer: Any) -> re.Pattern[str]:
+def special_token_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
     tokens = {*map(str, tokenizer.added_tokens_decoder.values()), *tokenizer.all_special_tokens}
     longest_first = sorted((token for token in tokens if token.strip()), key=lambda token: (-len(token), token))
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     """The length of the longest common beginning."""
     sizes = range(1, min(len(one), len(other)) + 1)
     return bisect_left(sizes, True, key=lambda size: one[:size] != other[:size])

@@ -1,21 +1,18 @@
-"""Reads encoded rows into columns, and refuses what no model could take."""
+"""Reads encoded rows into a table of fields, and refuses what no model could take."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.rows.field_table import SPAN_FIELDS, Columns
-from hf_padkit.rows.fields import INPUT_NAMES, PER_TOKEN_FIELDS, TARGET_FIELDS, is_bookkeeping
-from hf_padkit.rows.ragged import Array, Ragged, is_single, numbers_in, read_ragged, read_stacked
-
-Rows = Sequence[Mapping[str, Any]]
+from hf_padkit.rows.field_table import FieldTable
+from hf_padkit.rows.fields import INPUT_NAMES, PER_TOKEN_FIELDS, SPAN_FIELDS, TARGET_FIELDS, Row, is_bookkeeping
+from hf_padkit.rows.ragged import Array, Cell, Ragged, is_nested, is_single, numbers_in, read_ragged, read_stacked
 
 
-def cells_of(rows: Rows, name: str, numbers: Sequence[int]) -> list[Any]:
+def cells_of(rows: Sequence[Row], name: str, numbers: Sequence[int]) -> list[Cell]:
     try:
         return [row[name] for row in rows]
     except KeyError:
@@ -25,13 +22,13 @@ def cells_of(rows: Rows, name: str, numbers: Sequence[int]) -> list[Any]:
         ) from None
 
 
-def read_inputs(rows: Rows, numbers: Sequence[int], *, fixed_frames: bool) -> Columns:
+def read_inputs(rows: Sequence[Row], numbers: Sequence[int], *, fixed_frames: bool) -> FieldTable:
     """The ids, samples or frames of the rows, and the mask that they bring."""
     name = next(name for name in INPUT_NAMES if name in rows[0])
-    cells: Sequence[Any] = cells_of(rows, name, numbers)
+    cells: Sequence[Cell] = cells_of(rows, name, numbers)
     if name == "input_features" and fixed_frames:
         features = read_stacked(cells, name, numbers)
-        return Columns(name, np.full(len(rows), features.shape[-1]), numbers, fixed={name: features})
+        return FieldTable(name, np.full(len(rows), features.shape[-1]), numbers, fixed={name: features})
     choices = len(cells[0]) if name == "input_ids" and is_nested(cells[0]) else 0
     cells, numbers = _sequences(cells, name, numbers, choices)
     inputs = read_ragged(cells, name, numbers)
@@ -41,45 +38,45 @@ def read_inputs(rows: Rows, numbers: Sequence[int], *, fixed_frames: bool) -> Co
     if name == "input_ids":
         require_integers(inputs, cells, name, numbers)
     values = inputs.values if name == "input_ids" or not inputs.holds_integers else inputs.values.astype(np.float32)
-    columns = Columns(name, inputs.lengths, numbers, choices, tokens={name: values})
-    _read_mask(columns, rows)
-    return columns
+    table = FieldTable(name, inputs.lengths, numbers, choices, tokens={name: values})
+    _read_mask(table, rows)
+    return table
 
 
 def read_fields(
-    columns: Columns, rows: Rows, names: Sequence[str], own: Collection[str], taken: Collection[str]
+    table: FieldTable, rows: Sequence[Row], names: Sequence[str], own: Collection[str], taken: Collection[str]
 ) -> None:
     """Adds the fields that a model or a loss may want. `own` have a pad value, and the model names those `taken`."""
-    numbers = columns.row_numbers
+    numbers = table.row_numbers
     for name in names:
         if name in TARGET_FIELDS:
-            columns.targets[name] = read_ragged(cells_of(rows, name, numbers), name, numbers)
+            table.targets[name] = read_ragged(cells_of(rows, name, numbers), name, numbers)
         elif name in SPAN_FIELDS:
-            columns.fixed[name] = _read_positions(columns, cells_of(rows, name, numbers), name)
+            table.fixed[name] = _read_positions(table, cells_of(rows, name, numbers), name)
         elif name in own or name in PER_TOKEN_FIELDS:
-            _read_named_field(columns, cells_of(rows, name, numbers), name)
+            _read_named_field(table, cells_of(rows, name, numbers), name)
         elif name in taken or not is_bookkeeping(name):
-            _read_other_field(columns, rows, name, needed=name in taken or name.startswith("pixel_values"))
+            _read_other_field(table, rows, name, needed=name in taken or name.startswith("pixel_values"))
 
 
-def read_aligned(columns: Columns, cells: Sequence[Any], name: str) -> Array:
+def read_aligned(table: FieldTable, cells: Sequence[Cell], name: str) -> Array:
     """A field with a value for each token."""
-    field = read_ragged(_sequences(cells, name, columns.row_numbers, columns.choices)[0], name, columns.numbers)
-    require_aligned(columns, field, name)
+    field = read_ragged(_sequences(cells, name, table.row_numbers, table.choices)[0], name, table.numbers)
+    require_aligned(table, field, name)
     return field.values
 
 
-def require_aligned(columns: Columns, field: Ragged, name: str) -> None:
-    if not same_lengths(field, columns):
-        row = (field.lengths != columns.lengths).argmax()
+def require_aligned(table: FieldTable, field: Ragged, name: str) -> None:
+    if not same_lengths(field, table):
+        row = (field.lengths != table.lengths).argmax()
         fix = " For tags of whole words, pass the words and tags to encode." if name == "labels" else ""
         raise PadkitError(
-            f"Row {columns.numbers[row]}: `{name}` has {field.lengths[row]} values, but `{columns.input_name}` has "
-            f"{columns.lengths[row]}. Give it one for each token.{fix}"
+            f"Row {table.numbers[row]}: `{name}` has {field.lengths[row]} values, but `{table.input_name}` has "
+            f"{table.lengths[row]}. Give it one for each token.{fix}"
         )
 
 
-def require_integers(field: Ragged, cells: Sequence[Any], name: str, numbers: Sequence[int]) -> None:
+def require_integers(field: Ragged, cells: Sequence[Cell], name: str, numbers: Sequence[int]) -> None:
     if field.values.ndim > 1:
         raise PadkitError(f"Row {numbers[0]}: `{name}` holds nested lists. Give it a flat list of integers.")
     if field.values.size and not field.holds_integers:
@@ -88,17 +85,13 @@ def require_integers(field: Ragged, cells: Sequence[Any], name: str, numbers: Se
         raise PadkitError(f"Row {numbers[row]}: `{name}` holds floats. Give it integers.")
 
 
-def same_lengths(field: Ragged, other: Ragged | Columns) -> bool:
+def same_lengths(field: Ragged, other: Ragged | FieldTable) -> bool:
     return field.lengths.tobytes() == other.lengths.tobytes()
 
 
-def is_nested(cell: Any) -> bool:
-    return not is_single(cell) and not isinstance(cell, Mapping) and len(cell) > 0 and not is_single(next(iter(cell)))
-
-
 def _sequences(
-    cells: Sequence[Any], name: str, numbers: Sequence[int], choices: int
-) -> tuple[Sequence[Any], Sequence[int]]:
+    cells: Sequence[Cell], name: str, numbers: Sequence[int], choices: int
+) -> tuple[Sequence[Cell], Sequence[int]]:
     """Each choice of a multiple-choice row as a sequence of its own."""
     if not choices:
         return cells, numbers
@@ -111,28 +104,28 @@ def _sequences(
     return [choice for cell in cells for choice in cell], [number for number in numbers for _ in range(choices)]
 
 
-def _read_mask(columns: Columns, rows: Rows) -> None:
+def _read_mask(table: FieldTable, rows: Sequence[Row]) -> None:
     name = "attention_mask"
     if not any(name in row for row in rows):
         return
-    if columns.choices:
+    if table.choices:
         cells = [row.get(name, [[1] * len(ids) for ids in row["input_ids"]]) for row in rows]
     else:
-        cells = [row[name] if name in row else [1] * len(row[columns.input_name]) for row in rows]
-        if _all_ones(cells, columns.lengths.tolist()):
+        cells = [row[name] if name in row else [1] * len(row[table.input_name]) for row in rows]
+        if _all_ones(cells, table.lengths.tolist()):
             return
-    mask = read_aligned(columns, cells, name)
+    mask = read_aligned(table, cells, name)
     if mask.ndim > 1:
-        raise PadkitError(f"Row {columns.numbers[0]}: `{name}` holds nested lists. Give it a 0 or 1 for each token.")
+        raise PadkitError(f"Row {table.numbers[0]}: `{name}` holds nested lists. Give it a 0 or 1 for each token.")
     if not mask.all():
-        real = np.add.reduceat(mask != 0, np.cumsum(columns.lengths) - columns.lengths)
+        real = np.add.reduceat(mask != 0, np.cumsum(table.lengths) - table.lengths)
         if not real.all():
-            number = columns.numbers[int(real.argmin())]
+            number = table.numbers[int(real.argmin())]
             raise PadkitError(f"Row {number}: `{name}` is all 0. Filter out the empty rows.")
-        columns.tokens[name] = mask.astype(np.int64)
+        table.tokens[name] = mask.astype(np.int64)
 
 
-def _all_ones(cells: Sequence[Any], lengths: list[int]) -> bool:
+def _all_ones(cells: Sequence[Cell], lengths: list[int]) -> bool:
     """Counting in lists is several times quicker than reading them into an array."""
     try:
         return list(map(list.count, cells, repeat(1))) == lengths == list(map(len, cells))
@@ -140,62 +133,62 @@ def _all_ones(cells: Sequence[Any], lengths: list[int]) -> bool:
         return False
 
 
-def _read_positions(columns: Columns, cells: Sequence[Any], name: str) -> Array:
-    positions = read_stacked(cells, name, columns.numbers)
+def _read_positions(table: FieldTable, cells: Sequence[Cell], name: str) -> Array:
+    positions = read_stacked(cells, name, table.numbers)
     if positions.dtype.kind != "i" or positions.size != len(cells):
-        raise PadkitError(f"Row {columns.numbers[0]}: `{name}` is {cells[0]!r:.60}. Give it one token's position.")
+        raise PadkitError(f"Row {table.numbers[0]}: `{name}` is {cells[0]!r:.60}. Give it one token's position.")
     # The loss ignores a position past the end of its row, but would count it once a batch mate widens the row.
-    if (outside := positions.ravel() >= columns.lengths).any():
+    if (outside := positions.ravel() >= table.lengths).any():
         row = int(outside.argmax())
         raise PadkitError(
-            f"Row {columns.numbers[row]}: `{name}` is {positions.ravel()[row]}, but the row has "
-            f"{columns.lengths[row]} tokens. Point it at a token, or at 0 for no answer."
+            f"Row {table.numbers[row]}: `{name}` is {positions.ravel()[row]}, but the row has "
+            f"{table.lengths[row]} tokens. Point it at a token, or at 0 for no answer."
         )
     return positions
 
 
-def _read_named_field(columns: Columns, cells: Sequence[Any], name: str) -> None:
-    numbers = columns.row_numbers
+def _read_named_field(table: FieldTable, cells: Sequence[Cell], name: str) -> None:
+    numbers = table.row_numbers
     if is_single(cells[0]):
-        columns.fixed[name] = read_stacked(cells, name, numbers)
-    elif "labels" in columns.targets and name not in PER_TOKEN_FIELDS - {"loss_weights", "loss_mask"}:
+        table.fixed[name] = read_stacked(cells, name, numbers)
+    elif "labels" in table.targets and name not in PER_TOKEN_FIELDS - {"loss_weights", "loss_mask"}:
         field = read_ragged(cells, name, numbers)
         for_loss = name in PER_TOKEN_FIELDS
-        if same_lengths(field, columns.targets["labels"]) and (for_loss or not same_lengths(field, columns)):
-            columns.targets[name] = field
+        if same_lengths(field, table.targets["labels"]) and (for_loss or not same_lengths(field, table)):
+            table.targets[name] = field
         else:
-            columns.tokens[name] = read_aligned(columns, cells, name)
+            table.tokens[name] = read_aligned(table, cells, name)
     else:
-        columns.tokens[name] = read_aligned(columns, cells, name)
+        table.tokens[name] = read_aligned(table, cells, name)
 
 
-def _read_other_field(columns: Columns, rows: Rows, name: str, *, needed: bool) -> None:
+def _read_other_field(table: FieldTable, rows: Sequence[Row], name: str, *, needed: bool) -> None:
     """A field that only its shape explains. Anything but numbers is left behind."""
-    numbers, present = columns.row_numbers, [row[name] for row in rows if row.get(name) is not None]
+    numbers, present = table.row_numbers, [row[name] for row in rows if row.get(name) is not None]
     if not all(isinstance(cell, list | tuple | int | float) or hasattr(cell, "ndim") for cell in present):
         return
-    sample: Any = next((cell for cell in present if is_single(cell) or len(cell)), None)
-    per_choice = columns.choices and is_nested(sample) and numbers_in(sample[0]) is not None
-    if per_choice and [len(choice) for cell in present for choice in cell] == columns.lengths.tolist():
-        columns.tokens[name] = read_aligned(columns, present, name)
+    sample: Cell = next((cell for cell in present if is_single(cell) or len(cell)), None)
+    per_choice = table.choices and is_nested(sample) and numbers_in(sample[0]) is not None
+    if per_choice and [len(choice) for cell in present for choice in cell] == table.lengths.tolist():
+        table.tokens[name] = read_aligned(table, present, name)
         return
     first = numbers_in(sample)
     if first is None:
         return
     cells = cells_of(rows, name, numbers)
     if first.ndim == 0:
-        columns.fixed[name] = _as_brought(read_stacked(cells, name, numbers), first)
+        table.fixed[name] = _as_brought(read_stacked(cells, name, numbers), first)
         return
     field = read_ragged(cells, name, numbers)
     field = Ragged(_as_brought(field.values, first), field.lengths)
     one_shape = bool((field.lengths == field.lengths[0]).all())
     # An image has three channels whether or not its text has three tokens.
-    if columns.tokens and same_lengths(field, columns) and (first.ndim < 3 or not one_shape):
-        columns.tokens[name] = field.values
+    if table.tokens and same_lengths(field, table) and (first.ndim < 3 or not one_shape):
+        table.tokens[name] = field.values
     elif one_shape:
-        columns.fixed[name] = field.values.reshape(len(rows), *first.shape)
-    elif "labels" in columns.targets and same_lengths(field, columns.targets["labels"]):
-        columns.targets[name] = field
+        table.fixed[name] = field.values.reshape(len(rows), *first.shape)
+    elif "labels" in table.targets and same_lengths(field, table.targets["labels"]):
+        table.targets[name] = field
     elif needed:
         number = numbers[int((field.lengths != field.lengths[0]).argmax())]
         raise PadkitError(

@@ -1,0 +1,52 @@
+"""The form in which a UnifiedCollator is pickled: plain values that name none of padkit's modules."""
+
+from dataclasses import asdict, fields
+
+from hf_padkit.collate.collation import Collation
+from hf_padkit.collate.masking import MaskSeeds
+from hf_padkit.compat.pickling import PickledState, pop_plain
+from hf_padkit.models.probe.length_faults import LengthFault
+from hf_padkit.models.probe.rules import ModelRules, Verdict
+from hf_padkit.rows.labels import DecoderShift, Head
+from hf_padkit.tasks import task_named
+
+VERSION = 1
+
+_OPTIONS = [field.name for field in fields(Collation) if field.name not in ("rules", "task", "head")]
+
+
+def stored(collation: Collation, seeds: MaskSeeds | None, warned: set[str]) -> PickledState:
+    return {
+        "options": {name: getattr(collation, name) for name in _OPTIONS},
+        "task": collation.task.name,
+        "head": asdict(collation.head),
+        "rules": collation.rules and asdict(collation.rules) | {"task": collation.rules.task.name},
+        "seeds": seeds and dict(vars(seeds)),
+        "warned": warned,
+    }
+
+
+def restored(values: PickledState) -> tuple[Collation, MaskSeeds | None, set[str]]:
+    rules, head = values["rules"], values["head"]
+    if rules is not None:
+        verdicts = {name: Verdict(**verdict) for name, verdict in rules["verdicts"].items()}
+        faults = tuple(LengthFault(**fault) for fault in rules["length_faults"])
+        rules = ModelRules(**rules | {"task": task_named(rules["task"]), "verdicts": verdicts, "length_faults": faults})
+    head = Head(**head | {"shift": head["shift"] and DecoderShift(**head["shift"])})
+    collation = Collation(**values["options"], task=task_named(values["task"]), rules=rules, head=head)
+    return collation, values["seeds"] and MaskSeeds(**values["seeds"]), set(values["warned"])
+
+
+def migrated(attributes: PickledState) -> PickledState:
+    """From the attributes that release 0.1.0 pickled, whose objects arrive as bare records."""
+    values = pop_plain(attributes, ["warned"], records=["collation", "seeds"])
+    old = values.pop("collation")
+    head, rules = dict(vars(old["head"])), old["rules"] and dict(vars(old["rules"]))
+    head["shift"] = head["shift"] and vars(head["shift"])
+    if rules is not None:
+        layouts = ("equal", "right", "left", "flat", "flat_on_padkit", "padded_targets")
+        rules["verdicts"] = {name: vars(rules.pop(name)) for name in layouts}
+        rules["length_faults"] = [vars(fault) for fault in rules["length_faults"]]
+        head["input_name"] = rules["input_name"]
+    options = {name: old[name] for name in _OPTIONS if name in old}
+    return values | {"options": options, "task": old["task"], "head": head, "rules": rules}

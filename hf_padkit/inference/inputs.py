@@ -1,0 +1,35 @@
+"""Turns what the user passed into examples, and refuses those that cannot run before any work starts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hf_padkit.collate.collation import Collation
+from hf_padkit.errors import PadkitError
+from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.rows.field_table import Example
+
+
+def prepare_inputs(
+    collation: Collation, rows: Sequence[object], *, truncation: bool, max_input_length: int | None, room: int = 0
+) -> list[Example]:
+    """Unpadded examples. A cut to the model's hard limit leaves `room` for new tokens."""
+    for name, size in {
+        "max_input_length": max_input_length,
+        "pad_to_multiple_of": collation.pad_to_multiple_of,
+    }.items():
+        if size is not None:
+            require_whole_number(name, size, least=1)
+    if truncation:
+        hard_limit = collation.rules.hard_limit if collation.rules else None
+        usable = hard_limit - room if hard_limit and room < hard_limit else hard_limit
+        cut_at = min(filter(None, (max_input_length, usable)), default=None)
+        collation = replace(collation, truncation=True, max_length=cut_at)
+    examples = collation.prepare(rows)
+    if max_input_length is not None:
+        lengths = collation.lengths(examples)[:, 0]
+        if (too_long := lengths > max_input_length).any():
+            raise PadkitError(
+                f"Input {too_long.argmax()} has {lengths[too_long.argmax()]} tokens, more than max_input_length "
+                f"({max_input_length}). Shorten it, or pass truncation=True to have it cut."
+            )
+    return examples

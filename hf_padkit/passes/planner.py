@@ -1,0 +1,172 @@
+"""Plans padkit's own passes: the fastest safe layout, which examples share a pass, and its tensors."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import nn
+
+from hf_padkit.collate.collation import Collation
+from hf_padkit.compat.transformers_internals import attention_of
+from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
+from hf_padkit.models.anatomy import config_of, device_of
+from hf_padkit.models.precision import is_half
+from hf_padkit.models.probe import trials
+from hf_padkit.models.probe.length_faults import length_faults_of
+from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.planning.budget import Budget, Ints
+from hf_padkit.planning.splitting import split_cheapest
+from hf_padkit.rows.field_table import Example
+
+# Audio samples or feature frames that take about the compute of one token.
+_POSITIONS_PER_TOKEN = {"input_values": 320, "input_features": 8}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Examples that run together. Readouts reach each one's positions through the layouts alone."""
+
+    numbers: list[int]
+    positions: int
+    """How many are computed, padding included."""
+    real_tokens: int = 0
+    inputs: Batch = field(default_factory=dict)
+    layout: Layout | None = None
+    targets: Layout | None = None
+    own_flat_row: bool = False
+    """Whether padkit made it padding-free, and so must ready the model for it."""
+    idle: bool = False
+    """It runs only so that other processes do not wait, and counts for nothing."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Examples as the planning sees them, and the way from any group of them to a pass."""
+
+    lengths: Ints
+    budget: Budget
+    pass_cost: float
+    lay_out: Callable[[Ints], Pass]
+    classes: Ints | None = None
+    """Only examples of one class may share a pass."""
+
+    def passes(self, members: Ints | None = None) -> Iterator[Pass]:
+        """The cheapest passes over these examples, or over all. Each is laid out only when it is its turn."""
+        members = np.arange(len(self.lengths)) if members is None else members
+        classes = None if self.classes is None else self.classes[members]
+        groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
+        return (self.lay_out(members[group]) for group in groups)
+
+
+@dataclass(frozen=True)
+class Pace:
+    tokens: int
+    """The size of pass that the device runs fastest, per token."""
+    pass_cost: int
+    """What one more pass costs, in tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planner:
+    """Regroups examples freely. It holds no model, so DataLoader workers can run it."""
+
+    collation: Collation
+    rules: ModelRules
+    kind: Kind
+    pace: Pace
+    max_batch_tokens: int | None = None
+    batch_size: int | None = None
+    """Without `max_batch_tokens`, no pass is larger than a padded batch of this many rows."""
+    fields: frozenset[str] | None = None
+    """The fields that may reach the model. None for all."""
+    seed: int = 0
+    never_pads: bool = False
+    traceable: bool = False
+    """Whether the outputs will be cut back to their examples."""
+
+    def prepare(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Example]:
+        seeds = None
+        if self.collation.task.masks_tokens:  # so that neither the grouping nor a resume changes the masks
+            streams = (np.random.SeedSequence([self.seed, epoch, number]) for number in numbers)
+            seeds = [int(stream.generate_state(1, np.uint64)[0] >> 2) for stream in streams]
+        return self.collation.prepare(rows, seeds=seeds, numbers=numbers)
+
+    def lengths(self, rows: Sequence[object], numbers: Sequence[int]) -> Ints:
+        return self.collation.lengths(self.prepare(rows, numbers))
+
+    def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
+        return list(self.workload(self.prepare(rows, numbers, epoch), numbers).passes())
+
+    def workload(self, examples: Sequence[Example], numbers: Sequence[int]) -> Workload:
+        kind = self.kind if self.kind != "flat" or fit_a_flat_row(examples) else self.rules.padded_kind()
+        lengths = sizes = self.collation.lengths(examples)
+        classes = self.rules.classes(kind, lengths, traceable=self.traceable)
+        if self.never_pads and (classes is None or self.rules.equal.safe):
+            classes = np.unique(lengths, axis=0, return_inverse=True)[1].reshape(-1)
+        if self.collation.padding == "max_length":
+            sizes = np.maximum(lengths, self.collation.cut_at or 0)
+        sizes = Budget(multiple=self.collation.pad_to_multiple_of).rounded(sizes)
+        most = min(self.pace.tokens, self.batch_size * int(sizes.max(0).sum())) if self.batch_size else self.pace.tokens
+
+        def lay_out(members: Ints) -> Pass:
+            members = members[np.argsort(-lengths[members, 0], kind="stable")]  # equal lengths share a kernel
+            return self.lay_out([examples[at] for at in members], [numbers[at] for at in members], kind)
+
+        budget = Budget(
+            max_tokens=most if self.max_batch_tokens is None else self.max_batch_tokens, padding_free=kind == "flat"
+        )
+        return Workload(sizes, budget, self.pace.pass_cost, lay_out, classes)
+
+    def lay_out(self, examples: Sequence[Example], numbers: list[int], kind: Kind) -> Pass:
+        batch, layout, targets = self.collation.lay_out(self.collation.joined(examples), kind)
+        targets = targets if self.rules.encoder_decoder else None
+        layouts = [layout, targets] if targets else [layout]
+        return Pass(
+            numbers,
+            positions=sum(int(np.prod(one.shape)) for one in layouts),
+            real_tokens=sum(int(one.lengths.sum()) for one in layouts),
+            inputs=as_tensors({name: batch[name] for name in batch if self.fields is None or name in self.fields}),
+            layout=layout,
+            targets=targets,
+            own_flat_row=kind == "flat",
+        )
+
+
+def pace_of(model: nn.Module, rules: ModelRules) -> Pace:
+    scale = _POSITIONS_PER_TOKEN.get(rules.input_name, 1)
+    # A CPU is fastest while the activations fit its cache. A GPU idles unless it is given a lot at once.
+    tokens, pass_cost = (1024, 48) if device_of(model).type == "cpu" else (32768, 4096)
+    return Pace(tokens * scale, pass_cost * scale)
+
+
+def choose_layout(model: nn.Module, *, flat: bool, also: Iterable[trials.Trial] = ()) -> tuple[ModelRules, Kind]:
+    """A flat row if one is wanted and attention then runs per example, and otherwise the safe side to pad on."""
+    if flat and not flat_row_fault(model):
+        rules = rules_for(model, [trials.flat_on_padkit, *also])
+        if rules.flat_on_padkit.safe or (rules.flat.safe and "flash" in (rules.attention or "")):
+            return rules, "flat"
+    rules = rules_for(model, [*trials.PADDING, *also])
+    return rules, rules.padded_kind()
+
+
+def flat_row_fault(model: nn.Module) -> str | None:
+    """Why a long flat row would go wrong although a short one passes."""
+    faults = length_faults_of(config_of(model))
+    return next((fault.reason for fault in faults if "flat" in fault.kinds and not fault.by_position), None)
+
+
+def flat_is_fast(model: nn.Module, *, training: bool = False, autocast: bool = False) -> bool:
+    device, config = device_of(model).type, config_of(model)
+    if device == "cpu" or "flash" in (attention_of(config) or ""):
+        return True
+    # On a GPU, a kernel launch per example costs more than the padding. The single kernel needs half precision.
+    half = device == "cuda" and (autocast or is_half(model) or torch.is_autocast_enabled(device))
+    settings = getattr(config, "__dict__", {}).items()
+    return half and not (training and any("att" in name and "drop" in name and value for name, value in settings))
+
+
+def fit_a_flat_row(examples: Iterable[Example]) -> bool:
+    """False where an example has holes in its mask, or positions of its own that would hide its boundaries."""
+    return not any("position_ids" in row or not np.all(row.get("attention_mask", 1)) for row in examples)

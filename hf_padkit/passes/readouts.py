@@ -1,0 +1,86 @@
+"""The way back from a pass to one result for each example, and the readout of logits and hidden states."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers.utils import ModelOutput
+
+from hf_padkit.errors import PadkitError
+from hf_padkit.layout.pooling import Pooling, pool
+from hf_padkit.layout.record import Batch, Layout, as_tensors
+from hf_padkit.models import anatomy
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.passes.planner import Pass
+
+Output = Literal["logits", "hidden_states"]
+
+
+def for_each_example(values: torch.Tensor, count: int, layout: Layout | None, rank: int) -> list[torch.Tensor] | None:
+    """Cut along `layout` where the tensor fits it and has `rank` axes, and otherwise by rows. None where neither fits."""
+    if layout is not None and values.ndim >= rank and (values.shape[:2], count) == (layout.shape, len(layout.lengths)):
+        return layout.split(values)
+    return list(values) if len(values) == count else None
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Reads out each example's logits or last hidden states, unpadded and on the CPU."""
+
+    model: nn.Module
+    rules: ModelRules
+    output: Output
+    pooling: Pooling | None
+    alone: Callable[[int], Pass]
+
+    def __call__(self, one: Pass) -> list[torch.Tensor]:
+        values, count = self._run(as_tensors(one.inputs, anatomy.device_of(self.model))), len(one.numbers)
+        layout = None if self.output == "logits" and self.rules.output == "example" else one.targets or one.layout
+        pieces = for_each_example(values, count, layout, 3)
+        traced = pieces and (not layout or not layout.has_padding or values.shape[:2] == layout.shape)
+        if not traced and count > 1:  # the model changes the length on the way, so only single runs can be told apart
+            return [result for number in one.numbers for result in self(self.alone(number))]
+        pieces = pieces or [values]
+        if self.pooling:
+            real = Layout.of("right", [len(piece) for piece in pieces]).real
+            pieces = list(pool(pad_sequence(pieces, batch_first=True), torch.from_numpy(real), self.pooling))
+        if len({piece.shape for piece in pieces}) == 1 and values.device.type != "cpu":
+            pieces = list(torch.stack(pieces).cpu())  # one transfer
+        return [piece.to("cpu", copy=True) for piece in pieces]
+
+    def _run(self, batch: Batch) -> torch.Tensor:
+        if self.rules.input_name != "input_ids":
+            batch[self.rules.input_name] = batch[self.rules.input_name].to(next(self.model.parameters()).dtype)
+        lacks_targets = self.rules.output == "targets" and not batch.keys() & {"decoder_input_ids", "labels"}
+        if lacks_targets and self.output == "hidden_states":
+            return anatomy.main_output(anatomy.core_of(self.model).get_encoder()(**batch))
+        if self.output == "hidden_states" and anatomy.setting_of(self.model, "return_dict") is False:
+            batch["return_dict"] = True
+        if self.output == "hidden_states" and self.rules.task.known:
+            spare_the_head = {"logits_to_keep": 1} if anatomy.takes(self.model, "logits_to_keep") else {}
+            return _last_hidden_state(self.model(**batch, **spare_the_head, output_hidden_states=True))
+        if self.rules.task.is_causal and self.rules.takes_use_cache:
+            batch["use_cache"] = False
+        try:
+            outputs = self.model(**batch)
+        except ValueError as error:
+            if not lacks_targets:
+                raise
+            raise PadkitError(
+                f"{self.rules.name} needs decoder_input_ids to give logits. Pass encoded rows that hold them, or "
+                'output="hidden_states" for the encoder\'s states.'
+            ) from error
+        if self.output == "hidden_states" and isinstance(outputs, Mapping) and "last_hidden_state" not in outputs:
+            return _last_hidden_state(self.model(**batch, output_hidden_states=True))
+        return anatomy.main_output(outputs)
+
+
+def _last_hidden_state(outputs: ModelOutput) -> torch.Tensor:
+    layers = outputs.get("hidden_states") or outputs.get("decoder_hidden_states")
+    if not layers:
+        raise PadkitError('The model returns no hidden states. Use output="logits", or pass its base model.')
+    state: torch.Tensor = layers[-1]
+    return state

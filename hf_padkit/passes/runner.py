@@ -1,0 +1,126 @@
+"""The one loop over passes. What differs between its users is the readout: what is taken from each pass."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from torch import nn
+from tqdm.auto import tqdm
+from transformers.utils.logging import is_progress_bar_enabled
+
+from hf_padkit.errors import PadkitError
+from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.probe.twin import is_sharded
+from hf_padkit.models.restoring import evaluating, forgetting_lengths, lock_of
+from hf_padkit.passes.planner import Pass, Workload
+from hf_padkit.planning.dealing import deal_examples
+from hf_padkit.planning.splitting import split_further
+
+Result = TypeVar("Result")
+
+_SECONDS_BEFORE_PROGRESS = 3
+
+
+@dataclass
+class Runner:
+    model: nn.Module
+    rules: ModelRules
+    infers: bool = False
+    """Each pass runs in eval mode without gradients. Between passes, the model is as its owner left it."""
+    _too_large: float = np.inf
+
+    def run(
+        self,
+        passes: Iterable[Pass],
+        readout: Callable[[Pass], Result],
+        halve: Callable[[Pass], Iterable[Pass]] | None = None,
+    ) -> Iterator[tuple[Pass, Result]]:
+        """Yields each pass with its result as soon as it has run. With `halve`, running out of memory is survived."""
+        for one in passes:
+            if len(one.numbers) == 1 or one.positions < self._too_large:
+                try:
+                    result = self._read(one, readout)
+                except (RuntimeError, MemoryError) as error:
+                    if halve is None or not _ran_out_of_memory(error):
+                        raise
+                    if len(one.numbers) == 1:
+                        raise PadkitError(
+                            f"Input {one.numbers[0]} does not fit in memory even alone ({one.positions} positions). "
+                            "Shorten it with truncation=True and max_input_length=, or use a device with more memory."
+                        ) from error
+                else:
+                    yield from () if one.idle else [(one, result)]
+                    continue
+                # Outside the handler, whose traceback still holds the failed pass's tensors.
+                gc.collect()
+                torch.cuda.empty_cache()
+                self._too_large = one.positions
+            assert halve is not None
+            yield from self.run(halve(one), readout, halve)
+
+    def results(
+        self, work: Workload, readout: Callable[[Pass], Sequence[Result]], processes: int = 1, rank: int = 0
+    ) -> Iterator[tuple[int, Result]]:
+        """Yields `(index, result)` for this process's share of the examples, as they are ready."""
+
+        def halve(one: Pass) -> Iterator[Pass]:
+            return map(work.lay_out, split_further([np.array(one.numbers)], work.lengths, 2))
+
+        mine = deal_examples(work.lengths, processes)[rank] if processes > 1 else np.arange(len(work.lengths))
+        silent = rank > 0 or not is_progress_bar_enabled()
+        with tqdm(total=len(mine), unit="input", delay=_SECONDS_BEFORE_PROGRESS, disable=silent, leave=False) as bar:
+            for one, results in self.run(work.passes(mine), readout, halve):
+                bar.update(len(one.numbers))
+                yield from zip(one.numbers, results, strict=True)
+
+    def results_in_order(
+        self, work: Workload, readout: Callable[[Pass], Sequence[Result]], accelerator: Accelerator | None
+    ) -> list[Result]:
+        """Every process gets all results. One that fails still joins the others, so that none waits."""
+        processes, rank = (accelerator.num_processes, accelerator.process_index) if accelerator else (1, 0)
+        if processes > 1 and is_sharded(self.model):
+            raise PadkitError(
+                "The model is sharded, so every process must run every batch and the inputs cannot be shared out. "
+                "Leave out accelerator=, or give each process a whole copy of the model."
+            )
+        gather = gather_object if processes > 1 else list
+        try:
+            own = dict(self.results(work, readout, processes, rank))
+        except Exception as error:
+            gather([f"Process {rank} failed with {type(error).__name__}: {error}"])
+            raise
+        for share in gather([own]):
+            if isinstance(share, str):
+                raise PadkitError(share)
+            own |= share
+        return [own[index] for index in range(len(work.lengths))]
+
+    def _read(self, one: Pass, readout: Callable[[Pass], Result]) -> Result:
+        """A backward pass belongs in the readout too, since gradient checkpointing needs the same attention."""
+        with ExitStack() as stack:
+            if self.infers:
+                stack.enter_context(lock_of(self.model))
+                stack.enter_context(evaluating(self.model))
+            if self.rules.length_faults:
+                stack.enter_context(forgetting_lengths(self.model))
+            if one.own_flat_row and self.rules.flat_on_padkit.safe:
+                stack.enter_context(padkit_attention(self.model))
+            return readout(one)
+
+
+def filled_up(passes: Sequence[Pass], count: int, spares: Sequence[Pass]) -> list[Pass]:
+    """At least `count` passes, for when each is a collective. The cheapest of `spares` makes up the number."""
+    spare = replace(min(spares, key=lambda one: one.positions), idle=True)
+    return [*passes, *[spare] * (count - len(passes))]
+
+
+def _ran_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(part in str(error) for part in words)
