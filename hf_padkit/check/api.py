@@ -1,42 +1,55 @@
-"""`check_consistency` and `assert_consistent`."""
+"""`check_consistency` and `assert_consistent`: which cases run, and in which processes."""
 
 import platform
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 import transformers
 from torch import nn
 
 import hf_padkit
-from hf_padkit.check.bench import Bench
-from hf_padkit.check.hazards import find_hazards
-from hf_padkit.check.launching import launched_world_size, run_on_workers
-from hf_padkit.check.noise import FLOAT32_UNIT
-from hf_padkit.check.preparing import Preparation
-from hf_padkit.check.report import CASE_NAMES, Report
-from hf_padkit.check.running import SHARED_CASES, Progress, run_cases, without_a_trace
-from hf_padkit.check.subject import Collate, Forward, Subject, dtype_of
-from hf_padkit.check.verdicts import fault_without_a_batch
+from hf_padkit.check.cases.collator_case import check_collator
+from hf_padkit.check.cases.forward_cases import KINDS, check_layout, check_loss
+from hf_padkit.check.cases.generate_case import check_generate
+from hf_padkit.check.cases.hazards import find_hazards
+from hf_padkit.check.diagnosis.single_runs import Bench
+from hf_padkit.check.diagnosis.verdicts import AnyBench, case_of, fault_without_a_batch, skipped
+from hf_padkit.check.inputs.preparing import Preparation
+from hf_padkit.check.inputs.subject import Collate, CustomSubject, Forward, Preprocessor, Subject, dtype_of
+from hf_padkit.check.processes.launching import launched_world_size, run_on_workers
+from hf_padkit.check.report import CASE_NAMES, Report, Results
+from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import config_of, core_of, device_of, unwrap
+from hf_padkit.models.probe.laboratory import quietly
 from hf_padkit.models.probe.twin import can_run_alone
+from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, seed_rng
 from hf_padkit.planning.budget import require_whole_number
-from hf_padkit.tasks import TASKS
+from hf_padkit.tasks import task_named
+
+Progress = Callable[[str], object]
+
+_SHARED_CASES = ("trainer", "accelerate")
+"""The cases that several processes run together."""
+_METRIC_NEEDS = "A metric needs labelled data, and a Transformers model without forward=. Pass the data."
+_CHECKS = {"generate": check_generate, "loss": check_loss, "collator": check_collator}
 
 
 def check_consistency(
     model: nn.Module,
-    tokenizer: Any = None,
+    tokenizer: Preprocessor = None,
     *,
-    inputs: Iterable[Any] | None = None,
+    inputs: Iterable[object] | None = None,
     collator: Collate | None = None,
     forward: Forward | None = None,
     cases: Sequence[str] | None = None,
     num_processes: int = 1,
     trainer: bool = False,
     task: str | None = None,
-    metric: Any = None,
+    metric: object = None,
     max_examples: int = 16,
     max_length: int | None = None,
     layers: bool = False,
@@ -63,36 +76,34 @@ def check_consistency(
         timeout: The seconds without any progress after which workers count as hung.
         progress: Is called with the name of each step as it begins.
     """
-    _check_arguments(model, tokenizer, collator, forward, task, timeout)
+    _check_arguments(model, tokenizer, collator, forward, timeout)
     for name, value, least in (("num_processes", num_processes, 1), ("max_examples", max_examples, 2)):
         require_whole_number(name, value, least=least)
     if max_length is not None:
         require_whole_number("max_length", max_length, least=2)
     model, asked, progress = unwrap(model), case_names(cases), progress or (lambda step: None)
-    preparation = Preparation(
-        model=model,
-        tokenizer=tokenizer,
-        inputs=_listed(inputs),
-        collator=collator,
-        forward=forward,
-        task=task,
-        max_examples=max_examples,
-        max_length=max_length,
-        with_layers=layers,
-    )
+    listed, named = _listed(inputs), task_named(task)
+    preparation = Preparation(model, tokenizer, listed, collator, forward, named, max_examples, max_length)
     with without_a_trace(model):
         progress("single runs")
-        bench = preparation.bench()
+        bench = _single_runs(preparation, layers)
         subject, usable = bench.subject, fault_without_a_batch(bench) is None
-        scores = None if metric is None else _scores(preparation, subject, metric, progress)
+        scores = None
+        if metric is not None:
+            from hf_padkit.check.cases.metric_case import metric_scores
+
+            if not isinstance(subject, Subject) or forward is not None or inputs is None:
+                raise PadkitError(_METRIC_NEEDS)
+            progress("metric")
+            scores = metric_scores(subject, preparation.all_examples, metric)
         wanted = {*(asked or _usual_cases(subject)), *["collator"] * (collator is not None and not asked)}
         wanted |= {*["trainer"] * trainer, *["accelerate"] * (num_processes > 1)}
         names = [name for name in CASE_NAMES if name in wanted]
-        shared = [name for name in names if name in SHARED_CASES and num_processes > 1 and usable]
+        shared = [name for name in names if name in _SHARED_CASES and num_processes > 1 and usable]
         results, hazards = run_cases(bench, [name for name in names if name not in shared], progress)
-        if usable and isinstance(subject, Subject) and forward is None and set(names) - {"collator", *SHARED_CASES}:
+        if usable and isinstance(subject, Subject) and forward is None and set(names) - {"collator", *_SHARED_CASES}:
             progress("hazards")
-            hazards = find_hazards(bench) + hazards
+            hazards = find_hazards(cast(Bench[Subject], bench)) + hazards
         if shared:
             if launched_world_size() > 1:
                 more = run_cases(bench, shared, progress, together=True)
@@ -105,7 +116,7 @@ def check_consistency(
     return Report(name, _environment(bench), results, hazards, bench.native.noise, notes, scores)
 
 
-def assert_consistent(model: nn.Module, tokenizer: Any = None, **options: Any) -> Report:
+def assert_consistent(model: nn.Module, tokenizer: Preprocessor = None, **options: Any) -> Report:
     """`check_consistency` for a test suite: raises AssertionError, with the causes and fixes, unless it is `ok`."""
     __tracebackhide__ = True
     report = check_consistency(model, tokenizer, **options)
@@ -114,7 +125,7 @@ def assert_consistent(model: nn.Module, tokenizer: Any = None, **options: Any) -
     return report
 
 
-def _check_arguments(model: Any, tokenizer: Any, collator: Any, forward: Any, task: Any, timeout: float) -> None:
+def _check_arguments(model: object, tokenizer: object, collator: object, forward: object, timeout: float) -> None:
     if not isinstance(model, nn.Module) or isinstance(tokenizer, str):
         raise PadkitError("Pass a loaded model and tokenizer. To check one by name, run `padkit check-consistency`.")
     if not can_run_alone(unwrap(model)):
@@ -122,8 +133,6 @@ def _check_arguments(model: Any, tokenizer: Any, collator: Any, forward: Any, ta
     for name, function in {"collator": collator, "forward": forward}.items():
         if function is not None and (not callable(function) or isinstance(function, type)):
             raise PadkitError(f"{name} is {function!r:.60}. Pass a function, or an instance that can be called.")
-    if task not in (None, *TASKS):
-        raise PadkitError(f"task is {task!r}. Use one of {', '.join(TASKS)}.")
     if not timeout > 0:
         raise PadkitError(f"timeout is {timeout!r}. Use a positive number of seconds.")
 
@@ -137,7 +146,7 @@ def case_names(cases: Sequence[str] | None) -> list[str]:
     return names
 
 
-def _listed(inputs: Iterable[Any] | None) -> list[Any] | None:
+def _listed(inputs: Iterable[object] | None) -> list[object] | None:
     if inputs is None:
         return None
     rows = [] if isinstance(inputs, str | Mapping) else list(inputs)
@@ -146,45 +155,87 @@ def _listed(inputs: Iterable[Any] | None) -> list[Any] | None:
     return rows
 
 
-def _usual_cases(subject: Any) -> Sequence[str]:
+def _single_runs(preparation: Preparation, layers: bool) -> AnyBench:
+    subject = preparation.subject()
+    try:
+        return Bench(subject, with_layers=layers)
+    except PadkitError:
+        if preparation.inputs is not None or isinstance(subject, CustomSubject):
+            raise
+    # Some models pool or convolve more tokens than the shortest built-in text has.
+    return Bench(preparation.subject(stretch=5), with_layers=layers)
+
+
+def _usual_cases(subject: Subject | CustomSubject) -> Sequence[str]:
     if subject.forward is None and isinstance(subject, Subject):
         return CASE_NAMES[: CASE_NAMES.index("collator")]
     # A `forward` of the user's own is written for one layout.
     return ["collator" if subject.collator else "right_padding"]
 
 
-def _scores(preparation: Preparation, subject: Any, metric: Any, progress: Progress) -> dict[str, Any]:
-    from hf_padkit.check.scores import score
-
-    if not isinstance(subject, Subject) or subject.forward is not None or preparation.inputs is None:
-        raise PadkitError("A metric needs labelled data, and a Transformers model without forward=. Pass the data.")
-    progress("metric")
-    return score(subject, preparation.all_examples, metric)
-
-
-def _notes_on_precision(bench: Bench[Any]) -> list[str]:
+def _notes_on_precision(bench: AnyBench) -> list[str]:
     if bench.finest.tolerance > bench.finest.size / 2 > 0:
         return ["Rounding moves this model's outputs so far that only gross faults and leaks can be told from it."]
-    if bench.native.unit <= FLOAT32_UNIT:
+    if not bench.native.is_half:
         return []
     if bench.finest is bench.native:
         return ["The model cannot run in float32, so a fault smaller than its rounding noise may go unseen."]
-    return [
-        f"Half precision could hide a fault, so batches also run in float32 (noise floor {bench.finest.noise:.2g})."
-    ]
+    noise = bench.finest.noise
+    return [f"Half precision could hide a fault, so batches also run in float32 (noise floor {noise:.2g})."]
 
 
-def _environment(bench: Bench[Any]) -> dict[str, Any]:
+def _environment(bench: AnyBench) -> dict[str, object]:
     model = bench.subject.model
     return {
         "architecture": type(core_of(model)).__name__,
-        "task": getattr(bench.subject, "task", None),
+        "task": bench.subject.task.name if isinstance(bench.subject, Subject) else None,
         "dtype": str(dtype_of(model)).removeprefix("torch."),
         "device": str(device_of(model)),
-        "attention": getattr(config_of(model), "_attn_implementation", None),
+        "attention": attention_of(config_of(model)),
         "examples": len(bench.members),
         "padkit": hf_padkit.__version__,
         "transformers": transformers.__version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
     }
+
+
+@contextmanager
+def without_a_trace(model: nn.Module) -> Iterator[None]:
+    """The check makes many wrong batches on purpose, so what is said about them is of no use to the user."""
+    silence = warnings.catch_warnings(action="ignore")
+    with quietly(), silence, torch.inference_mode(False), keeping_rng(model), keeping_state(model), evaluating(model):
+        seed_rng(model, 0)
+        yield
+
+
+def run_cases(bench: Bench[Any], names: Sequence[str], progress: Progress, *, together: bool = False) -> Results:
+    """With `together`, every process of a launched group must make the same call."""
+    cases, hazards = [], []
+    broken = fault_without_a_batch(bench)
+    for name in names:
+        progress(name)
+        if reason := _why_not(bench.subject, name, together):
+            case = skipped(name, reason)
+        elif broken is not None:
+            case = case_of(bench, name, *broken)
+        elif name in _SHARED_CASES:
+            # Importing Trainer takes seconds, which the default check should not pay.
+            from hf_padkit.check.cases.shared_cases import check_shared
+
+            case, found = check_shared(bench, name, together)
+            hazards += found
+        else:
+            case = check_layout(bench, name) if name in KINDS else _CHECKS[name](bench)
+        cases.append(case)
+    return cases, hazards
+
+
+def _why_not(subject: Subject | CustomSubject, name: str, together: bool) -> str | None:
+    if name == "accelerate" and not together:
+        return "There is only one process. Ask for more with num_processes."
+    if isinstance(subject, CustomSubject) and name not in ("collator", "accelerate"):
+        return "Only the collator knows how to batch for this module."
+    if subject.forward is not None and name in ("generate", "loss", "trainer"):
+        return "With forward=, only its output is checked."
+    return None

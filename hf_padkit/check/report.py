@@ -1,13 +1,18 @@
-"""What a check found, as plain values."""
+"""What a check found, as plain values, as text and as HTML. The command's table is made of the same parts."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
+from html import escape
 from typing import Any, Literal
-
-from hf_padkit.check.page import as_html, as_text
 
 FORMAT = 1
 CASE_NAMES = ("right_padding", "left_padding", "padding_free", "generate", "loss", "collator", "trainer", "accelerate")
+
+COLUMNS = ("Case", "Status", "Difference", "Tolerance", "Cause")
+HAZARDS_TITLE = "Hazards: hand-written recipes that are wrong for this model"
+
+_COLOURS = {"pass": "#228833", "fail": "#cc3311", "unsupported": "#b8860b", "skipped": "#888888"}
 
 Status = Literal["pass", "fail", "unsupported", "skipped"]
 
@@ -40,7 +45,7 @@ class Case:
     worst_example: int | None = None
     worst_token: int | None = None
     worst_token_text: str | None = None
-    first_difference: dict[str, Any] | None = None
+    first_difference: dict[str, float] | None = None
     profile: Profile | None = field(default=None, repr=False)
 
 
@@ -54,6 +59,9 @@ class Hazard:
     fix: str
     recipe: str
     profile: Profile | None = field(default=None, repr=False)
+
+
+Results = tuple[list[Case], list[Hazard]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,13 +100,37 @@ class Report:
         return {"format": FORMAT, "ok": self.ok, **_plain(self)}
 
     def __repr__(self) -> str:
-        return as_text(self)
+        lines = [f"{self.model}: {self.verdict}", overview(self), *self.notes]
+        for case in self.cases:
+            name, status, difference, tolerance, cause = cells(case)
+            measured = "" if case.status == "skipped" else f", difference {difference}, tolerance {tolerance}"
+            lines.append(f"{name}: {status}{f' ({cause})' if cause else ''}{measured}")
+            lines += [f"    {label}: {text}" for label, text in details(case)]
+        lines += metric_lines(self.metric)
+        for hazard in self.hazards:
+            lines.append(f"hazard {hazard.name} ({hazard.cause}): off by {number(hazard.max_abs_diff)}. {hazard.fix}")
+        return "\n".join("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line) for line in lines)
 
     def _repr_html_(self) -> str:
-        return as_html(self)
+        rows = [_row(COLUMNS, "th")]
+        for case in self.cases:
+            name, status, *rest = map(escape, cells(case))
+            rows.append(_row([name, _coloured(status, case.status), *rest]))
+            if said := [f"<b>{label}:</b> {escape(text)}" for label, text in details(case)]:
+                rows.append(f'<tr><td></td><td colspan="4" style="text-align:left">{"<br>".join(said)}</td></tr>')
+        verdict = _coloured(escape(self.verdict), "pass" if self.ok else "fail")
+        remarks = "".join(f"<br>{escape(line)}" for line in [overview(self), *self.notes, *metric_lines(self.metric)])
+        parts = [f"<p><b>{escape(self.model)}</b> {verdict}{remarks}</p>", f"<table>{''.join(rows)}</table>"]
+        if self.hazards:
+            rows = [_row(("Recipe", "Difference", "Cause", "Fix"), "th")]
+            for hazard in self.hazards:
+                rows.append(_row(map(escape, (hazard.recipe, number(hazard.max_abs_diff), hazard.cause, hazard.fix))))
+            parts += [f"<p><b>{HAZARDS_TITLE}</b></p>", f"<table>{''.join(rows)}</table>"]
+        # The classes keep notebooks from reading a user's dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, Report | Case | Hazard):
         return {item.name: _plain(getattr(value, item.name)) for item in fields(value) if item.name != "profile"}
     if isinstance(value, dict):
@@ -106,3 +138,58 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "no result"
+    return f"{value:.1e}" if 0 < value < 0.01 else f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+
+def overview(report: Report) -> str:
+    setting = report.environment
+    attention = setting["attention"] and f"{setting['attention']} attention"
+    parts = [setting["task"], f"{setting['dtype']} on {setting['device']}", attention]
+    parts += [f"{setting['examples']} examples", f"noise floor {number(report.noise_floor)}"]
+    return ", ".join(filter(None, parts))
+
+
+def cells(case: Case) -> tuple[str, ...]:
+    name = case.name if case.world_size == 1 else f"{case.name} ({case.world_size} processes)"
+    return name, case.status, number(case.max_abs_diff), number(case.tolerance), case.cause or ""
+
+
+def details(case: Case) -> list[tuple[str, str]]:
+    """What there is to say beyond the table, under a short label each."""
+    places = [f"first in {case.first_module}"] if case.first_module else []
+    if case.cause and case.worst_example is not None:
+        token = "" if case.worst_token is None else f", token {case.worst_token}"
+        text = "" if case.worst_token_text is None else f" ({case.worst_token_text!r})"
+        places.append(f"worst in example {case.worst_example}{token}{text}")
+    proof = "" if case.diff_after_fix is None else f" Rerun that way, the difference is {number(case.diff_after_fix)}."
+    lines = {"Why" if case.cause else "Note": case.reason, "Where": "; ".join(places)}
+    lines["Fix"] = case.fix and case.fix + proof
+    return [(label, text) for label, text in lines.items() if text]
+
+
+def metric_lines(metric: dict[str, Any] | None) -> list[str]:
+    if metric is None:
+        return []
+    return [
+        f"{name} on {metric['examples']:,} examples: {_score(alone)} alone, {_score(metric['batched'][name])} batched"
+        for name, alone in metric["alone"].items()
+    ]
+
+
+def _score(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _coloured(markup: str, status: str) -> str:
+    return f'<b style="color:{_COLOURS[status]}">{markup}</b>'
+
+
+def _row(markups: Iterable[str], tag: str = "td") -> str:
+    return "<tr>" + "".join(f'<{tag} style="text-align:left">{markup}</{tag}>' for markup in markups) + "</tr>"

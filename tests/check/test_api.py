@@ -59,7 +59,7 @@ def test_the_model_and_the_process_are_left_as_found():
         settings = deepcopy(model.config.to_dict()), dict(os.environ), set(AcceleratorState._shared_state)
         return modules, weights, generators, settings
 
-    import hf_padkit.check.trainer_case  # noqa: F401  (importing sets environment variables)
+    import hf_padkit.check.cases.shared_cases  # noqa: F401  (importing sets environment variables)
 
     before = state()
     report = check_consistency(model, trainer=True)
@@ -128,7 +128,8 @@ def test_many_long_inputs_are_sampled_and_cut_with_a_note():
 
 def test_inputs_that_are_all_cut_still_test_the_padding():
     options = {"inputs": token_rows([30, 40]), "max_length": 10, "cases": ["collator"]}
-    assert not check_consistency(tiny_model("gpt2"), collator=padding("left"), **options).ok
+    report = check_consistency(tiny_model("gpt2"), collator=padding("left"), **options)
+    assert not report.ok and report.cases[0].cause == "wrong_position_ids"
 
 
 def test_a_metric_alone_and_batched():
@@ -157,14 +158,14 @@ def test_users_text_stays_text():
     ("options", "message"),
     [
         ({"cases": ["left"]}, "no case called 'left'"),
-        ({"cases": []}, "empty"),
+        ({"cases": []}, "cases is empty"),
         ({"inputs": "one text"}, "at least two"),
-        ({"inputs": [[11], []]}, "Input 1"),
+        ({"inputs": [[11], []]}, r"Input 1 is \[\]"),
         ({"inputs": [[11], [12, 5000]]}, "Input 1 holds token ids"),
         ({"inputs": ["a", "b c"]}, "tokenizer"),
-        ({"num_processes": 0}, "num_processes"),
-        ({"task": "poetry"}, "task"),
-        ({"collator": "mine"}, "collator"),
+        ({"num_processes": 0}, "num_processes.* 0"),
+        ({"task": "poetry"}, "task is 'poetry'"),
+        ({"collator": "mine"}, "collator is 'mine'"),
     ],
 )
 def test_bad_arguments(options, message):

@@ -1,5 +1,7 @@
 """Modules that are not of Transformers."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -80,7 +82,9 @@ def test_a_collator_that_wants_tokenized_rows_gets_them():
 
 def test_own_pooling_on_a_transformer():
     model = tiny_model("bert", "base")
-    assert not check_consistency(model, forward=lambda m, batch: m(**batch).last_hidden_state.mean(1)).ok
+    report = check_consistency(model, forward=lambda m, batch: m(**batch).last_hidden_state.mean(1))
+    assert not report.ok and report.cases[0].cause == "padding_leaks"
+    assert 0.01 < report.cases[0].max_abs_diff < math.inf  # a batch that raises is infinitely far off
     assert check_consistency(model, forward=lambda m, b: pool(m(**b).last_hidden_state, b["attention_mask"], "mean")).ok
     report = check_consistency(model, collator=padding(mask=None), forward=lambda m, batch: m(**batch).pooler_output)
     assert report.cases[0].cause == "missing_attention_mask"
@@ -105,3 +109,4 @@ def test_rows_with_an_answer_are_tokenized_for_a_collator_that_needs_ids():
         forward=lambda embed, batch: embed(batch.inputs).mean(1),
     )
     assert report.cases[0].status == "fail"
+    assert report.cases[0].cause == "padding_leaks" and report.cases[0].max_abs_diff < math.inf

@@ -67,6 +67,7 @@ def test_a_leak_within_the_tolerance_is_found_by_changing_the_filler():
         return logits + size * logits[:, -1:].sign() * (len(logits) > 1) / 2
 
     case = check_consistency(planted(leak, where="lm_head"), cases=SIDES[:1]).cases[0]
+    assert case.cause == "padding_leaks"
     assert case.status != "pass" and case.tolerance < case.max_abs_diff < sound.tolerance
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hf_padkit import PadkitError, check_consistency
+from hf_padkit.check.processes import worker
 from hf_padkit.rnn import SequenceCollator
 from tests.support.collators import padding
 from tests.support.zoo import tiny_model, token_rows
@@ -31,7 +32,7 @@ def check_a_module_whose_second_worker(does, **options):
 
 def workers_of_this_process():
     commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
-    return [command for command in commands if "hf_padkit.check.worker" in command and str(os.getpid()) in command]
+    return [command for command in commands if worker.__name__ in command and str(os.getpid()) in command]
 
 
 def test_three_processes_with_the_trainer_and_the_users_collator():
@@ -53,9 +54,15 @@ def test_a_result_that_is_wrong_on_one_process_only():
     [(lambda output: os._exit(7), "Worker 1 died with exit status 7"), (lambda output: time.sleep(600), "hangs")],
     ids=["dies", "hangs"],
 )
-def test_a_lost_worker_is_an_error_and_leaves_no_process(does, message):
+def test_a_lost_worker_is_an_error_and_leaves_no_process(does, message, tmp_path):
+    def sign_and_get_lost(output):
+        (tmp_path / "command").write_text("\n".join(psutil.Process().cmdline()))
+        return does(output)
+
     with pytest.raises(PadkitError, match=message):
-        check_a_module_whose_second_worker(does, timeout=3 if message == "hangs" else 120)
+        check_a_module_whose_second_worker(sign_and_get_lost, timeout=3 if message == "hangs" else 120)
+    # The search would have found this worker while it lived.
+    assert {worker.__name__, str(os.getpid())} <= set((tmp_path / "command").read_text().splitlines())
     assert workers_of_this_process() == []
 
 

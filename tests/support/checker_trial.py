@@ -37,7 +37,7 @@ def false_alarms(model_type, head):
 def _right_padding_works(model, head):
     config = model.config.get_text_config()
     reads_the_end = model.config.is_encoder_decoder and head == "seq_cls"
-    rows = token_rows(LENGTHS, end=config.eos_token_id if reads_the_end else None)
+    end = config.eos_token_id if reads_the_end else None
 
     def logits(rows):
         width, pad = max(map(len, rows)), getattr(config, "pad_token_id", None) or 0
@@ -47,8 +47,17 @@ def _right_padding_works(model, head):
             batch["decoder_input_ids"] = [[11, 12, 13]] * len(rows)
         return model(**{name: torch.tensor(value) for name, value in batch.items()}).logits
 
+    def single_runs(stretch):
+        rows = token_rows([length * stretch for length in LENGTHS], end=end)
+        return rows, [logits([row])[0] for row in rows]
+
+    # Only a batch that raises speaks against padding. A single run that raises is this trial's own failure.
     try:
-        pairs = zip(logits(rows), [logits([row])[0] for row in rows], strict=True)
+        rows, singles = single_runs(1)
+    except Exception:
+        rows, singles = single_runs(5)  # some models pool more tokens than the shortest row has
+    try:
+        pairs = zip(logits(rows), singles, strict=True)
         return all((ours[: len(alone)] - alone).abs().max() < TOLERANCE for ours, alone in pairs)
     except Exception:
         return False

@@ -1,15 +1,13 @@
 """An `evaluate` score on labelled examples, from each alone and from batches."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from transformers import EvalPrediction
 
-from hf_padkit.check.batches import padded
-from hf_padkit.check.bench import piece_of
-from hf_padkit.check.collator_case import collate
-from hf_padkit.check.subject import Example, Subject
+from hf_padkit.check.cases.collator_case import collate
+from hf_padkit.check.diagnosis.single_runs import piece_of
+from hf_padkit.check.inputs.subject import Array, CheckedExample, Subject, padded
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.prediction import predict
 from hf_padkit.rows.fields import IGNORED
@@ -18,10 +16,10 @@ from hf_padkit.training.metrics import make_compute_metrics
 _ROWS_AT_A_TIME = 16
 
 
-def score(subject: Subject, examples: list[Example], metric: Any) -> dict[str, Any]:
+def metric_scores(subject: Subject, examples: list[CheckedExample], metric: object) -> dict[str, object]:
     """The batches are the user's collator's if there is one, and otherwise those of `predict`."""
     # A text is its own label under a causal model.
-    unlabelled = (one for one in examples if not one.own_labels and subject.task != "causal_lm")
+    unlabelled = (one for one in examples if not one.own_labels and not subject.task.is_causal)
     if (example := next(unlabelled, None)) is not None:
         raise PadkitError(
             f"A metric needs labelled data, but input {example.number} has no label that {subject.rules.name} can "
@@ -29,25 +27,25 @@ def score(subject: Subject, examples: list[Example], metric: Any) -> dict[str, A
         )
     compute = make_compute_metrics(metric, model=subject.model, tokenizer=subject.tokenizer)
     subject = replace(subject, examples=examples)
-    outputs: dict[str, list[Any]] = {"alone": [], "batched": []}
+    over_a_vocabulary = subject.task.scores == "vocabulary"
+    outputs: dict[str, list[Array]] = {"alone": [], "batched": []}
     for first in range(0, len(examples), _ROWS_AT_A_TIME):
         members = list(range(first, min(first + _ROWS_AT_A_TIME, len(examples))))
         alone = [subject.run(subject.single(member))[0] for member in members]
         for way, results in (("alone", alone), ("batched", _batched(subject, members, alone))):
-            over_a_vocabulary = subject.task in ("causal_lm", "masked_lm", "seq2seq")
             outputs[way] += [(one.argmax(-1) if over_a_vocabulary else one.float()).numpy() for one in results]
-    labels: Any = tuple(padded([one.labels[name] for one in examples], IGNORED).numpy() for name in examples[0].labels)
+    labels = tuple(padded([one.labels[name] for one in examples], IGNORED).numpy() for name in examples[0].labels)
     scores = {}
     for way, arrays in outputs.items():
-        joined: Any = padded(arrays, IGNORED, axis=0).numpy()
+        joined = padded(arrays, IGNORED, axis=0).numpy()
         prediction = (tuple(joined.transpose(2, 0, 1)), labels) if len(labels) > 1 else (joined, labels[0])
         scores[way] = replace(compute, generated=False)(EvalPrediction(*prediction))
     return {"name": compute.modules[0][0].name, "examples": len(examples), **scores}
 
 
 def _batched(subject: Subject, members: list[int], alone: list[torch.Tensor]) -> list[torch.Tensor]:
-    batch = collate(subject, members).batch if subject.collator else None
+    batch = collate(subject, members)[0] if subject.collator else None
     if batch is None:
-        return predict(subject.model, subject.tokenizer, [subject.examples[at].row(labelled=False) for at in members])
+        return predict(subject.model, subject.tokenizer, subject.rows(members))
     output = subject.run(batch.without_labels().inputs)
     return [piece_of(output, span, batch, own) for span, own in zip(batch.spans, alone, strict=True)]

@@ -7,26 +7,22 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from hf_padkit.check.batches import Batch, at_its_best, by_hand, filler_of, padded
-from hf_padkit.check.bench import Baseline, Bench, Gap
-from hf_padkit.check.diagnosis import diagnose, sentence
-from hf_padkit.check.generate_case import prompts_of, stock_generate, unpadded
-from hf_padkit.check.layers import Divergence
-from hf_padkit.check.loss_case import loss_of
-from hf_padkit.check.noise import largest_difference
+from hf_padkit.check.cases.generate_case import prompts_of, stock_generate, unpadded
+from hf_padkit.check.diagnosis.causes import diagnose, sentence
+from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, largest_difference
+from hf_padkit.check.diagnosis.verdicts import profile_of
+from hf_padkit.check.inputs.subject import Batch, Subject, at_its_best, by_hand, filler_of, padded
 from hf_padkit.check.report import Hazard
-from hf_padkit.check.subject import Subject
-from hf_padkit.check.verdicts import divergence_of, profile_of
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.tokenizing import text_part
 
 # Beyond this, one pass over a long batch mate would take longer than all the cases.
-LONGEST_MATE = 1024
+_LONGEST_MATE = 1024
 
 
 def find_hazards(bench: Bench[Subject]) -> list[Hazard]:
     subject = bench.subject
-    if not subject.reads_text or subject.task == "multiple_choice" or not subject.rules.equal.safe:
+    if not subject.reads_text or subject.task.has_choices or not subject.rules.equal.safe:
         return []
     by_length = sorted(bench.members, key=lambda member: subject.examples[member].length)
     pair = [by_length[0], by_length[len(by_length) // 2]]
@@ -44,20 +40,17 @@ def _recipes(subject: Subject, pair: list[int]) -> Iterator[tuple[str, str, Batc
     if not (rules.right.safe or rules.left.safe):
         return
     yield "left_without_positions", "Left padding with a mask, but no position_ids", left
-    unmasked = at_its_best(subject, pair, "left") if subject.task == "causal_lm" and rules.left.safe else right
+    unmasked = at_its_best(subject, pair, "left") if subject.task.is_causal and rules.left.safe else right
     recipe = f"{unmasked.kind.capitalize()} padding without an attention_mask"
     yield "no_attention_mask", recipe, unmasked.changed(attention_mask=None)
     if rules.first_position:
-        yield (
-            "positions_from_zero",
-            "position_ids = mask.cumsum(-1) - 1",
-            right.changed(position_ids=right.positions(0)),
-        )
+        from_zero = right.changed(position_ids=right.positions(0))
+        yield "positions_from_zero", "position_ids = mask.cumsum(-1) - 1", from_zero
     pad_id = getattr(text_part(subject.tokenizer), "pad_token_id", None)
     if pad_id not in (None, rules.pad_id) and pad_id < (rules.vocab_size or 0):
         theirs = right.changed(input_ids=right.inputs["input_ids"].masked_fill(~right.real, pad_id))
         yield "tokenizer_pad_id", "Right padding with the tokenizer's pad id", theirs
-    if subject.task == "causal_lm":
+    if subject.task.is_causal:
         flat = at_its_best(subject, pair, "flat").changed(use_cache=None)
         yield "plain_flat_row", "One flat row with position_ids, in a plain model(**batch)", flat
 
@@ -66,13 +59,12 @@ def _tried(bench: Bench[Subject], name: str, recipe: str, batch: Batch) -> Hazar
     if (gap := bench.measure(batch)).ok or np.isinf(gap.value):
         return None
     finding = diagnose(bench, batch, gap, thorough=False)
-    divergence = divergence_of(bench, gap, batch, finding) if bench.with_layers else Divergence(None, {})
-    return Hazard(name, gap.value, finding.cause, finding.fix, recipe, profile_of(gap, divergence))
+    return Hazard(name, gap.value, finding.cause, finding.fix, recipe, profile_of(bench, gap, batch, finding))
 
 
 def _generate_right_padded(bench: Bench[Subject], pair: list[int]) -> Hazard | None:
     subject = bench.subject
-    if subject.task != "causal_lm":
+    if not subject.task.is_causal:
         return None
     prompts = [np.array(prompts_of(subject)[member]) for member in pair]
     batch = {"input_ids": padded(prompts, filler_of(subject))}
@@ -83,7 +75,7 @@ def _generate_right_padded(bench: Bench[Subject], pair: list[int]) -> Hazard | N
             runs = [stock_generate(subject, inputs, steps=1)[0] for inputs in (batch, unpadded(prompts[0].tolist()))]
         return Gap(largest_difference(runs[0].scores, runs[1].scores), baseline.tolerance)
 
-    if (gap := bench.settle(measure)).ok:
+    if (gap := bench.measure(measure)).ok or gap.raised:
         return None
     recipe, fix = "model.generate on a right-padded batch", "Use hf_padkit.generate, or left_pad with model=."
     return Hazard("generate_right_padded", gap.value, "wrong_padding_side", fix, recipe)
@@ -92,21 +84,20 @@ def _generate_right_padded(bench: Bench[Subject], pair: list[int]) -> Hazard | N
 def _labels_by_pad_id(bench: Bench[Subject], pair: list[int]) -> Hazard | None:
     subject, end = bench.subject, bench.subject.end_token
     pad_id = getattr(text_part(subject.tokenizer), "pad_token_id", subject.rules.pad_id)
-    if subject.task != "causal_lm" or end is None or pad_id not in (None, end):
+    if not subject.task.is_causal or end is None or pad_id not in (None, end):
         return None
     inputs = subject.single(pair[1], labelled=True)
     masked = inputs | {"labels": inputs["labels"].masked_fill(inputs["labels"] == end, IGNORED)}
-    if not (gap := abs(float(loss_of(subject, masked) - loss_of(subject, inputs)))) > 0:
+    if not (gap := abs(float(subject.loss(masked) - subject.loss(inputs)))) > 0:
         return None
     recipe = "labels[labels == pad_id] = -100, where the pad token is the EOS"
-    return Hazard(
-        "labels_by_pad_id", gap, "eos_label_masked", "Mask labels by position, as UnifiedCollator does.", recipe
-    )
+    fix = "Mask labels by position, as UnifiedCollator does."
+    return Hazard("labels_by_pad_id", gap, "eos_label_masked", fix, recipe)
 
 
 def _mean_over_the_width(bench: Bench[Subject], pair: list[int]) -> Hazard | None:
     subject = bench.subject
-    if subject.task is not None or subject.rules.output != "tokens":
+    if subject.task.known or subject.rules.output != "tokens":
         return None
     batch = by_hand(subject, pair, "right")
     pooled = (subject.run(batch.inputs) * batch.real[..., None]).mean(1)
@@ -119,11 +110,9 @@ def _long_batch_mate(bench: Bench[Subject], pair: list[int]) -> Hazard | None:
     subject, short = bench.subject, bench.subject.examples[pair[0]]
     for fault in subject.rules.length_faults:
         length = min(2 * fault.threshold, subject.rules.hard_limit or np.iinfo(int).max)
-        if short.length <= fault.threshold <= LONGEST_MATE and length > fault.threshold:
-            inputs = {
-                name: cell if name == "decoder_input_ids" else np.resize(cell, length)
-                for name, cell in short.inputs.items()
-            }
+        if short.length <= fault.threshold <= _LONGEST_MATE and length > fault.threshold:
+            longer = {name: np.resize(cell, length) for name, cell in short.inputs.items()}
+            inputs = longer | {name: cell for name, cell in short.inputs.items() if name == "decoder_input_ids"}
             mates = replace(subject, examples=[*subject.examples, replace(short, inputs=inputs, length=length)])
             batch = at_its_best(mates, [pair[0], len(subject.examples)], fault.kinds[0])
             if not (gap := bench.measure(replace(batch, spans=batch.spans[:1]))).ok and np.isfinite(gap.value):

@@ -13,13 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
-from typing import Any
 
 import dill  # type: ignore[import-untyped]
 import psutil  # type: ignore[import-untyped]
 import torch
 
-from hf_padkit.check.running import Results
+from hf_padkit.check.inputs.subject import CustomSubject, Subject
+from hf_padkit.check.report import Results
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.anatomy import device_of
 
@@ -36,7 +36,7 @@ def launched_world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
-def run_on_workers(subject: Any, names: Sequence[str], count: int, timeout: float) -> Results:
+def run_on_workers(subject: Subject | CustomSubject, names: Sequence[str], count: int, timeout: float) -> Results:
     """`timeout` is how many seconds may pass without any worker running any module."""
     on_gpus = device_of(subject.model).type == "cuda"
     if on_gpus and count > torch.cuda.device_count():
@@ -49,7 +49,7 @@ def run_on_workers(subject: Any, names: Sequence[str], count: int, timeout: floa
         _write_job(folder / JOB, subject, names)
         (folder / ERRORS).mkdir()
         with (folder / LOG).open("wb") as log:
-            command, environment = _command(folder, count, on_gpus), _environment(count, on_gpus)
+            command, environment = _command(folder, count, "cuda" if on_gpus else "cpu"), _environment(count, on_gpus)
             launcher = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         _supervise(launcher, folder, timeout)
         if launcher.returncode or not (folder / RESULTS).exists():
@@ -58,7 +58,7 @@ def run_on_workers(subject: Any, names: Sequence[str], count: int, timeout: floa
         return results
 
 
-def _write_job(path: Path, subject: Any, names: Sequence[str]) -> None:
+def _write_job(path: Path, subject: Subject | CustomSubject, names: Sequence[str]) -> None:
     """dill carries lambdas, closures and the classes of a script or notebook, which pickle cannot."""
     parts = [subject.collator, subject.forward, *subject.model.modules()]
     try:
@@ -99,13 +99,13 @@ def _is_importable(name: str) -> bool:
     return any(place.is_dir() or place.with_suffix(".py").exists() for place in places)
 
 
-def _command(folder: Path, count: int, on_gpus: bool) -> list[str]:
+def _command(folder: Path, count: int, device: str) -> list[str]:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         port = listener.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={count}"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}", f"--log-dir={folder / 'launcher'}"]
-    return [*launcher, "-m", "hf_padkit.check.worker", str(folder), str(os.getpid()), "cuda" if on_gpus else "cpu"]
+    return [*launcher, "-m", "hf_padkit.check.processes.worker", str(folder), str(os.getpid()), device]
 
 
 def _environment(count: int, on_gpus: bool) -> dict[str, str]:

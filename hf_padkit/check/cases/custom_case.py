@@ -7,15 +7,13 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten
 
-from hf_padkit.check.batches import Batch, Span
-from hf_padkit.check.bench import Bench, Gap, piece_of
-from hf_padkit.check.diagnosis import ONE_AT_A_TIME, Finding
-from hf_padkit.check.noise import largest_difference
+from hf_padkit.check.diagnosis.causes import ROWS_LEAK, Finding, as_non_finite
+from hf_padkit.check.diagnosis.single_runs import Bench, Gap, largest_difference, piece_of
+from hf_padkit.check.diagnosis.verdicts import case_of
+from hf_padkit.check.inputs.subject import Batch, CustomSubject, Span
 from hf_padkit.check.report import Case
-from hf_padkit.check.subject import CustomSubject
-from hf_padkit.check.verdicts import case_of
+from hf_padkit.compat.torch_internals import tree_leaves
 from hf_padkit.errors import PadkitError, describe
 
 _EQUAL_LENGTHS = "Without changing the model, batch only examples of equal length."
@@ -31,7 +29,7 @@ def check_custom(bench: Bench[CustomSubject]) -> Case:
 
 def custom_batch(subject: CustomSubject, members: Sequence[int]) -> Batch:
     try:
-        inputs = subject.collate(list(members))
+        inputs = subject.collate(members)
     except Exception as error:
         raise PadkitError(f"The collator fails on {len(members)} rows with {describe(error)}.") from error
     if (found := _sequences(subject, members, inputs)) is None:
@@ -40,18 +38,17 @@ def custom_batch(subject: CustomSubject, members: Sequence[int]) -> Batch:
     spans = []
     for row, (member, single) in enumerate(zip(members, singles, strict=True)):
         start = together.shape[1] - len(single)
-        on_the_left = torch.equal(together[row, start:], single) and not torch.equal(
-            together[row, : len(single)], single
-        )
+        head, tail = together[row, : len(single)], together[row, start:]
+        on_the_left = torch.equal(tail, single) and not torch.equal(head, single)
         spans.append(Span(member, row, start if on_the_left else 0, len(single)))
     return Batch(inputs, spans, (len(members), together.shape[1]))
 
 
-def _leaves(inputs: Any) -> list[Any]:
-    return tree_flatten(dict(inputs) if isinstance(inputs, Mapping) else inputs)[0]
+def _leaves(inputs: object) -> list[Any]:
+    return tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs)
 
 
-def _sequences(subject: CustomSubject, members: Sequence[int], inputs: Any) -> tuple[int, list[torch.Tensor]] | None:
+def _sequences(subject: CustomSubject, members: Sequence[int], inputs: object) -> tuple[int, list[torch.Tensor]] | None:
     """The batch's first tensor that is wider than in some batch of one, and what it holds for each example alone."""
     singles = [_leaves(subject.single(member)) for member in members]
     for index, (together, *alone) in enumerate(zip(_leaves(inputs), *singles, strict=False)):
@@ -81,9 +78,7 @@ def _diagnose(bench: Bench[CustomSubject], batch: Batch, gap: Gap) -> Finding:
         fix = "Undo any sorting by length, in the collator and in the model, or pack with enforce_sorted=False."
         return Finding("wrong_order", reason, fix, order[1])
     finding = _fault_of_the_module(bench, batch, gap)
-    if math.isnan(gap.value):
-        return replace(finding, cause="non_finite", reason="The batch gives NaN or infinity; the single runs do not.")
-    return finding
+    return as_non_finite(finding) if math.isnan(gap.value) else finding
 
 
 def _order_found(bench: Bench[CustomSubject], batch: Batch) -> tuple[list[int], float] | None:
@@ -104,20 +99,17 @@ def _order_found(bench: Bench[CustomSubject], batch: Batch) -> tuple[list[int], 
 
 
 def _fault_of_the_module(bench: Bench[CustomSubject], batch: Batch, gap: Gap) -> Finding:
-    subject, by_length = bench.subject, sorted(batch.spans, key=lambda span: span.length)
+    subject, by_length = bench.subject, batch.by_length
     groups = [[span.member for span in spans] for _, spans in groupby(by_length, lambda span: span.length)]
     reruns = [bench.finest.measure(custom_batch(subject, members * 2)) for members in groups]
     # The longest example has no padding, so only its neighbours can have changed it.
     longest = gap.by_member.get(by_length[-1].member)
     moved = longest is not None and by_length[-1].length == batch.shape[1] and float(longest.max()) > gap.tolerance
-    if (
-        batch.shape[1] == 1
-        and math.isfinite(gap.value)
-        and min(float(gaps.max()) for gaps in gap.by_member.values()) <= gap.tolerance
-    ):
+    some_right = math.isfinite(gap.value) and any(float(one.max()) <= gap.tolerance for one in gap.by_member.values())
+    if batch.shape[1] == 1 and some_right:
         return Finding("padding_leaks", "Examples change when they are padded.", _EQUAL_LENGTHS)
     if moved or not all(rerun.ok for rerun in reruns):
-        return Finding("examples_leak", "Rows of a batch change each other even without padding.", ONE_AT_A_TIME)
+        return ROWS_LEAK
     after = max(rerun.value for rerun in reruns)
     if math.isinf(gap.value):
         return Finding("padding_leaks", "The module cannot take padding.", _EQUAL_LENGTHS, after)

@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
-from typing import Any
 
 import torch
 
-from hf_padkit.check.batches import Batch, at_its_best
-from hf_padkit.check.bench import Bench, Gap
-from hf_padkit.check.leaks import disturbance
-from hf_padkit.check.subject import Subject
-from hf_padkit.layout.record import Layout, as_tensors
+from hf_padkit.check.diagnosis.single_runs import Bench, Gap, differences
+from hf_padkit.check.inputs.subject import Batch, Fields, Subject, at_its_best
+from hf_padkit.layout.record import Kind, Layout, as_tensors
 from hf_padkit.models.anatomy import config_of
 from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.models.probe.specimen import Specimen
 from hf_padkit.models.restoring import overriding
 
 ONE_AT_A_TIME = "Run one example at a time."
 EQUAL_LENGTHS = "Batch only examples of equal length, as padkit's predict, generate and PadkitTrainer do."
+_SEE_EACH_OTHER = "The examples of the flat row see each other."
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Finding:
     diff_after_fix: float | None = None
 
 
+ROWS_LEAK = Finding("examples_leak", "Rows of a batch change each other even without padding.", ONE_AT_A_TIME)
 Remedy = tuple[Finding, Batch]
+"""A fault, and the batch with just that fault put right."""
 
 
 def diagnose(bench: Bench[Subject], batch: Batch, gap: Gap, *, thorough: bool = True) -> Finding:
@@ -43,13 +46,16 @@ def diagnose(bench: Bench[Subject], batch: Batch, gap: Gap, *, thorough: bool = 
     else:
         finding = _fault_of_the_model(bench, batch, gap)
     if math.isnan(gap.value):
-        return replace(finding, cause="non_finite", reason="The batch gives NaN or infinity; the single runs do not.")
-    lengths = [span.length for span in batch.spans]
-    layout = Layout.of(batch.kind, lengths, width=batch.shape[1])
+        return as_non_finite(finding)
+    layout = Layout.of(batch.kind, batch.lengths, width=batch.shape[1])
     fault = next((fault for fault in bench.subject.rules.length_faults if fault.bites(layout)), None)
     if fault is not None and finding.cause in ("padding_leaks", "wrong_padding_side", "length_dependent"):
         return replace(finding, cause="length_dependent", reason=sentence(fault.reason))
     return finding
+
+
+def as_non_finite(finding: Finding) -> Finding:
+    return replace(finding, cause="non_finite", reason="The batch gives NaN or infinity; the single runs do not.")
 
 
 def sentence(clause: str) -> str:
@@ -76,10 +82,10 @@ def _padded_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
     reason = "No single change mends the batch, but one that is padded afresh on the same side is right."
     fresh = Finding("unknown", reason, "Use UnifiedCollator(tokenizer, model=model).")
     yield fresh, at_its_best(subject, batch.members, batch.kind)
-    other = "right" if batch.kind == "left" else "left"
+    other: Kind = "right" if batch.kind == "left" else "left"
     reason = f"This model cannot be padded on the {batch.kind}, whatever the mask and the positions."
     side = Finding("wrong_padding_side", reason, f'Pad on the {other} (padding_side="{other}").')
-    yield side, at_its_best(subject, batch.members, "right" if other == "right" else "left")
+    yield side, at_its_best(subject, batch.members, other)
 
 
 def _pad_id_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
@@ -112,19 +118,15 @@ def _position_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
 
 def _flat_remedies(bench: Bench[Subject], batch: Batch) -> Iterator[Remedy]:
     subject, rules = bench.subject, bench.subject.rules
+    cause, reason = "examples_leak", _SEE_EACH_OTHER
     if disturbance(bench, batch).ok and rules.output == "tokens":
-        cause, reason = (
-            "wrong_position_ids",
-            "The examples of the flat row do not get the positions that they get alone.",
-        )
-    else:
-        cause, reason = "examples_leak", "The examples of the flat row see each other."
+        cause = "wrong_position_ids"
+        reason = "The examples of the flat row do not get the positions that they get alone."
     positions = batch.positions(rules.first_position)
-    changes: dict[str, dict[str, Any]] = {}
+    changes: dict[str, Fields] = {}
     if not _equal(batch.inputs.get("position_ids"), positions):
-        changes[f"pass position_ids that start again at {rules.first_position} in each example"] = {
-            "position_ids": positions
-        }
+        restart = f"pass position_ids that start again at {rules.first_position} in each example"
+        changes[restart] = {"position_ids": positions}
     if "attention_mask" in batch.inputs:
         changes["leave out the attention_mask"] = {"attention_mask": None}
     if batch.inputs.get("use_cache") is not False and rules.takes_use_cache:
@@ -135,7 +137,7 @@ def _flat_remedies(bench: Bench[Subject], batch: Batch) -> Iterator[Remedy]:
             yield Finding(cause, reason, sentence(", and ".join(chosen))), batch.changed(**fields)
     if rules.flat_on_padkit.safe:
         fix = 'Load the model with attn_implementation="padkit", and use UnifiedCollator with padding_free=True.'
-        arguments = as_tensors(rules.arguments(Layout.of("flat", [span.length for span in batch.spans])))
+        arguments = as_tensors(rules.arguments(Layout.of("flat", batch.lengths)))
         apart = batch.changed(attention_mask=None, **arguments)
         yield Finding(cause, reason, fix), replace(apart, setting=lambda: padkit_attention(subject.model))
     side = rules.padded_kind()
@@ -145,24 +147,22 @@ def _flat_remedies(bench: Bench[Subject], batch: Batch) -> Iterator[Remedy]:
 
 def _fault_of_the_model(bench: Bench[Subject], batch: Batch, gap: Gap) -> Finding:
     """No layout with padding works. What is left is to find out whether any batch does."""
-    subject, by_length = bench.subject, sorted(batch.spans, key=lambda span: span.length)
-    unpadded = bench.finest.measure(_beside_its_like(subject, by_length[-1].member))
-    if not unpadded.ok:
-        return Finding("examples_leak", "Rows of a batch change each other even without padding.", ONE_AT_A_TIME)
+    subject, by_length = bench.subject, batch.by_length
+    if not (unpadded := bench.finest.measure(_beside_its_like(subject, by_length[-1].member))).ok:
+        return ROWS_LEAK
+    finding = partial(Finding, fix=EQUAL_LENGTHS, diff_after_fix=unpadded.value)
     if batch.kind == "flat":
-        return Finding("examples_leak", "The examples of the flat row see each other.", EQUAL_LENGTHS, unpadded.value)
+        return finding("examples_leak", _SEE_EACH_OTHER)
     if math.isinf(gap.value):
-        return Finding("padding_leaks", "The model cannot take padding.", EQUAL_LENGTHS, unpadded.value)
+        return finding("padding_leaks", "The model cannot take padding.")
     if not disturbance(bench, batch, neighbours=False).ok:
-        return Finding(
-            "padding_leaks", "What the padding holds reaches the real tokens.", EQUAL_LENGTHS, unpadded.value
-        )
+        return finding("padding_leaks", "What the padding holds reaches the real tokens.")
     longer = next((span for span in by_length if span.length > by_length[0].length), by_length[-1])
     short = at_its_best(subject, [by_length[0].member, longer.member], batch.kind)
     if by_length[0].length < longer.length < batch.shape[1] and bench.finest.measure(short).ok:
         reason = f"A batch {longer.length} wide is right, but in one {batch.shape[1]} wide the short examples change."
-        return Finding("length_dependent", reason, EQUAL_LENGTHS, unpadded.value)
-    return Finding("padding_leaks", "The outputs depend on how wide the batch is.", EQUAL_LENGTHS, unpadded.value)
+        return finding("length_dependent", reason)
+    return finding("padding_leaks", "The outputs depend on how wide the batch is.")
 
 
 def _beside_its_like(subject: Subject, member: int) -> Batch:
@@ -175,3 +175,48 @@ def _beside_its_like(subject: Subject, member: int) -> Batch:
 
 def _equal(given: torch.Tensor | None, expected: torch.Tensor) -> bool:
     return given is not None and given.shape == expected.shape and bool((given == expected).all())
+
+
+def disturbance(bench: Bench[Subject], batch: Batch, *, neighbours: bool = True) -> Gap:
+    """How far examples move when the padding, or the other examples, hold something else. 0 where it cannot be run.
+
+    The shapes stay as they are, so rounding cannot explain it.
+    """
+    baseline, kept = bench.finest, list(range(len(batch.spans)))
+    if neighbours and batch.kind == "flat":
+        kept = [len(kept) // 2]
+    elif neighbours and len(kept) > 1:
+        kept.remove(max(kept, key=lambda index: batch.spans[index].length))
+    # Even at a fixed shape, a mixture of experts rounds differently when other tokens are routed elsewhere.
+    tolerance = baseline.noise * (2 if baseline.is_half else 4)
+    with suppress(Exception):
+        before = baseline.pieces(batch)
+        others = batch.real & ~replace(batch, spans=[batch.spans[index] for index in kept]).real
+        after = baseline.pieces(_disturbed(bench.subject, batch, others | ~batch.real))
+        gaps = {batch.spans[index].member: differences(after[index], before[index]) for index in kept}
+        gap = Gap.among(gaps, tolerance, "Measured between two batches that differ only outside the example.")
+        if math.isfinite(gap.value):
+            return gap
+    return Gap(0.0, tolerance)
+
+
+def _disturbed(subject: Subject, batch: Batch, where: torch.Tensor) -> Batch:
+    rules, specimen = subject.rules, Specimen(subject.model)
+    values = batch.inputs[rules.input_name]
+    if not subject.reads_text:
+        time_is_last = values.shape[:2] != where.shape
+        where = where[:, None] if time_is_last else where.reshape(*where.shape, *[1] * (values.ndim - 2))
+        return batch.changed(**{rules.input_name: torch.where(where, 1 - values, values)})
+    if rules.right.needs_pad_id or rules.left.needs_pad_id or rules.equal.cause == "pad_id_mismatch":
+        targets = batch.inputs.get("decoder_input_ids")
+        if targets is not None and targets.shape == where.shape:  # the noise would reach the decoder's tokens too
+            return batch
+
+        @contextmanager
+        def shaken() -> Iterator[None]:
+            with batch.setting(), specimen.shaken(where.numpy(), 1.0):
+                yield
+
+        return replace(batch, setting=shaken)
+    others = torch.tensor(specimen.tokens(values.numel())).reshape(values.shape)
+    return batch.changed(input_ids=torch.where(where if values.ndim == 2 else where[:, None], others, values))

@@ -1,23 +1,20 @@
 """Greedy generation in a batch, by padkit's `generate` and by stock `generate` on `left_pad`'s batch."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile, zip_longest
 from typing import Any
 
 import torch
 from transformers import GenerationMixin, LogitsProcessorList
 
-from hf_padkit.check.batches import at_its_best
-from hf_padkit.check.bench import Baseline, Bench, Gap
-from hf_padkit.check.diagnosis import ONE_AT_A_TIME, Finding, diagnose
-from hf_padkit.check.noise import differences, largest_difference
+from hf_padkit.check.diagnosis.causes import ONE_AT_A_TIME, Finding
+from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, differences, largest_difference
+from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
+from hf_padkit.check.inputs.subject import Fields, Subject, at_its_best
 from hf_padkit.check.report import Case
-from hf_padkit.check.subject import Subject
-from hf_padkit.check.verdicts import case_of, skipped
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.inference.generation.generating import generate
 from hf_padkit.inference.generation.routes import stock_generate_takes_left_padding
@@ -39,8 +36,8 @@ class Continuation:
 
 
 def check_generate(bench: Bench[Subject]) -> Case:
-    subject, model = bench.subject, bench.subject.model
-    if subject.task not in ("causal_lm", "seq2seq") or not isinstance(core_of(model), GenerationMixin):
+    subject, rules = bench.subject, bench.subject.rules
+    if not subject.task.generates or not isinstance(core_of(subject.model), GenerationMixin):
         return skipped("generate", "The model does not generate.")
     if not subject.reads_text:
         return skipped("generate", "padkit generates from text only.")
@@ -51,26 +48,25 @@ def check_generate(bench: Bench[Subject]) -> Case:
         with baseline.precision():
             return [stock_generate(subject, unpadded(prompt))[0] for prompt in prompts]
 
-    def measure(route: Callable[[list[Continuation]], list[Continuation]]) -> Gap:
-        def under(baseline: Baseline) -> Gap:
-            try:
-                expected = alone(baseline)
-                with baseline.precision():
-                    return _compare(subject, route(expected), expected, baseline)
-            except Exception as error:
-                return baseline.failed(error)
-
-        return bench.settle(under)
+    def together(batch: Fields | None, baseline: Baseline) -> Gap:
+        expected = alone(baseline)
+        with baseline.precision():
+            batched = _by_padkit(subject, prompts, expected) if batch is None else stock_generate(subject, batch)
+        return _compare(subject, batched, expected, baseline)
 
     try:
         alone(bench.native)
     except Exception as error:
         return skipped("generate", f"Stock generate fails on a single prompt with {describe(error)}.")
-    gaps = [measure(lambda expected: _by_padkit(subject, prompts, expected))]
-    if (batch := _left_padded(subject, prompts)) is not None:
-        gaps.append(measure(lambda _: stock_generate(subject, batch)))
-    gap = max(gaps, key=lambda gap: (not gap.ok, gap.first_difference is not None, gap.value))
-    return case_of(bench, "generate", gap) if gap.ok else _failed(bench, gap)
+    gaps = [bench.measure(partial(together, None))]
+    if (left := _left_padded(subject, prompts)) is not None:
+        gaps.append(bench.measure(partial(together, left)))
+    if (gap := max(gaps, key=lambda gap: (not gap.ok, gap.first_difference is not None, gap.value))).ok:
+        return case_of(bench, "generate", gap)
+    batch = at_its_best(subject, bench.members, rules.padded_kind() if rules.encoder_decoder else "left")
+    reason = "A forward pass over a padded batch is right, so the fault lies in the steps that use the cache."
+    case = blamed(bench, "generate", gap, batch, Finding("unknown", reason, ONE_AT_A_TIME), follow=True)
+    return replace(case, worst_token=None, worst_token_text=None)
 
 
 def prompts_of(subject: Subject) -> list[list[int]]:
@@ -85,16 +81,15 @@ def unpadded(prompt: list[int]) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.tensor([prompt]), "attention_mask": torch.ones(1, len(prompt), dtype=torch.int64)}
 
 
-def stock_generate(subject: Subject, batch: Mapping[str, Any], steps: int = NEW_TOKENS) -> list[Continuation]:
+def stock_generate(subject: Subject, batch: Fields, steps: int = NEW_TOKENS) -> list[Continuation]:
     options = _GREEDY | {"max_new_tokens": steps, "return_dict_in_generate": True, "output_scores": True}
-    with subject.fresh():
-        output = subject.model.generate(**subject.on_device(batch), **options)
+    output = subject.call(subject.model.generate, batch, **options)
     scores, begun = torch.stack(output.scores, 1).float().cpu(), output.sequences.shape[1] - len(output.scores)
     rows = zip(output.sequences.tolist(), scores, strict=True)
     return [Continuation(ids[:begun], ids[begun:], list(own)) for ids, own in rows]
 
 
-def _left_padded(subject: Subject, prompts: list[list[int]]) -> Mapping[str, Any] | None:
+def _left_padded(subject: Subject, prompts: list[list[int]]) -> Fields | None:
     """None where padkit refuses such a batch, or warns of it."""
     if subject.rules.encoder_decoder or not stock_generate_takes_left_padding(subject.model):
         return None
@@ -139,15 +134,13 @@ def _compare(
         step = next((step for step, (token, wanted) in pairs if token != wanted), None)
         steps = len(alone.tokens) if step is None else step + 1
         if len(ours.scores) < steps:
-            return Gap(math.inf, baseline.tolerance, remark="The batch stops before the single run does.")
+            return baseline.no_result("The batch stops before the single run does.")
         gaps[member] = differences(torch.stack(ours.scores[:steps]), torch.stack(alone.scores[:steps]))
         if step is not None:
             best, second = alone.scores[step].topk(2).values.tolist()
             tokens = {"alone": alone.tokens[step], "batched": ours.tokens[step]}
-            partings.append(
-                {"example": subject.examples[member].number, "step": step, **tokens, "margin": best - second}
-            )
-    gap = Gap(float(torch.cat(list(gaps.values())).max()), baseline.tolerance, gaps)
+            partings.append({"example": subject.numbers[member], "step": step, **tokens, "margin": best - second})
+    gap = Gap.among(gaps, baseline.tolerance)
     if not partings:
         return gap
     parting = max(partings, key=lambda parting: parting["margin"])
@@ -160,14 +153,3 @@ def _compare(
         f"{'a near tie' if gap.ok else 'no near tie explains this'}."
     )
     return replace(gap, remark=remark, first_difference=parting | {"noise": baseline.noise, "near_tie": gap.ok})
-
-
-def _failed(bench: Bench[Subject], gap: Gap) -> Case:
-    rules = bench.subject.rules
-    batch = at_its_best(bench.subject, bench.members, rules.padded_kind() if rules.encoder_decoder else "left")
-    if (forward := bench.measure(batch)).ok:
-        reason = "A forward pass over a padded batch is right, so the fault lies in the steps that use the cache."
-        finding = Finding("non_finite" if math.isnan(gap.value) else "unknown", reason, ONE_AT_A_TIME)
-    else:
-        finding = diagnose(bench, batch, forward)
-    return replace(case_of(bench, "generate", gap, finding, batch), worst_token=None, worst_token_text=None)

@@ -1,0 +1,1 @@
+"""Each way of batching that is held against the single runs."""

@@ -1,0 +1,194 @@
+"""One forward pass over a batch of padkit's making: the outputs under each layout, and the loss."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from accelerate import Accelerator
+
+from hf_padkit.check.diagnosis.causes import Finding, diagnose, sentence
+from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap
+from hf_padkit.check.diagnosis.verdicts import blamed, case_of, judged, skipped, tried
+from hf_padkit.check.inputs.subject import Array, Batch, Fields, Setting, Subject, at_its_best, by_hand, placed
+from hf_padkit.check.report import Case, Status
+from hf_padkit.collate.collator import UnifiedCollator
+from hf_padkit.errors import PadkitError, describe
+from hf_padkit.inference.left_padding import left_pad
+from hf_padkit.inference.prediction import predict
+from hf_padkit.layout.record import Kind, Layout
+from hf_padkit.models.anatomy import setting_of
+from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.passes.choosing import fastest_kind
+from hf_padkit.rows.fields import IGNORED
+from hf_padkit.training.weighting import loss_on_real_tokens
+
+KINDS: dict[str, Kind] = {"right_padding": "right", "left_padding": "left", "padding_free": "flat"}
+
+_OWN_ATTENTION = 'It needs attn_implementation="padkit", which predict and PadkitTrainer switch on themselves.'
+_TIGHT_ENOUGH = 0.005
+
+
+def check_layout(bench: Bench[Subject], name: str) -> Case:
+    subject, rules, kind = bench.subject, bench.subject.rules, KINDS[name]
+    if kind == "flat" and (not subject.reads_text or subject.task.has_choices):
+        return skipped(name, "Only plain token ids can be joined into one row.")
+    if kind == "left" and subject.fixed_frames:
+        return skipped(name, "The model's inputs always have the same number of frames.")
+    try:
+        batch = padkit_batch(subject, bench.members, kind).without_labels()
+    except PadkitError as refusal:
+        return _refused(bench, name, refusal)
+    gap = tried(bench, batch)
+    if gap.ok and subject.forward is None and kind == fastest_kind(subject.model, rules):
+        planned = bench.measure(partial(predicted, subject, bench.members), confirm=False)
+        if not planned.ok:
+            fix = "Make the batches with UnifiedCollator."
+            return case_of(bench, name, planned, Finding("unknown", "predict differs.", fix, gap.value))
+    if gap.ok and kind == "flat" and not rules.flat.safe:
+        gap = replace(gap, remark=f"{_OWN_ATTENTION} {gap.remark}")
+    return judged(bench, name, batch, gap)
+
+
+def padkit_batch(subject: Subject, members: Sequence[int], kind: Kind | None = None) -> Batch:
+    """By default padded on the model's safe side. Raises PadkitError where padkit refuses the layout."""
+    model, rules, kind = subject.model, subject.rules, kind or subject.rules.padded_kind()
+    if kind == "left" and subject.reads_text and rules.padded_kind() != "left" and not rules.encoder_decoder:
+        return placed(subject, members, kind, left_pad(subject.tokenizer, subject.rows(members), model=model))
+    switches = kind == "flat" and rules.flat_on_padkit.safe and not rules.flat.safe
+    setting: Setting = partial(padkit_attention, model) if switches else nullcontext
+    with setting():
+        collator = padkit_collator(subject, {"padding_free": True} if kind == "flat" else {"padding_side": kind})
+        inputs = collator(subject.rows(members, labelled=True))
+    return replace(placed(subject, members, kind, inputs), setting=setting)
+
+
+def padkit_collator(subject: Subject, options: Fields) -> UnifiedCollator:
+    return UnifiedCollator(subject.tokenizer, model=subject.model, task=subject.task.name, **options)
+
+
+def predicted(subject: Subject, members: list[int], baseline: Baseline, accelerator: Accelerator | None = None) -> Gap:
+    with baseline.precision():
+        results = predict(subject.model, subject.tokenizer, subject.rows(members), accelerator=accelerator)
+    return baseline.compare(members, results)
+
+
+def _refusal_cause(subject: Subject, batch: Batch) -> Finding | None:
+    """Why padkit avoids this batch, as it measured on the model or read from its config."""
+    rules = subject.rules
+    layout = Layout.of(batch.kind, batch.lengths)
+    verdicts = [rules.verdict(batch.kind) if batch.kind == "flat" or layout.has_padding else rules.equal]
+    for verdict in [*verdicts, rules.padded_targets]:
+        if verdict.cause not in (None, "unknown"):
+            return Finding(str(verdict.cause), sentence(verdict.reason), rules.advice(batch.kind))
+    return None
+
+
+def _refused(bench: Bench[Subject], name: str, refusal: PadkitError) -> Case:
+    """Tries the layout all the same, to show what padkit avoids."""
+    batch = at_its_best(bench.subject, bench.members, KINDS[name])
+    gap, known = tried(bench, batch), _refusal_cause(bench.subject, batch)
+    if gap.ok and known is None:
+        remark = f"These examples are right, but padkit takes no chances: {refusal}"
+        return case_of(bench, name, replace(gap, remark=remark), batch=batch)
+    finding = known if gap.ok and known else diagnose(bench, batch, gap)
+    if gap.ok:
+        gap = replace(gap, remark="These examples and weights hardly show it, but padkit's probe of the model does.")
+    elif known is not None and finding.cause in ("wrong_padding_side", "unknown"):
+        # That another side works is the fix. The probe can tell why this one does not.
+        finding = replace(finding, cause=known.cause, reason=known.reason)
+    return replace(case_of(bench, name, gap, finding, batch), status="unsupported")
+
+
+def check_loss(bench: Bench[Subject]) -> Case:
+    """The loss of a batch against the weighted losses of its examples alone."""
+    subject = bench.subject
+    if reason := why_no_loss(subject):
+        return skipped("loss", reason)
+    status: Status = "fail"
+    try:
+        batch = padkit_batch(subject, bench.members)
+    except PadkitError:
+        batch, status = by_hand(subject, bench.members, "right", labelled=True), "unsupported"
+    if (gap := bench.measure(lambda baseline: SingleLosses(subject, baseline).compare(batch)[0])).ok:
+        return case_of(bench, "loss", gap)
+    reason = "The logits are right, but the batch's loss is no weighted mean or sum of the single losses."
+    fix = "Compute the loss over the labels that are not -100, and divide it by their number."
+    finding = Finding("wrong_loss_scale", reason, fix)
+    return replace(blamed(bench, "loss", gap, batch.without_labels(), finding, follow=False), status=status)
+
+
+def why_no_loss(subject: Subject) -> str | None:
+    weights = next(iter(_weightings(subject).values())) if subject.examples[0].labels else np.zeros(1)
+    if not weights.any():
+        return "No example has a label." if subject.task.known else "The model has no head that computes a loss."
+    try:
+        subject.loss(subject.single(int(np.flatnonzero(weights)[0]), labelled=True))
+    except Exception as error:
+        return f"The model gives no loss for a single example ({describe(error)})."
+    return None
+
+
+class SingleLosses:
+    """Each example's loss alone, and what they add up to under each way in which a batch may weigh them."""
+
+    def __init__(self, subject: Subject, baseline: Baseline) -> None:
+        self.subject, self.baseline = subject, baseline
+        self.values = self._run()
+        # Cross-entropy moves no further than the logits do. Where that is loose, the loss's own noise is measured.
+        self._bound = baseline.tolerance
+        if self._bound > _TIGHT_ENOUGH:
+            with baseline.rounding_differently():
+                noise = float(np.abs(self._run() - self.values).max())
+            self._bound = min(self._bound, baseline.tolerance_for(noise))
+
+    def gap(self, loss: float, weights: Array) -> Gap:
+        expected = float(self.values @ weights)
+        # A squared error or a long sum moves with its own size.
+        own = abs(expected) * self.baseline.unit * (2 if self.baseline.is_half else 100)
+        return Gap(abs(loss - expected), max(self._bound * float(weights.sum()), own))
+
+    def compare(self, batch: Batch) -> tuple[Gap, Array]:
+        """The batch's loss under the first weights that explain it, or else under the usual ones."""
+        with self.baseline.precision(), loss_on_real_tokens(self.subject.model, self.subject.rules, batch.inputs):
+            together = float(self.subject.loss(batch.inputs))
+        ways = _weightings(self.subject)
+        usual = next(iter(ways.values()))
+        for way, weights in ways.items():
+            if (gap := self.gap(together, weights)).ok:
+                return gap if weights is usual else replace(gap, remark=f"The loss is a {way}."), weights
+        remark = f"The batch gives {together:.5g}, and the single losses {self.values @ usual:.5g}."
+        return replace(self.gap(together, usual), remark=remark), usual
+
+    def _run(self) -> Array:
+        """0 for an example without a label, whose own loss would be NaN."""
+        losses = np.zeros(len(self.subject.examples))
+        with self.baseline.precision():
+            for member in np.flatnonzero(_label_counts(self.subject)).tolist():
+                losses[member] = float(self.subject.loss(self.subject.single(member, labelled=True)))
+        return losses
+
+
+def _label_counts(subject: Subject) -> Array:
+    labels = [np.atleast_1d(example.labels.get("labels", 0)) for example in subject.examples]
+    return np.array([np.sum(own[int(subject.rules.shifts_labels) :] != IGNORED) for own in labels])
+
+
+def _weightings(subject: Subject) -> dict[str, Array]:
+    """The ways in which a batch's loss may weigh the single losses. The usual one for this head comes first."""
+    counts = _label_counts(subject)
+    scored = (counts > 0).astype(np.float64)
+    ways = {"mean over labels": counts / max(counts.sum(), 1), "mean over rows": scored / max(scored.sum(), 1)}
+    ways["sum"] = scored
+    if subject.task.scores == "letters":
+        usual = "sum" if setting_of(subject.model, "ctc_loss_reduction") == "sum" else "mean over rows"
+        return {usual: ways[usual]}
+    return ways
+
+
+def weighting_of(bench: Bench[Subject]) -> Array:
+    """The weights that give the model's own loss on a batch, or else the usual ones."""
+    with suppress(Exception):
+        return SingleLosses(bench.subject, bench.finest).compare(padkit_batch(bench.subject, bench.members))[1]
+    return next(iter(_weightings(bench.subject).values()))

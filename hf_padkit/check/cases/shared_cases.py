@@ -1,0 +1,283 @@
+"""The cases that several processes can run together: PadkitTrainer, and examples shared out and gathered again.
+
+A real Trainer runs on the user's model, without training it and without a trace in the process.
+"""
+
+import math
+import os
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from hf_padkit.check.cases.collator_case import as_collated, check_collator, collate
+from hf_padkit.check.cases.custom_case import custom_batch
+from hf_padkit.check.cases.forward_cases import (
+    SingleLosses,
+    padkit_batch,
+    padkit_collator,
+    predicted,
+    weighting_of,
+    why_no_loss,
+)
+from hf_padkit.check.diagnosis.causes import Finding
+from hf_padkit.check.diagnosis.single_runs import Bench, Gap, differences, largest_difference, size_of
+from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
+from hf_padkit.check.inputs.subject import Array, CustomSubject, Subject, at_its_best
+from hf_padkit.check.report import Case, Hazard
+from hf_padkit.compat.accelerate_internals import shared_states
+from hf_padkit.compat.torch_internals import tree_leaves
+from hf_padkit.compat.trainer_internals import GPU_COUNT
+from hf_padkit.errors import PadkitError
+from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.restoring import keeping_state, overriding
+from hf_padkit.training.trainer import PadkitTrainer
+
+_GRADIENT_UNIT = 5e-5
+_USE_PADKIT = "Use PadkitTrainer."
+_RECIPES = {
+    "predict": "The stock Trainer's predict under group_by_length",
+    "eval_loss": "The stock Trainer's eval_loss",
+    "gradient": "The stock Trainer's gradient under accumulation",
+}
+
+
+def check_shared(bench: Bench[Any], name: str, together: bool) -> tuple[Case, list[Hazard]]:
+    if not together:
+        return _check_trainer(bench, 1)
+    with _keeping_accelerate_state():
+        accelerator = Accelerator(cpu=device_of(bench.subject.model).type == "cpu")
+        if name == "trainer":
+            return _check_trainer(bench, accelerator.num_processes)
+        return replace(_check_accelerate(bench, accelerator), world_size=accelerator.num_processes), []
+
+
+def _check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[Hazard]]:
+    """PadkitTrainer's `predict`, `evaluate` and one accumulated step, and what the stock Trainer gets wrong in them."""
+    subject = bench.subject
+    if reason := why_no_loss(subject):
+        return replace(skipped("trainer", reason), world_size=world_size), []
+    parts, gaps = dict(_parts(bench)), {}
+    for part, measure in parts.items():
+        with _trainer_for(subject, PadkitTrainer, world_size) as trainer:
+            gaps[part] = measure(trainer)
+            really_had = trainer.args.world_size
+    worst = max(gaps, key=lambda part: (not gaps[part].ok, gaps[part].value / (gaps[part].tolerance or 1)))
+    remark = f"Differences: {', '.join(f'{part} {gap.value:.2g}' for part, gap in gaps.items())}."
+    remark += "" if "gradient" in gaps else " No weight takes a gradient."
+    gap = replace(gaps[worst], remark=f"{gaps[worst].remark} {remark}".strip())
+    if gap.ok:
+        case = case_of(bench, "trainer", gap)
+    else:
+        batch = at_its_best(subject, bench.members, subject.rules.padded_kind())
+        why = f"A padded batch gives the right logits, but the Trainer's {worst} differs from that of the single runs."
+        fix = "Have the model's loss be a mean over its labels, or train with max_batch_tokens=1, one example a pass."
+        finding = Finding("unknown" if worst == "predict" else "wrong_loss_scale", why, fix)
+        case = blamed(bench, "trainer", gap, batch, finding, follow=False)
+
+    hazards = []
+    for part, measure in parts.items():
+        changes = {"train_sampling_strategy": "group_by_length"} if part == "predict" else {}
+        # Where the collator refuses the model's padding, the stock Trainer stops with that error and misleads nobody.
+        with suppress(Exception), _trainer_for(subject, Trainer, world_size, **changes) as trainer:
+            if gaps[part].ok and not (stock := measure(trainer)).ok and math.isfinite(stock.value):
+                cause = "wrong_order" if part == "predict" else "wrong_loss_scale"
+                hazards.append(Hazard(f"stock_trainer_{part}", stock.value, cause, _USE_PADKIT, _RECIPES[part]))
+    return replace(case, world_size=really_had), hazards
+
+
+def _parts(bench: Bench[Subject]) -> Iterator[tuple[str, Callable[[Trainer], Gap]]]:
+    subject, baseline = bench.subject, bench.native
+    weights, singles = weighting_of(bench), SingleLosses(subject, baseline)
+
+    def evaluated(trainer: Trainer) -> Gap:
+        # Even a summed loss is reported as a mean, over the rows.
+        return singles.gap(trainer.evaluate(trainer.train_dataset)["eval_loss"], weights / weights.sum())
+
+    # With the labels, as Trainer passes them: some models then take another route.
+    alone = [subject.run(subject.single(member, labelled=True))[0] for member in bench.members]
+    yield "predict", lambda trainer: _predicted(bench, alone, trainer)
+    yield "eval_loss", evaluated
+    if any(weight.requires_grad for weight in subject.model.parameters()):
+        expected = _gradient_alone(subject, weights)
+        with baseline.rounding_differently():
+            noise = largest_difference(_gradient_alone(subject, weights), expected)
+        # The backward pass rounds too, and adds up over all tokens.
+        tolerance = baseline.tolerance_for(max(noise, max(baseline.unit, _GRADIENT_UNIT) * size_of(expected)))
+        yield "gradient", lambda trainer: Gap(largest_difference(_step_gradient(trainer), expected), tolerance)
+
+
+def _predicted(bench: Bench[Subject], alone: list[torch.Tensor], trainer: Trainer) -> Gap:
+    outputs = trainer.predict(trainer.train_dataset).predictions
+    # Some models put further losses before their logits.
+    parts = [torch.as_tensor(part) for part in tree_leaves(outputs) if np.ndim(part) > 1]
+    rows = torch.stack(parts[:2], dim=-1) if bench.subject.task.labels == "span" else parts[0]
+    if len(rows) != len(bench.members):
+        return bench.native.no_result(f"{len(bench.members)} rows give {len(rows)} predictions.")
+    gaps = {member: differences(rows[member, : len(own)].to(own), own) for member, own in enumerate(alone)}
+    return Gap.among(gaps, bench.native.tolerance)
+
+
+def _gradient_alone(subject: Subject, weights: Array) -> list[torch.Tensor]:
+    """The gradient of one batch of all the examples, added up from each alone."""
+    # As in training. A cache may be written to in place, which a backward pass cannot follow.
+    no_cache = {"use_cache": False} if subject.task.is_causal and subject.rules.takes_use_cache else {}
+    with _lending_gradients(subject.model):
+        for member, weight in enumerate(weights.tolist()):
+            if weight:
+                (subject.loss(subject.single(member, labelled=True) | no_cache) * weight).backward()
+        return _take_gradient(subject.model)
+
+
+@contextmanager
+def _keeping_accelerate_state() -> Iterator[None]:
+    """accelerate keeps its settings in the process, where they would clash with the user's own Trainer."""
+    tables = shared_states()
+    saved, environment = [dict(table) for table in tables], dict(os.environ)
+    for table in tables[:2] if torch.distributed.is_initialized() else tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(before)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+
+
+@contextmanager
+def _lending_gradients(model: nn.Module) -> Iterator[None]:
+    """Gradients on and empty, dropout off. Afterwards the weights have the gradients and the device that they had."""
+    saved, device = [(weight, weight.grad) for weight in model.parameters()], device_of(model)
+    model.zero_grad()
+    try:
+        with keeping_state(model), overriding(model, train=lambda mode=True: model), torch.enable_grad():
+            yield
+    finally:
+        if device_of(model) != device:
+            model.to(device)
+        for weight, gradient in saved:
+            weight.grad = gradient
+
+
+def _take_gradient(model: nn.Module) -> list[torch.Tensor]:
+    """Removes the gradient from the model, which leaves an optimizer nothing to apply."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    taken = [torch.zeros(w.numel()) if w.grad is None else w.grad.to_dense().flatten().float().cpu() for w in weights]
+    model.zero_grad()
+    return taken
+
+
+@contextmanager
+def _trainer_for(subject: Subject, kind: type[Trainer], world_size: int, **changes: str) -> Iterator[Trainer]:
+    """A Trainer of this class whose one step takes all the examples, in several micro-batches."""
+    rows = subject.rows(range(len(subject.examples)), labelled=True)
+    size = max(1, len(rows) // (2 * world_size))
+    with ExitStack() as stack:
+        # Trainer seeds every generator.
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(_keeping_accelerate_state())
+        stack.enter_context(_lending_gradients(subject.model))
+        arguments = TrainingArguments(
+            stack.enter_context(TemporaryDirectory()),
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=-(-len(rows) // (size * world_size)),
+            per_device_eval_batch_size=2,
+            max_steps=1,
+            learning_rate=0.0,
+            optim="sgd",
+            max_grad_norm=0.0,
+            use_cpu=device_of(subject.model).type == "cpu",
+            label_names=list(subject.examples[0].labels),
+            remove_unused_columns=False,
+            dataloader_pin_memory=False,
+            ddp_find_unused_parameters=True,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            **changes,
+        )
+        setattr(arguments, GPU_COUNT, min(arguments.n_gpu, 1))  # no DataParallel
+        collator = padkit_collator(subject, {})
+        trainer = kind(model=subject.model, args=arguments, data_collator=collator, train_dataset=rows)
+        trainer.remove_callback(PrinterCallback)
+        yield trainer
+
+
+def _step_gradient(trainer: Trainer) -> list[torch.Tensor]:
+    taken: list[torch.Tensor] = []
+
+    class Taker(TrainerCallback):  # type: ignore[misc]
+        def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
+            taken.extend(_take_gradient(trainer.model))
+
+    trainer.add_callback(Taker())
+    trainer.train()
+    return taken
+
+
+def _check_accelerate(bench: Bench[Any], accelerator: Accelerator) -> Case:
+    """Each example must come back once, in order, with its own result."""
+    subject = bench.subject
+    # The last round must be short of rows, since that is where they get repeated or lost.
+    members = bench.members + [0] * (len(bench.members) % accelerator.num_processes == 0)
+    gaps = [_through_a_loader(bench, members, accelerator)]
+    if not isinstance(subject, CustomSubject) and subject.forward is None:
+        # Every process must make the same calls, so this runs in one precision, whatever the outcome.
+        gaps.append(predicted(subject, members, bench.finest, accelerator))
+    # Every process compares with single runs of its own, and all report the worst that any has seen.
+    if (gap := _worst(gather_object(gaps))).ok:
+        return case_of(bench, "accelerate", gap)
+    if (here := check_collator(bench)).status == "fail":
+        return replace(here, name="accelerate")
+    if gap.raised:
+        raise PadkitError(f"A batch that runs on one process does not on another. {gap.remark}")
+    cause = "non_finite" if math.isnan(gap.value) else "wrong_order" if math.isinf(gap.value) else "unknown"
+    reason = "The gathered results are not those of the single runs."
+    fix = "Keep the model and the collator from depending on the process that runs them."
+    return case_of(bench, "accelerate", gap, Finding(cause, reason, fix))
+
+
+def _through_a_loader(bench: Bench[Any], members: list[int], accelerator: Accelerator) -> Gap:
+    """The usual evaluation loop: a prepared DataLoader, the collator, and `gather_for_metrics`."""
+    places: Any = range(len(members))
+    gathered = []
+    for chosen in accelerator.prepare(DataLoader(places, batch_size=2)):
+        gap = _measure(bench, list(dict.fromkeys(members[place] for place in chosen.tolist())))
+        results = [(place, gap) for place in chosen.tolist()]
+        gathered += accelerator.gather_for_metrics(results, use_gather_object=True)
+    if (order := [place for place, _ in gathered]) != list(places):
+        return bench.native.no_result(f"The rows come back as {order}.")
+    return _worst([gap for _, gap in gathered])
+
+
+def _worst(gaps: list[Gap]) -> Gap:
+    return max(gaps, key=lambda gap: (not gap.ok, gap.value))
+
+
+def _measure(bench: Bench[Any], members: list[int]) -> Gap:
+    subject = bench.subject
+    if isinstance(subject, CustomSubject):
+        return bench.measure(custom_batch(subject, members))
+    if subject.collator is None:
+        try:
+            batches = [padkit_batch(subject, members)]
+        except PadkitError:
+            batches = [padkit_batch(subject, [member], "right") for member in members]
+        return _worst([bench.measure(batch.without_labels()) for batch in batches])
+    if (batch := collate(subject, members)[0]) is None or not batch.in_order:
+        return bench.native.no_result("The collator does not keep the rows in order.")
+    return as_collated(bench, batch).measure(batch.without_labels())

@@ -1,0 +1,1 @@
+"""How far a batch is from the single runs, why, and in which module."""

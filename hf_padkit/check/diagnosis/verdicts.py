@@ -1,0 +1,217 @@
+"""Turns a measurement into a case of the report, with the module in which the batch parts from the single run."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+
+import torch
+from torch import nn
+
+from hf_padkit.check.diagnosis.causes import Finding, diagnose, disturbance
+from hf_padkit.check.diagnosis.single_runs import Bench, Gap, largest_difference, size_of
+from hf_padkit.check.inputs.subject import Batch, CustomSubject, Span, Subject
+from hf_padkit.check.report import Case, Profile
+
+Call = tuple[str, int]
+"""A module's name, and how often it has run before in this pass."""
+_Starts = dict[tuple[int, int], int]
+_ABOUT_POSITIONS = ("wrong_position_ids", "length_dependent")
+AnyBench = Bench[Subject | CustomSubject]
+
+
+def skipped(name: str, reason: str) -> Case:
+    return Case(name, "skipped", reason=reason)
+
+
+def tried(bench: Bench[Subject], batch: Batch) -> Gap:
+    """The difference from the single runs. Where that is within the tolerance, a smaller leak is looked for too."""
+    gap = bench.measure(batch)
+    return leak if gap.ok and not (leak := disturbance(bench, batch)).ok else gap
+
+
+def judged(bench: Bench[Subject], name: str, batch: Batch, gap: Gap) -> Case:
+    return case_of(bench, name, gap, None if gap.ok else diagnose(bench, batch, gap), batch)
+
+
+def blamed(bench: Bench[Subject], name: str, gap: Gap, batch: Batch, otherwise: Finding, *, follow: bool) -> Case:
+    """For what went wrong on top of a forward pass: the fault of `batch` if that is wrong already, or else `otherwise`.
+
+    `follow` looks for the first differing module in either event.
+    """
+    if not (forward := bench.measure(batch)).ok:
+        return case_of(bench, name, gap, diagnose(bench, batch, forward), batch)
+    finding = replace(otherwise, cause="non_finite") if math.isnan(gap.value) else otherwise
+    return case_of(bench, name, gap, finding, batch if follow else None)
+
+
+def case_of(bench: AnyBench, name: str, gap: Gap, finding: Finding | None = None, batch: Batch | None = None) -> Case:
+    """A pass where there is no finding."""
+    case = Case(name, "pass", gap.value, gap.tolerance, first_difference=gap.first_difference)
+    if (member := gap.worst_member) is not None:
+        case = replace(case, worst_example=bench.subject.numbers[member])
+    first, layers = _follow(bench, gap, batch, finding) if batch and (finding or bench.with_layers) else (None, {})
+    if batch is not None:
+        token, text = _worst_token(bench.subject, gap)
+        case = replace(case, worst_token=token, worst_token_text=text, profile=_profile(gap, layers))
+    if finding is not None:
+        # Where no module differs, the fault lies in the code around them.
+        case = replace(case, status="fail", first_module=first or type(bench.subject.model).__name__, **asdict(finding))
+    return replace(case, reason=f"{case.reason or ''} {gap.remark}".strip() or None)
+
+
+def profile_of(bench: AnyBench, gap: Gap, batch: Batch, finding: Finding) -> Profile:
+    return _profile(gap, _follow(bench, gap, batch, finding)[1] if bench.with_layers else {})
+
+
+def fault_without_a_batch(bench: AnyBench) -> tuple[Gap, Finding, Batch] | None:
+    """What is wrong with the single runs themselves, which then leaves no batch a chance."""
+    native = bench.native
+    broken = next((member for member in bench.members if not _is_usable(native.alone[member])), None)
+    member = broken or 0
+    batch = Batch(bench.subject.single(member), [Span(member, 0, 0, 1)], (1, 1))
+    if broken is not None:
+        reason = "The single run gives NaN or infinity too, so batching is not the cause."
+        mended = bench.finest is not native and all(map(_is_usable, bench.finest.alone))
+        fix = "Load the model in float32, where it is finite." if mended else "Look at the weights and at this input."
+        gaps = {member: native.alone[member].new_tensor([math.nan])}
+        return Gap(math.nan, native.tolerance, gaps), Finding("non_finite", reason, fix), batch
+    if not bench.repeat.ok:
+        reason = "The same example gives another result each time, even alone and in eval mode."
+        fix = "Turn off what is random in eval mode (F.dropout needs training=self.training), or keeps state."
+        return bench.repeat, Finding("nondeterministic", reason, fix), batch
+    return None
+
+
+def _is_usable(output: torch.Tensor) -> bool:
+    """Minus infinity is how some heads rule a token out."""
+    return bool(output.max().isfinite())
+
+
+def _profile(gap: Gap, layers: dict[str, float]) -> Profile:
+    if (member := gap.worst_member) is not None and any(len(gaps) > 1 for gaps in gap.by_member.values()):
+        return Profile(gap.by_member[member].tolist(), "token", layers)
+    return Profile([float(gaps[0]) for gaps in gap.by_member.values()], "example", layers)
+
+
+def _worst_token(subject: Subject | CustomSubject, gap: Gap) -> tuple[int | None, str | None]:
+    if (member := gap.worst_member) is None or len(gaps := gap.by_member[member]) < 2:
+        return None, None
+    token = int(gaps.nan_to_num(math.inf).argmax())
+    if not isinstance(subject, Subject):
+        return token, None
+    inputs = subject.examples[member].inputs
+    ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    return token, subject.token_text(int(ids[token])) if ids is not None and ids.shape == gaps.shape else None
+
+
+def _follow(bench: AnyBench, gap: Gap, batch: Batch, finding: Finding | None) -> tuple[str | None, dict[str, float]]:
+    """Follows the worst example through the model, alone and in the batch.
+
+    Gives the first module whose output differs by more than its own rounding noise, and each layer's difference.
+    """
+    baseline = bench.finest if finding and math.isfinite(gap.value) else bench.native
+    subject, model, cause = bench.subject, bench.subject.model, finding and finding.cause
+    worst = gap.worst_member
+    span = next((span for span in batch.spans if span.member == worst), batch.by_length[0])
+    alone: dict[Call, torch.Tensor] = {}
+    noise: dict[Call, float] = {}
+    gaps: dict[Call, float] = {}
+    sizes = _sizes_of(subject, batch, span)
+
+    def note_noise(call: Call, output: torch.Tensor) -> None:
+        if call in alone and output.shape == alone[call].shape:
+            noise[call] = largest_difference([output], [alone[call]])
+
+    def note_gap(call: Call, output: torch.Tensor) -> None:
+        if call in alone and (part := _part_of(output, alone[call].shape, span, batch, sizes)) is not None:
+            gaps[call] = largest_difference([part], [alone[call]])
+
+    _watch(model, lambda: baseline.run_alone(span.member), alone.__setitem__)
+    if cause != "nondeterministic":  # the randomness would pass for noise
+        with baseline.rounding_differently():
+            _watch(model, lambda: baseline.run_alone(span.member), note_noise)
+    with batch.setting(), baseline.precision():
+        raised_in = _watch(model, lambda: subject.run(batch.inputs), note_gap)
+
+    modules, scales = dict(model.named_modules()), {call: size_of([alone[call]]) for call in gaps}
+    diverging = (
+        call[0]
+        for call, size in gaps.items()
+        if not size <= baseline.tolerance_for(max(baseline.unit * scales[call], noise.get(call, 0)))
+        # Rotary tables differ harmlessly under any shift.
+        and (cause in _ABOUT_POSITIONS or "rotary" not in type(modules[call[0]]).__name__.lower())
+    )
+    relative = {call[0]: size / (scales[call] or 1) for call, size in gaps.items() if call[0]}
+    return raised_in if raised_in is not None else next(diverging, None), _outline(relative, modules)
+
+
+def _watch(model: nn.Module, run: Callable[[], object], note: Callable[[Call, torch.Tensor], None]) -> str | None:
+    """Shows `note` each module's output as it is returned. Gives the name of the module that raised, if any did."""
+    calls: Counter[str] = Counter()
+    running: list[str] = []
+
+    def returned(name: str, output: object) -> None:
+        running.pop()
+        calls[name] += 1
+        while isinstance(output, tuple | list | Mapping) and len(output):
+            output = next(iter(output.values() if isinstance(output, Mapping) else output))
+        if isinstance(output, torch.Tensor) and output.is_floating_point() and output.numel():
+            dtype = torch.float64 if output.element_size() > 4 else torch.float32
+            note((name, calls[name]), output.detach().to("cpu", dtype, copy=True))
+
+    with ExitStack() as stack, suppress(Exception):
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.callback(module.register_forward_pre_hook(lambda *_, name=name: running.append(name)).remove)
+                hook = module.register_forward_hook(lambda _, __, output, name=name: returned(name, output))
+                stack.callback(hook.remove)
+        run()
+    return running[-1] if running else None
+
+
+def _sizes_of(subject: Subject | CustomSubject, batch: Batch, span: Span) -> _Starts | None:
+    """Where the example starts on an axis, by its size in the batch and alone. None where any size can be time."""
+    if not isinstance(subject, Subject) or not subject.reads_text:
+        return None
+    rows, width = batch.shape
+    sizes = {(width, span.length): span.start, (rows * width, span.length): span.row * width + span.start}
+    if (targets := batch.inputs.get("decoder_input_ids")) is not None:
+        own = len(subject.examples[span.member].inputs.get("decoder_input_ids", ()))
+        sizes.setdefault((targets.shape[1], own), span.target_start)
+    return sizes
+
+
+def _part_of(
+    output: torch.Tensor, shape: torch.Size, span: Span, batch: Batch, sizes: _Starts | None
+) -> torch.Tensor | None:
+    """The example's real tokens in a module's output. None where they cannot be told, as inside an expert."""
+    if output.ndim != len(shape):
+        return None
+    for axis, (size, own) in enumerate(zip(output.shape, shape, strict=True)):
+        if size == own:
+            continue
+        if (size, own) == (batch.shape[0], 1):
+            start = span.row
+        elif sizes is None and size > own and axis:
+            start = size - own if span.start else 0
+        elif sizes is not None and (size, own) in sizes:
+            start = sizes[size, own]
+        else:
+            return None
+        output = output.narrow(axis, start, own)
+    return output
+
+
+def _outline(gaps: dict[str, float], modules: Mapping[str, nn.Module]) -> dict[str, float]:
+    """The repeated blocks, and the innermost modules outside them."""
+    lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)]
+    outermost = tuple(f"{name}." for name in lists if not any(name.startswith(f"{other}.") for other in lists))
+
+    def belongs(name: str) -> bool:
+        if name.startswith(outermost):
+            return f"{name.rpartition('.')[0]}." in outermost
+        return not list(modules[name].children()) and not isinstance(modules[name], nn.Dropout)
+
+    return {name: gap for name, gap in gaps.items() if belongs(name)}

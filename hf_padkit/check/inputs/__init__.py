@@ -1,0 +1,1 @@
+"""What a check works on: the model, its examples, and batches of them."""

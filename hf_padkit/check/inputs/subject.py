@@ -1,0 +1,286 @@
+"""The model under check, its examples, and batches built by hand. None of it uses padkit's layout code."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import nn
+from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
+from hf_padkit.layout.record import Kind
+from hf_padkit.models.anatomy import config_of, device_of, main_output, setting_of, takes
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.restoring import as_if_fresh
+from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.tokenizing import text_part
+from hf_padkit.tasks import Task
+
+Array = npt.NDArray[Any]
+Fields = Mapping[str, Any]
+"""A row, or a batch as the model's keyword arguments."""
+Collate = Callable[[list[Any]], object]
+Forward = Callable[[Any, Any], object]
+Setting = Callable[[], AbstractContextManager[object]]
+Preprocessor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin | FeatureExtractionMixin | None
+_Result = TypeVar("_Result")
+
+
+LABEL_FIELDS = ("labels", "label", "shift_labels", "start_positions", "end_positions")
+
+
+@dataclass(frozen=True)
+class CheckedExample:
+    number: int
+    """Its place among the inputs."""
+    inputs: dict[str, Array]
+    length: int
+    labels: dict[str, Array]
+    own_labels: bool
+    """Whether the labels are the user's, and not made up."""
+
+    def cells(self, labelled: bool) -> dict[str, Array]:
+        return self.inputs | (self.labels if labelled else {})
+
+    def row(self, labelled: bool) -> dict[str, object]:
+        """A fresh copy, as a dataset would hold it."""
+        return {
+            name: cell.copy() if name.startswith("input_") and cell.dtype.kind == "f" else cell.tolist()
+            for name, cell in self.cells(labelled).items()
+        }
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model that takes its batch as keyword arguments, as those of Transformers do."""
+
+    model: PreTrainedModel
+    rules: ModelRules
+    examples: list[CheckedExample]
+    tokenizer: Preprocessor
+    task: Task
+    collator: Collate | None
+    forward: Forward | None
+
+    @property
+    def numbers(self) -> list[int]:
+        return [example.number for example in self.examples]
+
+    @property
+    def reads_text(self) -> bool:
+        return self.rules.input_name == "input_ids"
+
+    @property
+    def end_token(self) -> int | None:
+        own, size = getattr(text_part(self.tokenizer), "eos_token_id", None), self.rules.vocab_size or np.inf
+        known = [own, *np.ravel(setting_of(self.model, "eos_token_id"))]
+        return next((int(token) for token in known if token is not None and 0 <= token < size), None)
+
+    @property
+    def fixed_frames(self) -> bool:
+        return has_fixed_frames(self.model, self.rules.input_name)
+
+    def time_axis(self, name: str) -> int:
+        return -2 if name == "input_features" and not self.fixed_frames else -1
+
+    def rows(self, members: Iterable[int], *, labelled: bool = False) -> list[dict[str, Any]]:
+        return [self.examples[member].row(labelled) for member in members]
+
+    def single(self, member: int, *, labelled: bool = False) -> dict[str, torch.Tensor]:
+        """One example with a batch axis. No padding code is involved."""
+        return {name: torch.tensor(cell)[None] for name, cell in self.examples[member].cells(labelled).items()}
+
+    def call(self, function: Callable[..., _Result], inputs: Fields, **options: object) -> _Result:
+        """Passes the inputs on the model's device, and keeps a model that adapts to lengths from remembering them."""
+        device = device_of(self.model)
+        moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
+        if not self.reads_text:
+            moved[self.rules.input_name] = moved[self.rules.input_name].to(dtype_of(self.model))
+        with as_if_fresh(self.model) if self.rules.length_faults else nullcontext():
+            return function(**moved, **options)
+
+    def run(self, inputs: Fields) -> torch.Tensor:
+        return self.call(lambda **batch: _output_of(self, batch), inputs)
+
+    def loss(self, inputs: Fields) -> torch.Tensor:
+        outputs = self.call(self.model, inputs)
+        loss: torch.Tensor = outputs["loss"] if isinstance(outputs, Mapping) else outputs[0]
+        return loss.reshape(())
+
+    def token_text(self, token: int) -> str | None:
+        tokenizer = text_part(self.tokenizer)
+        return tokenizer.decode([token]) if hasattr(tokenizer, "decode") else None
+
+
+@dataclass(frozen=True)
+class CustomSubject:
+    """Any module. Only the user's collator knows its rows, and only the user's `forward` its batches."""
+
+    model: nn.Module
+    examples: list[object]
+    numbers: list[int]
+    collator: Collate
+    forward: Forward | None
+
+    def single(self, member: int) -> Any:
+        return self.collate([member])
+
+    def collate(self, members: Iterable[int]) -> object:
+        return self.collator([deepcopy(self.examples[member]) for member in members])
+
+    def run(self, inputs: object) -> torch.Tensor:
+        return _output_of(self, inputs.to(device_of(self.model)) if hasattr(inputs, "to") else inputs)
+
+
+def _output_of(subject: Subject | CustomSubject, batch: object) -> torch.Tensor:
+    if subject.forward is not None:
+        outputs = subject.forward(subject.model, batch)
+    else:
+        outputs = subject.model(**batch) if isinstance(batch, Mapping) else subject.model(batch)
+    output = main_output(outputs).detach()
+    return output.to("cpu", torch.promote_types(output.dtype, torch.float32))
+
+
+class Span(NamedTuple):
+    member: int
+    """Which of the subject's examples it is."""
+    row: int
+    start: int
+    length: int
+    target_start: int = 0
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.start, self.start + self.length)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """What the model is passed, and the place of each example in it."""
+
+    inputs: Any
+    spans: list[Span]
+    shape: tuple[int, int]
+    setting: Setting = nullcontext
+    """What must hold while the model runs it."""
+
+    @property
+    def members(self) -> list[int]:
+        return [span.member for span in self.spans]
+
+    @property
+    def kind(self) -> Kind:
+        if len({span.row for span in self.spans}) < len(self.spans):
+            return "flat"
+        return "left" if any(span.start for span in self.spans) else "right"
+
+    @property
+    def lengths(self) -> list[int]:
+        return [span.length for span in self.spans]
+
+    @property
+    def by_length(self) -> list[Span]:
+        return sorted(self.spans, key=lambda span: span.length)
+
+    @property
+    def by_place(self) -> list[Span]:
+        return sorted(self.spans, key=lambda span: (span.row, span.start))
+
+    @property
+    def in_order(self) -> bool:
+        return self.spans == self.by_place
+
+    @property
+    def real(self) -> torch.Tensor:
+        real = torch.zeros(self.shape, dtype=torch.bool)
+        for span in self.spans:
+            real[span.row, span.columns] = True
+        return real
+
+    def positions(self, first: int) -> torch.Tensor:
+        positions = torch.zeros(self.shape, dtype=torch.int64)
+        for span in self.spans:
+            positions[span.row, span.columns] = torch.arange(span.length) + first
+        return positions
+
+    def changed(self, **fields: object) -> Self:
+        """The same batch with other fields. None removes one."""
+        return replace(self, inputs={name: cell for name, cell in (self.inputs | fields).items() if cell is not None})
+
+    def without_labels(self) -> Self:
+        return self.changed(**dict.fromkeys(LABEL_FIELDS))
+
+
+def placed(subject: Subject, members: Sequence[int], kind: Kind, inputs: Fields) -> Batch:
+    """`inputs` as a batch of `members`, which must lie where this kind of layout puts them."""
+    examples, name = [subject.examples[member] for member in members], subject.rules.input_name
+    rows, width = len(inputs[name]), inputs[name].shape[subject.time_axis(name)]
+    lengths = [example.length for example in examples]
+    if kind == "flat":
+        targets = [len(example.inputs.get("decoder_input_ids", ())) for example in examples]
+        places = zip(members, accumulate([0, *lengths]), lengths, accumulate([0, *targets]), strict=False)
+        spans = [Span(member, 0, start, length, target) for member, start, length, target in places]
+    else:
+        starts = [width - length if kind == "left" else 0 for length in lengths]
+        spans = list(map(Span, members, range(len(members)), starts, lengths))
+    return Batch(dict(inputs), spans, (rows, width))
+
+
+def by_hand(subject: Subject, members: Sequence[int], kind: Kind, *, labelled: bool = False) -> Batch:
+    """The plainest batch of this kind: padded with a mask, or joined without one. It has no positions."""
+    rows = [subject.examples[member].cells(labelled) for member in members]
+    fills = {"input_ids": filler_of(subject), "decoder_input_ids": filler_of(subject), "labels": IGNORED}
+    inputs = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        cells = [row[name] if name in row else np.zeros_like(row["input_ids"]) for row in rows]
+        if kind != "flat":
+            left = kind == "left" and name != "decoder_input_ids"
+            inputs[name] = padded(cells, fills.get(name, 0), left=left, axis=subject.time_axis(name))
+        elif name != "attention_mask":
+            inputs[name] = torch.tensor(np.concatenate(cells))[None]
+    return placed(subject, members, kind, inputs)
+
+
+def at_its_best(subject: Subject, members: Sequence[int], kind: Kind) -> Batch:
+    """A batch by hand with all that might help the model: positions, and for a flat row no cache."""
+    batch, rules = by_hand(subject, members, kind), subject.rules
+    if kind == "flat":
+        batch = batch.changed(use_cache=False if rules.takes_use_cache else None)
+    wants_positions = rules.verdict(kind).positions or (kind != "right" and takes(subject.model, "position_ids"))
+    if wants_positions and subject.reads_text and not rules.encoder_decoder:
+        positions = batch.positions(rules.first_position)
+        if (ids := batch.inputs["input_ids"]).ndim == 3:
+            positions = positions[:, None].expand_as(ids).contiguous()
+        return batch.changed(position_ids=positions)
+    return batch
+
+
+def padded(cells: Sequence[Array], fill: float, *, left: bool = False, axis: int = -1) -> torch.Tensor:
+    if np.ndim(cells[0]) == 0:
+        return torch.tensor(np.stack(cells))
+    width, rows = max(cell.shape[axis] for cell in cells), []
+    for cell in cells:
+        margins, missing = [(0, 0)] * cell.ndim, width - cell.shape[axis]
+        margins[axis] = (missing, 0) if left else (0, missing)
+        rows.append(np.pad(cell, margins, constant_values=fill))
+    return torch.tensor(np.stack(rows))
+
+
+def filler_of(subject: Subject) -> int:
+    """The model's own pad id, or else what a user would pad with."""
+    known = (subject.rules.pad_id, getattr(text_part(subject.tokenizer), "pad_token_id", None), subject.end_token, 0)
+    return next(token for token in known if token is not None and token < (subject.rules.vocab_size or np.inf))
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+
+
+def has_fixed_frames(model: nn.Module, input_name: str) -> bool:
+    """Whisper's features always span 30 seconds, with time as their last axis."""
+    return input_name == "input_features" and hasattr(config_of(model), "max_source_positions")

@@ -1,0 +1,1 @@
+"""Runs cases on several processes."""
