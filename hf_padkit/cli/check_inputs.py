@@ -9,7 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from hf_padkit.cli.reading.examples import read_examples
+from hf_padkit.cli.files.example_stream import read_examples
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.anatomy import input_name_of
 

@@ -36,11 +36,11 @@ def profile(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Show the lengths in a data set and what padding costs under each way of batching."""
+    from hf_padkit.cli.files.example_stream import read_examples
     from hf_padkit.cli.loading import load_tokenizer
     from hf_padkit.cli.profile_lengths import measure_lengths
     from hf_padkit.cli.profile_report import build_profile
     from hf_padkit.cli.profile_text import print_profile
-    from hf_padkit.cli.reading.examples import read_examples
 
     examples = read_examples(data, column=column, encoding=encoding, split=split)
     # Reading one example first reports a mistake in the data before Transformers has to be imported.

@@ -11,7 +11,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from hf_padkit.cli.reading.examples import Example, Examples
+from hf_padkit.cli.files.data_source import FileRow
+from hf_padkit.cli.files.example_stream import Examples
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.reader import RowEncoder, Rows
@@ -25,7 +26,7 @@ _LONG_PROMPT, _PROMPT_END = 200, 48
 _WORD_GAP = re.compile(r"(?<=[\w.,]) (?=\w+\W+\w)|(?<=[，。])(?=\w+\W)")
 
 
-def measure_lengths(first: Example, rest: Examples, tokenizer: Any) -> Ints:
+def measure_lengths(first: FileRow, rest: Examples, tokenizer: Any) -> Ints:
     """The lengths that `encode` gives, as `[n, 1]`, or `[n, 2]` for sources and targets."""
     if tokenizer is None and "input_ids" not in first:
         raise PadkitError("Counting the tokens of a text needs a tokenizer. Name one with --tokenizer.")
@@ -66,7 +67,7 @@ class _IdsOnly:
         return self._tokenizer(text, **options)
 
 
-def _shorten_prompts(chunk: list[Example], tokenizer: Any) -> list[int]:
+def _shorten_prompts(chunk: list[FileRow], tokenizer: Any) -> list[int]:
     """Cuts long prompts down to their last words, and returns how many tokens each row has lost.
 
     Encoding tokenizes a prompt twice, alone and with its completion, but the two differ only where they meet.
@@ -86,7 +87,7 @@ def _shorten_prompts(chunk: list[Example], tokenizer: Any) -> list[int]:
     return left_out
 
 
-def _encoded(encoder: RowEncoder, chunk: list[Example], numbers: list[int], examples: Examples) -> Rows:
+def _encoded(encoder: RowEncoder, chunk: list[FileRow], numbers: list[int], examples: Examples) -> Rows:
     if chunk[0].keys() == {"text"}:  # for short texts, recognising each row's shape would be a fifth of the time
         return tokenize_texts(encoder.tokenizer, [example["text"] for example in chunk])
     try:
@@ -97,7 +98,7 @@ def _encoded(encoder: RowEncoder, chunk: list[Example], numbers: list[int], exam
         raise examples.source.error(str(error)) from error
 
 
-def _chunks(first: Example, rest: Examples) -> Iterator[tuple[list[Example], list[int]]]:
+def _chunks(first: FileRow, rest: Examples) -> Iterator[tuple[list[FileRow], list[int]]]:
     """Examples and their line numbers. Long examples come in smaller chunks, which keeps memory flat."""
     chunk, numbers, size = [], [], 0
     for example in chain([first], rest):

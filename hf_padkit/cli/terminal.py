@@ -25,3 +25,7 @@ def one_line(message: object) -> str:
 def tell(message: str) -> None:
     """Writes one line to standard error, which leaves standard output to the report."""
     print(f"padkit: {printable(message)}", file=sys.stderr)
+
+
+def counted_rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import hf_padkit
+from hf_padkit.cli.files.example_stream import read_examples
 from hf_padkit.cli.main import run
 from hf_padkit.cli.profile_lengths import measure_lengths
-from hf_padkit.cli.reading.examples import read_examples
 from tests.support.data_files import as_jsonl, as_table
 
 TEMPLATE = (

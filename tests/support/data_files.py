@@ -7,7 +7,7 @@ import json
 import pytest
 
 from hf_padkit import PadkitError
-from hf_padkit.cli.reading.examples import read_examples
+from hf_padkit.cli.files.example_stream import read_examples
 
 TEXTS = ["The café opened, at last.", "NA", "0042", 'She said "no"; twice', "two\n\nlines", " it’s\tspaced "]
 ROWS = [{"id": index, "text": text, "label": index % 2} for index, text in enumerate(TEXTS)]

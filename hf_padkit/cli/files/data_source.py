@@ -1,22 +1,21 @@
-"""What every part of the reader shares: the request, the limits, and the account of what was guessed or skipped."""
+"""What the readers of all formats share: the request, the limit, and the account of what was guessed or skipped."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hf_padkit.cli.terminal import printable
 from hf_padkit.errors import PadkitError
 
 MAX_ROW_SIZE = 10_000_000
-"""Characters, or token ids, in one row."""
-MAX_JSON_DEPTH = 100
-
-Records = Iterator[tuple[int, dict[str, Any]]]
+FileRow = dict[str, Any]
+NumberedRows = Iterator[tuple[int, FileRow]]
 """Rows as the file has them, each with its line or row number, counted from 1."""
 
 
 @dataclass
-class Source:
+class DataSource:
     name: str
     column: str | None = None
     encoding: str | None = None
@@ -28,10 +27,6 @@ class Source:
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, int] = field(default_factory=dict)
 
-    def note(self, message: str) -> None:
-        if message not in self.notes:
-            self.notes.append(message)
-
     def skip(self, number: int, reason: str) -> None:
         self.skipped[reason] += 1
         self.first_skipped.setdefault(reason, number)
@@ -41,8 +36,15 @@ class Source:
         return PadkitError(f"{place}: {cause}")
 
     def too_large(self, number: int, fix: str = "Split it into several examples.") -> PadkitError:
-        return self.error(f"the row is longer than the limit of {MAX_ROW_SIZE:,} characters. {fix}", number)
+        return self.error(f"the row is longer than the limit of {MAX_ROW_SIZE:,} characters as written. {fix}", number)
 
-    def refuse_split(self) -> None:
-        if self.split is not None:
-            raise self.error("this data has no splits. Leave out --split.")
+    def check_split(self, splits: Sequence[str] = ()) -> None:
+        """Refuses a `--split` that the data does not have."""
+        if self.split is not None and self.split not in splits:
+            unknown = f"there is no split '{self.split}'. The splits are {listed(splits)}. Name one with --split."
+            raise self.error(unknown if splits else "this data has no splits. Leave out --split.")
+
+
+def listed(names: Sequence[str], most: int = 30) -> str:
+    shown = ", ".join(f"'{printable(name, 40)}'" for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from hf_padkit import PadkitError
-from hf_padkit.cli.reading.examples import read_examples
+from hf_padkit.cli.files.example_stream import read_examples
 from tests.support.data_files import ROWS, TEXTS, as_jsonl, as_table, read, refusal, texts_of
 
 CHAT = [{"role": "user", "content": "Hi, it's me"}, {"role": "assistant", "content": "Hello"}]
@@ -240,3 +240,11 @@ def test_memory_does_not_grow_with_the_file(suffix, tmp_path):
     assert count == 2000
     assert halfway == pytest.approx(0.5, abs=0.05)
     assert peak < path.stat().st_size / 2
+
+
+def test_a_row_of_token_ids_too_long_for_json_is_read_from_parquet(tmp_path):
+    row = {"input_ids": [1234] * 3_000_000}
+    message = refusal(tmp_path, "a.jsonl", as_jsonl([row]))
+    assert "10,000,000 characters as written. Save the data as Parquet" in message
+    pa.parquet.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    assert list(read_examples(str(tmp_path / "a.parquet"))) == [row]

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_padkit.cli.reading.json_rows import json_records
-from hf_padkit.cli.reading.source import Source
+from hf_padkit.cli.files.data_source import DataSource
+from hf_padkit.cli.files.json_rows import json_rows
 from tests.support.data_files import ROWS, TEXTS, as_jsonl, read, refusal, texts_of
 
 SAVED = {
@@ -35,7 +35,7 @@ def test_every_arrangement_gives_the_same_rows(content, name, tmp_path):
 def test_pieces_may_end_anywhere(rows, size):
     text = "[" + ",\n".join(map(json.dumps, rows)) + "]"
     pieces = (text[start : start + size] for start in range(0, len(text), size))
-    assert list(json_records(pieces, [], Source("a"))) == list(enumerate(rows, start=1))
+    assert list(json_rows(pieces, [], DataSource("a"))) == list(enumerate(rows, start=1))
 
 
 def test_lines_of_token_ids(tmp_path):

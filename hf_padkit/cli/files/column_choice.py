@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from hf_padkit.cli.reading.source import Source
-from hf_padkit.cli.terminal import printable
+from hf_padkit.cli.files.data_source import DataSource, listed
 
 # In order of preference: the example's fields, each with the column that it is read from.
 _USUAL = [
@@ -20,42 +19,33 @@ _USUAL = [
 TEMPLATE_COLUMNS = ("tools", "documents", "chat_template_kwargs")
 """A chat template renders these with the messages."""
 _LABELS = ("label", "labels")
-_LISTED = 30
 
 
 def folded(name: str) -> str:
     return name.replace("\ufeff", "").strip().casefold()
 
 
-def has_columns(names: Iterable[str], source: Source) -> bool:
+def has_columns(names: Iterable[str], source: DataSource) -> bool:
     return _wanted({folded(name) for name in names}, source) is not None
 
 
-def is_example_column(name: str, source: Source) -> bool:
+def is_example_column(name: str, source: DataSource) -> bool:
     return any(folded(name) in map(folded, choice.values()) for choice in _choices(source))
 
 
-def choose_columns(names: Sequence[str], source: Source, number: int | None = None) -> dict[str, str]:
+def choose_columns(names: Sequence[str], source: DataSource, number: int | None = None) -> dict[str, str]:
     """The column, as the file spells it, for each field of an example."""
     present = {folded(name) for name in names}
     wanted = _wanted(present, source)
     if wanted is None:
-        if source.column is None:
-            cause = f"no column has a usual name. The columns are {listed(names)}. Name one with --column."
-        else:
-            cause = f"there is no column '{source.column}'. The columns are {listed(names)}. Name one with --column."
-        raise source.error(cause, number)
+        cause = "no column has a usual name" if source.column is None else f"there is no column '{source.column}'"
+        raise source.error(f"{cause}. The columns are {listed(names)}. Name one with --column.", number)
     if source.with_label and (label := next((name for name in _LABELS if name in present), None)):
         wanted = wanted | {"label": label}
     return {field: _spelling(column, names, source, number) for field, column in wanted.items()}
 
 
-def listed(names: Sequence[str]) -> str:
-    shown = ", ".join(f"'{printable(name, 40)}'" for name in names[:_LISTED])
-    return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED} more"
-
-
-def _choices(source: Source) -> list[dict[str, str]]:
+def _choices(source: DataSource) -> list[dict[str, str]]:
     if source.column is None:
         return _USUAL
     name = folded(source.column)
@@ -66,7 +56,7 @@ def _choices(source: Source) -> list[dict[str, str]]:
     return choices
 
 
-def _wanted(present: set[str], source: Source) -> dict[str, str] | None:
+def _wanted(present: set[str], source: DataSource) -> dict[str, str] | None:
     for choice in _choices(source):
         if all(folded(column) in present for column in choice.values()):
             return choice
@@ -76,7 +66,7 @@ def _wanted(present: set[str], source: Source) -> dict[str, str] | None:
     return None
 
 
-def _spelling(column: str, names: Sequence[str], source: Source, number: int | None) -> str:
+def _spelling(column: str, names: Sequence[str], source: DataSource, number: int | None) -> str:
     matches = [name for name in names if folded(name) == folded(column)]
     if len(matches) > 1 and source.column is not None and matches.count(column) == 1:
         return column

@@ -1,1 +1,0 @@
-"""Streams examples from files as people save them. Commands use `examples.read_examples`."""
