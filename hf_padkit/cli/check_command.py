@@ -1,19 +1,28 @@
 """`padkit check-consistency`: whether batching changes a model's results."""
 
+import inspect
 import json
 import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
-from typing import Annotated
+from functools import partial
+from importlib import import_module
+from itertools import islice
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from hf_padkit.cli import options
+from hf_padkit.cli import shared_options as options
 from hf_padkit.cli.terminal import tell
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, describe
+from hf_padkit.tasks import TASKS
 
 NOT_CONSISTENT = 1
+_MOST_TEXTS, _MOST_CLIPS = 1000, 32
+_TOKENIZER_NAMES = ("tokenizer", "tok", "processor")
 
 
 def check_consistency(
@@ -81,29 +90,31 @@ def check_consistency(
     with redirect_stdout(sys.stderr):
         from hf_padkit.check import api
         from hf_padkit.check.launching import launched_world_size
-        from hf_padkit.cli.check_inputs import load_collator, read_inputs
-        from hf_padkit.cli.check_loading import Source, choose_device
+        from hf_padkit.cli.loading import choose_device, load_model, load_preprocessor
+        from hf_padkit.models.anatomy import input_name_of
 
         api.case_names(case or None)
         processes = launched_world_size() if launched_world_size() > 1 else num_processes
-        source = Source(model, revision, trust_remote_code)
-        loaded, notes = source.load_model(task, dtype, attn, choose_device(device, processes))
-        tokenizer, remarks = source.load_preprocessor(loaded)
+        place = choose_device(device, processes)
+        loaded, notes = load_model(model, task, dtype, attn, revision=revision, trust_remote_code=trust_remote_code)
+        loaded = loaded.to(place)
+        tokenizer = load_preprocessor(model, loaded, revision=revision, trust_remote_code=trust_remote_code)
+        if tokenizer is None:
+            notes.append("The folder has no tokenizer or processor, so the built-in inputs are random.")
         inputs = None
         if data is not None:
-            inputs, read = read_inputs(
-                loaded, data, column=column, encoding=encoding, split=split, with_label=bool(metric)
-            )
-            remarks += read
+            hears = input_name_of(loaded) != "input_ids"
+            inputs, remarks = _read_inputs(data, hears, column, encoding=encoding, split=split, with_label=bool(metric))
+            notes += remarks
         report = api.check_consistency(
             loaded,
             tokenizer,
             inputs=inputs,
-            collator=None if collator is None else load_collator(collator, tokenizer, loaded),
+            collator=None if collator is None else _load_collator(collator, tokenizer, loaded),
             cases=case or None,
             num_processes=processes,
             trainer=trainer,
-            task=None if task == "base" else task,
+            task=task if task in TASKS else None,
             metric=metric,
             max_examples=max_examples,
             max_length=max_length,
@@ -114,16 +125,55 @@ def check_consistency(
     # A launcher stops all processes once one fails, so only the one that reports ends with the verdict.
     if not speaks:
         return
-    report = replace(report, model=model, notes=[*notes, *remarks, *report.notes])
+    report = replace(report, model=model, notes=[*notes, *report.notes])
     if plot is not None:
-        from hf_padkit.cli.check_plot import draw_check
+        from hf_padkit.cli.plots import draw_check
 
         draw_check(report, plot)
     if as_json:
         print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
     else:
-        from hf_padkit.cli.check_text import print_check
+        from hf_padkit.cli.text_reports import print_check
 
         print_check(report)
     if not report.ok:
         raise typer.Exit(NOT_CONSISTENT)
+
+
+def _read_inputs(
+    data: str, hears: bool, column: str | None, **reading: Any
+) -> tuple[list[dict[str, object]], list[str]]:
+    """The first rows, and what the reader guessed or skipped. For speech, the column holds the paths of sound files."""
+    from hf_padkit.cli.files.example_stream import read_examples
+
+    most = _MOST_CLIPS if hears else _MOST_TEXTS
+    examples = read_examples(data, column=column or ("audio" if hears else None), **reading)
+    rows = list(islice(examples, most + 1))
+    if len(rows) < 2:
+        raise examples.source.error("a batch needs at least two examples, and there is one.")
+    if hears:
+        rows = [{"audio": Path(data).parent / row.pop("text", ""), **row} for row in rows]
+    return rows[:most], [*examples.remarks(), *[f"Read the first {most:,} examples."] * (len(rows) > most)]
+
+
+def _load_collator(reference: str, tokenizer: object, model: object) -> Any:
+    """A collator, or a class or function that makes one from its `tokenizer` and `model` arguments."""
+    place, _, name = reference.rpartition(":")
+    if not place or not name:
+        raise PadkitError(
+            f"--collator {reference}: write it as MODULE:NAME, such as train:collate or train.py:collate."
+        )
+    is_file = place.endswith(".py")
+    sys.path.insert(0, str((Path(place).parent if is_file else Path()).resolve()))
+    try:
+        found = attrgetter(name)(import_module(Path(place).stem if is_file else place))
+        if not callable(found):
+            raise TypeError(f"{name} cannot be called")
+        parameters = inspect.signature(found).parameters
+        if not isinstance(found, type) and next(iter(parameters), None) not in _TOKENIZER_NAMES:
+            needs_one = "tokenizer" in parameters and parameters["tokenizer"].default is inspect.Parameter.empty
+            return partial(found, tokenizer=tokenizer) if needs_one else found
+        known = dict.fromkeys(_TOKENIZER_NAMES, tokenizer) | {"model": model}
+        return found(**{name: known[name] for name in parameters if name in known})
+    except (Exception, SystemExit) as error:
+        raise PadkitError(f"--collator {reference}: it cannot be loaded ({describe(error)}).") from error

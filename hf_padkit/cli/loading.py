@@ -1,13 +1,45 @@
-"""Loads tokenizers, configs and models by name, and explains in one line when that fails."""
+"""Loads tokenizers, and models with the head that they were saved with. A failure is explained in one line.
 
+What only a model needs is imported late, which spares `padkit profile` some seconds.
+"""
+
+import json
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file, logging
 
 from hf_padkit.cli.terminal import one_line
 from hf_padkit.errors import PadkitError
 
+_DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
+# For each task, its auto classes: for text, and then for speech.
+_AUTO_CLASSES = {
+    "causal_lm": ["AutoModelForCausalLM"],
+    "masked_lm": ["AutoModelForMaskedLM"],
+    "seq2seq": ["AutoModelForSeq2SeqLM", "AutoModelForSpeechSeq2Seq"],
+    "sequence_classification": ["AutoModelForSequenceClassification", "AutoModelForAudioClassification"],
+    "token_classification": ["AutoModelForTokenClassification"],
+    "question_answering": ["AutoModelForQuestionAnswering"],
+    "multiple_choice": ["AutoModelForMultipleChoice"],
+    "ctc": ["AutoModelForCTC"],
+    "base": ["AutoModel"],
+}
+_ADAPTER_TASKS = {
+    "SEQ_CLS": "sequence_classification",
+    "TOKEN_CLS": "token_classification",
+    "QUESTION_ANS": "question_answering",
+}
 
-def load_pretrained(auto_class: Any, name: str, *, what: str, trust_remote_code: bool = False, **options: Any) -> Any:
+
+def load_pretrained(
+    auto_class: Any, name: str, *, what: str, trust_remote_code: bool = False, **options: object
+) -> Any:
     """`auto_class.from_pretrained(name, **options)`. `what` names the thing in messages: "model", "tokenizer"."""
     try:
         # Left unset, trust_remote_code would ask a question on standard input, which may hold the data.
@@ -16,16 +48,106 @@ def load_pretrained(auto_class: Any, name: str, *, what: str, trust_remote_code:
         raise PadkitError(f"Cannot load the {what} '{name}': {_reason(error, name)}") from error
 
 
-def load_tokenizer(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    from transformers import AutoTokenizer
-
-    tokenizer = load_pretrained(
-        AutoTokenizer, name, what="tokenizer", revision=revision, trust_remote_code=trust_remote_code
-    )
+def load_tokenizer(name: str, **hub: Any) -> PreTrainedTokenizerBase:
+    """`hub`, here and below, is `revision` and `trust_remote_code`."""
+    tokenizer = load_pretrained(transformers.AutoTokenizer, name, what="tokenizer", **hub)
     # From a folder with only a config, Transformers builds a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise PadkitError(f"Cannot load the tokenizer '{name}': it has no vocabulary. Save the tokenizer there too.")
     return tokenizer
+
+
+def load_model(
+    name: str, task: str | None, dtype: str, attention: str | None, **hub: Any
+) -> tuple["transformers.PreTrainedModel", list[str]]:
+    """The model, and what the user should know about it."""
+    from hf_padkit.models.probe.laboratory import quietly
+
+    if task is not None and task not in _AUTO_CLASSES:
+        raise PadkitError(f"--task {task}: use one of {', '.join(_AUTO_CLASSES)}.")
+    if dtype not in _DTYPES:
+        raise PadkitError(f"--dtype {dtype}: use one of {', '.join(_DTYPES)}.")
+    logging.disable_progress_bar()
+    options: dict[str, Any] = hub | {"dtype": dtype} | ({"attn_implementation": attention} if attention else {})
+    # Weights that the checkpoint lacks must come out the same in every process and every run.
+    torch.manual_seed(0)
+    with quietly():
+        base, adapter_task = _adapter_base(name, hub.get("revision"))
+        base_hub = hub | {"revision": None} if base else hub
+        config = load_pretrained(transformers.AutoConfig, base or name, what="model", **base_hub)
+        model_class = _class_for(config, task or adapter_task)
+        model, loading = load_pretrained(model_class, name, what="model", output_loading_info=True, **options)
+    if missing := sorted(loading["missing_keys"]):
+        return model, [f"The checkpoint lacks {len(missing)} of the weights, such as {missing[0]}, which are random."]
+    return model, []
+
+
+def load_preprocessor(name: str, model: torch.nn.Module, **hub: Any) -> object:
+    """A tokenizer or a processor. None where a folder holds neither, since the check can make up its inputs."""
+    from hf_padkit.models.anatomy import input_name_of
+    from hf_padkit.models.probe.laboratory import quietly
+
+    try:
+        with quietly():
+            if input_name_of(model) == "input_ids":
+                return load_tokenizer(name, **hub)
+            with suppress(PadkitError):
+                return load_pretrained(transformers.AutoProcessor, name, what="processor", **hub)
+            return load_pretrained(transformers.AutoFeatureExtractor, name, what="feature extractor", **hub)
+    except PadkitError:
+        if base := _adapter_base(name, hub.get("revision"))[0]:
+            return load_preprocessor(base, model, **hub | {"revision": None})
+        folder = Path(name)
+        if not folder.is_dir() or any(folder.glob("tokenizer*")) or any(folder.glob("*processor_config.json")):
+            raise
+        return None
+
+
+def choose_device(name: str | None, processes: int) -> torch.device:
+    if name is None:
+        on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+        needed = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+        name = "cuda" if torch.cuda.device_count() >= needed and not on_cpu else "cpu"
+    try:
+        device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise PadkitError(f"--device {name}: it cannot be used here ({str(error).splitlines()[0]}).") from error
+    return device
+
+
+def _adapter_base(name: str, revision: str | None) -> tuple[str | None, str | None]:
+    """The base model and the task of the PEFT adapter that is saved here. Transformers loads it onto that model."""
+    with suppress(Exception):  # whatever is wrong with the name, loading the model will say
+        adapter = json.loads(Path(find_adapter_config_file(name, revision=revision)).read_text())
+        base = adapter.get("base_model_name_or_path")
+        return None if base == name else base, _ADAPTER_TASKS.get(adapter.get("task_type"))
+    return None, None
+
+
+def _class_for(config: PreTrainedConfig, task: str | None) -> Any:
+    from hf_padkit.compat.transformers_internals import can_load
+
+    remote = getattr(config, "auto_map", None) or {}
+    if task is not None:
+        kinds = [getattr(transformers, name) for name in _AUTO_CLASSES[task]]
+        fitting = (kind for kind in kinds if kind.__name__ in remote or can_load(kind, config))
+        if (kind := next(fitting, None)) is None:
+            raise PadkitError(f"--task {task}: Transformers has no such head for a {config.model_type} model.")
+        return kind
+    saved = (config.architectures or [""])[0]
+    for name, target in remote.items():
+        if name.startswith("AutoModel") and str(target).endswith(f".{saved}"):
+            return getattr(transformers, name)
+    # The saved class may have been renamed since, be a user's subclass, or hold several heads for pretraining.
+    if saved.endswith("ForPreTraining") or not hasattr(transformers, saved):
+        guesses = [
+            kinds[0] for kinds in _AUTO_CLASSES.values() if saved.endswith(kinds[0].removeprefix("AutoModel") or "?")
+        ]
+        if not guesses and saved.endswith(("LMHeadModel", "ForConditionalGeneration")) and config.is_encoder_decoder:
+            guesses = ["AutoModelForSeq2SeqLM"]
+        return getattr(transformers, guesses[0] if guesses else "AutoModel")
+    return getattr(transformers, saved)
 
 
 def _reason(error: BaseException, name: str) -> str:

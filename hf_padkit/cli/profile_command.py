@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hf_padkit.cli import options
+from hf_padkit.cli import shared_options as options
 
 
 def profile(
@@ -37,16 +37,17 @@ def profile(
 ) -> None:
     """Show the lengths in a data set and what padding costs under each way of batching."""
     from hf_padkit.cli.files.example_stream import read_examples
-    from hf_padkit.cli.loading import load_tokenizer
     from hf_padkit.cli.profile_lengths import measure_lengths
     from hf_padkit.cli.profile_report import build_profile
-    from hf_padkit.cli.profile_text import print_profile
+    from hf_padkit.cli.text_reports import print_profile
 
     examples = read_examples(data, column=column, encoding=encoding, split=split)
     # Reading one example first reports a mistake in the data before Transformers has to be imported.
     first = next(examples)
     loaded = None
     if tokenizer is not None:
+        from hf_padkit.cli.loading import load_tokenizer
+
         loaded = load_tokenizer(tokenizer, revision=revision, trust_remote_code=trust_remote_code)
     lengths = measure_lengths(first, examples, loaded)
     report = {
@@ -64,7 +65,7 @@ def profile(
     }
     report["notes"] = [*examples.remarks(), *report["notes"]]
     if plot is not None:
-        from hf_padkit.cli.profile_plot import draw_profile
+        from hf_padkit.cli.plots import draw_profile
 
         draw_profile(report, lengths, plot)
     if as_json:

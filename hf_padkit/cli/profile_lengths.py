@@ -5,7 +5,7 @@ import sys
 from array import array
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.console import Console
@@ -18,6 +18,9 @@ from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.reader import RowEncoder, Rows
 from hf_padkit.rows.tokenizing import tokenize_texts
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 500_000
 _FEW_TEXTS = 8
@@ -26,7 +29,7 @@ _LONG_PROMPT, _PROMPT_END = 200, 48
 _WORD_GAP = re.compile(r"(?<=[\w.,]) (?=\w+\W+\w)|(?<=[，。])(?=\w+\W)")
 
 
-def measure_lengths(first: FileRow, rest: Examples, tokenizer: Any) -> Ints:
+def measure_lengths(first: FileRow, rest: Examples, tokenizer: "PreTrainedTokenizerBase | None") -> Ints:
     """The lengths that `encode` gives, as `[n, 1]`, or `[n, 2]` for sources and targets."""
     if tokenizer is None and "input_ids" not in first:
         raise PadkitError("Counting the tokens of a text needs a tokenizer. Name one with --tokenizer.")
@@ -49,13 +52,13 @@ def measure_lengths(first: FileRow, rest: Examples, tokenizer: Any) -> Ints:
 class _IdsOnly:
     """A tokenizer that spares itself the masks and offsets of a batch, which no length depends on."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._tokenizer, name)
 
-    def __call__(self, text: Any = None, **options: Any) -> Any:
+    def __call__(self, text: object = None, **options: object) -> object:
         if isinstance(text, list) and len(text) > _FEW_TEXTS and options.keys() <= {"add_special_tokens", "verbose"}:
             # The ordinary call sets the back end up, and shows whether this class does more than its back end.
             expected = self._tokenizer(text[:1], **options)["input_ids"]
@@ -67,7 +70,7 @@ class _IdsOnly:
         return self._tokenizer(text, **options)
 
 
-def _shorten_prompts(chunk: list[FileRow], tokenizer: Any) -> list[int]:
+def _shorten_prompts(chunk: list[FileRow], tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """Cuts long prompts down to their last words, and returns how many tokens each row has lost.
 
     Encoding tokenizes a prompt twice, alone and with its completion, but the two differ only where they meet.
@@ -112,7 +115,7 @@ def _chunks(first: FileRow, rest: Examples) -> Iterator[tuple[list[FileRow], lis
         yield chunk, numbers
 
 
-def _size(cell: Any) -> int:
+def _size(cell: str | list[object]) -> int:
     return len(str(cell)) if isinstance(cell, list) and isinstance(cell[0] if cell else None, dict) else len(cell)
 
 

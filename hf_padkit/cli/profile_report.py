@@ -11,6 +11,9 @@ from hf_padkit.planning.budget import Budget, Ints, work
 from hf_padkit.planning.epochs import plan_epoch
 
 FORMAT = 1
+ProfileReport = dict[str, Any]
+"""As `--json` prints it."""
+_Strategy = dict[str, Any]
 
 _PERCENTILES = {"min": 0, "p25": 25, "median": 50, "p75": 75, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 _LITTLE_PADDING = 0.1
@@ -25,7 +28,7 @@ def build_profile(
     max_length: int | None = None,
     max_batch_tokens: int | None = None,
     tokenizer_limit: int | None = None,
-) -> dict[str, Any]:
+) -> ProfileReport:
     """`parts` is `[n, 1]`, or `[n, 2]` for sources and targets, which are cut and padded separately."""
     lengths = parts.sum(axis=1)
     kept = parts if max_length is None else np.minimum(parts, max_length)
@@ -84,7 +87,7 @@ def _token_budget(lengths: Ints, batch_size: int, given: int | None) -> int:
     return given
 
 
-def _strategies(parts: Ints, batch_size: int, tokens: int, max_length: int | None) -> dict[str, dict[str, Any]]:
+def _strategies(parts: Ints, batch_size: int, tokens: int, max_length: int | None) -> dict[str, _Strategy]:
     by_rows = Budget(batch_size)
     sizes = np.diff([*range(0, len(parts), batch_size), len(parts)])
     shuffled = Batches(np.random.default_rng(0).permutation(len(parts)), sizes)
@@ -134,7 +137,7 @@ def _cut_by(length: int, parts: Ints) -> dict[str, float]:
     }
 
 
-def _recommend(strategies: dict[str, dict[str, Any]], batch_size: int, tokens: int) -> tuple[str, str]:
+def _recommend(strategies: dict[str, _Strategy], batch_size: int, tokens: int) -> tuple[str, str]:
     """The simplest strategy that does well, and its arguments. Padding-free is never it: not every model allows it."""
     grouped, budgeted = strategies["grouped"], strategies["token_budget"]
     if strategies["random"]["padding_fraction"] < _LITTLE_PADDING:

@@ -143,7 +143,7 @@ def _text_rows(pieces: Iterator[str], suffix: str, source: DataSource) -> Number
     if re.fullmatch(r"```\w*\s*", first_lines[0]):
         raise source.error("the data is inside a Markdown code fence. Remove the lines with ```.", 1)
     kind = _FORMATS.get(suffix) or _format_of(start, first_lines, suffix, source)
-    if suffix not in _FORMATS and (kind, suffix) != (_TEXT, ".txt"):
+    if start and suffix not in _FORMATS and (kind, suffix) != (_TEXT, ".txt"):
         source.notes.append(f"Going by its content, read it as {kind}.")
     if kind == _JSON:
         return json_rows(pieces, first_lines, source)

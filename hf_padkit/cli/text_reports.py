@@ -1,23 +1,78 @@
-"""Shows the profile report in a terminal."""
+"""Shows the reports of both commands in a terminal."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
 
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
+from rich.text import Text
 
-from hf_padkit.cli.terminal import printable
+from hf_padkit.check import page
+from hf_padkit.check.report import Report
+from hf_padkit.cli.profile_report import ProfileReport
+from hf_padkit.cli.terminal import counted_rows, printable
 
 _BAR_WIDTH = 40
+_STYLES = {"pass": "green", "fail": "bold red", "unsupported": "yellow", "skipped": "dim"}
 
 
-def print_profile(report: dict[str, Any]) -> None:
+@contextmanager
+def _printed(title: str, overview: str, notes: Sequence[str]) -> Iterator[Console]:
+    """A console that holds the head of a report, and is printed once the caller has added the rest."""
     console = Console(markup=False, emoji=False, highlight=False)
     # Captured, because rich would end a closed pipe with a status of its own.
-    with console.capture() as page:
-        console.print(printable(report["data"]), style="bold", soft_wrap=True)
-        console.print(printable(_overview(report)))
-        for note in report["notes"]:
+    with console.capture() as shown:
+        console.print(printable(title), style="bold", soft_wrap=True)
+        console.print(printable(overview))
+        for note in notes:
             console.print(printable(note), style="yellow")
+        yield console
+    print("\n".join(line.rstrip() for line in shown.get().splitlines()))
+
+
+def print_check(report: Report) -> None:
+    with _printed(report.model, page.overview(report), report.notes) as console:
+        console.print()
+        console.print(_cases(report))
+        for (status, details), alike in groupby(report.cases, lambda case: (case.status, page.details(case))):
+            if details:
+                console.print("\n" + ", ".join(case.name for case in alike), style=_STYLES[status])
+                console.print(_labelled(details))
+        if report.hazards:
+            console.print(f"\n{page.HAZARDS_TITLE}", style="bold")
+        for hazard in report.hazards:
+            console.print(f"{hazard.name}: off by {page.number(hazard.max_abs_diff)} ({hazard.cause})", style="yellow")
+            console.print(_labelled([("What", hazard.recipe), ("Fix", hazard.fix)]))
+        if lines := page.metric_lines(report.metric):
+            console.print("\n" + "\n".join(map(printable, lines)))
+        console.print(f"\n{report.verdict}", style="bold green" if report.ok else "bold red")
+
+
+def _cases(report: Report) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for title in page.COLUMNS:
+        table.add_column(title, justify="right" if title in ("Difference", "Tolerance") else "left", overflow="fold")
+    for case in report.cases:
+        name, status, *rest = page.cells(case)
+        table.add_row(name, Text(status, _STYLES[status]), *rest)
+    return table
+
+
+def _labelled(lines: list[tuple[str, str]]) -> Padding:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(style="dim", width=5)
+    grid.add_column(overflow="fold")
+    for label, text in lines:
+        grid.add_row(label, Text(printable(text)))
+    return Padding(grid, (0, 0, 0, 2))
+
+
+def print_profile(report: ProfileReport) -> None:
+    tokenizer = f", tokenizer {report['tokenizer']}" if report["tokenizer"] else ""
+    overview = f"{counted_rows(report['rows'])}, {report['tokens']:,} tokens in {' + '.join(report['columns'])}"
+    with _printed(report["data"], overview + tokenizer, report["notes"]) as console:
         _section(console, "Lengths in tokens", _percentiles(report))
         console.print()
         console.print(_histogram(report, console))
@@ -31,10 +86,9 @@ def print_profile(report: dict[str, Any]) -> None:
         )
         console.print(f"\nRecommended: {strategy_labels(report)[report['recommended']].lower()}", style="bold")
         console.print(report["advice"], soft_wrap=True)
-    print("\n".join(line.rstrip() for line in page.get().splitlines()))
 
 
-def strategy_labels(report: dict[str, Any]) -> dict[str, str]:
+def strategy_labels(report: ProfileReport) -> dict[str, str]:
     rows, tokens = report["batch_size"], report["max_batch_tokens"]
     return {
         "fixed": f"Fixed length, {rows:,} rows",
@@ -63,19 +117,13 @@ def _table(*numeric_columns: str, first: str | None = None) -> Table:
     return table
 
 
-def _overview(report: dict[str, Any]) -> str:
-    tokenizer = f", tokenizer {report['tokenizer']}" if report["tokenizer"] else ""
-    rows = "1 row" if report["rows"] == 1 else f"{report['rows']:,} rows"
-    return f"{rows}, {report['tokens']:,} tokens in {' + '.join(report['columns'])}{tokenizer}"
-
-
-def _percentiles(report: dict[str, Any]) -> Table:
+def _percentiles(report: ProfileReport) -> Table:
     table = _table(*report["lengths"])
     table.add_row(*(f"{value:,.0f}" for value in report["lengths"].values()))
     return table
 
 
-def _histogram(report: dict[str, Any], console: Console) -> Table:
+def _histogram(report: ProfileReport, console: Console) -> Table:
     table = _table("tokens", "rows")
     table.add_column(no_wrap=True)
     most = max(bar["rows"] for bar in report["histogram"])
@@ -87,7 +135,7 @@ def _histogram(report: dict[str, Any], console: Console) -> Table:
     return table
 
 
-def _truncation(report: dict[str, Any]) -> Table:
+def _truncation(report: ProfileReport) -> Table:
     table = _table("max_length", "rows cut", "of rows", "tokens cut", "of tokens")
     for length, cut in report["truncation"].items():
         rows, tokens = f"{cut['rows']:,}", f"{cut['tokens']:,}"
@@ -95,7 +143,7 @@ def _truncation(report: dict[str, Any]) -> Table:
     return table
 
 
-def _strategies(report: dict[str, Any]) -> Table:
+def _strategies(report: ProfileReport) -> Table:
     table = _table("padding", "batches", "tokens in\nlargest batch", "estimated\nspeed-up", first="batching")
     labels = strategy_labels(report)
     for strategy in report["strategies"]:
