@@ -5,17 +5,21 @@ import sys
 from array import array
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from hf_padkit.cli.reading.examples import Example, Examples
+from hf_padkit.cli.files.data_source import FileRow
+from hf_padkit.cli.files.example_stream import Examples
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.reader import RowEncoder, Rows
 from hf_padkit.rows.tokenizing import tokenize_texts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 500_000
@@ -25,7 +29,7 @@ _LONG_PROMPT, _PROMPT_END = 200, 48
 _WORD_GAP = re.compile(r"(?<=[\w.,]) (?=\w+\W+\w)|(?<=[，。])(?=\w+\W)")
 
 
-def measure_lengths(first: Example, rest: Examples, tokenizer: Any) -> Ints:
+def measure_lengths(first: FileRow, rest: Examples, tokenizer: "PreTrainedTokenizerBase | None") -> Ints:
     """The lengths that `encode` gives, as `[n, 1]`, or `[n, 2]` for sources and targets."""
     if tokenizer is None and "input_ids" not in first:
         raise PadkitError("Counting the tokens of a text needs a tokenizer. Name one with --tokenizer.")
@@ -48,13 +52,13 @@ def measure_lengths(first: Example, rest: Examples, tokenizer: Any) -> Ints:
 class _IdsOnly:
     """A tokenizer that spares itself the masks and offsets of a batch, which no length depends on."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._tokenizer, name)
 
-    def __call__(self, text: Any = None, **options: Any) -> Any:
+    def __call__(self, text: object = None, **options: object) -> object:
         if isinstance(text, list) and len(text) > _FEW_TEXTS and options.keys() <= {"add_special_tokens", "verbose"}:
             # The ordinary call sets the back end up, and shows whether this class does more than its back end.
             expected = self._tokenizer(text[:1], **options)["input_ids"]
@@ -66,7 +70,7 @@ class _IdsOnly:
         return self._tokenizer(text, **options)
 
 
-def _shorten_prompts(chunk: list[Example], tokenizer: Any) -> list[int]:
+def _shorten_prompts(chunk: list[FileRow], tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """Cuts long prompts down to their last words, and returns how many tokens each row has lost.
 
     Encoding tokenizes a prompt twice, alone and with its completion, but the two differ only where they meet.
@@ -86,7 +90,7 @@ def _shorten_prompts(chunk: list[Example], tokenizer: Any) -> list[int]:
     return left_out
 
 
-def _encoded(encoder: RowEncoder, chunk: list[Example], numbers: list[int], examples: Examples) -> Rows:
+def _encoded(encoder: RowEncoder, chunk: list[FileRow], numbers: list[int], examples: Examples) -> Rows:
     if chunk[0].keys() == {"text"}:  # for short texts, recognising each row's shape would be a fifth of the time
         return tokenize_texts(encoder.tokenizer, [example["text"] for example in chunk])
     try:
@@ -97,7 +101,7 @@ def _encoded(encoder: RowEncoder, chunk: list[Example], numbers: list[int], exam
         raise examples.source.error(str(error)) from error
 
 
-def _chunks(first: Example, rest: Examples) -> Iterator[tuple[list[Example], list[int]]]:
+def _chunks(first: FileRow, rest: Examples) -> Iterator[tuple[list[FileRow], list[int]]]:
     """Examples and their line numbers. Long examples come in smaller chunks, which keeps memory flat."""
     chunk, numbers, size = [], [], 0
     for example in chain([first], rest):
@@ -111,7 +115,7 @@ def _chunks(first: Example, rest: Examples) -> Iterator[tuple[list[Example], lis
         yield chunk, numbers
 
 
-def _size(cell: Any) -> int:
+def _size(cell: str | list[object]) -> int:
     return len(str(cell)) if isinstance(cell, list) and isinstance(cell[0] if cell else None, dict) else len(cell)
 
 
