@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import MemberDescriptorType, ModuleType
@@ -55,6 +56,39 @@ def restored_values(
         else:
             vars(instance)[name] = value
     return values
+
+
+@dataclass(frozen=True)
+class PickleFormat:
+    """The two functions above, for a class whose attributes are still those that it had in 0.1.0."""
+
+    version: int
+    plain: Collection[str]
+    """Attributes that are stored as they are."""
+    records: Mapping[str, type] = field(default_factory=dict)
+    """Attributes that hold one of padkit's dataclasses or None. Only the fields are stored."""
+    caches: Collection[str] = ()
+    """Attributes that are left out."""
+
+    def state_of(self, instance: object, **changes: object) -> PickledState:
+        values = self._pop_values(vars(instance) | changes)
+        return versioned_state(instance, self.version, values, {*self.plain, *self.records, *self.caches})
+
+    def restore(self, instance: object, state: PickledState) -> None:
+        values = restored_values(instance, state, self.version, self._pop_values)
+        for name in (*self.plain, *self.records):
+            value = values[name.lstrip("_")]
+            vars(instance)[name] = self.records[name](**value) if name in self.records and value else value
+
+    def _pop_values(self, attributes: PickledState) -> PickledState:
+        for name in self.caches:
+            attributes.pop(name, None)
+        values = {name.lstrip("_"): attributes.pop(name) for name in self.plain}
+        for name in self.records:
+            record = attributes.pop(name)
+            fields = None if record is None else {key.lstrip("_"): value for key, value in vars(record).items()}
+            values[name.lstrip("_")] = fields
+        return values
 
 
 def _with_slots(state: object) -> PickledState:

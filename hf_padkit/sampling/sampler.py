@@ -1,9 +1,9 @@
-"""A batch sampler that groups rows of like length."""
+"""A batch sampler that groups rows of like length, and its place in an epoch."""
 
-import sys
+import hashlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import astuple, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -11,16 +11,77 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler
 
+from hf_padkit.compat.accelerate_internals import processes_of_the_calling_shard
+from hf_padkit.compat.pickling import PickledState, PickleFormat, pickled_as_part_of
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.planning.batches import Batches
 from hf_padkit.planning.budget import Budget, Ints, require_whole_number
 from hf_padkit.planning.epochs import UnevenRanksError, plan_epoch
 from hf_padkit.rows.lengths import checked_lengths
-from hf_padkit.sampling.draws import Draws
-from hf_padkit.sampling.progress import Pass, Progress, Stretches, digest, require_same_fingerprint
-from hf_padkit.sampling.ranks import Ranks, processes_sharded_over
+from hf_padkit.sampling.draws import SamplerDraws
+from hf_padkit.sampling.ranks import Ranks, limited_budget
+
+_FORMAT = 1
+_CHANGES = {
+    "lengths": "the rows or their lengths have changed. Use the same data in the same order",
+    "settings": "the sampler's settings have changed. Use the same batch_size, max_batch_tokens, padding_free, "
+    "pad_to_multiple_of, shuffle, seed, drop_last and sampler",
+    "draws": "sampler= draws other rows than it did then. Seed it as it was seeded",
+}
+
+Stretches = tuple[tuple[int, int], ...]
 
 
+@dataclass
+class EpochProgress:
+    epoch: int = 0
+    num_ranks: int = 1
+    batches: int = 0
+    """Batches done under this number of ranks, counted over all of them."""
+    earlier: Stretches = ()
+    """`(num_ranks, batches)` for each earlier stretch of this epoch. The rows that it left were planned anew."""
+    began_at: int = 0
+    """What `batches` was when the running pass began."""
+
+    def continued_on(self, num_ranks: int, *, whole_steps: bool) -> "EpochProgress":
+        if num_ranks == self.num_ranks and not (whole_steps and self.batches % num_ranks):
+            return EpochProgress(self.epoch, num_ranks, self.batches, self.earlier, self.batches)
+        finished = ((self.num_ranks, self.batches),) if self.batches else ()
+        return EpochProgress(self.epoch, num_ranks, 0, self.earlier + finished)
+
+    def to_state(self, fingerprint: Mapping[str, str]) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "fingerprint": dict(fingerprint),
+            "epoch": self.epoch,
+            "num_replicas": self.num_ranks,
+            "batches": self.batches,
+            "earlier": [list(stretch) for stretch in self.earlier],
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "EpochProgress":
+        found = state.get("format") if isinstance(state, Mapping) else None
+        if found != _FORMAT:
+            raise PadkitError(
+                f"This sampler state has format {found!r}, and this version of padkit reads format {_FORMAT}. "
+                "Pass what the sampler's state_dict() returned, or upgrade padkit."
+            )
+        if missing := cls().to_state({}).keys() - state.keys():
+            raise PadkitError(f"This sampler state lacks {sorted(missing)}. Pass all that state_dict() returned.")
+        earlier = tuple((num_ranks, batches) for num_ranks, batches in state["earlier"])
+        return cls(state["epoch"], state["num_replicas"], state["batches"], earlier, state["batches"])
+
+
+_PICKLED = PickleFormat(
+    version=1,
+    plain=("_parts", "_shuffle", "_seed", "_drop_last", "_drawn", "_resuming", "_epoch_is_unstarted"),
+    records={"_budget": Budget, "_ranks": Ranks, "_progress": EpochProgress, "_draws": SamplerDraws},
+    caches=("_planned", "_batch_counts", "_fixed_fingerprint"),
+)
+
+
+@pickled_as_part_of("hf_padkit")
 class LengthGroupedBatchSampler(Sampler[list[int]]):
     """Yields batches of row numbers with little padding, for `DataLoader(batch_sampler=...)`.
 
@@ -41,7 +102,7 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        data_or_lengths: Any,
+        data_or_lengths: object,
         *,
         batch_size: int | None = None,
         max_batch_tokens: int | None = None,
@@ -54,26 +115,22 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
-        if batch_size is None and max_batch_tokens is None:
-            raise PadkitError("Pass batch_size, max_batch_tokens or both, to say how large a batch may be.")
         if sampler is not None and max_batch_tokens is not None:
             raise PadkitError(
                 "sampler= goes with batch_size alone: under max_batch_tokens the number of batches would change "
                 "with each epoch's draw. Leave out one of the two."
             )
         require_whole_number("seed", seed, least=0)
-        self._budget = Budget(batch_size, max_batch_tokens, padding_free, pad_to_multiple_of)
+        self._budget = limited_budget(batch_size, max_batch_tokens, padding_free, pad_to_multiple_of)
         self._shuffle, self._seed, self._drop_last = shuffle, int(seed), drop_last
-        self._ranks = Ranks(num_replicas, rank)
+        self._ranks = Ranks.checked(num_replicas, rank)
         self._parts = checked_lengths(data_or_lengths)
-        self._draws = None if sampler is None else Draws(sampler, len(self._parts), self._seed)
-        if self._draws is not None and self._draws.is_sharded and self._ranks.count > 1:
-            raise PadkitError("A DistributedSampler as sampler= would shard the rows twice. Pass rank= alone.")
+        rows, num_ranks = len(self._parts), self._ranks.count
+        self._draws = None if sampler is None else SamplerDraws.of(sampler, rows, self._seed, num_ranks)
         self._drawn: tuple[int, Ints] | None = None
-        self._planned: tuple[tuple[int, int, Stretches], Batches] | None = None
-        self._batch_counts: dict[int, int] = {}
-        self._progress = Progress()
+        self._progress = EpochProgress()
         self._resuming = self._epoch_is_unstarted = False
+        self._forget_plans()
         self._ranks.warn_if_nothing_shards(type(self).__name__)
         if not len(self):  # which plans an epoch, so that what cannot be met is raised here
             warnings.warn(
@@ -88,15 +145,15 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
             if self._draws is None:
                 plan = self._plan(self._progress.epoch, count, ())
             else:  # only the number of draws matters, and asking for the length should not draw
-                plan = self._plan_rows(np.zeros(len(self._draws), dtype=np.int64), 0, count)
+                plan = self._plan_rows(np.zeros(self._draws.count, dtype=np.int64), 0, count)
             self._batch_counts[count] = len(plan)
         return self._batch_counts[count] // (1 if self._ranks.rank is None else count)
 
     def __iter__(self) -> Iterator[list[int]]:
         self._ranks.warn_if_nothing_shards(type(self).__name__)
         if not self._resuming:
-            self._progress = Progress(self._progress.epoch)
-        return Pass(self._batches(), self._end_resuming)
+            self._progress = EpochProgress(self._progress.epoch)
+        return _BatchIterator(self._batches(), self._end_resuming)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch to yield. Setting the epoch of a loaded state keeps the place within it."""
@@ -110,7 +167,7 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
                 PadkitWarning,
                 stacklevel=2,
             )
-        self._progress, self._resuming, self._epoch_is_unstarted = Progress(int(epoch)), False, True
+        self._progress, self._resuming, self._epoch_is_unstarted = EpochProgress(int(epoch)), False, True
 
     def state_dict(self, batches_done: int | None = None) -> dict[str, Any]:
         """The place in the epoch, as a few plain values.
@@ -133,9 +190,9 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next pass yield the rest of the saved epoch, also on another number of ranks."""
-        progress = Progress.from_state(state_dict)
-        require_same_fingerprint(state_dict, self._fixed_fingerprint)
-        require_same_fingerprint(state_dict, self._fingerprint(progress.epoch))
+        progress = EpochProgress.from_state(state_dict)
+        _require_same_fingerprint(state_dict, self._fixed_fingerprint)
+        _require_same_fingerprint(state_dict, self._fingerprint(progress.epoch))
         # StatefulDataLoader loads its state only as a loop begins, which is after that loop's set_epoch.
         if self._epoch_is_unstarted and self._progress.epoch > progress.epoch and self._is_done(progress):
             return
@@ -149,14 +206,24 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
     @property
     def batch_size(self) -> None:
         """`None` tells accelerate that batches vary in size; given a number, it drops the short ones."""
-        # accelerate has no hook that says it is about to shard a sampler, but its wrapper reads this first.
-        if num_processes := processes_sharded_over(sys._getframe(1).f_locals.get("self")):
+        if num_processes := processes_of_the_calling_shard():
             self._ranks.leave_sharding_to_accelerate(num_processes)
+
+    def __getstate__(self) -> PickledState:
+        return _PICKLED.state_of(self)
+
+    def __setstate__(self, state: PickledState) -> None:
+        _PICKLED.restore(self, state)
+        self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        self._planned: tuple[tuple[int, int, Stretches], Batches] | None = None
+        self._batch_counts: dict[int, int] = {}
 
     def _batches(self) -> Iterator[list[int]]:
         # A loader may ask for iterators that it never uses, so a loaded state is spent only by the first batch.
         count, rank = self._ranks.count, self._ranks.rank
-        start = self._progress if self._resuming else Progress(self._progress.epoch)
+        start = self._progress if self._resuming else EpochProgress(self._progress.epoch)
         start = start.continued_on(count, whole_steps=self._ranks.stride > 1)
         try:
             plan = self._plan(start.epoch, count, start.earlier)
@@ -202,7 +269,7 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
             self._drawn = epoch, self._draws.of_epoch(epoch)
         return self._drawn[1]
 
-    def _is_done(self, progress: Progress) -> bool:
+    def _is_done(self, progress: EpochProgress) -> bool:
         return progress.batches >= len(self._plan(progress.epoch, progress.num_ranks, progress.earlier))
 
     def _end_resuming(self) -> None:
@@ -211,8 +278,44 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
     @cached_property
     def _fixed_fingerprint(self) -> dict[str, str]:
         settings = (*astuple(self._budget), self._shuffle, self._seed, self._drop_last, self._draws is not None)
-        return {"lengths": digest(self._parts), "settings": ",".join(str(int(value or 0)) for value in settings)}
+        return {"lengths": _digest(self._parts), "settings": ",".join(str(int(value or 0)) for value in settings)}
 
     def _fingerprint(self, epoch: int) -> dict[str, str]:
         rows = self._rows_drawn(epoch)
-        return self._fixed_fingerprint | ({} if rows is None else {"draws": digest(rows)})
+        return self._fixed_fingerprint | ({} if rows is None else {"draws": _digest(rows)})
+
+
+class _BatchIterator(Iterator[list[int]]):
+    """One pass over a sampler's batches. The sampler holds the state; this only tells it of a restore.
+
+    When StatefulDataLoader restores a finished epoch, it throws the restored iterator away unread and asks for
+    another, which must then be a whole epoch and not the empty rest of the last.
+    """
+
+    def __init__(self, batches: Iterator[list[int]], on_restore_exhausted: Callable[[], None]) -> None:
+        self._batches, self._on_restore_exhausted = batches, on_restore_exhausted
+        self._exhausted = False
+
+    def __next__(self) -> list[int]:
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._exhausted = True
+            raise
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"exhausted": self._exhausted}
+
+    def load_state_dict(self, state_dict: Mapping[str, bool]) -> None:
+        if state_dict["exhausted"]:
+            self._on_restore_exhausted()
+
+
+def _require_same_fingerprint(state: Mapping[str, Any], fingerprint: Mapping[str, str]) -> None:
+    for name, value in fingerprint.items():
+        if state["fingerprint"].get(name) != value:
+            raise PadkitError(f"Cannot resume from this state: {_CHANGES[name]}, or start anew without the state.")
+
+
+def _digest(numbers: Ints) -> str:
+    return hashlib.sha256(np.ascontiguousarray(numbers, dtype="<i8").data).hexdigest()[:16]

@@ -8,16 +8,25 @@ from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
-from torch.utils.data._utils import worker as torch_worker
 
+from hf_padkit.compat.datasets_internals import is_split_by_node
+from hf_padkit.compat.pickling import PickledState, PickleFormat, pickled_as_part_of
+from hf_padkit.compat.torch_internals import read_as_if_outside_a_worker
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.planning.budget import Budget, Ints, require_whole_number
 from hf_padkit.planning.epochs import UnevenRanksError, plan_epoch, require_each_to_fit
 from hf_padkit.rows.lengths import require_nonempty_rows
 from hf_padkit.rows.row_lengths import measure_rows
-from hf_padkit.sampling.ranks import Ranks
+from hf_padkit.sampling.ranks import Ranks, limited_budget
+
+_PICKLED = PickleFormat(
+    version=1,
+    plain=("_source", "_buffer_size", "_seed", "_column", "_sharded_by_worker", "_epoch", "_was_read"),
+    records={"_budget": Budget, "_ranks": Ranks},
+)
 
 
+@pickled_as_part_of("hf_padkit")
 class LengthGroupedStream(IterableDataset[list[Any]]):
     """Yields batches, each a list of rows of like length, for `DataLoader(stream, batch_size=None, collate_fn=...)`.
 
@@ -35,7 +44,7 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
 
     def __init__(
         self,
-        iterable: Iterable[Any],
+        iterable: Iterable[object],
         *,
         batch_size: int | None = None,
         max_batch_tokens: int | None = None,
@@ -48,19 +57,17 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         column: str | None = None,
         sharded_by_worker: bool | None = None,
     ) -> None:
-        if batch_size is None and max_batch_tokens is None:
-            raise PadkitError("Pass batch_size, max_batch_tokens or both, to say how large a batch may be.")
         require_whole_number("buffer_size", buffer_size, least=1)
         require_whole_number("seed", seed, least=0)
         datasets = sys.modules.get("datasets")
         is_hub_stream = datasets is not None and isinstance(iterable, datasets.IterableDataset)
-        if is_hub_stream and getattr(iterable, "_distributed", None):
+        if is_hub_stream and is_split_by_node(iterable):
             num_replicas, rank = 1, 0  # split_dataset_by_node has left only this rank's rows
         self._source = iterable
-        self._budget = Budget(batch_size, max_batch_tokens, padding_free, pad_to_multiple_of)
+        self._budget = limited_budget(batch_size, max_batch_tokens, padding_free, pad_to_multiple_of)
         self._buffer_size, self._seed, self._column = buffer_size, seed, column
         self._sharded_by_worker = is_hub_stream if sharded_by_worker is None else sharded_by_worker
-        self._ranks = Ranks(num_replicas, rank)
+        self._ranks = Ranks.checked(num_replicas, rank)
         self._ranks.warn_if_nothing_shards(type(self).__name__)
         # Shared, so that set_epoch reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
@@ -73,9 +80,14 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         if hasattr(self._source, "set_epoch"):
             self._source.set_epoch(epoch)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> PickledState:
         # A spawned worker has no process group to ask for the number of ranks.
-        return vars(self) | {"_ranks": Ranks(self._ranks.count, self._ranks.rank)}
+        return _PICKLED.state_of(self, _ranks=Ranks(self._ranks.count, self._ranks.rank))
+
+    def __setstate__(self, state: PickledState) -> None:
+        _PICKLED.restore(self, state)
+        if not self._epoch.is_shared():
+            self._epoch.share_memory_()
 
     def __iter__(self) -> Iterator[list[Any]]:
         self._ranks.warn_if_nothing_shards(type(self).__name__)
@@ -89,17 +101,19 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         if worker is None or self._sharded_by_worker:
             steps = self._steps(iter(self._source), 0 if worker is None else worker.id)
         else:
-            steps = islice(self._steps(_read_whole(self._source), 0), worker.id, None, worker.num_workers)
+            # Nothing tells whether the source would otherwise shard itself.
+            steps = self._steps(read_as_if_outside_a_worker(self._source), 0)
+            steps = islice(steps, worker.id, None, worker.num_workers)
         rank = self._ranks.rank
         for step in steps:
             yield from step if rank is None else step[rank : rank + 1]
 
-    def _steps(self, source: Iterator[Any], shard: int) -> Iterator[list[list[Any]]]:
+    def _steps(self, source: Iterator[object], shard: int) -> Iterator[list[list[object]]]:
         num_ranks = self._ranks.count
         # Holding back a row for each rank leaves the last buffer enough to even them out.
         reserve = num_ranks if num_ranks > 1 else 0
         capacity = max(self._buffer_size, 2 * reserve)
-        rows: list[Any] = []
+        rows: list[object] = []
         rows_read = 0
         for number in count():
             held = len(rows)
@@ -144,16 +158,3 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
                 stacklevel=2,
             )
             return plan(even, num_ranks) + [[index] for index in range(even, len(parts))]
-
-
-def _read_whole(source: Iterable[Any]) -> Iterator[Any]:
-    """Reads as if outside a worker, since nothing tells whether a source would otherwise shard itself."""
-    worker = get_worker_info()
-    torch_worker._worker_info = None
-    try:
-        for row in source:
-            torch_worker._worker_info = worker
-            yield row
-            torch_worker._worker_info = None
-    finally:
-        torch_worker._worker_info = worker

@@ -1,18 +1,22 @@
 """Pads sequences of different lengths into one batch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import reduce
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
+from hf_padkit.compat.pickling import PickledState, PickleFormat, pickled_as_part_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import require_whole_number
-from hf_padkit.rnn.rows import as_tensors, require_one_shape, take_apart
+from hf_padkit.planning.sequence_keys import LABEL_KEYS, find_sequence_key, is_labelled_pair
 
 
+@pickled_as_part_of("hf_padkit.rnn")
 class SequenceBatch(NamedTuple):
     """Rows in the order given. `lengths` stays on the CPU, where packing needs it."""
 
@@ -33,6 +37,7 @@ class SequenceBatch(NamedTuple):
         return SequenceBatch(self.inputs.pin_memory(), self.lengths, self.mask.pin_memory(), labels)
 
 
+@pickled_as_part_of("hf_padkit.rnn")
 @dataclass(frozen=True, kw_only=True)
 class SequenceCollator:
     """A `collate_fn` for rows of `sequence`, `(sequence, label)` or dicts, where a sequence is `[T]` or `[T, ...]`.
@@ -64,11 +69,11 @@ class SequenceCollator:
         elif self.truncation or self.padding == "max_length":
             raise PadkitError("truncation=True and padding='max_length' need a length. Pass max_length.")
 
-    def __call__(self, rows: Sequence[Any]) -> SequenceBatch:
+    def __call__(self, rows: Sequence[object]) -> SequenceBatch:
         if not len(rows):
             raise PadkitError("The batch has no rows. Pass at least one.")
-        pairs = [take_apart(row, number, self.sequence_key, self.label_key) for number, row in enumerate(rows)]
-        sequences = as_tensors([sequence for sequence, _ in pairs], "sequence")
+        pairs = [_take_apart(row, number, self.sequence_key, self.label_key) for number, row in enumerate(rows)]
+        sequences = _as_tensors([sequence for sequence, _ in pairs], "sequence")
         self._check(sequences)
         lengths = torch.tensor([len(sequence[: self.max_length]) for sequence in sequences], device="cpu")
         width = self.max_length if self.max_length and self.padding == "max_length" else int(lengths.max())
@@ -79,6 +84,12 @@ class SequenceCollator:
             packed = pack_padded_sequence(inputs, lengths, batch_first=True, enforce_sorted=False)
             return SequenceBatch(packed, lengths, mask, labels)
         return SequenceBatch(inputs, lengths, mask, labels)
+
+    def __getstate__(self) -> PickledState:
+        return _PICKLED.state_of(self)
+
+    def __setstate__(self, state: PickledState) -> None:
+        _PICKLED.restore(self, state)
 
     def _check(self, sequences: list[Tensor]) -> None:
         for number, sequence in enumerate(sequences):
@@ -92,18 +103,18 @@ class SequenceCollator:
                     "Pass truncation=True to cut it, or raise max_length."
                 )
         fix = "Give every step the same features, with time as the first axis."
-        require_one_shape(sequences, "steps of shape", fix, from_axis=1)
+        _require_one_shape(sequences, "steps of shape", fix, from_axis=1)
 
-    def _labels(self, values: list[Any], lengths: list[int], width: int) -> Tensor | None:
+    def _labels(self, values: list[object], lengths: list[int], width: int) -> Tensor | None:
         if all(value is None for value in values):
             return None
-        labels = as_tensors(values, "label")
+        labels = _as_tensors(values, "label")
         unaligned = [number for number, label in enumerate(labels) if label.shape[:1] != (lengths[number],)]
         per_step = self.per_step_labels
         if per_step is None:
             per_step = not unaligned or len({label.shape for label in labels}) > 1
         if not per_step:
-            require_one_shape(labels, "a label of shape", "Give all labels one shape.", from_axis=0)
+            _require_one_shape(labels, "a label of shape", "Give all labels one shape.", from_axis=0)
             return torch.stack(labels)
         if unaligned:
             number = unaligned[0]
@@ -111,10 +122,13 @@ class SequenceCollator:
                 f"Row {number} of the batch has {lengths[number]} steps but labels of shape "
                 f"{tuple(labels[number].shape)}. Give one label for each step, or labels of one shape in every row."
             )
-        require_one_shape(labels, "step labels of shape", "Give every step's label one shape.", from_axis=1)
+        _require_one_shape(labels, "step labels of shape", "Give every step's label one shape.", from_axis=1)
         if not _can_hold(labels[0].dtype, self.label_pad_value) and _can_hold(torch.int64, self.label_pad_value):
             labels = [label.long() for label in labels]  # bool and uint8 have no -100
         return _pad(labels, width, self.label_pad_value, "label_pad_value")
+
+
+_PICKLED = PickleFormat(version=1, plain=[field.name for field in fields(SequenceCollator)])
 
 
 def _pad(rows: list[Tensor], width: int, value: float, option: str) -> Tensor:
@@ -133,3 +147,62 @@ def _can_hold(dtype: torch.dtype, value: float) -> bool:
     if dtype == torch.bool:
         return value in (0, 1)
     return value % 1 == 0 and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+
+
+def _take_apart(row: object, number: int, sequence_key: str | None, label_key: str | None) -> tuple[object, object]:
+    """A row's sequence, and its label or `None`."""
+    if isinstance(row, Mapping):
+        sequence_key = sequence_key or find_sequence_key({key: row[key] for key in row if key != label_key})
+        if sequence_key not in row or (label_key is not None and label_key not in row):
+            raise PadkitError(
+                f"Row {number} of the batch has the keys {list(row)}. Say which hold the sequence and the label: "
+                "SequenceCollator(sequence_key=..., label_key=...)."
+            )
+        label_keys = [label_key] if label_key else [key for key in LABEL_KEYS if key in row and key != sequence_key]
+        return row[sequence_key], row[label_keys[0]] if label_keys else None
+    if not is_labelled_pair(row):
+        return row, None
+    if len(row) > 2:
+        raise PadkitError(
+            f"Row {number} of the batch is a tuple of {len(row)} items. Pass (sequence, label), a dict, or the bare "
+            "sequence as a list."
+        )
+    return row[0], row[1] if len(row) == 2 else None
+
+
+def _as_tensors(values: Sequence[object], what: str) -> list[Tensor]:
+    """One tensor for each row, all of the one dtype that holds them."""
+    tensors = []
+    for number, value in enumerate(values):
+        try:
+            tensors.append(_as_tensor(value))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise PadkitError(
+                f"The {what} in row {number} of the batch is {value!r:.60}, which is no regular array of numbers. "
+                f"Give every row a {what}, every step the same size, and ids in place of text."
+            ) from error
+    dtype = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+def _require_one_shape(tensors: Sequence[Tensor], what: str, fix: str, *, from_axis: int) -> None:
+    expected = tuple(tensors[0].shape[from_axis:])
+    for number, tensor in enumerate(tensors):
+        if (shape := tuple(tensor.shape[from_axis:])) != expected:
+            raise PadkitError(f"Row {number} of the batch has {what} {shape}, but row 0 has {expected}. {fix}")
+
+
+def _as_tensor(value: object) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+        return torch.stack(list(value))
+    tensor = torch.from_numpy(np.array(value, order="C"))
+    return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() and _is_plain_python(value) else tensor
+
+
+def _is_plain_python(value: object) -> bool:
+    """Python's floats have no dtype to keep, so they get torch's default."""
+    if isinstance(value, list | tuple):
+        return not value or _is_plain_python(value[0])
+    return not hasattr(value, "dtype")
