@@ -1,7 +1,7 @@
 """Batch variable-length sequences for Transformers. Batching changes the speed, never the result."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hf_padkit.compat.pickling import resolve_retired_modules as _resolve_retired_modules
 from hf_padkit.errors import PadkitError, PadkitWarning

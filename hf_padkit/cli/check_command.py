@@ -89,7 +89,7 @@ def check_consistency(
     # Whatever a model, a collator or a library prints must not land in the report.
     with redirect_stdout(sys.stderr):
         from hf_padkit.check import api
-        from hf_padkit.check.launching import launched_world_size
+        from hf_padkit.check.processes.launching import launched_world_size
         from hf_padkit.cli.loading import choose_device, load_model, load_preprocessor
         from hf_padkit.models.anatomy import input_name_of
 

@@ -15,7 +15,8 @@ from hf_padkit.cli.files.data_source import FileRow
 from hf_padkit.cli.files.example_stream import Examples
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
-from hf_padkit.rows.reader import RowEncoder, Rows
+from hf_padkit.rows.lengths import LengthColumns, measure_rows
+from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.tokenizing import tokenize_texts
 
 if TYPE_CHECKING:
@@ -34,19 +35,20 @@ def measure_lengths(first: FileRow, rest: Examples, tokenizer: "PreTrainedTokeni
     if tokenizer is None and "input_ids" not in first:
         raise PadkitError("Counting the tokens of a text needs a tokenizer. Name one with --tokenizer.")
     is_quick = hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast")
-    encoder = RowEncoder(_IdsOnly(tokenizer) if is_quick else tokenizer, make_labels=False)
-    parts = ("input_ids", "labels") if "target" in first else ("input_ids",)
-    lengths = array("q")
+    reader = RowReader(_IdsOnly(tokenizer) if is_quick else tokenizer, use="run")
+    columns = LengthColumns("input_ids", "labels", surely_a_target=True) if "target" in first else "input_ids"
+    lengths, rows = array("q"), 0
     with _progress_bar() as progress:
         task = progress.add_task("", total=None if rest.source.fraction_read() is None else 1, rows=0)
         for chunk, numbers in _chunks(first, rest):
-            left_out = _shorten_prompts(chunk, encoder.tokenizer)
-            rows = _encoded(encoder, chunk, numbers, rest)
-            lengths.extend([len(row[part]) + more for row, more in zip(rows, left_out, strict=True) for part in parts])
-            progress.update(task, completed=rest.source.fraction_read(), rows=len(lengths) // len(parts))
+            left_out = _shorten_prompts(chunk, reader.tokenizer)
+            parts = measure_rows(_encoded(reader, chunk, numbers, rest), columns)
+            parts[:, 0] += left_out
+            lengths.frombytes(parts.tobytes())
+            progress.update(task, completed=rest.source.fraction_read(), rows=(rows := rows + len(chunk)))
     if not any(lengths):
         raise rest.source.error("the tokenizer finds no token in any row. Check --tokenizer and --column.")
-    return np.frombuffer(lengths, dtype=np.int64).reshape(-1, len(parts))
+    return np.frombuffer(lengths, dtype=np.int64).reshape(rows, -1)
 
 
 class _IdsOnly:
@@ -90,11 +92,11 @@ def _shorten_prompts(chunk: list[FileRow], tokenizer: "PreTrainedTokenizerBase")
     return left_out
 
 
-def _encoded(encoder: RowEncoder, chunk: list[FileRow], numbers: list[int], examples: Examples) -> Rows:
+def _encoded(reader: RowReader, chunk: list[FileRow], numbers: list[int], examples: Examples) -> list[FileRow]:
     if chunk[0].keys() == {"text"}:  # for short texts, recognising each row's shape would be a fifth of the time
-        return tokenize_texts(encoder.tokenizer, [example["text"] for example in chunk])
+        return tokenize_texts(reader.tokenizer, [example["text"] for example in chunk])
     try:
-        return encoder.encoded(chunk, numbers)
+        return reader.read(chunk, numbers)
     except PadkitError as error:
         if named := re.match(r"Row (\d+)(:?) (.*)", str(error), re.DOTALL):
             raise examples.source.error(named[3] if named[2] else f"the row {named[3]}", int(named[1])) from error

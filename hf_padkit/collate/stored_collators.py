@@ -4,7 +4,7 @@ from dataclasses import asdict, fields
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.collate.masking import MaskSeeds
-from hf_padkit.compat.pickling import PickledState, pop_plain
+from hf_padkit.compat.pickling import PickledState
 from hf_padkit.models.probe.length_faults import LengthFault
 from hf_padkit.models.probe.rules import ModelRules, Verdict
 from hf_padkit.rows.labels import DecoderShift, Head
@@ -39,8 +39,8 @@ def restored(values: PickledState) -> tuple[Collation, MaskSeeds | None, set[str
 
 def migrated(attributes: PickledState) -> PickledState:
     """From the attributes that release 0.1.0 pickled, whose objects arrive as bare records."""
-    values = pop_plain(attributes, ["warned"], records=["collation", "seeds"])
-    old = values.pop("collation")
+    old, seeds = vars(attributes.pop("_collation")), attributes.pop("_seeds")
+    seeds = seeds and {name.lstrip("_"): value for name, value in vars(seeds).items()}
     head, rules = dict(vars(old["head"])), old["rules"] and dict(vars(old["rules"]))
     head["shift"] = head["shift"] and vars(head["shift"])
     if rules is not None:
@@ -49,4 +49,5 @@ def migrated(attributes: PickledState) -> PickledState:
         rules["length_faults"] = [vars(fault) for fault in rules["length_faults"]]
         head["input_name"] = rules["input_name"]
     options = {name: old[name] for name in _OPTIONS if name in old}
-    return values | {"options": options, "task": old["task"], "head": head, "rules": rules}
+    warned = attributes.pop("_warned")
+    return {"options": options, "task": old["task"], "head": head, "rules": rules, "seeds": seeds, "warned": warned}

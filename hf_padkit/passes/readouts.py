@@ -20,7 +20,7 @@ Output = Literal["logits", "hidden_states"]
 
 
 def for_each_example(values: torch.Tensor, count: int, layout: Layout | None, rank: int) -> list[torch.Tensor] | None:
-    """Cut along `layout` where the tensor fits it and has `rank` axes, and otherwise by rows. None where neither fits."""
+    """Cut along `layout` where the tensor fits it and has `rank` axes, or else by rows. None if neither fits."""
     if layout is not None and values.ndim >= rank and (values.shape[:2], count) == (layout.shape, len(layout.lengths)):
         return layout.split(values)
     return list(values) if len(values) == count else None

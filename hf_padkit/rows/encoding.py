@@ -172,8 +172,8 @@ def _report(cut: Flags, no_label: Flags, finisher: Finisher, where: str, first: 
     findings = []
     if finisher.cutter and np.any(cut):
         findings.append(
-            f"{np.sum(cut):,} of {len(cut):,} rows{where} were cut to {finisher.cutter.limit:,} tokens (the first is row "
-            f"{first + np.argmax(cut)})."
+            f"{np.sum(cut):,} of {len(cut):,} rows{where} were cut to {finisher.cutter.limit:,} tokens (the first is "
+            f"row {first + np.argmax(cut)})."
         )
     if np.any(no_label):
         findings.append(

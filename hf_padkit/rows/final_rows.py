@@ -108,9 +108,9 @@ def _cut(row: Row, table: FieldTable, cutter: Cutter) -> FieldTable:
     table.fixed = {name: np.array([row[name]]) for name in SPAN_FIELDS if name in row}
     table = cutter.apply(table)
     for name, cell in row.items():
-        if name != "labels" and not is_single(cell) and len(cell) == length:
-            if name in _ALIGNED or numbers_in(cell) is not None:
-                values = cell.tolist() if hasattr(cell, "tolist") else cell
-                row[name] = [values[place] for place in table.tokens["places"].tolist()]
+        as_long = name != "labels" and not is_single(cell) and len(cell) == length
+        if as_long and (name in _ALIGNED or numbers_in(cell) is not None):
+            values = cell.tolist() if hasattr(cell, "tolist") else cell
+            row[name] = [values[place] for place in table.tokens["places"].tolist()]
     row.update({name: position.item() for name, position in table.fixed.items()})
     return table

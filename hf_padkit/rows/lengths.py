@@ -37,7 +37,7 @@ def sequence_lengths(data: object, column: str | None = None) -> Ints:
     return lengths
 
 
-def part_lengths(data: Any, column: str | None = None) -> Ints:
+def part_lengths(data: Cell, column: str | None = None) -> Ints:
     """Lengths as `[rows, parts]`, for parts that are padded separately: source and target, or each choice."""
     # An object of the `datasets` library can only exist once that slow import has happened.
     if datasets := sys.modules.get("datasets"):
@@ -84,7 +84,7 @@ def require_nonempty_rows(parts: Ints, first_row: int = 0) -> None:
         )
 
 
-def _as_lengths(data: Any) -> Ints | None:
+def _as_lengths(data: Cell) -> Ints | None:
     """The quick route for valid lengths. Anything else is scanned, which names the row that is wrong."""
     if isinstance(data, list | tuple | range):
         if not data or set(map(type, data)) != {int} or max(data) >= 2**53:

@@ -13,7 +13,7 @@ from hf_padkit.rows.chats.templates import Conversation
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, Row, label_name_in
 from hf_padkit.rows.labels import Head
 from hf_padkit.rows.ragged import is_nested, is_single, numbers_in
-from hf_padkit.rows.shapes import Form, Shape, Use, is_chat, shape_of, tags_words
+from hf_padkit.rows.shapes import Form, Shape, Use, is_chat, shapes_of, tags_words
 from hf_padkit.rows.speech import Speech
 from hf_padkit.rows.tokenizing import (
     Tokenizer,
@@ -66,7 +66,7 @@ class RowReader:
             encoded = self._encode(shape, [results[at] for at in members], [numbers[at] for at in members])
             for at, new in zip(members, encoded, strict=True):
                 results[at] = self._others(results[at], shape, new) | new
-        if self.use != "learn":
+        if self.use == "prompt":
             for row, number in zip(results, numbers, strict=True):
                 if isinstance(ids := row.get("input_ids"), Sized) and not len(ids):
                     raise PadkitError(f"Prompt {number} has no tokens. Give it some text or a BOS token, or drop it.")
@@ -93,7 +93,8 @@ class RowReader:
 
     def shape_of(self, row: Row) -> Shape | None:
         """None for a row that is encoded already, or holds speech, or nothing that is known."""
-        return None if "input_ids" in row or self._is_speech(row) else shape_of(row, self.task, self.use)
+        is_raw_text = "input_ids" not in row and not self._is_speech(row)
+        return next(shapes_of(row, self.task, self.use), None) if is_raw_text else None
 
     def form_of(self, shape: Shape) -> Form:
         """The task decides whether a second text is a target, a completion or half of a pair."""

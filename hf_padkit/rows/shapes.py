@@ -1,6 +1,6 @@
 """The table of shapes: which columns make a text, a pair, a prompt and its completion, a chat or tagged words."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -23,6 +23,8 @@ class Shape:
     uses: tuple[Use, ...] = ("learn", "run", "prompt")
     fits: Callable[[Mapping[str, object], Row, Task], bool] | None = None
     """Where the names alone do not tell. It is given the parts, the row and the task."""
+    last_resort: bool = False
+    """Beside unknown columns, this one may be mere metadata or half of a pair."""
 
     def parts_of(self, row: Row) -> Row:
         return {part: row[column] for part, column in self.columns.items()}
@@ -34,6 +36,10 @@ def is_chat(value: object) -> bool:
 
 def _prompt_is_a_chat(parts: Mapping[str, object], row: Row, task: Task) -> bool:
     return is_chat(parts["prompt"])
+
+
+def _target_is_no_class(parts: Mapping[str, object], row: Row, task: Task) -> bool:
+    return "text" not in row or isinstance(parts["target"], str)
 
 
 def _holds_words(parts: Mapping[str, object], row: Row, task: Task) -> bool:
@@ -63,7 +69,7 @@ SHAPES: tuple[Shape, ...] = (
     Shape("completion", {"prompt": "prompt", "completion": "completion"}),
     Shape("chat", {"messages": "messages"}),
     *_for_inference("prompt"),
-    Shape("translation", {"source": "source", "target": "target"}),
+    Shape("translation", {"source": "source", "target": "target"}, fits=_target_is_no_class),
     *_for_inference("run"),
     *(
         Shape("words", {"tokens": words, "tags": tags}, fits=_holds_words)
@@ -78,23 +84,21 @@ SHAPES: tuple[Shape, ...] = (
     _texts("question", "sentence"),
     _texts("text"),
     _texts("sentence"),
-    Shape("chat", {"prompt": "prompt"}, fits=_prompt_is_a_chat),
-    _texts("prompt"),
-    _texts("source"),
-    *(Shape("words", {"tokens": words}) for words in ("tokens", "words")),
+    Shape("chat", {"prompt": "prompt"}, fits=_prompt_is_a_chat, last_resort=True),
+    Shape("text", {"text": "prompt"}, last_resort=True),
     Shape("text", {"text": "content"}, fits=lambda parts, row, task: "role" not in row),
     Shape("chat", {"messages": "conversations"}),
+    Shape("text", {"text": "source"}, last_resort=True),
+    *(Shape("words", {"tokens": words}, last_resort=True) for words in ("tokens", "words")),
 )
 
 
-def shape_of(row: Row, task: Task, use: Use) -> Shape | None:
-    for shape in shapes_among(tuple(row), use):
-        if shape.fits is None or shape.fits(shape.parts_of(row), row, task):
-            return shape
-    return None
+def shapes_of(row: Row, task: Task, use: Use) -> Iterator[Shape]:
+    """The shapes that a row fits, best first."""
+    named = _shapes_among(tuple(row), use)
+    return (shape for shape in named if shape.fits is None or shape.fits(shape.parts_of(row), row, task))
 
 
 @lru_cache(maxsize=256)
-def shapes_among(names: Iterable[str], use: Use) -> list[Shape]:
-    """The shapes that these columns could make, best first."""
+def _shapes_among(names: Iterable[str], use: Use) -> list[Shape]:
     return [shape for shape in SHAPES if use in shape.uses and set(shape.columns.values()).issubset(names)]

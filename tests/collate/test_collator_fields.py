@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hf_padkit import PadkitError, UnifiedCollator
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitWarning
-from tests.support.collating import CLS, SEP, as_lists, decoder_tokenizer, encoder_tokenizer, state_of
+from hf_padkit.tasks import MASKED_LM
+from tests.support.collating import CLS, SEP, as_lists, assembled, decoder_tokenizer, encoder_tokenizer, state_of
 
 DECODER, ENCODER = decoder_tokenizer(), encoder_tokenizer()
 EOS = DECODER.eos_token_id
@@ -206,9 +207,9 @@ def test_answer_spans_move_with_their_tokens():
 
 
 def test_inference_makes_no_labels_and_keeps_the_other_fields():
-    collation = Collation(tokenizer=ENCODER, task="masked_lm", make_labels=False, mlm_probability=1)
+    collation = Collation(tokenizer=ENCODER, task=MASKED_LM, use="run", mlm_probability=1)
     row = {"input_ids": [10, 11], "token_type_ids": [0, 1], "label": "spam", "special_tokens_mask": [0, 0]}
-    batch, _ = collation.assemble(collation.prepare([row]), "right")
+    batch, _ = assembled(collation, collation.prepare([row]), "right")
     assert as_lists(batch) == {"input_ids": [[10, 11]], "token_type_ids": [[0, 1]], "attention_mask": [[1, 1]]}
 
 

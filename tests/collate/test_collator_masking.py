@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 
 from hf_padkit import UnifiedCollator
 from hf_padkit.collate.collation import Collation
+from hf_padkit.tasks import MASKED_LM
 from tests.support.collating import CLS, MASK, SEP, UNK, encoder_tokenizer
 
 TOKENIZER = encoder_tokenizer()
@@ -54,7 +55,7 @@ def test_a_seed_repeats_the_masks_and_leaves_the_global_generator_alone():
 
 
 def test_a_rows_own_seed_decides_its_mask():
-    collation = Collation(tokenizer=TOKENIZER, task="masked_lm")
+    collation = Collation(tokenizer=TOKENIZER, task=MASKED_LM)
     among_others = collation.prepare([{"input_ids": [10, 11]}, ROW], seeds=[1, 2])[1]
     assert among_others["labels"].tolist() == collation.prepare([ROW], seeds=[2])[0]["labels"].tolist()
 

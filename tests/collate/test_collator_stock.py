@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hf_padkit import UnifiedCollator
 from hf_padkit.collate.collator import collation_of
-from tests.support.collating import assert_same_batch, decoder_tokenizer, encoder_tokenizer
+from tests.support.collating import assembled, assert_same_batch, decoder_tokenizer, encoder_tokenizer
 from tests.support.zoo import tiny_model, token_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_padkit.errors.PadkitWarning")
@@ -127,7 +127,7 @@ def test_a_call_equals_prepare_and_assemble(batch, kind, task, max_length):
     torch.manual_seed(0)
     whole = collator(rows)
     torch.manual_seed(0)
-    in_steps, _ = collation.assemble(collation.prepare(rows), "flat" if flat else collation.side)
+    in_steps, _ = assembled(collation, collation.prepare(rows), "flat" if flat else collation.side)
     assert_same_batch(whole, in_steps)
 
 
@@ -135,7 +135,7 @@ def test_any_subset_of_prepared_examples_keeps_the_meaning_of_its_fields():
     collation = collation_of(UnifiedCollator(DECODER, pad_to_multiple_of=4))
     rows = [{"input_ids": row, "labels": [7, 8], "features": [0.5, 1.5]} for row in token_rows([2, 5])]
     examples = collation.prepare(rows)
-    batch, layout = collation.assemble(examples[:1], "left")
+    batch, layout = assembled(collation, examples[:1], "left")
     assert batch["labels"].tolist() == [[7, 8, -100, -100]]
     assert batch["features"].tolist() == [[0.5, 1.5]]
     assert layout.lengths.tolist() == [2]

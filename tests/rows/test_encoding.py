@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from hf_padkit import PadkitError, UnifiedCollator, encode
 from hf_padkit.errors import PadkitWarning
-from hf_padkit.rows.prompts import prompt_ids
+from hf_padkit.rows.reader import RowReader, listed_rows
 from tests.support.collating import assert_same_batch, decoder_tokenizer, encoder_tokenizer, state_of
 
 TEMPLATE = "<s>{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
@@ -161,6 +161,12 @@ def test_encoding_loads_no_torch():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+def prompt_ids(tokenizer, prompts):
+    rows = listed_rows(prompts)
+    rows = RowReader(tokenizer, use="prompt").read(rows, range(len(rows)))
+    return [row | {"input_ids": np.asarray(row["input_ids"]).tolist()} for row in rows]
+
+
 def test_every_form_of_prompt():
     ids = DECODER("the cat").input_ids
     rendered = DECODER.apply_chat_template(CHAT[:1], add_generation_prompt=True, tokenize=False)
@@ -174,7 +180,7 @@ def test_every_form_of_prompt():
         torch.tensor([ids]),
         DECODER("the cat", return_tensors="pt"),
     ]
-    rows = prompt_ids(DECODER, [*plain, CHAT[:1], rendered, ("the", "cat"), padded], add_generation_prompt=True)
+    rows = prompt_ids(DECODER, [*plain, CHAT[:1], rendered, ("the", "cat"), padded])
     assert [row["input_ids"] for row in rows[:-1]] == [*[ids] * 6, chat, chat, DECODER("the", "cat").input_ids]
     assert rows[-1] == padded
 
@@ -193,4 +199,4 @@ def test_every_form_of_prompt():
 )
 def test_bad_prompts_are_named(tokenizer, prompts, message):
     with pytest.raises(PadkitError, match=message):
-        prompt_ids(tokenizer, prompts, add_generation_prompt=True)
+        prompt_ids(tokenizer, prompts)

@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from hf_padkit.layout.record import as_tensors
+
 PAD, UNK, CLS, SEP, MASK = range(5)
 _CORPUS = ["the cat sat on the mat", "Answer: yes yes no", "the other one\n\nthen there", string.printable] * 5
 
@@ -53,3 +55,8 @@ def assert_same_batch(ours, theirs):
 
 def as_lists(batch):
     return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in batch.items()}
+
+
+def assembled(collation, examples, kind):
+    batch, layout, _ = collation.lay_out(collation.joined(examples), kind)
+    return as_tensors(batch), layout

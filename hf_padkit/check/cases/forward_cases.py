@@ -20,7 +20,7 @@ from hf_padkit.inference.prediction import predict
 from hf_padkit.layout.record import Kind, Layout
 from hf_padkit.models.anatomy import setting_of
 from hf_padkit.models.attention.backend import padkit_attention
-from hf_padkit.passes.choosing import fastest_kind
+from hf_padkit.passes.planner import choose_layout, flat_is_fast
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.training.weighting import loss_on_real_tokens
 
@@ -41,7 +41,7 @@ def check_layout(bench: Bench[Subject], name: str) -> Case:
     except PadkitError as refusal:
         return _refused(bench, name, refusal)
     gap = tried(bench, batch)
-    if gap.ok and subject.forward is None and kind == fastest_kind(subject.model, rules):
+    if gap.ok and subject.forward is None and kind == choose_layout(subject.model, flat=flat_is_fast(subject.model))[1]:
         planned = bench.measure(partial(predicted, subject, bench.members), confirm=False)
         if not planned.ok:
             fix = "Make the batches with UnifiedCollator."

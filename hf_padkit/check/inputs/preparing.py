@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,16 +22,14 @@ from hf_padkit.check.inputs.subject import (
     has_fixed_frames,
 )
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.models.anatomy import config_of, core_of, input_name_of, setting_of, takes
-from hf_padkit.models.head_labels import head_of
+from hf_padkit.models.anatomy import config_of, core_of, head_of, input_name_of, setting_of, takes, vocab_size_of
 from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.models.probe.specimen import Specimen, vocab_size_of
-from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES
-from hf_padkit.rows.prompts import prompt_ids
-from hf_padkit.rows.reader import RowEncoder
+from hf_padkit.models.probe.specimen import Specimen
+from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, SPAN_FIELDS
+from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.speech import Speech
 from hf_padkit.rows.tokenizing import text_part
-from hf_padkit.tasks import Task, task_named
+from hf_padkit.tasks import Task
 
 # In no order of length, so that sorting shows, and five, which 2, 3 or 4 processes cannot share evenly.
 _TEXTS = (
@@ -51,7 +48,6 @@ _MOST_POSITIONS = {"input_ids": 4096, "input_values": 1_000_000, "input_features
 _FEWEST_EXAMPLES = 3
 
 _TARGET_LENGTHS = (4, 7, 2, 3, 6)
-_SPAN = ("start_positions", "end_positions")
 
 
 @dataclass
@@ -86,11 +82,10 @@ class Preparation:
         rules = rules_for(self.model)
         if rules.input_name not in INPUT_NAMES:
             raise PadkitError(f"{rules.name} reads {rules.input_name}. The check takes models of text and speech.")
-        own_task = task_named(rules.task)
-        task = self.task if self.task.known else own_task
+        task = self.task if self.task.known else rules.task
         subject = Subject(self.model, rules, [], self.tokenizer, task, self.collator, self.forward)
         reader = ExampleReader(subject, self.max_length)
-        examples = self.all_examples = reader.read(self.inputs or _built_in_inputs(subject, own_task, stretch))
+        examples = self.all_examples = reader.read(self.inputs or _built_in_inputs(subject, stretch))
         lengths = [example.length for example in examples]
         chosen = [examples[index] for index in _pick(lengths, self.max_examples, rules.input_name)]
         if self.inputs and reader.cut and len({example.length for example in chosen}) == 1:
@@ -139,8 +134,9 @@ class Preparation:
                 raise PadkitError(f"{type(self.model).__name__} embeds no tokens. Pass some of its rows as inputs=.")
             inputs = [np.random.default_rng(length).integers(size // 2, size, length).tolist() for length in _LENGTHS]
         try:
-            ids = [row["input_ids"] for row in prompt_ids(self.tokenizer, inputs, add_generation_prompt=False)]
-        except (PadkitError, KeyError):
+            rows = RowReader(self.tokenizer, use="run").read(inputs, range(len(inputs)))
+            ids = [_array(row["input_ids"]).astype(np.int64, casting="same_kind").tolist() for row in rows]
+        except (ValueError, TypeError, KeyError):
             return [inputs]
         tokenized = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids]
         if self.inputs is None or isinstance(inputs[0], str):
@@ -171,12 +167,12 @@ def _length_of(row: object) -> int:
     return max(map(len, sequences), default=1)
 
 
-def _built_in_inputs(subject: Subject, head_task: Task, stretch: int) -> Sequence[object]:
+def _built_in_inputs(subject: Subject, stretch: int) -> Sequence[object]:
     """Inputs that need no download. They are short, since every case runs them several times."""
     if not subject.reads_text:
         return _clips(subject)
     # These classifiers read the state at the EOS, and demand equally many in every row.
-    ends_inside = not (subject.rules.encoder_decoder and head_task.labels == "example" and not head_task.has_choices)
+    ends_inside = not (subject.rules.encoder_decoder and subject.rules.task.scores == "classes")
     if subject.tokenizer is not None:
         return [" ".join([text] * stretch) for text in _built_in_texts(subject.tokenizer, ends_inside=ends_inside)]
     specimen = Specimen(subject.model)
@@ -220,20 +216,10 @@ class ExampleReader:
         self.cut: list[int] = []
         """The numbers of the inputs that were too long."""
         self._head, self._end = head_of(self.model), subject.end_token
-        self._speech = Speech.of(subject.tokenizer, self._head.decoder_start)
 
     def read(self, inputs: Sequence[object]) -> list[CheckedExample]:
-        tokenizer = text_part(self.subject.tokenizer)
-        encoder = RowEncoder(tokenizer, self.task.name, self._head.label_ids, speech=self._speech)
-        rows = encoder.encoded([self._raw(one) for one in inputs], range(len(inputs)))
+        rows = RowReader(self.subject.tokenizer, self.task, head=self._head).read(inputs, range(len(inputs)))
         return [self._example(row, number) for number, row in enumerate(rows)]
-
-    def _raw(self, one: Any) -> Any:
-        if isinstance(one, tuple | list) and len(one) == 2 and isinstance(one[0], str):
-            return {"text": one[0], "text_pair": one[1]}
-        if self.rules.input_name != "input_ids" and not isinstance(one, Mapping):
-            return {"audio" if self._speech.extractor else self.rules.input_name: one}
-        return one
 
     def _example(self, row: Fields, number: int) -> CheckedExample:
         name = self.rules.input_name
@@ -299,7 +285,11 @@ class ExampleReader:
         """Nothing where the row has none that the head could score, as with a class column under a language model."""
         task, head = self.task, self._head
         if task.labels == "span":
-            return {name: np.asarray(row[name]) for name in _SPAN} if all(name in row for name in _SPAN) else {}
+            return (
+                {name: np.asarray(row[name]) for name in SPAN_FIELDS}
+                if all(name in row for name in SPAN_FIELDS)
+                else {}
+            )
         cell = next((row[name] for name in LABEL_NAMES if name in row), None)
         if isinstance(cell, str):
             cell = {name.casefold(): number for name, number in head.label_ids.items()}.get(cell.casefold())
@@ -323,7 +313,7 @@ class ExampleReader:
         if task.labels == "tags" and self.rules.input_name == "input_ids":
             return {"labels": (places + number) % classes}
         if task.labels == "span":
-            return dict(zip(_SPAN, np.array([len(places) // 3, len(places) // 2]), strict=True))
+            return dict(zip(SPAN_FIELDS, np.array([len(places) // 3, len(places) // 2]), strict=True))
         if task.labels == "example":
             problem = "regression" if classes == 1 else getattr(config, "problem_type", None)
             if not task.has_choices and problem in ("regression", "multi_label_classification"):

@@ -1,21 +1,11 @@
-"""Decides which columns make an example."""
+"""Finds the columns of the table of shapes, or those of --column, as a file spells them."""
 
 from collections.abc import Iterable, Sequence
 
-from hf_padkit.cli.files.data_source import DataSource, listed
+from hf_padkit.cli.files.data_source import DataSource, FileRow, listed
+from hf_padkit.rows.shapes import SHAPES, shapes_of
+from hf_padkit.tasks import UNKNOWN_TASK
 
-# In order of preference: the example's fields, each with the column that it is read from.
-_USUAL = [
-    {"input_ids": "input_ids"},
-    {"prompt": "prompt", "completion": "completion"},
-    {"messages": "messages"},
-    {"text": "text", "text_pair": "text_pair"},
-    {"text": "text"},
-    {"text": "sentence"},
-    {"text": "content"},
-    {"source": "source", "target": "target"},
-    {"messages": "conversations"},
-]
 TEMPLATE_COLUMNS = ("tools", "documents", "chat_template_kwargs")
 """A chat template renders these with the messages."""
 _LABELS = ("label", "labels")
@@ -26,16 +16,17 @@ def folded(name: str) -> str:
 
 
 def has_columns(names: Iterable[str], source: DataSource) -> bool:
-    return _wanted({folded(name) for name in names}, source) is not None
+    return _wanted(dict.fromkeys(map(folded, names)), source) is not None
 
 
 def is_example_column(name: str, source: DataSource) -> bool:
-    return any(folded(name) in map(folded, choice.values()) for choice in _choices(source))
+    usual = [{"input_ids": "input_ids"}, *(shape.columns for shape in SHAPES if shape.form != "words")]
+    return any(folded(name) in map(folded, choice.values()) for choice in _named(source) or usual)
 
 
 def choose_columns(names: Sequence[str], source: DataSource, number: int | None = None) -> dict[str, str]:
-    """The column, as the file spells it, for each field of an example."""
-    present = {folded(name) for name in names}
+    """The column, as the file spells it, for each part of an example."""
+    present = dict.fromkeys(map(folded, names))
     wanted = _wanted(present, source)
     if wanted is None:
         cause = "no column has a usual name" if source.column is None else f"there is no column '{source.column}'"
@@ -45,9 +36,9 @@ def choose_columns(names: Sequence[str], source: DataSource, number: int | None 
     return {field: _spelling(column, names, source, number) for field, column in wanted.items()}
 
 
-def _choices(source: DataSource) -> list[dict[str, str]]:
+def _named(source: DataSource) -> list[dict[str, str]]:
     if source.column is None:
-        return _USUAL
+        return []
     name = folded(source.column)
     choices = [{name if name in ("input_ids", "messages") else "text": source.column}]
     if source.column.count(",") == 1:
@@ -56,13 +47,14 @@ def _choices(source: DataSource) -> list[dict[str, str]]:
     return choices
 
 
-def _wanted(present: set[str], source: DataSource) -> dict[str, str] | None:
-    for choice in _choices(source):
-        if all(folded(column) in present for column in choice.values()):
-            return choice
-    # Prompts alone are a data set for inference. Beside other columns they may be half of a pair.
-    if source.column is None and "prompt" in present and present <= {"prompt", "id", "", *_LABELS}:
-        return {"text": "prompt"}
+def _wanted(row: FileRow, source: DataSource) -> dict[str, str] | None:
+    if source.column is not None:
+        return next((choice for choice in _named(source) if row.keys() >= set(map(folded, choice.values()))), None)
+    if "input_ids" in row:
+        return {"input_ids": "input_ids"}
+    for shape in shapes_of(row, UNKNOWN_TASK, "learn"):
+        if not shape.last_resort or row.keys() <= {*shape.columns.values(), "id", "", *_LABELS}:
+            return {part: column for part, column in shape.columns.items() if part != "tags"}
     return None
 
 

@@ -27,7 +27,7 @@ def read_examples(
     """Streams the examples of a file, a saved dataset, a Hub dataset or standard input ("-").
 
     All examples of one source have the same keys: `text` (with `text_pair` if the data has one), `prompt` and
-    `completion`, `source` and `target`, `messages`, or `input_ids`.
+    `completion`, `source` and `target`, `messages`, `tokens` or `input_ids`.
 
     With `with_label`, they also have `label` if the data does. A chat keeps its row's `tools`, `documents` and
     `chat_template_kwargs`. Nothing is read before the first example is asked for. Bad data, or data without any
@@ -220,6 +220,7 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "prompt": _as_text_or_messages,
     "completion": _as_text_or_messages,
     "messages": _as_messages,
+    "tokens": lambda value: _as_words(value).split() if isinstance(value, str) else value,
     "input_ids": _as_token_ids,
     "label": _as_label,
 }

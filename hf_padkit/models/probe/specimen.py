@@ -93,7 +93,7 @@ class Specimen:
 
     @contextmanager
     def shaken(self, strength: float, where: npt.NDArray[np.bool_] | None = None) -> Iterator[None]:
-        """Adds noise to the embeddings, or to those at `where`, `strength` times their size, and leaves the ids alone."""
+        """Adds noise of `strength` times their size to the embeddings, or to those at `where`."""
 
         def shake(module: nn.Module, inputs: object, output: object) -> object:
             if not isinstance(output, torch.Tensor) or (where is not None and output.shape[:2] != where.shape):
@@ -118,9 +118,8 @@ class SingleRuns:
         self.filler = (specimen.pad_id or 0) if specimen.reads_text else 0
         self.targets = [specimen.tokens(_TARGET_LENGTH) for _ in range(3)] if specimen.has_targets else []
         failures = []
-        for self._takes_mask, self._lengths, self._takes_use_cache in product(
-            (True, False), _LENGTH_SETS, (True, False)
-        ):
+        for attempt in product((True, False), _LENGTH_SETS, (True, False)):
+            self._takes_mask, self._lengths, self._takes_use_cache = attempt
             self.examples = [specimen.example(length) for length in self._lengths]
             try:
                 self.reference = specimen.reference(self._each_alone, rounding)

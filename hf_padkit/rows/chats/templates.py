@@ -77,8 +77,8 @@ class Conversation:
 
 
 def _checked(message: object, turn: int, number: int) -> Row:
-    if isinstance(message, Mapping) and message.get("role"):
-        if message.get("content") is not None or message.get("tool_calls"):
-            # Arrow gives every message every key, and templates test for a key's presence.
-            return {key: value for key, value in message.items() if value is not None or key == "content"}
+    fields = message if isinstance(message, Mapping) else {}
+    if fields.get("role") and (fields.get("content") is not None or fields.get("tool_calls")):
+        # Arrow gives every message every key, and templates test for a key's presence.
+        return {key: value for key, value in fields.items() if value is not None or key == "content"}
     raise PadkitError(f"Row {number}: message {turn} is {message!r:.80}. Give it a `role` and a `content`.")
