@@ -24,8 +24,7 @@ from hf_padkit.check.report import CASE_NAMES, Report, Results
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import config_of, core_of, device_of, unwrap
-from hf_padkit.models.probe.laboratory import quietly
-from hf_padkit.models.probe.twin import can_run_alone
+from hf_padkit.models.probe.laboratory import can_run_alone, quietly
 from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, seed_rng
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.tasks import task_named

@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from hf_padkit.check import page
+from hf_padkit.check import report as page
 from hf_padkit.check.report import Report
 from hf_padkit.cli.profile_report import ProfileReport
 from hf_padkit.cli.terminal import counted_rows, printable

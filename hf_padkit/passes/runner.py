@@ -16,12 +16,11 @@ from transformers.utils.logging import is_progress_bar_enabled
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.models.probe.laboratory import is_sharded
 from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.probe.twin import is_sharded
 from hf_padkit.models.restoring import evaluating, forgetting_lengths, lock_of
 from hf_padkit.passes.planner import Pass, Workload
-from hf_padkit.planning.dealing import deal_examples
-from hf_padkit.planning.splitting import split_further
+from hf_padkit.planning.splitting import deal_examples, split_further
 
 Result = TypeVar("Result")
 

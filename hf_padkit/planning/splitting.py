@@ -1,4 +1,4 @@
-"""Splits a set of examples into the batches that compute it most cheaply."""
+"""Splits a set of examples into the batches that compute it most cheaply, and deals it to ranks."""
 
 import heapq
 from itertools import pairwise
@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hf_padkit.planning.budget import Budget, Ints, as_parts
+from hf_padkit.planning.budget import Budget, Ints, as_parts, work
 from hf_padkit.planning.packing import fill_evenly
 
 # The exact search is quadratic in the number of examples.
@@ -108,3 +108,15 @@ def _greedy_cuts(widths: Ints, budget: Budget, pass_cost: float) -> list[int]:
 
 def _last_argmin(values: np.ndarray) -> int:
     return len(values) - 1 - int(values[::-1].argmin())
+
+
+def deal_examples(lengths: ArrayLike, num_ranks: int) -> list[Ints]:
+    """Each rank's indices, ascending, at about equal cost. A rank is empty only if the examples are too few."""
+    costs = work(as_parts(lengths)).sum(axis=1)
+    hands: list[list[int]] = [[] for _ in range(num_ranks)]
+    idlest = [(0.0, 0, rank) for rank in range(num_ranks)]
+    for index in np.argsort(-costs, kind="stable").tolist():
+        load, held, rank = idlest[0]
+        hands[rank].append(index)
+        heapq.heapreplace(idlest, (load + float(costs[index]), held + 1, rank))
+    return [np.array(sorted(hand), dtype=np.int64) for hand in hands]

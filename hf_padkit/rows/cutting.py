@@ -74,7 +74,7 @@ class Cutter:
     def _exceeds(self, lengths: Ints, name: str, numbers: Sequence[int]) -> bool:
         if (longer := lengths > self.limit).any() and not self.may_cut:
             raise PadkitError(
-                f"Row {numbers[longer.argmax()]}: `{name}` has {lengths[longer][0]} values, more than "
+                f"Row {numbers[int(longer.argmax())]}: `{name}` has {lengths[longer][0]} values, more than "
                 f"{self.limit_name} ({self.limit}). Pass truncation=True to cut it, or shorten or filter out the row."
             )
         return bool(longer.any())

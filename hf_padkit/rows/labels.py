@@ -24,7 +24,7 @@ class DecoderShift:
     start: int | None
     pad: int
 
-    def apply(self, labels: Array, ignored: int) -> Array:
+    def apply(self, labels: Array, ignored: float) -> Array:
         tokens = np.where((labels == ignored) | (labels == IGNORED), self.pad, labels)
         shifted = np.roll(tokens, 1, axis=1)
         last = tokens[np.arange(len(tokens)), (tokens != self.pad).sum(1) - 1]

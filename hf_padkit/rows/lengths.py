@@ -162,7 +162,7 @@ class Extents:
         if second.any():
             # Speech features are [frames, bins] for some models and [bins, frames] for others.
             if (frames_last := columns.frames_last) is None:
-                frames_last = np.ptp(first) == 0 and (np.ptp(second) > 0 or second[0] > first[0])
+                frames_last = bool(np.ptp(first) == 0 and (np.ptp(second) > 0 or second[0] > first[0]))
             return (second if frames_last else first)[:, None]
         if columns.surely_a_target or self._labels_are_targets():
             return np.stack([first, self.labels], axis=1)
@@ -193,7 +193,7 @@ def measure_rows(rows: Iterable[Cell], column: str | LengthColumns | None, first
     return Extents(first, second, label_lengths, flags).parts(columns)
 
 
-def _main_value(row: Cell, columns: LengthColumns, number: int) -> Any:
+def _main_value(row: Cell, columns: LengthColumns, number: int) -> Cell:
     if columns.main is None:
         return row[0] if is_labelled_pair(row) else row
     if not isinstance(row, Mapping) or columns.main not in row:

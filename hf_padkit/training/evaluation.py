@@ -185,14 +185,16 @@ def _split_rows(
     return [structure.unflatten([column[row] for column in columns]) for row in range(rows)]
 
 
-def _split(leaf: object, rows: int, layout: Layout | None, least_rank: int) -> list[Array | None]:
+def _split(leaf: object, rows: int, layout: Layout | None, least_rank: int) -> Sequence[Array | None]:
     if not isinstance(leaf, torch.Tensor):
         return [None] * rows
-    leaf = torch.atleast_1d(leaf.detach().float() if leaf.dtype == torch.bfloat16 else leaf.detach()).cpu()
-    if pieces := for_each_example(leaf, rows, layout, least_rank):
+    values: torch.Tensor = torch.atleast_1d(
+        leaf.detach().float() if leaf.dtype == torch.bfloat16 else leaf.detach()
+    ).cpu()
+    if pieces := for_each_example(values, rows, layout, least_rank):
         return [piece[None].numpy().copy() for piece in pieces]
     # It belongs to the batch as a whole, like a router's loss, and is kept once as the stock Trainer keeps it.
-    return [leaf.numpy()] + [leaf[:0].numpy()] * (rows - 1)
+    return [values.numpy()] + [values[:0].numpy()] * (rows - 1)
 
 
 def _join_rows(rows: Sequence[object], fill: int = IGNORED) -> object:

@@ -5,17 +5,54 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.layout.record import Batch, Kind, Layout
 from hf_padkit.passes.planner import Pass, Planner
 from hf_padkit.rows.fields import Row
 from hf_padkit.sampling.stream import LengthGroupedStream
-from hf_padkit.training.foreign_collators import ForeignPlanner
 from hf_padkit.training.schedule import Schedule, Share, Team, batched
 
 Rows = Any
 """A Dataset, a list, a stream, or whatever else a Trainer is given."""
+
+
+@dataclass(frozen=True)
+class ForeignPlanner:
+    """Calls a collator that padkit does not know on the batches that the stock Trainer would give it."""
+
+    collate: Callable[[list[object]], Batch]
+    batch_size: int | None
+    """None keeps each group of rows in one batch."""
+    input_name: str
+
+    def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
+        size = self.batch_size or len(rows)
+        spans = (slice(first, first + size) for first in range(0, len(rows), size))
+        return [self._pass(dict(self.collate(list(rows[span]))), list(numbers[span])) for span in spans]
+
+    def _pass(self, inputs: Batch, numbers: list[int]) -> Pass:
+        mask, layout = inputs.get("attention_mask"), _recognise_layout(inputs, len(numbers))
+        if isinstance(mask, torch.Tensor) and mask.ndim <= 3:
+            return Pass(numbers, mask.numel(), int(mask.count_nonzero()), inputs, layout)
+        positions = int(np.prod(np.shape(inputs.get(self.input_name, ()))[:2]))
+        return Pass(numbers, positions, positions, inputs, layout)
+
+
+def _recognise_layout(inputs: Batch, rows: int) -> Layout | None:
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    if isinstance(mask, torch.Tensor) and mask.ndim == 2 and len(mask) == rows:
+        real = (mask != 0).cpu().numpy()
+        side: Kind = "right" if real[:, 0].all() else "left"
+        layout = Layout.of(side, real.sum(1), width=real.shape[1])
+        return layout if np.array_equal(layout.real, real) else None
+    if mask is None and isinstance(positions, torch.Tensor) and positions.shape[:-1] == (1,):
+        starts = (positions[0] == positions[0, 0]).nonzero().flatten().tolist()
+        return Layout.of("flat", np.diff([*starts, positions.shape[1]])) if len(starts) == rows else None
+    return None
 
 
 @dataclass(frozen=True)
@@ -109,7 +146,7 @@ class _StreamedSteps(IterableDataset[Step]):
             return iter(DataLoader(self.rows, batch_size=None, collate_fn=unchanged, **self.worker_options))
         if not isinstance(self.rows, IterableDataset):
             raise PadkitError("train_dataset can be neither indexed nor streamed. Wrap it in an IterableDataset.")
-        options = self.worker_options | {"drop_last": self.drop_last}
+        options: Row = self.worker_options | {"drop_last": self.drop_last}
         return iter(DataLoader(self.rows, batch_size=self.batch_size, collate_fn=unchanged, **options))
 
     def _share_of(self, batches: list[list[object]], rows: dict[int, object], epoch: int) -> Step:

@@ -15,7 +15,7 @@ from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.probe.trials import first_label_unused
 from hf_padkit.rows.fields import IGNORED, Row
-from hf_padkit.rows.ragged import Array
+from hf_padkit.rows.ragged import Array, Cell
 from hf_padkit.rows.tokenizing import Tokenizer
 
 if TYPE_CHECKING:
@@ -108,12 +108,12 @@ class ComputeMetrics:
         rows = self._aligned(outputs, labels)
         if dtype == "string":
             rows = [[self._named(module, side) for side in row] for row in rows]
-        guesses, truths = ([row[side] for row in rows] for side in (0, 1))
+        predicted, truths = ([row[side] for row in rows] for side in (0, 1))
         if nested:
-            return {name: guesses, "references": truths}
-        return {name: np.concatenate(guesses), "references": np.concatenate(truths)}
+            return {name: predicted, "references": truths}
+        return {name: np.concatenate(predicted), "references": np.concatenate(truths)}
 
-    def _aligned(self, outputs: Array, labels: Array) -> list[Sequence[Array]]:
+    def _aligned(self, outputs: Array, labels: Array) -> list[Sequence[Cell]]:
         """For each row, its predicted and true ids wherever there is a label."""
         guesses = outputs.argmax(-1) if outputs.dtype.kind == "f" else outputs
         guesses, labels = guesses.reshape(len(guesses), -1), labels.reshape(len(labels), -1)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hf_padkit.planning.budget import Ints
-from hf_padkit.planning.dealing import deal_examples
+from hf_padkit.planning.splitting import deal_examples
 from hf_padkit.sampling.draws import seeded_generators
 
 _Item = TypeVar("_Item")
@@ -92,7 +92,7 @@ class Schedule:
             yield self.team.share(own, epoch, lengths, merge=self.regroups)
 
     def _batches(self, epoch: int) -> Groups:
-        parts = (self.source, getattr(self.source, "sampler", None))
+        parts = (self.source, getattr(self.source, "sampler", self.source))
         setter = next((part.set_epoch for part in parts if hasattr(part, "set_epoch")), None)
         if setter is not None:
             setter(epoch)

@@ -25,8 +25,7 @@ from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.passes.planner import Planner, choose_layout, fit_a_flat_row, flat_is_fast, flat_row_fault, pace_of
 from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS
 from hf_padkit.tasks import Reduction
-from hf_padkit.training.foreign_collators import ForeignPlanner
-from hf_padkit.training.loaders import Rows, fetch, is_stream
+from hf_padkit.training.loaders import ForeignPlanner, Rows, fetch, is_stream
 from hf_padkit.training.loss_probe import measure_loss
 from hf_padkit.training.weighting import usual_reduction
 

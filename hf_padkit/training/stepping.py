@@ -1,11 +1,13 @@
 """Runs the passes of one optimizer step, each weighted so that together they give the gradient of one batch."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.restoring import overriding
@@ -13,8 +15,51 @@ from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.runner import Runner, filled_up
 from hf_padkit.training.loaders import Step
 from hf_padkit.training.setup import Setup, has_own_loss
-from hf_padkit.training.throughput import Throughput
 from hf_padkit.training.weighting import items_per_row, loss_on_real_tokens, mean_over_replicas
+
+
+@dataclass
+class _Tally:
+    real_tokens: int = 0
+    positions: int = 0
+    seconds: float = 0
+
+    def logs(self) -> dict[str, float]:
+        if not (self.positions and self.seconds):
+            return {}
+        return {
+            "padding_fraction": 1 - self.real_tokens / self.positions,
+            "real_tokens_per_second": self.real_tokens / self.seconds,
+        }
+
+
+class Throughput(TrainerCallback):  # type: ignore[misc]
+    """Times whole steps, from loading their rows to the update. Evaluation and saving are left out."""
+
+    def __init__(self) -> None:
+        self._recent, self._whole_run, self._started = _Tally(), _Tally(), time.perf_counter()
+
+    def start_step(self) -> None:
+        self._started = time.perf_counter()
+
+    def count(self, real_tokens: int, positions: int) -> None:
+        for tally in (self._recent, self._whole_run):
+            tally.real_tokens += real_tokens
+            tally.positions += positions
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self._recent, self._whole_run = _Tally(), _Tally()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        for tally in (self._recent, self._whole_run):
+            tally.seconds += time.perf_counter() - self._started
+
+    def since_last_log(self) -> dict[str, float]:
+        recent, self._recent = self._recent, _Tally()
+        return recent.logs()
+
+    def of_whole_run(self) -> dict[str, float]:
+        return self._whole_run.logs()
 
 
 class Slot(dict[str, torch.Tensor]):
@@ -63,7 +108,7 @@ def run_step(
             # The processes' gradients are averaged, so each must be that many times its share.
             weighted(trainer, setup, model, one, share * accelerator.num_processes * divisor),
         ):
-            return training_step(model, dict(one.inputs), None) / divisor
+            return training_step(model, dict(one.inputs), None).div(divisor)
 
     return sum((part for _, part in Runner(trainer.model, setup.rules).run(passes, backward)), loss)
 

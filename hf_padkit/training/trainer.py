@@ -20,8 +20,7 @@ from hf_padkit.training.evaluation import Evaluation
 from hf_padkit.training.loaders import EvaluationLoader, Rows, Step, StreamLoader
 from hf_padkit.training.ordering import training_loader
 from hf_padkit.training.setup import Setup, refuse_what_cannot_work, set_up
-from hf_padkit.training.stepping import Slot, run_step
-from hf_padkit.training.throughput import Throughput
+from hf_padkit.training.stepping import Slot, Throughput, run_step
 
 _MixesInto = Trainer if TYPE_CHECKING else object
 

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from hf_padkit import PadkitError
 from hf_padkit.planning import splitting
 from hf_padkit.planning.budget import Budget
-from hf_padkit.planning.dealing import deal_examples
-from hf_padkit.planning.splitting import split_cheapest, split_further
+from hf_padkit.planning.splitting import deal_examples, split_cheapest, split_further
 
 
 def length_arrays(most):

@@ -14,7 +14,17 @@ from hf_padkit.check.cases.custom_case import check_custom
 from hf_padkit.check.diagnosis.causes import Finding
 from hf_padkit.check.diagnosis.single_runs import Bench, Gap, differences
 from hf_padkit.check.diagnosis.verdicts import case_of, judged, skipped, tried
-from hf_padkit.check.inputs.subject import Array, Batch, CustomSubject, Fields, Span, Subject, by_hand, padded, placed
+from hf_padkit.check.inputs.subject import (
+    Array,
+    CustomSubject,
+    Fields,
+    PlacedBatch,
+    Span,
+    Subject,
+    by_hand,
+    padded,
+    placed,
+)
 from hf_padkit.check.report import Case
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.rows.fields import IGNORED
@@ -49,7 +59,7 @@ def check_collator(bench: Bench[Any]) -> Case:
     return judged(bench, "collator", unlabelled, gap)
 
 
-def collate(subject: Subject, members: Sequence[int]) -> tuple[Batch | None, bool]:
+def collate(subject: Subject, members: Sequence[int]) -> tuple[PlacedBatch | None, bool]:
     """The collator's batch, or None where some example is not in it, and whether the collator was handed labels."""
     assert subject.collator is not None
     first, name, errors = subject.examples[members[0]], subject.rules.input_name, []
@@ -83,7 +93,7 @@ def collate(subject: Subject, members: Sequence[int]) -> tuple[Batch | None, boo
     return batch, labelled
 
 
-def as_collated(bench: Bench[Subject], batch: Batch) -> Bench[Subject]:
+def as_collated(bench: Bench[Subject], batch: PlacedBatch) -> Bench[Subject]:
     """The single runs of the examples as the collator has masked or cut them."""
     examples, name = list(bench.subject.examples), bench.subject.rules.input_name
     for span in batch.spans if batch.inputs[name].ndim == 2 else ():
@@ -109,7 +119,7 @@ def _tensors_of(batch: Fields) -> Fields:
     return converted
 
 
-def _located(subject: Subject, members: Sequence[int], inputs: Fields) -> Batch | None:
+def _located(subject: Subject, members: Sequence[int], inputs: Fields) -> PlacedBatch | None:
     name = subject.rules.input_name
     sequences, shape = inputs[name], placed(subject, members, "right", inputs).shape
     mask, labels = inputs.get("attention_mask"), inputs.get("labels")
@@ -121,7 +131,7 @@ def _located(subject: Subject, members: Sequence[int], inputs: Fields) -> Batch 
         if spans is None and isinstance(labels, torch.Tensor) and labels.shape == shape:
             spans = _find_rows(torch.where(labels == IGNORED, sequences, labels).numpy(), mask, rows)
     spans = spans or _trust_the_mask(shape, mask, {member: subject.examples[member].length for member in members})
-    return None if spans is None else Batch(inputs, spans, shape)
+    return None if spans is None else PlacedBatch(inputs, spans, shape)
 
 
 def _find_rows(ids: Array, mask: Array | None, rows: Mapping[int, Array]) -> list[Span] | None:
@@ -161,7 +171,7 @@ def _trust_the_mask(shape: Sequence[int], mask: Array | None, lengths: Mapping[i
     return spans
 
 
-def _reordered(bench: Bench[Subject], batch: Batch, matched: Gap) -> Case:
+def _reordered(bench: Bench[Subject], batch: PlacedBatch, matched: Gap) -> Case:
     """Measures what someone gets who takes the results in the order of the rows that they passed."""
     found, gap = batch.by_place, matched
     with suppress(Exception):
@@ -174,7 +184,7 @@ def _reordered(bench: Bench[Subject], batch: Batch, matched: Gap) -> Case:
     return case_of(bench, "collator", gap, finding)
 
 
-def _mislabelled(bench: Bench[Subject], batch: Batch, finding: Finding, mended: torch.Tensor) -> Case:
+def _mislabelled(bench: Bench[Subject], batch: PlacedBatch, finding: Finding, mended: torch.Tensor) -> Case:
     subject, gap = bench.subject, Gap(math.inf, 0.0)
     with suppress(Exception):
         if subject.task.feeds_a_decoder:
@@ -191,7 +201,7 @@ def _mislabelled(bench: Bench[Subject], batch: Batch, finding: Finding, mended: 
     return replace(case, worst_example=subject.examples[span.member].number, worst_token=token)
 
 
-def _label_remedies(subject: Subject, batch: Batch, given: bool) -> Iterator[_Mending]:
+def _label_remedies(subject: Subject, batch: PlacedBatch, given: bool) -> Iterator[_Mending]:
     """Each fault that labels can have. `given` says whether the collator was handed the examples' labels."""
     if not isinstance(labels := batch.inputs.get("labels"), torch.Tensor):
         return
@@ -201,7 +211,7 @@ def _label_remedies(subject: Subject, batch: Batch, given: bool) -> Iterator[_Me
         yield from _per_row(subject, batch, labels)
 
 
-def _per_token(subject: Subject, batch: Batch, labels: torch.Tensor, given: bool) -> Iterator[_Mending]:
+def _per_token(subject: Subject, batch: PlacedBatch, labels: torch.Tensor, given: bool) -> Iterator[_Mending]:
     real, ids = batch.real, batch.inputs["input_ids"]
     reason = f"{int((labels[~real] != IGNORED).sum())} labels lie on padding, so the loss counts it."
     yield Finding("labels_on_padding", reason, _BY_POSITION), labels.masked_fill(~real, IGNORED)
@@ -232,7 +242,7 @@ def _per_token(subject: Subject, batch: Batch, labels: torch.Tensor, given: bool
         yield Finding("wrong_padding_side", reason, "Pad the labels on the same side as the ids."), wanted
 
 
-def _per_row(subject: Subject, batch: Batch, labels: torch.Tensor) -> Iterator[_Mending]:
+def _per_row(subject: Subject, batch: PlacedBatch, labels: torch.Tensor) -> Iterator[_Mending]:
     own = [subject.examples[span.member].labels["labels"] for span in batch.spans]
     wanted = padded(own, IGNORED).to(labels.dtype)
     if subject.task.labels != "targets":

@@ -11,7 +11,7 @@ import torch
 from hf_padkit.check.diagnosis.causes import ROWS_LEAK, Finding, as_non_finite
 from hf_padkit.check.diagnosis.single_runs import Bench, Gap, largest_difference, piece_of
 from hf_padkit.check.diagnosis.verdicts import case_of
-from hf_padkit.check.inputs.subject import Batch, CustomSubject, Span
+from hf_padkit.check.inputs.subject import CustomSubject, PlacedBatch, Span
 from hf_padkit.check.report import Case
 from hf_padkit.compat.torch_internals import tree_leaves
 from hf_padkit.errors import PadkitError, describe
@@ -27,13 +27,13 @@ def check_custom(bench: Bench[CustomSubject]) -> Case:
     return case_of(bench, "collator", gap, None if gap.ok else _diagnose(bench, batch, gap), batch)
 
 
-def custom_batch(subject: CustomSubject, members: Sequence[int]) -> Batch:
+def custom_batch(subject: CustomSubject, members: Sequence[int]) -> PlacedBatch:
     try:
         inputs = subject.collate(members)
     except Exception as error:
         raise PadkitError(f"The collator fails on {len(members)} rows with {describe(error)}.") from error
     if (found := _sequences(subject, members, inputs)) is None:
-        return Batch(inputs, [Span(member, row, 0, 1) for row, member in enumerate(members)], (len(members), 1))
+        return PlacedBatch(inputs, [Span(member, row, 0, 1) for row, member in enumerate(members)], (len(members), 1))
     together, singles = _leaves(inputs)[found[0]], found[1]
     spans = []
     for row, (member, single) in enumerate(zip(members, singles, strict=True)):
@@ -41,7 +41,7 @@ def custom_batch(subject: CustomSubject, members: Sequence[int]) -> Batch:
         head, tail = together[row, : len(single)], together[row, start:]
         on_the_left = torch.equal(tail, single) and not torch.equal(head, single)
         spans.append(Span(member, row, start if on_the_left else 0, len(single)))
-    return Batch(inputs, spans, (len(members), together.shape[1]))
+    return PlacedBatch(inputs, spans, (len(members), together.shape[1]))
 
 
 def _leaves(inputs: object) -> list[Any]:
@@ -60,7 +60,7 @@ def _sequences(subject: CustomSubject, members: Sequence[int], inputs: object) -
     return None
 
 
-def _require_batch_first(bench: Bench[CustomSubject], batch: Batch) -> None:
+def _require_batch_first(bench: Bench[CustomSubject], batch: PlacedBatch) -> None:
     try:
         shape = bench.subject.run(batch.inputs).shape
     except Exception:
@@ -72,7 +72,7 @@ def _require_batch_first(bench: Bench[CustomSubject], batch: Batch) -> None:
         )
 
 
-def _diagnose(bench: Bench[CustomSubject], batch: Batch, gap: Gap) -> Finding:
+def _diagnose(bench: Bench[CustomSubject], batch: PlacedBatch, gap: Gap) -> Finding:
     if math.isfinite(gap.value) and (order := _order_found(bench, batch)):
         reason = f"The results come in the order {order[0]}."
         fix = "Undo any sorting by length, in the collator and in the model, or pack with enforce_sorted=False."
@@ -81,7 +81,7 @@ def _diagnose(bench: Bench[CustomSubject], batch: Batch, gap: Gap) -> Finding:
     return as_non_finite(finding) if math.isnan(gap.value) else finding
 
 
-def _order_found(bench: Bench[CustomSubject], batch: Batch) -> tuple[list[int], float] | None:
+def _order_found(bench: Bench[CustomSubject], batch: PlacedBatch) -> tuple[list[int], float] | None:
     """The example that each row of the output belongs to, if every one is right but for its place."""
     baseline, order, worst = bench.finest, [], 0.0
     with baseline.precision():
@@ -98,7 +98,7 @@ def _order_found(bench: Bench[CustomSubject], batch: Batch) -> tuple[list[int], 
     return (order, worst) if order != batch.members else None
 
 
-def _fault_of_the_module(bench: Bench[CustomSubject], batch: Batch, gap: Gap) -> Finding:
+def _fault_of_the_module(bench: Bench[CustomSubject], batch: PlacedBatch, gap: Gap) -> Finding:
     subject, by_length = bench.subject, batch.by_length
     groups = [[span.member for span in spans] for _, spans in groupby(by_length, lambda span: span.length)]
     reruns = [bench.finest.measure(custom_batch(subject, members * 2)) for members in groups]
@@ -120,7 +120,7 @@ def _fault_of_the_module(bench: Bench[CustomSubject], batch: Batch, gap: Gap) ->
     return Finding("padding_leaks", reason, f"Divide by each row's length, as pool does. {_EQUAL_LENGTHS}", after)
 
 
-def _reads_the_filler(bench: Bench[CustomSubject], batch: Batch) -> bool:
+def _reads_the_filler(bench: Bench[CustomSubject], batch: PlacedBatch) -> bool:
     """Whether the results move when the padding holds the longest example's steps instead."""
     inputs = bench.subject.collate(batch.members)
     if (found := _sequences(bench.subject, batch.members, inputs)) is None:

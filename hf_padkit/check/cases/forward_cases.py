@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from hf_padkit.check.diagnosis.causes import Finding, diagnose, sentence
 from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, judged, skipped, tried
-from hf_padkit.check.inputs.subject import Array, Batch, Fields, Setting, Subject, at_its_best, by_hand, placed
+from hf_padkit.check.inputs.subject import Array, Fields, PlacedBatch, Setting, Subject, at_its_best, by_hand, placed
 from hf_padkit.check.report import Case, Status
 from hf_padkit.collate.collator import UnifiedCollator
 from hf_padkit.errors import PadkitError, describe
@@ -51,7 +51,7 @@ def check_layout(bench: Bench[Subject], name: str) -> Case:
     return judged(bench, name, batch, gap)
 
 
-def padkit_batch(subject: Subject, members: Sequence[int], kind: Kind | None = None) -> Batch:
+def padkit_batch(subject: Subject, members: Sequence[int], kind: Kind | None = None) -> PlacedBatch:
     """By default padded on the model's safe side. Raises PadkitError where padkit refuses the layout."""
     model, rules, kind = subject.model, subject.rules, kind or subject.rules.padded_kind()
     if kind == "left" and subject.reads_text and rules.padded_kind() != "left" and not rules.encoder_decoder:
@@ -74,7 +74,7 @@ def predicted(subject: Subject, members: list[int], baseline: Baseline, accelera
     return baseline.compare(members, results)
 
 
-def _refusal_cause(subject: Subject, batch: Batch) -> Finding | None:
+def _refusal_cause(subject: Subject, batch: PlacedBatch) -> Finding | None:
     """Why padkit avoids this batch, as it measured on the model or read from its config."""
     rules = subject.rules
     layout = Layout.of(batch.kind, batch.lengths)
@@ -149,7 +149,7 @@ class SingleLosses:
         own = abs(expected) * self.baseline.unit * (2 if self.baseline.is_half else 100)
         return Gap(abs(loss - expected), max(self._bound * float(weights.sum()), own))
 
-    def compare(self, batch: Batch) -> tuple[Gap, Array]:
+    def compare(self, batch: PlacedBatch) -> tuple[Gap, Array]:
         """The batch's loss under the first weights that explain it, or else under the usual ones."""
         with self.baseline.precision(), loss_on_real_tokens(self.subject.model, self.subject.rules, batch.inputs):
             together = float(self.subject.loss(batch.inputs))

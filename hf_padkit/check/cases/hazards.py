@@ -11,7 +11,7 @@ from hf_padkit.check.cases.generate_case import prompts_of, stock_generate, unpa
 from hf_padkit.check.diagnosis.causes import diagnose, sentence
 from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, largest_difference
 from hf_padkit.check.diagnosis.verdicts import profile_of
-from hf_padkit.check.inputs.subject import Batch, Subject, at_its_best, by_hand, filler_of, padded
+from hf_padkit.check.inputs.subject import PlacedBatch, Subject, at_its_best, by_hand, filler_of, padded
 from hf_padkit.check.report import Hazard
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.tokenizing import text_part
@@ -35,7 +35,7 @@ def find_hazards(bench: Bench[Subject]) -> list[Hazard]:
     return [hazard for hazard in found if hazard is not None]
 
 
-def _recipes(subject: Subject, pair: list[int]) -> Iterator[tuple[str, str, Batch]]:
+def _recipes(subject: Subject, pair: list[int]) -> Iterator[tuple[str, str, PlacedBatch]]:
     rules, left, right = subject.rules, by_hand(subject, pair, "left"), by_hand(subject, pair, "right")
     if not (rules.right.safe or rules.left.safe):
         return
@@ -55,7 +55,7 @@ def _recipes(subject: Subject, pair: list[int]) -> Iterator[tuple[str, str, Batc
         yield "plain_flat_row", "One flat row with position_ids, in a plain model(**batch)", flat
 
 
-def _tried(bench: Bench[Subject], name: str, recipe: str, batch: Batch) -> Hazard | None:
+def _tried(bench: Bench[Subject], name: str, recipe: str, batch: PlacedBatch) -> Hazard | None:
     if (gap := bench.measure(batch)).ok or np.isinf(gap.value):
         return None
     finding = diagnose(bench, batch, gap, thorough=False)

@@ -10,7 +10,7 @@ from itertools import combinations
 import torch
 
 from hf_padkit.check.diagnosis.single_runs import Bench, Gap, differences
-from hf_padkit.check.inputs.subject import Batch, Fields, Subject, at_its_best
+from hf_padkit.check.inputs.subject import Fields, PlacedBatch, Subject, at_its_best
 from hf_padkit.layout.record import Kind, Layout, as_tensors
 from hf_padkit.models.anatomy import config_of
 from hf_padkit.models.attention.backend import padkit_attention
@@ -31,11 +31,11 @@ class Finding:
 
 
 ROWS_LEAK = Finding("examples_leak", "Rows of a batch change each other even without padding.", ONE_AT_A_TIME)
-Remedy = tuple[Finding, Batch]
+Remedy = tuple[Finding, PlacedBatch]
 """A fault, and the batch with just that fault put right."""
 
 
-def diagnose(bench: Bench[Subject], batch: Batch, gap: Gap, *, thorough: bool = True) -> Finding:
+def diagnose(bench: Bench[Subject], batch: PlacedBatch, gap: Gap, *, thorough: bool = True) -> Finding:
     """`gap` is the measurement that failed. If `thorough`, a rerun must also pass the test for small leaks."""
     baseline = bench.finest if math.isfinite(gap.value) else bench.native
     remedies = _flat_remedies(bench, batch) if batch.kind == "flat" else _padded_remedies(bench.subject, batch)
@@ -62,7 +62,7 @@ def sentence(clause: str) -> str:
     return f"{clause[:1].upper()}{clause[1:]}."
 
 
-def _padded_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
+def _padded_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]:
     rules, inputs, real = subject.rules, batch.inputs, batch.real
     sequences = inputs[rules.input_name]
     flat_ids = subject.reads_text and sequences.ndim == 2
@@ -88,7 +88,7 @@ def _padded_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
     yield side, at_its_best(subject, batch.members, other)
 
 
-def _pad_id_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
+def _pad_id_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]:
     ids, real, own = batch.inputs["input_ids"], batch.real, subject.rules.pad_id
     used = ids[~real].unique().tolist() or [subject.end_token or 0]
     config = config_of(subject.model)
@@ -103,7 +103,7 @@ def _pad_id_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
         yield Finding("pad_id_mismatch", reason, fix), told
 
 
-def _position_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
+def _position_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]:
     first, given = subject.rules.first_position, batch.inputs.get("position_ids")
     if given is None:
         reason = "Without position_ids, the model counts the padding as positions."
@@ -116,7 +116,7 @@ def _position_remedies(subject: Subject, batch: Batch) -> Iterator[Remedy]:
         yield Finding("wrong_position_ids", reason, "Leave out position_ids."), batch.changed(position_ids=None)
 
 
-def _flat_remedies(bench: Bench[Subject], batch: Batch) -> Iterator[Remedy]:
+def _flat_remedies(bench: Bench[Subject], batch: PlacedBatch) -> Iterator[Remedy]:
     subject, rules = bench.subject, bench.subject.rules
     cause, reason = "examples_leak", _SEE_EACH_OTHER
     if disturbance(bench, batch).ok and rules.output == "tokens":
@@ -145,7 +145,7 @@ def _flat_remedies(bench: Bench[Subject], batch: Batch) -> Iterator[Remedy]:
     yield Finding(cause, reason, fix), at_its_best(subject, batch.members, side)
 
 
-def _fault_of_the_model(bench: Bench[Subject], batch: Batch, gap: Gap) -> Finding:
+def _fault_of_the_model(bench: Bench[Subject], batch: PlacedBatch, gap: Gap) -> Finding:
     """No layout with padding works. What is left is to find out whether any batch does."""
     subject, by_length = bench.subject, batch.by_length
     if not (unpadded := bench.finest.measure(_beside_its_like(subject, by_length[-1].member))).ok:
@@ -165,7 +165,7 @@ def _fault_of_the_model(bench: Bench[Subject], batch: Batch, gap: Gap) -> Findin
     return finding("padding_leaks", "The outputs depend on how wide the batch is.")
 
 
-def _beside_its_like(subject: Subject, member: int) -> Batch:
+def _beside_its_like(subject: Subject, member: int) -> PlacedBatch:
     """The example in a batch with one of the same length and other content."""
     batch, name = at_its_best(subject, [member, member], "right"), subject.rules.input_name
     sequences = batch.inputs[name].clone()
@@ -177,7 +177,7 @@ def _equal(given: torch.Tensor | None, expected: torch.Tensor) -> bool:
     return given is not None and given.shape == expected.shape and bool((given == expected).all())
 
 
-def disturbance(bench: Bench[Subject], batch: Batch, *, neighbours: bool = True) -> Gap:
+def disturbance(bench: Bench[Subject], batch: PlacedBatch, *, neighbours: bool = True) -> Gap:
     """How far examples move when the padding, or the other examples, hold something else. 0 where it cannot be run.
 
     The shapes stay as they are, so rounding cannot explain it.
@@ -200,7 +200,7 @@ def disturbance(bench: Bench[Subject], batch: Batch, *, neighbours: bool = True)
     return Gap(0.0, tolerance)
 
 
-def _disturbed(subject: Subject, batch: Batch, where: torch.Tensor) -> Batch:
+def _disturbed(subject: Subject, batch: PlacedBatch, where: torch.Tensor) -> PlacedBatch:
     rules, specimen = subject.rules, Specimen(subject.model)
     values = batch.inputs[rules.input_name]
     if not subject.reads_text:
@@ -214,7 +214,7 @@ def _disturbed(subject: Subject, batch: Batch, where: torch.Tensor) -> Batch:
 
         @contextmanager
         def shaken() -> Iterator[None]:
-            with batch.setting(), specimen.shaken(where.numpy(), 1.0):
+            with batch.setting(), specimen.shaken(1.0, where.numpy()):
                 yield
 
         return replace(batch, setting=shaken)

@@ -9,7 +9,7 @@ from typing import Generic, Self, TypeVar
 import torch
 from torch import nn
 
-from hf_padkit.check.inputs.subject import Batch, CustomSubject, Setting, Span, Subject
+from hf_padkit.check.inputs.subject import CustomSubject, PlacedBatch, Setting, Span, Subject
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.precision import in_float32
@@ -67,7 +67,7 @@ class Baseline:
         self.unit, self.size = max(units, default=_FLOAT32_UNIT), size_of(self.alone)
         self.noise = max([self.unit * self.size, *filter(math.isfinite, moved)])
         self.tolerance = self.tolerance_for(self.noise)
-        self._latest: tuple[Batch, list[torch.Tensor]] | None = None
+        self._latest: tuple[PlacedBatch, list[torch.Tensor]] | None = None
 
     @property
     def is_half(self) -> bool:
@@ -104,7 +104,7 @@ class Baseline:
             output = self.subject.run(self.subject.single(member))
         return output[0] if output.shape[:1] == (1,) else output  # a `forward` may squeeze the batch axis away
 
-    def pieces(self, batch: Batch) -> list[torch.Tensor]:
+    def pieces(self, batch: PlacedBatch) -> list[torch.Tensor]:
         """What each example of the batch gets."""
         if self._latest is None or self._latest[0] is not batch:
             with batch.setting(), self.precision():
@@ -122,10 +122,10 @@ class Baseline:
             gaps[member] = torch.maximum(gap, gaps.get(member, gap))
         return Gap.among(gaps, self.tolerance)
 
-    def measure(self, route: Batch | Route) -> Gap:
+    def measure(self, route: PlacedBatch | Route) -> Gap:
         """A batch that raises is infinitely far off."""
         try:
-            return self.compare(route.members, self.pieces(route)) if isinstance(route, Batch) else route(self)
+            return self.compare(route.members, self.pieces(route)) if isinstance(route, PlacedBatch) else route(self)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise PadkitError("The check ran out of memory. Lower max_examples or max_length.") from error
         except Exception as error:
@@ -155,7 +155,7 @@ class Bench(Generic[_Subject]):
         bound = self.native.size * self.native.unit * (8 if self.native.is_half else 1000)
         self.repeat = replace(self.native.compare([0], [self.native.run_alone(0)]), tolerance=bound)
 
-    def measure(self, route: Batch | Route, *, confirm: bool = True) -> Gap:
+    def measure(self, route: PlacedBatch | Route, *, confirm: bool = True) -> Gap:
         """The native measurement, unless float32 comes to the other verdict. `confirm` checks a pass as well."""
         native = self.native.measure(route)
         if self.finest is self.native or not math.isfinite(native.value) or (native.ok and not confirm):
@@ -168,7 +168,7 @@ class Bench(Generic[_Subject]):
         return replace(finest, remark=f"{finest.remark} {remark}".strip())
 
 
-def piece_of(output: torch.Tensor, span: Span, batch: Batch, alone: torch.Tensor) -> torch.Tensor:
+def piece_of(output: torch.Tensor, span: Span, batch: PlacedBatch, alone: torch.Tensor) -> torch.Tensor:
     """One example's part of a batch's output, by the shape that it has alone."""
     row = output[span.row]
     if row.shape == alone.shape or row.ndim != alone.ndim:

@@ -11,7 +11,7 @@ from torch import nn
 
 from hf_padkit.check.diagnosis.causes import Finding, diagnose, disturbance
 from hf_padkit.check.diagnosis.single_runs import Bench, Gap, largest_difference, size_of
-from hf_padkit.check.inputs.subject import Batch, CustomSubject, Span, Subject
+from hf_padkit.check.inputs.subject import CustomSubject, PlacedBatch, Span, Subject
 from hf_padkit.check.report import Case, Profile
 
 Call = tuple[str, int]
@@ -25,17 +25,17 @@ def skipped(name: str, reason: str) -> Case:
     return Case(name, "skipped", reason=reason)
 
 
-def tried(bench: Bench[Subject], batch: Batch) -> Gap:
+def tried(bench: Bench[Subject], batch: PlacedBatch) -> Gap:
     """The difference from the single runs. Where that is within the tolerance, a smaller leak is looked for too."""
     gap = bench.measure(batch)
     return leak if gap.ok and not (leak := disturbance(bench, batch)).ok else gap
 
 
-def judged(bench: Bench[Subject], name: str, batch: Batch, gap: Gap) -> Case:
+def judged(bench: Bench[Subject], name: str, batch: PlacedBatch, gap: Gap) -> Case:
     return case_of(bench, name, gap, None if gap.ok else diagnose(bench, batch, gap), batch)
 
 
-def blamed(bench: Bench[Subject], name: str, gap: Gap, batch: Batch, otherwise: Finding, *, follow: bool) -> Case:
+def blamed(bench: Bench[Subject], name: str, gap: Gap, batch: PlacedBatch, otherwise: Finding, *, follow: bool) -> Case:
     """For what went wrong on top of a forward pass: the fault of `batch` if that is wrong already, or else `otherwise`.
 
     `follow` looks for the first differing module in either event.
@@ -46,7 +46,9 @@ def blamed(bench: Bench[Subject], name: str, gap: Gap, batch: Batch, otherwise: 
     return case_of(bench, name, gap, finding, batch if follow else None)
 
 
-def case_of(bench: AnyBench, name: str, gap: Gap, finding: Finding | None = None, batch: Batch | None = None) -> Case:
+def case_of(
+    bench: AnyBench, name: str, gap: Gap, finding: Finding | None = None, batch: PlacedBatch | None = None
+) -> Case:
     """A pass where there is no finding."""
     case = Case(name, "pass", gap.value, gap.tolerance, first_difference=gap.first_difference)
     if (member := gap.worst_member) is not None:
@@ -61,16 +63,16 @@ def case_of(bench: AnyBench, name: str, gap: Gap, finding: Finding | None = None
     return replace(case, reason=f"{case.reason or ''} {gap.remark}".strip() or None)
 
 
-def profile_of(bench: AnyBench, gap: Gap, batch: Batch, finding: Finding) -> Profile:
+def profile_of(bench: AnyBench, gap: Gap, batch: PlacedBatch, finding: Finding) -> Profile:
     return _profile(gap, _follow(bench, gap, batch, finding)[1] if bench.with_layers else {})
 
 
-def fault_without_a_batch(bench: AnyBench) -> tuple[Gap, Finding, Batch] | None:
+def fault_without_a_batch(bench: AnyBench) -> tuple[Gap, Finding, PlacedBatch] | None:
     """What is wrong with the single runs themselves, which then leaves no batch a chance."""
     native = bench.native
     broken = next((member for member in bench.members if not _is_usable(native.alone[member])), None)
     member = broken or 0
-    batch = Batch(bench.subject.single(member), [Span(member, 0, 0, 1)], (1, 1))
+    batch = PlacedBatch(bench.subject.single(member), [Span(member, 0, 0, 1)], (1, 1))
     if broken is not None:
         reason = "The single run gives NaN or infinity too, so batching is not the cause."
         mended = bench.finest is not native and all(map(_is_usable, bench.finest.alone))
@@ -106,7 +108,9 @@ def _worst_token(subject: Subject | CustomSubject, gap: Gap) -> tuple[int | None
     return token, subject.token_text(int(ids[token])) if ids is not None and ids.shape == gaps.shape else None
 
 
-def _follow(bench: AnyBench, gap: Gap, batch: Batch, finding: Finding | None) -> tuple[str | None, dict[str, float]]:
+def _follow(
+    bench: AnyBench, gap: Gap, batch: PlacedBatch, finding: Finding | None
+) -> tuple[str | None, dict[str, float]]:
     """Follows the worst example through the model, alone and in the batch.
 
     Gives the first module whose output differs by more than its own rounding noise, and each layer's difference.
@@ -171,7 +175,7 @@ def _watch(model: nn.Module, run: Callable[[], object], note: Callable[[Call, to
     return running[-1] if running else None
 
 
-def _sizes_of(subject: Subject | CustomSubject, batch: Batch, span: Span) -> _Starts | None:
+def _sizes_of(subject: Subject | CustomSubject, batch: PlacedBatch, span: Span) -> _Starts | None:
     """Where the example starts on an axis, by its size in the batch and alone. None where any size can be time."""
     if not isinstance(subject, Subject) or not subject.reads_text:
         return None
@@ -184,7 +188,7 @@ def _sizes_of(subject: Subject | CustomSubject, batch: Batch, span: Span) -> _St
 
 
 def _part_of(
-    output: torch.Tensor, shape: torch.Size, span: Span, batch: Batch, sizes: _Starts | None
+    output: torch.Tensor, shape: torch.Size, span: Span, batch: PlacedBatch, sizes: _Starts | None
 ) -> torch.Tensor | None:
     """The example's real tokens in a module's output. None where they cannot be told, as inside an expert."""
     if output.ndim != len(shape):

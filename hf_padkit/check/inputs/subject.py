@@ -160,7 +160,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class PlacedBatch:
     """What the model is passed, and the place of each example in it."""
 
     inputs: Any
@@ -216,7 +216,7 @@ class Batch:
         return self.changed(**dict.fromkeys(LABEL_FIELDS))
 
 
-def placed(subject: Subject, members: Sequence[int], kind: Kind, inputs: Fields) -> Batch:
+def placed(subject: Subject, members: Sequence[int], kind: Kind, inputs: Fields) -> PlacedBatch:
     """`inputs` as a batch of `members`, which must lie where this kind of layout puts them."""
     examples, name = [subject.examples[member] for member in members], subject.rules.input_name
     rows, width = len(inputs[name]), inputs[name].shape[subject.time_axis(name)]
@@ -228,10 +228,10 @@ def placed(subject: Subject, members: Sequence[int], kind: Kind, inputs: Fields)
     else:
         starts = [width - length if kind == "left" else 0 for length in lengths]
         spans = list(map(Span, members, range(len(members)), starts, lengths))
-    return Batch(dict(inputs), spans, (rows, width))
+    return PlacedBatch(dict(inputs), spans, (rows, width))
 
 
-def by_hand(subject: Subject, members: Sequence[int], kind: Kind, *, labelled: bool = False) -> Batch:
+def by_hand(subject: Subject, members: Sequence[int], kind: Kind, *, labelled: bool = False) -> PlacedBatch:
     """The plainest batch of this kind: padded with a mask, or joined without one. It has no positions."""
     rows = [subject.examples[member].cells(labelled) for member in members]
     fills = {"input_ids": filler_of(subject), "decoder_input_ids": filler_of(subject), "labels": IGNORED}
@@ -246,7 +246,7 @@ def by_hand(subject: Subject, members: Sequence[int], kind: Kind, *, labelled: b
     return placed(subject, members, kind, inputs)
 
 
-def at_its_best(subject: Subject, members: Sequence[int], kind: Kind) -> Batch:
+def at_its_best(subject: Subject, members: Sequence[int], kind: Kind) -> PlacedBatch:
     """A batch by hand with all that might help the model: positions, and for a flat row no cache."""
     batch, rules = by_hand(subject, members, kind), subject.rules
     if kind == "flat":

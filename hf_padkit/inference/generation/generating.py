@@ -56,11 +56,11 @@ def generate(
     prompts: Iterable[object],
     *,
     num_return_sequences: Literal[1] | None = None,
-    **options: object,
+    **options: Any,
 ) -> list[Generation]: ...
 @overload
 def generate(
-    model: nn.Module, tokenizer: Tokenizer, prompts: Iterable[object], *, num_return_sequences: int, **options: object
+    model: nn.Module, tokenizer: Tokenizer, prompts: Iterable[object], *, num_return_sequences: int, **options: Any
 ) -> list[Generation] | list[list[Generation]]: ...
 def generate(
     model: nn.Module,
@@ -72,7 +72,7 @@ def generate(
     accelerator: Accelerator | None = None,
     truncation: bool = False,
     max_input_length: int | None = None,
-    **generate_kwargs: object,
+    **generate_kwargs: Any,
 ) -> list[Generation] | list[list[Generation]]:
     """Continues strings, chats or token ids, and returns one `Generation` for each, in order.
 

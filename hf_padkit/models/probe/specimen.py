@@ -14,7 +14,7 @@ from hf_padkit.errors import describe
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
 from hf_padkit.models import anatomy
 from hf_padkit.models.anatomy import main_output
-from hf_padkit.models.probe.hard_limit import PositionTables
+from hf_padkit.models.probe.length_faults import PositionTables
 from hf_padkit.models.probe.rules import ModelRules, Verdict, layout_arguments
 from hf_padkit.models.restoring import seed_rng
 from hf_padkit.models.tolerance import Reference, Results, largest_gap

@@ -73,7 +73,7 @@ def padded_targets(probe: Probe) -> Verdict:
 
 def positions(probe: Probe) -> Verdict:
     """Whether some `position_ids` reproduce the model's own. It notes in the rules where they start."""
-    singles, gaps = probe.singles, {}
+    singles, gaps = probe.singles, dict[int, float]()
     layout, seen = Layout.of("right", [len(singles.examples[2])]), [first for _, first in singles.tables.lookups]
     with suppress(Exception):
         for first in dict.fromkeys([0, *seen, singles.filler + 1, 1] if probe.specimen.reads_text else []):

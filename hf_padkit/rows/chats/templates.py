@@ -28,7 +28,7 @@ class Conversation:
     @classmethod
     def of(cls, parts: Row, row: Row, number: int) -> Self:
         """`parts` are `messages`, or a `prompt` and perhaps its `completion`. `row` may bring the options."""
-        chat, completion = parts.get("messages", parts.get("prompt")), parts.get("completion", ())
+        chat, completion = parts["messages" if "messages" in parts else "prompt"], parts.get("completion", ())
         if not is_chat(chat):
             raise PadkitError(
                 f"Row {number}: `messages` is {chat!r:.60}. Give it a list of messages, or filter it out."
