@@ -1,0 +1,390 @@
+"""Each name of hf_padkit/compat against the real library, so that a release that moves or changes it fails here."""
+
+import ast
+import inspect
+import sys
+from copy import deepcopy
+from functools import wraps
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.data_loader import BatchSamplerShard
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from datasets import Dataset
+from datasets.distributed import split_dataset_by_node
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, get_worker_info
+
+import hf_padkit
+from tests.support.metrics import Averaged, Recording
+from tests.support.zoo import tiny_model
+
+COMPAT = Path(hf_padkit.__file__).with_name("compat")
+COVERED = set()
+IDS = torch.tensor([[11, 12, 13, 14, 15]])
+ROWS = Dataset.from_list([{"input_ids": [10 + number], "labels": [1], "note": "x"} for number in range(6)])
+
+
+def contract(module, library, *names):
+    """Calls the test with these names of a compat module, and says in any failure what is to be mended."""
+    COVERED.update(f"{module}.{name}" for name in names)
+
+    def decorate(test):
+        @wraps(test)
+        def run(**fixtures):
+            try:
+                loaded = import_module(f"hf_padkit.compat.{module}")
+                test(*(getattr(loaded, name) for name in names), **fixtures)
+            except Exception as error:
+                release = sys.version.split()[0] if library == "Python" else version(library)
+                message = f"{library} {release} has moved or changed what {', '.join(names)} relies on"
+                raise AssertionError(f"{message}. Update hf_padkit/compat/{module}.py. {error!r}") from error
+
+        run.__signature__ = inspect.Signature(list(inspect.signature(test).parameters.values())[len(names) :])
+        return run
+
+    return decorate
+
+
+@pytest.fixture
+def fresh_accelerate():
+    """accelerate keeps one state for the process, and other tests may have left theirs."""
+
+    def reset():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+
+    reset()
+    yield
+    reset()
+
+
+@pytest.fixture
+def arguments(tmp_path, fresh_accelerate):
+    return transformers.Seq2SeqTrainingArguments(tmp_path, per_device_train_batch_size=3, use_cpu=True, report_to=[])
+
+
+@pytest.fixture
+def trainer(arguments):
+    return transformers.Trainer(tiny_model("gpt2"), arguments, data_collator=list, train_dataset=ROWS)
+
+
+# accelerate and DeepSpeed
+
+
+@contract("accelerate_internals", "accelerate", "shared_states")
+def test_shared_states(shared_states, fresh_accelerate):
+    assert shared_states() == [{}, {}, {}]
+    Accelerator(cpu=True)
+    live = [vars(state) for state in (AcceleratorState(cpu=True), GradientState(), PartialState())]
+    assert all(ours and ours is theirs for ours, theirs in zip(shared_states(), live, strict=True))
+
+
+@contract("accelerate_internals", "accelerate", "processes_of_the_calling_shard")
+def test_the_sharding_wrapper_reads_batch_size(processes_of_the_calling_shard):
+    seen = []
+
+    class Batches(list):
+        @property
+        def batch_size(self):
+            seen.append(processes_of_the_calling_shard())
+
+    assert Batches().batch_size is None and seen == [None]
+    BatchSamplerShard(Batches([[0], [1], [2]]), num_processes=3, even_batches=False)
+    assert 3 in seen
+
+
+@contract("accelerate_internals", "accelerate", "forward_without_autocast")
+def test_forward_without_autocast(forward_without_autocast, fresh_accelerate):
+    layer, inputs = nn.Linear(8, 8), torch.randn(2, 8)
+    exact = layer(inputs)
+    assert forward_without_autocast(layer) is None
+    prepared = Accelerator(cpu=True, mixed_precision="bf16").prepare(layer)
+    assert not torch.equal(prepared(inputs), exact)
+    assert torch.equal(forward_without_autocast(prepared)(inputs), exact)
+
+
+@contract("accelerate_internals", "deepspeed", "is_partitioned")
+def test_is_partitioned(is_partitioned):
+    pytest.importorskip("deepspeed")
+    from deepspeed.runtime.zero.utils import is_zero_param
+
+    weight = nn.Parameter(torch.ones(2))
+    assert not is_partitioned(weight) and not is_zero_param(weight)
+    weight.ds_id = 0
+    assert is_partitioned(weight) and is_zero_param(weight)
+
+
+# datasets and evaluate
+
+
+@contract("datasets_internals", "datasets", "selected_rows")
+def test_selected_rows(selected_rows):
+    assert selected_rows(ROWS) is None
+    for view in (ROWS.select([4, 0, 2]), ROWS.shuffle(seed=0), ROWS.filter(lambda row: row["input_ids"][0] % 2)):
+        assert view.data.column("input_ids").take(selected_rows(view)).to_pylist() == list(view["input_ids"])
+
+
+@contract("datasets_internals", "datasets", "is_split_by_node")
+def test_is_split_by_node(is_split_by_node):
+    stream = ROWS.to_iterable_dataset(num_shards=2)
+    share = split_dataset_by_node(stream, rank=0, world_size=2)
+    assert not is_split_by_node(stream) and is_split_by_node(share) and is_split_by_node(share.map(dict))
+
+
+@contract("datasets_internals", "evaluate", "metric_takes")
+def test_metric_takes(metric_takes):
+    assert metric_takes(Averaged(), "average") and not metric_takes(Recording(), "average")
+    assert Averaged().compute(predictions=[1], references=[1], average="macro") == {"average": "macro"}
+
+
+# Python's imports
+
+
+@contract("import_hook", "Python", "when_imported")
+def test_when_imported(when_imported, tmp_path, monkeypatch):
+    (tmp_path / "awaited_module.py").write_text("ANSWER = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    seen = []
+    when_imported("awaited_module", lambda module: seen.append(module.ANSWER))
+    assert not seen
+    import_module("awaited_module")
+    when_imported("awaited_module", lambda module: seen.append(module.ANSWER + 1))
+    del sys.modules["awaited_module"]
+    assert seen == [42, 43]
+
+
+# torch
+
+
+@contract("torch_internals", "torch", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only")
+def test_trees(tree_flatten, tree_leaves, tree_map, tree_map_only):
+    tree = {"a": [1, (2, "b")]}
+    assert tree_flatten(tree)[0] == tree_leaves(tree) == [1, 2, "b"]
+    assert tree_map(str, tree) == {"a": ["1", ("2", "b")]}
+    assert tree_map_only(int, lambda number: -number, tree) == {"a": [-1, (-2, "b")]}
+    (logits,) = tree_leaves(transformers.modeling_outputs.CausalLMOutput(logits=IDS))
+    assert logits is IDS
+
+
+@contract("torch_internals", "torch", "as_plain_tensors")
+def test_as_plain_tensors(as_plain_tensors):
+    class Intercepted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return "intercepted"
+
+    tensor = torch.ones(2).as_subclass(Intercepted)
+    with as_plain_tensors():
+        assert type(tensor.sum()) is torch.Tensor
+    assert tensor.sum() == "intercepted"
+
+
+@contract("torch_internals", "torch", "tables_of")
+def test_tables_of(tables_of):
+    module = nn.Module()
+    before = [(table, dict(table)) for table in tables_of(module)]
+    module.note, module.child, module.weight = "x", nn.ReLU(), nn.Parameter(torch.ones(1))
+    module.register_buffer("count", torch.ones(1))
+    module.register_forward_hook(print)
+    module.register_forward_pre_hook(print)
+    assert [len(table) - len(then) for table, then in before] == [1] * 6
+
+
+@contract("torch_internals", "torch", "hooks_of")
+def test_hooks_of(hooks_of):
+    module = nn.ReLU()
+    assert hooks_of(module, backward=True) == {}
+    forward = {module.register_forward_pre_hook(min).id: min, module.register_forward_hook(max).id: max}
+    backward = {module.register_full_backward_pre_hook(any).id: any, module.register_full_backward_hook(all).id: all}
+    assert (hooks_of(module), hooks_of(module, backward=True)) == (forward, forward | backward)
+
+
+@contract("torch_internals", "torch", "uncompiled")
+def test_uncompiled(uncompiled):
+    module = nn.Linear(1, 1)
+    assert uncompiled(module) is None and uncompiled(torch.compile(module, backend="eager")) is module
+
+
+@pytest.mark.processes
+@contract("torch_internals", "torch", "read_as_if_outside_a_worker")
+def test_read_as_if_outside_a_worker(read_as_if_outside_a_worker):
+    class Reader(IterableDataset):
+        def __iter__(self):
+            for hidden in read_as_if_outside_a_worker(get_worker_info() is None for _ in range(2)):
+                yield [hidden, get_worker_info().id]
+            yield ["afterwards", get_worker_info().id]
+
+    loader = DataLoader(Reader(), batch_size=None, num_workers=1, multiprocessing_context="fork")
+    assert list(loader) == [[True, 0], [True, 0], ["afterwards", 0]]
+
+
+# Trainer
+
+
+@contract("trainer_internals", "transformers", "GPU_COUNT")
+def test_gpu_count(name, arguments):
+    assert getattr(arguments, name) == arguments.n_gpu == 0
+    setattr(arguments, name, 2)
+    assert (arguments.n_gpu, arguments.train_batch_size) == (2, 6)
+
+
+@contract("trainer_internals", "transformers", "train_batch_size_of")
+def test_train_batch_size_of(train_batch_size_of, trainer):
+    assert train_batch_size_of(trainer) == len(next(iter(trainer.get_train_dataloader()))) == 3
+
+
+@contract("trainer_internals", "transformers", "stock_sampler_of")
+def test_stock_sampler_of(stock_sampler_of, trainer):
+    sampler = stock_sampler_of(trainer, ROWS.select(range(4)))
+    assert isinstance(sampler, RandomSampler) and sorted(sampler) == [0, 1, 2, 3]
+
+
+@contract("trainer_internals", "transformers", "columns_taken_by")
+def test_columns_taken_by(columns_taken_by, trainer):
+    assert columns_taken_by(trainer) & {"input_ids", "labels", "label", "note"} == {"input_ids", "labels", "label"}
+
+
+@contract("trainer_internals", "transformers", "without_unused_columns")
+def test_without_unused_columns(without_unused_columns, trainer):
+    for given in (ROWS, ROWS.to_list()):
+        rows, collator = without_unused_columns(trainer, given, "training")
+        assert collator([rows[0]]) == [{"input_ids": [10], "labels": [1]}]
+
+
+@contract("trainer_internals", "transformers", "generation_options_of")
+def test_generation_options_of(generation_options_of, arguments):
+    class Stopped(transformers.Seq2SeqTrainer):
+        def evaluation_loop(self, *_, **__):
+            raise InterruptedError(generation_options_of(self))
+
+    model = tiny_model("t5", "seq2seq")
+    model.generation_config.length_penalty = 0.5
+    with pytest.raises(InterruptedError) as stop:
+        Stopped(model, arguments).evaluate(ROWS, num_beams=3)
+    assert stop.value.args[0].items() >= {"num_beams": 3, "length_penalty": 0.5}.items()
+
+
+# Transformers' models and PEFT
+
+
+@contract("transformers_internals", "transformers", "MASKS_RESTART_IN_FLAT_ROWS")
+def test_whether_chunks_restart_in_a_flat_row(restart):
+    config = transformers.LlamaConfig(attention_chunk_size=2, attn_implementation="eager")
+    create = transformers.masking_utils.create_chunked_causal_mask
+    given = {"attention_mask": None, "position_ids": torch.tensor([[0, 1, 2, 0, 1]])}
+    taken = inspect.signature(create).parameters
+    given["cache" if "cache" in taken else "past_key_values"] = None
+    if "cache_position" in taken:
+        given["cache_position"] = torch.arange(5)
+    # The second example's two tokens are one chunk alone, and lie in two chunks of the row.
+    assert bool(create(config, torch.zeros(1, 5, 4), **given)[0, 0, 4, 3] == 0) == restart
+
+
+@contract("transformers_internals", "transformers", "CACHE_ARGUMENT")
+def test_cache_argument(name):
+    model = tiny_model("gpt2")
+    cache = transformers.DynamicCache(config=model.config)
+    model(IDS, use_cache=True, **{name: cache})
+    assert cache.get_seq_length() == 5
+
+
+@contract("transformers_internals", "transformers", "ATTENTION_SETTING", "attention_of")
+def test_the_attention_setting(name, attention_of):
+    model = tiny_model("llama", attention="sdpa")
+    assert attention_of(model.config) == vars(model.config)[name] == "sdpa"
+    setattr(model.config, name, "eager")
+    assert attention_of(model.config) == "eager" and model(IDS, output_attentions=True).attentions[0].ndim == 4
+
+
+@contract("transformers_internals", "peft", "ADAPTER_SWITCHES")
+def test_adapter_switches(names):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=1, target_modules=["0"])
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(2, 2)), config)
+    model.add_adapter("other", deepcopy(config))
+
+    def switches():
+        return repr([vars(model.base_model.model[0])[name] for name in names])
+
+    seen = {switches()}
+    with model.disable_adapter():
+        seen.add(switches())
+    model.set_adapter("other")
+    seen.add(switches())
+    model.merge_adapter()
+    assert len(seen | {switches()}) == 4
+
+
+@contract("transformers_internals", "transformers", "sampling_loop_of", "beam_search_of")
+def test_the_decoding_loops_take_what_generate_prepares(sampling_loop_of, beam_search_of):
+    model = tiny_model("gpt2")
+    for loop_of, beams in ((sampling_loop_of, 1), (beam_search_of, 2)):
+
+        def decode(model, input_ids, loop_of=loop_of, **prepared):
+            return loop_of(model)(input_ids, **prepared)
+
+        options = {"max_new_tokens": 3, "num_beams": beams, "do_sample": False}
+        assert torch.equal(model.generate(IDS, custom_generate=decode, **options), model.generate(IDS, **options))
+
+
+@contract("transformers_internals", "transformers", "supports_sdpa")
+def test_supports_sdpa(supports_sdpa):
+    assert supports_sdpa(transformers.LlamaForCausalLM) and not supports_sdpa(transformers.RwkvForCausalLM)
+
+
+@contract("transformers_internals", "transformers", "can_load")
+def test_can_load(can_load):
+    config = transformers.GPT2Config()
+    assert can_load(transformers.AutoModelForCausalLM, config)
+    assert not can_load(transformers.AutoModelForMaskedLM, config)
+
+
+@contract("transformers_internals", "transformers", "mask_query_length", "mask_device", "CACHE_ARGUMENT")
+def test_the_arguments_of_a_mask_function(mask_query_length, mask_device, cache_argument, monkeypatch):
+    model, seen = tiny_model("llama", attention="eager"), []
+
+    def build_mask(**arguments):
+        seen.append((mask_query_length(arguments), mask_device(arguments)))
+
+    cache = {cache_argument: transformers.DynamicCache(config=model.config)}
+    model(IDS, use_cache=True, **cache)
+    masks = transformers.AttentionMaskInterface._global_mapping
+    monkeypatch.setitem(masks, "eager", build_mask)
+    model(IDS[:, :2], use_cache=True, **cache)
+    assert seen == [(2, torch.device("cpu"))]
+
+
+@contract("transformers_internals", "transformers", "forget_long_inputs")
+def test_forget_long_inputs(forget_long_inputs):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    rotary = tiny_model("llama", rope_parameters=rope, max_position_embeddings=8).model.rotary_emb
+
+    def cosines(length):
+        return rotary(torch.zeros(1), torch.arange(length)[None])[0]
+
+    for length in (8, 12):
+        fresh = cosines(length)
+        cosines(40)
+        assert not torch.equal(cosines(length), fresh)
+        forget_long_inputs(rotary)
+        assert torch.equal(cosines(length), fresh)
+
+
+def test_every_name_has_a_contract():
+    names = set()
+    for path in set(COMPAT.glob("*.py")) - {COMPAT / "pickling.py"}:  # which has test_pickling.py
+        for node in ast.parse(path.read_text()).body:
+            found = [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else []
+            if isinstance(node, ast.Assign | ast.AnnAssign):
+                found = [ast.unparse(target) for target in getattr(node, "targets", None) or [node.target]]
+            if found == ["__all__"]:
+                found = ast.literal_eval(node.value)
+            names |= {f"{path.stem}.{name}" for name in found if not name.startswith("_")}
+    assert names == COVERED
