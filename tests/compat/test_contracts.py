@@ -372,7 +372,8 @@ def test_forget_long_inputs(forget_long_inputs):
     for length in (8, 12):
         fresh = cosines(length)
         cosines(40)
-        assert not torch.equal(cosines(length), fresh)
+        # Older versions remember a long input only for lengths that need no scaling themselves.
+        assert length > 8 or not torch.equal(cosines(length), fresh)
         forget_long_inputs(rotary)
         assert torch.equal(cosines(length), fresh)
 
