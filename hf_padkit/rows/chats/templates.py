@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.fields import Row
@@ -13,6 +13,18 @@ from hf_padkit.rows.tokenizing import Tokenizer, require_text
 Chat = Sequence[Row]
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """What the caller asks of every chat."""
+
+    train_on: Literal["all", "last"] = "all"
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, object] | None = None
+    """A row's own `chat_template_kwargs` win over these."""
+    from_arrow: bool = False
+    """The rows surely come from Arrow, which gives every nested record every key."""
 
 
 @dataclass(frozen=True)
