@@ -4,7 +4,7 @@ import platform
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 import transformers
@@ -27,6 +27,9 @@ from hf_padkit.models.anatomy import config_of, core_of, device_of, unwrap
 from hf_padkit.models.probe.laboratory import can_run_alone, quietly
 from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, seed_rng
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.rows.chats.templates import ChatSettings
+from hf_padkit.rows.reader import RowReader
+from hf_padkit.rows.tables import listed_rows
 from hf_padkit.tasks import task_named
 
 Progress = Callable[[str], object]
@@ -54,6 +57,8 @@ def check_consistency(
     layers: bool = False,
     timeout: float = 120,
     progress: Progress | None = None,
+    columns: Mapping[str, str] | None = None,
+    train_on: Literal["all", "last"] = "all",
 ) -> Report:
     """Compares each example alone with the same example in batches, and names the cause of any difference.
 
@@ -74,6 +79,7 @@ def check_consistency(
         layers: Measures each layer's difference for passing cases too, as a plot needs.
         timeout: The seconds without any progress after which workers count as hung.
         progress: Is called with the name of each step as it begins.
+        columns, train_on: How raw rows are read, as in `encode`.
     """
     _check_arguments(model, tokenizer, collator, forward, timeout)
     for name, value, least in (("num_processes", num_processes, 1), ("max_examples", max_examples, 2)):
@@ -82,7 +88,8 @@ def check_consistency(
         require_whole_number("max_length", max_length, least=2)
     model, asked, progress = unwrap(model), case_names(cases), progress or (lambda step: None)
     listed, named = _listed(inputs), task_named(task)
-    preparation = Preparation(model, tokenizer, listed, collator, forward, named, max_examples, max_length)
+    reader = RowReader(tokenizer, columns=columns, chats=ChatSettings(train_on))
+    preparation = Preparation(model, tokenizer, listed, collator, forward, named, max_examples, max_length, reader)
     with without_a_trace(model):
         progress("single runs")
         bench = _single_runs(preparation, layers)
@@ -148,7 +155,7 @@ def case_names(cases: Sequence[str] | None) -> list[str]:
 def _listed(inputs: Iterable[object] | None) -> list[object] | None:
     if inputs is None:
         return None
-    rows = [] if isinstance(inputs, str | Mapping) else list(inputs)
+    rows = [] if isinstance(inputs, str) else listed_rows(inputs)
     if len(rows) < 2:
         raise PadkitError("A batch needs at least two inputs. Pass a list of them, of different lengths.")
     return rows

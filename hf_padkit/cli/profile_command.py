@@ -1,11 +1,13 @@
 """`padkit profile`: what padding costs on a data set."""
 
 import json
+import warnings
 from typing import Annotated
 
 import typer
 
 from hf_padkit.cli import shared_options as options
+from hf_padkit.errors import PadkitWarning
 
 
 def profile(
@@ -34,10 +36,13 @@ def profile(
     plot: options.Plot = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    show: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Also print the first N rows, with the labelled tokens marked.")
+    ] = 0,
 ) -> None:
     """Show the lengths in a data set and what padding costs under each way of batching."""
     from hf_padkit.cli.files.example_stream import read_examples
-    from hf_padkit.cli.profile_lengths import measure_lengths
+    from hf_padkit.cli.profile_lengths import LabelTally, measure_lengths
     from hf_padkit.cli.profile_report import build_profile
     from hf_padkit.cli.text_reports import print_profile
 
@@ -49,7 +54,9 @@ def profile(
         from hf_padkit.cli.loading import load_tokenizer
 
         loaded = load_tokenizer(tokenizer, revision=revision, trust_remote_code=trust_remote_code)
-    lengths = measure_lengths(first, examples, loaded)
+    with warnings.catch_warnings(record=True, action="always", category=PadkitWarning) as caught:
+        lengths = measure_lengths(first, examples, loaded, labels := LabelTally(show))
+    warned = dict.fromkeys(str(warning.message) for warning in caught if warning.category is PadkitWarning)
     report = {
         **build_profile(
             lengths,
@@ -62,8 +69,11 @@ def profile(
         "tokenizer": tokenizer,
         "columns": list(examples.columns.values()),
         "skipped_rows": examples.source.skipped.total(),
+        "labelled_tokens": labels.labelled_tokens,
+        "labelled_fraction": None if labels.labelled_tokens is None else labels.labelled_tokens / int(lengths.sum()),
+        "shown_rows": labels.shown,
     }
-    report["notes"] = [*examples.remarks(), *report["notes"]]
+    report["notes"] = [*examples.remarks(), *warned, *report["notes"]]
     if plot is not None:
         from hf_padkit.cli.plots import draw_profile
 

@@ -1,26 +1,26 @@
-"""Counts the tokens of a stream of examples, and keeps nothing else."""
+"""Counts the tokens and labels of a stream of examples, and keeps little else."""
 
 import re
 import sys
 from array import array
 from collections.abc import Iterator
-from itertools import chain
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from hf_padkit.cli.files.column_choice import BESIDE_IDS
 from hf_padkit.cli.files.data_source import FileRow
 from hf_padkit.cli.files.example_stream import Examples
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.encoding import Finisher
+from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.lengths import LengthColumns, measure_rows
 from hf_padkit.rows.reader import RowReader
-from hf_padkit.rows.tokenizing import tokenize_texts
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from hf_padkit.rows.tokenizing import Tokenizer, tokenize_texts
 
 _CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 500_000
@@ -30,19 +30,50 @@ _LONG_PROMPT, _PROMPT_END = 200, 48
 _WORD_GAP = re.compile(r"(?<=[\w.,]) (?=\w+\W+\w)|(?<=[，。])(?=\w+\W)")
 
 
-def measure_lengths(first: FileRow, rest: Examples, tokenizer: "PreTrainedTokenizerBase | None") -> Ints:
+@dataclass
+class LabelTally:
+    """What a model would learn from the rows that were measured."""
+
+    rows_to_show: int = 0
+    labelled_tokens: int | None = None
+    """None where the rows do not tell, as plain texts do not."""
+    shown: list[list[dict[str, str | bool]]] = field(default_factory=list)
+    """The first rows, each as runs of `text` that are `labelled` or not."""
+    failed: bool = False
+
+    def add(self, rows: list[FileRow], tokenizer: Tokenizer, *, has_targets: bool) -> None:
+        if "labels" in rows[0] and not self.failed:
+            counts = (len(row.get("labels", [])) - row.get("labels", []).count(IGNORED) for row in rows)
+            self.labelled_tokens = (self.labelled_tokens or 0) + sum(counts)
+        for row in rows[: self.rows_to_show - len(self.shown)]:
+            ids, labels = row["input_ids"], row.get("labels", [])
+            if has_targets or len(labels) != len(ids):
+                ids, labels = ids + [label for label in labels if label != IGNORED], [IGNORED] * len(ids) + labels
+            runs = groupby(zip(ids, labels, strict=False), lambda pair: pair[1] != IGNORED)
+            self.shown.append([{"text": _spelled(list(run), tokenizer), "labelled": has} for has, run in runs])
+
+
+def _spelled(run: list[tuple[int, int]], tokenizer: Tokenizer) -> str:
+    ids = [token for token, _ in run]
+    return str(tokenizer.decode(ids)) if tokenizer else "".join(f" {token}" for token in ids)
+
+
+def measure_lengths(first: FileRow, rest: Examples, tokenizer: Tokenizer, labels: LabelTally | None = None) -> Ints:
     """The lengths that `encode` gives, as `[n, 1]`, or `[n, 2]` for sources and targets."""
     if tokenizer is None and "input_ids" not in first:
         raise PadkitError("Counting the tokens of a text needs a tokenizer. Name one with --tokenizer.")
-    is_quick = hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast")
-    reader = RowReader(_IdsOnly(tokenizer) if is_quick else tokenizer, use="run")
+    needs_offsets = not any(isinstance(first.get(name), str) for name in ("text", "prompt", "source"))
+    is_quick = hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast") and not needs_offsets
+    reader, labels = RowReader(_IdsOnly(tokenizer) if is_quick else tokenizer), labels or LabelTally()
     columns = LengthColumns("input_ids", "labels", surely_a_target=True) if "target" in first else "input_ids"
     lengths, rows = array("q"), 0
     with _progress_bar() as progress:
         task = progress.add_task("", total=None if rest.source.fraction_read() is None else 1, rows=0)
         for chunk, numbers in _chunks(first, rest):
-            left_out = _shorten_prompts(chunk, reader.tokenizer)
-            parts = measure_rows(_encoded(reader, chunk, numbers, rest), columns)
+            left_out = _shorten_prompts(chunk, reader.tokenizer, max(labels.rows_to_show - rows, 0))
+            encoded = _encoded(reader, chunk, numbers, rest, labels)
+            labels.add(encoded, tokenizer, has_targets="target" in first)
+            parts = measure_rows(encoded, columns)
             parts[:, 0] += left_out
             lengths.frombytes(parts.tobytes())
             progress.update(task, completed=rest.source.fraction_read(), rows=(rows := rows + len(chunk)))
@@ -54,7 +85,7 @@ def measure_lengths(first: FileRow, rest: Examples, tokenizer: "PreTrainedTokeni
 class _IdsOnly:
     """A tokenizer that spares itself the masks and offsets of a batch, which no length depends on."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
     def __getattr__(self, name: str) -> object:
@@ -72,14 +103,14 @@ class _IdsOnly:
         return self._tokenizer(text, **options)
 
 
-def _shorten_prompts(chunk: list[FileRow], tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-    """Cuts long prompts down to their last words, and returns how many tokens each row has lost.
+def _shorten_prompts(chunk: list[FileRow], tokenizer: Tokenizer, first: int) -> list[int]:
+    """Cuts long prompts from `first` on down to their last words, and returns how many tokens each row has lost.
 
     Encoding tokenizes a prompt twice, alone and with its completion, but the two differ only where they meet.
     """
     left_out = [0] * len(chunk)
     prompts = {}
-    for index, example in enumerate(chunk):
+    for index, example in enumerate(chunk[first:], first):
         prompt = example.get("prompt")
         is_long = isinstance(prompt, str) and len(prompt) > _LONG_PROMPT and isinstance(example["completion"], str)
         if is_long and (gap := _WORD_GAP.search(example["prompt"], len(example["prompt"]) - _PROMPT_END)):
@@ -92,12 +123,22 @@ def _shorten_prompts(chunk: list[FileRow], tokenizer: "PreTrainedTokenizerBase")
     return left_out
 
 
-def _encoded(reader: RowReader, chunk: list[FileRow], numbers: list[int], examples: Examples) -> list[FileRow]:
+def _encoded(
+    reader: RowReader, chunk: list[FileRow], numbers: list[int], examples: Examples, labels: LabelTally
+) -> list[FileRow]:
     if chunk[0].keys() == {"text"}:  # for short texts, recognising each row's shape would be a fifth of the time
         return tokenize_texts(reader.tokenizer, [example["text"] for example in chunk])
     try:
+        if labels.failed:
+            return replace(reader, use="run").read(chunk, numbers)
+        if chunk[0].keys() & BESIDE_IDS:
+            return [row.fields for row in Finisher(reader, None).finish(chunk, numbers)]
         return reader.read(chunk, numbers)
     except PadkitError as error:
+        if not labels.failed:  # the lengths may be known all the same
+            labels.failed, labels.labelled_tokens = True, None
+            examples.source.notes.append(f"The labels could not be counted, and encode would refuse the data. {error}")
+            return _encoded(reader, chunk, numbers, examples, labels)
         if named := re.match(r"Row (\d+)(:?) (.*)", str(error), re.DOTALL):
             raise examples.source.error(named[3] if named[2] else f"the row {named[3]}", int(named[1])) from error
         raise examples.source.error(str(error)) from error

@@ -73,6 +73,7 @@ def print_profile(report: ProfileReport) -> None:
     tokenizer = f", tokenizer {report['tokenizer']}" if report["tokenizer"] else ""
     overview = f"{counted_rows(report['rows'])}, {report['tokens']:,} tokens in {' + '.join(report['columns'])}"
     with _printed(report["data"], overview + tokenizer, report["notes"]) as console:
+        _print_labels(console, report)
         _section(console, "Lengths in tokens", _percentiles(report))
         console.print()
         console.print(_histogram(report, console))
@@ -86,6 +87,18 @@ def print_profile(report: ProfileReport) -> None:
         )
         console.print(f"\nRecommended: {strategy_labels(report)[report['recommended']].lower()}", style="bold")
         console.print(report["advice"], soft_wrap=True)
+
+
+def _print_labels(console: Console, report: ProfileReport) -> None:
+    if (fraction := report["labelled_fraction"]) is not None:
+        console.print(f"{percent(fraction)} of the tokens have labels ({report['labelled_tokens']:,})")
+    if report["shown_rows"]:
+        marks = "The rows bring no labels for their tokens." if fraction is None else "Labelled tokens are in [[ ]]."
+        console.print(f"\nThe first rows. {marks}", style="bold")
+    for number, runs in enumerate(report["shown_rows"], start=1):
+        texts = [(printable(run["text"]), run["labelled"]) for run in runs]
+        marked = ((f"[[{text}]]", "bold green") if labelled else text for text, labelled in texts)
+        console.print(Text.assemble(f"{number}. ", *marked), soft_wrap=True)
 
 
 def strategy_labels(report: ProfileReport) -> dict[str, str]:

@@ -17,8 +17,9 @@ from hf_padkit.layout.record import Batch, Kind, Layout
 from hf_padkit.models.anatomy import head_of
 from hf_padkit.models.probe.rules import ASSUMED_VERDICTS, ModelRules, Verdict, layout_arguments
 from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.cutting import Cutter
-from hf_padkit.rows.field_reading import read_fields, read_inputs
+from hf_padkit.rows.field_reading import read_aligned, read_fields, read_inputs
 from hf_padkit.rows.field_table import Example, FieldTable, table_of
 from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, Row
 from hf_padkit.rows.labels import Head, Labeller
@@ -56,6 +57,9 @@ class Collation:
     mlm_probability: float = 0.15
     seed: int | None = None
     return_tensors: str = "pt"
+    whole_word_mask: bool = False
+    columns: Mapping[str, str] | None = None
+    chats: ChatSettings = field(default_factory=ChatSettings)
     use: Use = "learn"
     """For inference no labels are made, and only a decoder's targets are kept of those given."""
     keep_own_padding: bool = False
@@ -115,6 +119,8 @@ class Collation:
         if self.use == "learn" and self.task.masks_tokens and table.labels is None:
             seeds = torch.randint(2**62, (len(rows),)).tolist() if seeds is None else seeds
             self._masker.apply(table, self.mlm_probability, seeds, self.label_pad_token_id)
+        if self.whole_word_mask:
+            table.tokens.pop("offset_mapping", None)
         return table
 
     def joined(self, examples: Sequence[Example]) -> FieldTable:
@@ -161,6 +167,10 @@ class Collation:
         read_fields(
             table, rows, [name for name in names if name not in done], self.pad_values or (), self.head.arguments
         )
+        if self.whole_word_mask and all("offset_mapping" in row for row in rows):
+            table.tokens["offset_mapping"] = read_aligned(
+                table, [row["offset_mapping"] for row in rows], "offset_mapping"
+            )
         return table
 
     def _require_known_ids(self, table: FieldTable) -> None:
@@ -214,7 +224,17 @@ class Collation:
     def reader(self) -> RowReader:
         limit, advice = self.cut_at if self.truncation else None, _UNDER_A_TRAINER if self.keep_own_padding else ""
         return RowReader(
-            self.tokenizer, self.task, self.use, self.head, self.label_pad_token_id, self.truncation, limit, advice
+            self.tokenizer,
+            self.task,
+            self.use,
+            self.head,
+            self.label_pad_token_id,
+            self.truncation,
+            limit,
+            advice,
+            self.columns,
+            self.whole_word_mask,
+            chats=self.chats,
         )
 
     @cached_property
@@ -247,4 +267,4 @@ class Collation:
 
     @cached_property
     def _masker(self) -> Masker:
-        return Masker.of(self._text, self.rules.vocab_size if self.rules else None)
+        return Masker.of(self._text, self.rules.vocab_size if self.rules else None, self.whole_word_mask)

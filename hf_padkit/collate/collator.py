@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from numbers import Integral
+from typing import Literal
 
 from torch import nn
 from transformers import BatchEncoding
@@ -17,7 +18,10 @@ from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import FieldTable
+from hf_padkit.rows.shapes import require_usual_names
+from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
 from hf_padkit.tasks import TaskName, task_named
 
@@ -42,6 +46,9 @@ class UnifiedCollator:
         mlm_probability: The share of tokens that masked language modelling predicts.
         seed: Seeds the masking. By default it follows torch's global generator.
         return_tensors: "pt" or "np".
+        whole_word_mask: Masked language modelling hides whole words, each by mask tokens alone.
+        columns: For raw rows, your own name for each usual column, as in `{"prompt": "q", "completion": "a"}`.
+        train_on: Which of the assistant's turns in a raw chat get labels: "all" or "last".
     """
 
     def __init__(
@@ -61,6 +68,9 @@ class UnifiedCollator:
         mlm_probability: float = 0.15,
         seed: int | None = None,
         return_tensors: str = "pt",
+        whole_word_mask: bool = False,
+        columns: Mapping[str, str] | None = None,
+        train_on: Literal["all", "last"] = "all",
     ) -> None:
         collation = Collation(
             tokenizer=tokenizer,
@@ -76,12 +86,17 @@ class UnifiedCollator:
             mlm_probability=mlm_probability,
             seed=seed,
             return_tensors=return_tensors,
+            whole_word_mask=whole_word_mask,
+            columns=columns,
+            chats=ChatSettings(train_on),
             keep_own_padding=True,
         )
         _check_options(collation)
         self._collation, self._unmeasured = collation, model
         self._seeds = None if seed is None else MaskSeeds(seed)
         self._warned: set[str] = set()
+        if whole_word_mask and not self._measure().task.masks_tokens:
+            raise PadkitError('whole_word_mask is for task="masked_lm". Pass that or such a model, or leave it out.')
         self._measure()
         self._check_layout()
 
@@ -91,8 +106,8 @@ class UnifiedCollator:
         return self._collation.tokenizer
 
     def __call__(self, rows: Sequence[object]) -> BatchEncoding:
-        if isinstance(rows, Mapping | str):
-            raise PadkitError("The collator takes a list of rows. Pass [row] for one, or list(dataset) for many.")
+        if type(rows) is not list:
+            rows = listed_rows(rows)
         if len(rows) == 0:
             raise PadkitError("The batch is empty. Pass at least one row.")
         collation = self._measure()
@@ -220,6 +235,7 @@ def _check_options(options: Collation) -> None:
         size = getattr(options, name)
         if size is not None and (not isinstance(size, Integral) or size < 1):
             raise PadkitError(f"{name} is {size!r}. Use a whole number of at least 1, or None.")
+    require_usual_names(options.columns)
     if not 0 <= options.mlm_probability <= 1:
         raise PadkitError(f"mlm_probability is {options.mlm_probability!r}. Use a number from 0 to 1.")
     if isinstance(options.tokenizer, str | nn.Module):

@@ -7,18 +7,20 @@ from hf_padkit.collate.masking import MaskSeeds
 from hf_padkit.compat.pickling import PickledState
 from hf_padkit.models.probe.length_faults import LengthFault
 from hf_padkit.models.probe.rules import ModelRules, Verdict
+from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.labels import DecoderShift, Head
 from hf_padkit.tasks import task_named
 
 VERSION = 1
 
-_OPTIONS = [field.name for field in fields(Collation) if field.name not in ("rules", "task", "head")]
+_OPTIONS = [field.name for field in fields(Collation) if field.name not in ("rules", "task", "head", "chats")]
 
 
 def stored(collation: Collation, seeds: MaskSeeds | None, warned: set[str]) -> PickledState:
     return {
         "options": {name: getattr(collation, name) for name in _OPTIONS},
         "task": collation.task.name,
+        "chats": asdict(collation.chats),
         "head": asdict(collation.head),
         "rules": collation.rules and asdict(collation.rules) | {"task": collation.rules.task.name},
         "seeds": seeds and dict(vars(seeds)),
@@ -33,7 +35,13 @@ def restored(values: PickledState) -> tuple[Collation, MaskSeeds | None, set[str
         faults = tuple(LengthFault(**fault) for fault in rules["length_faults"])
         rules = ModelRules(**rules | {"task": task_named(rules["task"]), "verdicts": verdicts, "length_faults": faults})
     head = Head(**head | {"shift": head["shift"] and DecoderShift(**head["shift"])})
-    collation = Collation(**values["options"], task=task_named(values["task"]), rules=rules, head=head)
+    collation = Collation(
+        **values["options"],
+        task=task_named(values["task"]),
+        rules=rules,
+        head=head,
+        chats=ChatSettings(**values.get("chats", {})),
+    )
     return collation, values["seeds"] and MaskSeeds(**values["seeds"]), set(values["warned"])
 
 

@@ -1,7 +1,7 @@
 """Left-padded batches that are right for both `model(**batch)` and `model.generate(**batch)`."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
@@ -15,7 +15,8 @@ from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.rows.reader import listed_rows
+from hf_padkit.rows.chats.templates import ChatSettings
+from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
 
 
@@ -27,6 +28,9 @@ def left_pad(
     pad_to_multiple_of: int | None = None,
     truncation: bool = False,
     max_input_length: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    continue_final_message: bool = False,
+    chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> BatchEncoding:
     """Pads strings, chats, token ids or encoded rows on the left, with the positions that undo the shift.
 
@@ -38,7 +42,10 @@ def left_pad(
     """
     if not (rows := listed_rows(prompts)):
         raise PadkitError("There are no prompts to pad. Pass at least one.")
-    collation = Collation(tokenizer=tokenizer, use="prompt", pad_to_multiple_of=pad_to_multiple_of)
+    chats = ChatSettings(continue_final_message=continue_final_message, template_kwargs=chat_template_kwargs)
+    collation = Collation(
+        tokenizer=tokenizer, use="prompt", columns=columns, chats=chats, pad_to_multiple_of=pad_to_multiple_of
+    )
     if model is not None:
         collation = collation.bound_to(model, rules_for(model, (trials.left, trials.padded_targets, trials.equal)))
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)

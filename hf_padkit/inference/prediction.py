@@ -1,6 +1,6 @@
 """`predict`: one unpadded tensor per input, as each gets alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import get_args
 
 import numpy as np
@@ -16,7 +16,7 @@ from hf_padkit.models.anatomy import unwrap
 from hf_padkit.passes.planner import Planner, choose_layout, fit_a_flat_row, flat_is_fast, pace_of
 from hf_padkit.passes.readouts import Output, Outputs
 from hf_padkit.passes.runner import Runner
-from hf_padkit.rows.reader import listed_rows
+from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
 
 
@@ -31,6 +31,7 @@ def predict(
     accelerator: Accelerator | None = None,
     truncation: bool = False,
     max_input_length: int | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> list[torch.Tensor]:
     """Runs the model over texts, pairs, chats, token ids or encoded rows, in the fastest safe batches.
 
@@ -45,7 +46,7 @@ def predict(
         return []
     model = unwrap(model)
     rules, kind = choose_layout(model, flat=flat_is_fast(model))
-    collation = Collation(tokenizer=tokenizer, use="run").bound_to(model, rules)
+    collation = Collation(tokenizer=tokenizer, use="run", columns=columns).bound_to(model, rules)
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
     if pooling and output == "logits" and rules.output == "example":
         raise PadkitError(

@@ -14,6 +14,7 @@ from hf_padkit.compat.pickling import PickledState, PickleFormat, pickled_as_par
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.planning.sequence_keys import LABEL_KEYS, find_sequence_key, is_labelled_pair
+from hf_padkit.rows.tables import holds_columns, listed_rows
 
 
 @pickled_as_part_of("hf_padkit.rnn")
@@ -70,6 +71,7 @@ class SequenceCollator:
             raise PadkitError("truncation=True and padding='max_length' need a length. Pass max_length.")
 
     def __call__(self, rows: Sequence[object]) -> SequenceBatch:
+        rows = listed_rows(rows) if holds_columns(rows) else rows
         if not len(rows):
             raise PadkitError("The batch has no rows. Pass at least one.")
         pairs = [_take_apart(row, number, self.sequence_key, self.label_key) for number, row in enumerate(rows)]

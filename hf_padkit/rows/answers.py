@@ -1,7 +1,12 @@
-"""Encodes a prompt with its completion, so that only the completion gets labels."""
+"""Encodes rows that hold an answer: a prompt with its completion, or a question with a span of its context."""
 
-from hf_padkit.rows.fields import Row
-from hf_padkit.rows.tokenizing import Tokenizer, frame_of, tokenize, tokenize_texts
+from collections.abc import Mapping, Sequence
+
+from hf_padkit.errors import PadkitError
+from hf_padkit.rows.fields import SPAN_FIELDS, Row
+from hf_padkit.rows.ragged import Cell, is_single
+from hf_padkit.rows.tables import rows_of
+from hf_padkit.rows.tokenizing import Tokenizer, frame_of, require_text, tokenize, tokenize_texts
 
 
 def encode_completions(
@@ -34,3 +39,59 @@ def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:
         if whole[: len(head)] == head:
             return list(whole[len(head) :])
     return list(tokenize(tokenizer, text, add_special_tokens=False)["input_ids"])
+
+
+def encode_extractions(
+    tokenizer: Tokenizer, rows: Sequence[Row], numbers: Sequence[int], limit: int | None
+) -> list[Row]:
+    """Each question and context as a pair, with the first and last token of its answer where it has `answers`."""
+    if not getattr(tokenizer, "is_fast", False):
+        raise PadkitError(f"Row {numbers[0]}: finding an answer's tokens needs offsets. Load a fast tokenizer.")
+    results = []
+    for row, number in zip(rows, numbers, strict=True):
+        texts = [require_text(row[name], name, number) for name in ("question", "context")]
+        encoded = tokenize(tokenizer, *texts, return_offsets_mapping=True)
+        if limit and (excess := len(encoded["input_ids"]) - limit) > 0:
+            cut = "only_second" if encoded.sequence_ids().count(1) > excess else "longest_first"
+            encoded = tokenize(tokenizer, *texts, return_offsets_mapping=True, truncation=cut, max_length=limit)
+        offsets = encoded.pop("offset_mapping")
+        results.append(dict(encoded))
+        if "answers" in row:
+            context = {at: offsets[at] for at, part in enumerate(encoded.sequence_ids()) if part == 1}
+            ids, nowhere = encoded["input_ids"], tokenizer.cls_token_id
+            span = _tokens_of(_answer_span(row, number), context) or [ids.index(nowhere) if nowhere in ids else 0] * 2
+            results[-1] |= dict(zip(SPAN_FIELDS, span, strict=True))
+    return results
+
+
+def first_answer(answers: Cell, number: int) -> Row | None:
+    """Of SQuAD's `{"text": [...], "answer_start": [...]}`, or of a list of such records. None where there is none."""
+    if isinstance(answers, Mapping) and "text" in answers:
+        answers = [answers] if isinstance(answers["text"], str) else rows_of(answers)
+    if is_single(answers) or not all(isinstance(one, Mapping) and isinstance(one.get("text"), str) for one in answers):
+        raise PadkitError(
+            f'Row {number}: `answers` is {answers!r:.60}. Give it {{"text": [...], "answer_start": [...]}}, with empty '
+            "lists for no answer."
+        )
+    return next(iter(answers), None)
+
+
+def _answer_span(row: Row, number: int) -> tuple[int, int] | None:
+    if (answer := first_answer(row["answers"], number)) is None or not (text := answer["text"]).strip():
+        return None
+    context, start = row["context"], answer.get("answer_start")
+    if start is None and context.count(text) == 1:
+        start = context.index(text)
+    if start is None or not context.startswith(text, int(start)):
+        raise PadkitError(
+            f"Row {number}: the answer {text!r:.60} is not at character {start} of `context`. Correct its "
+            "`answer_start`, or filter the row out."
+        )
+    return int(start) + len(text) - len(text.lstrip()), int(start) + len(text.rstrip())
+
+
+def _tokens_of(span: tuple[int, int] | None, offsets: Mapping[int, tuple[int, int]]) -> list[int]:
+    """The first and last token of these characters. None of them where a cut has taken any."""
+    inside = [at for at, (start, end) in offsets.items() if span and start < span[1] and end > span[0]]
+    whole = span and inside and offsets[inside[0]][0] <= span[0] and offsets[inside[-1]][1] >= span[1]
+    return [inside[0], inside[-1]] if whole else []

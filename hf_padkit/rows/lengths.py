@@ -18,7 +18,7 @@ from hf_padkit.planning.sequence_keys import find_sequence_key, is_labelled_pair
 from hf_padkit.rows.field_table import Schema
 from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES
 from hf_padkit.rows.ragged import Cell
-from hf_padkit.rows.reader import listed_rows
+from hf_padkit.rows.tables import holds_columns, listed_rows
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -50,7 +50,7 @@ def part_lengths(data: Cell, column: str | None = None) -> Ints:
                 return parts
             if data.format["type"] != "custom":
                 data = data.with_format(None)
-    if isinstance(data, Mapping):
+    if holds_columns(data):
         data = listed_rows(data)
     if column is None and (lengths := _as_lengths(data)) is not None:
         return lengths[:, None]

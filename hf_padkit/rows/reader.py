@@ -1,36 +1,42 @@
 """The one reading of a row: from whatever a user holds to the model's inputs and their labels."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Container, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hf_padkit.errors import PadkitError
-from hf_padkit.rows.answers import encode_completions
+from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.rows.answers import encode_completions, encode_extractions, first_answer
 from hf_padkit.rows.chats.labelling import encode_chats
 from hf_padkit.rows.chats.templates import Conversation
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, Row, label_name_in
 from hf_padkit.rows.labels import Head
-from hf_padkit.rows.ragged import is_nested, is_single, numbers_in
-from hf_padkit.rows.shapes import Form, Shape, Use, is_chat, shapes_of, tags_words
-from hf_padkit.rows.speech import Speech
-from hf_padkit.rows.tokenizing import (
-    Tokenizer,
-    require_text,
-    require_tokenizer,
-    rows_of,
-    text_part,
-    tokenize,
-    tokenize_texts,
+from hf_padkit.rows.ragged import is_single, numbers_in
+from hf_padkit.rows.shapes import (
+    BESIDE_A_CHAT,
+    SHAPE_COLUMNS,
+    Form,
+    Shape,
+    Use,
+    is_chat,
+    require_usual_names,
+    shapes_of,
+    tags_words,
+    unread_columns,
 )
+from hf_padkit.rows.speech import Speech
+from hf_padkit.rows.tokenizing import Tokenizer, require_text, require_tokenizer, text_part, tokenize, tokenize_texts
 from hf_padkit.rows.words import encode_words
 from hf_padkit.tasks import UNKNOWN_TASK, Task
 
 _RAW_SHAPES = (
-    "Raw rows need `text`, `text` and `text_pair`, `prompt` and `completion`, `messages`, `source` and `target`, or "
-    "`tokens` and `tags`."
+    "Raw rows need `text`, `text` and `text_pair`, `prompt` and `completion`, `instruction` and `output`, `messages`, "
+    '`source` and `target`, or `tokens` and `tags`. Name others with columns={"prompt": "q", "completion": "a"}.'
 )
+_ROWS_SEARCHED_FOR_UNREAD_TEXT = 16
+_ANSWER_COLUMNS = ("completion", "response", "answer", "answers", "output", "target", "tags", "label", "labels")
 
 
 @dataclass(frozen=True)
@@ -46,10 +52,18 @@ class RowReader:
     """Pairs are cut to it here, from their longer text, since only the tokenizer knows where one ends."""
     advice: str = ""
     """What the caller's user can do about a row of no known shape."""
+    columns: Mapping[str, str] | None = None
+    """The rows' own name for each usual column."""
+    offsets: bool = False
+    """Whether plain texts keep the characters of each token."""
+    warned: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        require_usual_names(self.columns)
 
     def read(self, rows: Sequence[object], numbers: Sequence[int]) -> list[Row]:
         """The rows with the model's inputs in place of their raw columns. Encoded rows pass as they are."""
-        if _hold_flat_ids(rows):
+        if not self.columns and _hold_flat_ids(rows):
             return rows  # type: ignore[return-value]
         results = [self.as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
         groups: dict[Shape, list[int]] = defaultdict(list)
@@ -58,12 +72,14 @@ class RowReader:
                 groups[shape].append(at)
             elif self._is_speech(row):
                 transcribe = self.use == "learn" and self.task.labels != "example"
-                results[at] = self.speech.encoded(row, numbers[at], transcribe=transcribe)
+                results[at] = self.speech.encoded(self._renamed(row, SHAPE_COLUMNS), numbers[at], transcribe=transcribe)
             elif "input_ids" not in row:
                 raise self._unknown_shape(row, numbers[at])
         for shape, members in groups.items():
             require_tokenizer(self.tokenizer, f"{self._noun} {numbers[members[0]]}")
-            encoded = self._encode(shape, [results[at] for at in members], [numbers[at] for at in members])
+            raw = [results[at] for at in members]
+            encoded = self._encode(shape, raw, [numbers[at] for at in members])
+            self.warn_of_unread_text(raw)
             for at, new in zip(members, encoded, strict=True):
                 results[at] = self._others(results[at], shape, new) | new
         if self.use == "prompt":
@@ -75,7 +91,7 @@ class RowReader:
     def as_row(self, row: Any, number: int) -> Row:
         """A dict, also for a bare text, pair, chat, list of ids or clip."""
         if isinstance(row, Mapping):
-            return _without_batch_axis(dict(row))
+            return _without_batch_axis(self._with_named_columns(dict(row), number) if self.columns else dict(row))
         if self.head.input_name != "input_ids":
             return {"audio" if self.speech.extractor else self.head.input_name: row}
         if isinstance(row, str):
@@ -94,16 +110,37 @@ class RowReader:
     def shape_of(self, row: Row) -> Shape | None:
         """None for a row that is encoded already, or holds speech, or nothing that is known."""
         is_raw_text = "input_ids" not in row and not self._is_speech(row)
-        return next(shapes_of(row, self.task, self.use), None) if is_raw_text else None
+        return next(shapes_of(row, self.task, self.use, self.columns), None) if is_raw_text else None
 
     def form_of(self, shape: Shape) -> Form:
         """The task decides whether a second text is a target, a completion or half of a pair."""
+        if shape.form == "extraction" and (self.task.generates or (self.use == "prompt" and not self.task.known)):
+            return "instruction"
         if shape.form not in ("completion", "translation") or not self.task.known:
             return shape.form
         return "translation" if self.task.feeds_a_decoder else "completion" if self.task.is_causal else "text"
 
     def tag_column(self, shape: Shape) -> str | None:
         return shape.columns.get("tags") if self.use == "learn" and tags_words(self.task) else None
+
+    def warn_of_unread_text(self, rows: Sequence[Row]) -> None:
+        for row in rows[:_ROWS_SEARCHED_FOR_UNREAD_TEXT]:
+            shape = self.shape_of(row)
+            # Whoever has named the columns to read has left the others on purpose.
+            if (
+                shape
+                and not (self.columns or {}).keys() & SHAPE_COLUMNS
+                and (unread := [one for one in unread_columns(row, shape, self.use) if one not in self.warned])
+            ):
+                self.warned.update(unread)
+                read, left = (" and ".join(f"`{name}`" for name in names) for names in (shape.columns.values(), unread))
+                warnings.warn(
+                    f"The rows are read from {read}, so the model never sees {left}. If it should, name the parts "
+                    'with columns=, as in columns={"prompt": ..., "completion": ...} or {"text": ..., "text_pair": '
+                    "...}. If not, remove the column, or name the ones to read.",
+                    PadkitWarning,
+                    stacklevel=2,
+                )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -115,6 +152,19 @@ class RowReader:
 
     def _encode(self, shape: Shape, rows: Sequence[Row], numbers: Sequence[int]) -> list[Row]:
         form, tokenizer, names = self.form_of(shape), self.tokenizer, list(shape.columns.values())
+        if form == "preference":
+            raise PadkitError(
+                f"Row {numbers[0]} holds a preference, `{names[0]}` over `{names[1]}`, which has no labels. Train with "
+                "TRL's DPOTrainer or RewardTrainer, and call hf_padkit.unpad on its model. To learn the better answers "
+                f'alone, pass columns={{"completion": "{names[0]}"}}, or {{"messages": "{names[0]}"}} for whole chats.'
+            )
+        if form == "instruction":
+            prompts = [self._as_a_prompt(shape.parts_of(row), row, at) for row, at in zip(rows, numbers, strict=True)]
+            return self._encode(next(shapes_of(prompts[0], self.task, self.use)), prompts, numbers)
+        if form == "extraction":
+            wanted = [name for name in shape.columns if name != "answers" or self.use == "learn"]
+            parts = [{name: row[shape.columns[name]] for name in wanted} for row in rows]
+            return encode_extractions(tokenizer, parts, numbers, self.limit)
         if form == "words":
             tags = self.tag_column(shape)
             return encode_words(tokenizer, rows, numbers, names[0], tags, self.head.label_ids, self.ignored)
@@ -127,21 +177,64 @@ class RowReader:
             return encode_chats(tokenizer, chats, None if scored else ignored)
         names = names[:1] if self.use == "prompt" and shape.form != "text" else names
         texts = [[require_text(row[name], name, at) for row, at in zip(rows, numbers, strict=True)] for name in names]
+        options: Row = {"return_offsets_mapping": True} if self.offsets and tokenizer.is_fast else {}
         if len(names) == 1:
-            return tokenize_texts(tokenizer, texts[0])
+            return tokenize_texts(tokenizer, texts[0], **options)
         if form == "completion":
             return encode_completions(tokenizer, texts[0], texts[1], ignored)
         if form == "translation":
             sources, targets = tokenize_texts(tokenizer, texts[0]), tokenize(tokenizer, text_target=texts[1])
             return [source | {"labels": target} for source, target in zip(sources, targets["input_ids"], strict=True)]
-        options = {"truncation": True, "max_length": self.limit} if self.limit else {}
+        options |= {"truncation": True, "max_length": self.limit} if self.limit else {}
         return tokenize_texts(tokenizer, list(zip(texts[0], texts[1], strict=True)), **options)
+
+    def _as_a_prompt(self, parts: Row, row: Row, number: int) -> Row:
+        """An instruction and its input as a chat, where the model is one for chats, and otherwise as paragraphs."""
+        given = {name: cell for name, cell in parts.items() if name != "answers" and not (name == "input" and not cell)}
+        if "answers" in parts:
+            given["output"] = (first_answer(parts["answers"], number) or {"text": ""})["text"]
+        answer = (
+            {}
+            if self.use == "prompt" or "output" not in given
+            else {"completion": require_text(given["output"], "output", number)}
+        )
+        texts = [require_text(cell, name, number) for name, cell in given.items() if name != "output"]
+        system = [require_text(row["system"], "system", number)] if row.get("system") else []
+        if getattr(self.tokenizer, "chat_template", None) and (self.task.is_causal or not self.task.known):
+            chat = [
+                *({"role": "system", "content": text} for text in system),
+                {"role": "user", "content": "\n\n".join(texts)},
+            ]
+            return (
+                {name: row[name] for name in BESIDE_A_CHAT if name in row and name != "system"}
+                | {"prompt": chat}
+                | answer
+            )
+        answer_follows = self.task.is_causal or not self.task.known
+        return {"prompt": "\n\n".join([*system, *texts, *[""] * answer_follows])} | answer
+
+    def _with_named_columns(self, row: Row, number: int) -> Row:
+        """A shape's columns keep their own names, and the others take the usual ones."""
+        for usual, own in (self.columns or {}).items():
+            only_asked = self.use != "learn" and usual in _ANSWER_COLUMNS
+            if own not in row and not (
+                only_asked or "input_ids" in row or (usual in row and usual not in SHAPE_COLUMNS)
+            ):
+                raise PadkitError(f"{self._noun} {number} has no column `{own}`, only {list(row)}. Correct columns=.")
+        return self._renamed(row, (self.columns or {}).keys() - SHAPE_COLUMNS)
+
+    def _renamed(self, row: Row, usual: Container[str]) -> Row:
+        names = {own: name for name, own in (self.columns or {}).items() if name in usual and own in row}
+        return {name: cell for name, cell in row.items() if name not in names} | {names[own]: row[own] for own in names}
 
     def _others(self, row: Row, shape: Shape, encoded: Row) -> Row:
         """The columns that stay. What stands beside a mere prompt is no input to the model."""
         if self.use == "prompt" or (self.use == "run" and not shape.columns.keys() & {"completion", "target"}):
             return {}
-        replaced = {*shape.columns.values(), *(LABEL_NAMES if "labels" in encoded else ())}
+        replaced = {
+            *(column for part, column in shape.columns.items() if part not in shape.keeps),
+            *(LABEL_NAMES if "labels" in encoded else ()),
+        }
         return {name: cell for name, cell in row.items() if name not in replaced}
 
     def _is_speech(self, row: Row) -> bool:
@@ -159,19 +252,6 @@ class RowReader:
     @property
     def _noun(self) -> str:
         return "Row" if self.use == "learn" else "Prompt"
-
-
-def listed_rows(data: Iterable[object]) -> list[object]:
-    """A list of rows, also from a dict of columns such as a tokenizer returns."""
-    if isinstance(data, str):
-        raise PadkitError("This is one string. Pass a list, even for one: [text].")
-    if not isinstance(data, Mapping):
-        return list(data)
-    columns = list(data.values())
-    inputs = next((data[name] for name in INPUT_NAMES if name in data), None)
-    if any(map(is_single, columns)) or len(set(map(len, columns))) != 1 or not (inputs is None or is_nested(inputs)):
-        raise PadkitError(f"{list(data)} are no columns of one length. Pass a list of rows, even for one row: [row].")
-    return list(rows_of(data))
 
 
 def _hold_flat_ids(rows: Sequence[Any]) -> bool:

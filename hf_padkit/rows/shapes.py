@@ -1,18 +1,24 @@
 """The table of shapes: which columns make a text, a pair, a prompt and its completion, a chat or tagged words."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
-from hf_padkit.rows.fields import TAG_COLUMNS, Row
+from hf_padkit.errors import PadkitError
+from hf_padkit.rows.fields import TAG_COLUMNS, Row, is_bookkeeping, label_name_in
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.tasks import Task
 
 Use = Literal["learn", "run", "prompt"]
 """What a row is read for: with labels, whole but without labels, or only as far as its answer."""
-Form = Literal["text", "completion", "translation", "chat", "words"]
+Form = Literal["text", "completion", "translation", "chat", "words", "instruction", "extraction", "preference"]
 """The ways to tokenize and label a row."""
+Fit = Callable[[Row, Row, Task], bool]
+
+BESIDE_A_CHAT = ("tools", "documents", "chat_template_kwargs", "system")
+"""Columns that a chat template renders with the messages."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +27,12 @@ class Shape:
     columns: Mapping[str, str]
     """For each part of the form, the column that holds it."""
     uses: tuple[Use, ...] = ("learn", "run", "prompt")
-    fits: Callable[[Mapping[str, object], Row, Task], bool] | None = None
+    fits: Fit | None = None
     """Where the names alone do not tell. It is given the parts, the row and the task."""
     last_resort: bool = False
     """Beside unknown columns, this one may be mere metadata or half of a pair."""
+    keeps: tuple[str, ...] = ()
+    """The parts whose columns stay in an encoded row, since evaluation and rewards need them."""
 
     def parts_of(self, row: Row) -> Row:
         return {part: row[column] for part, column in self.columns.items()}
@@ -34,23 +42,47 @@ def is_chat(value: object) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
-def _prompt_is_a_chat(parts: Mapping[str, object], row: Row, task: Task) -> bool:
+def tags_words(task: Task) -> bool:
+    return not task.known or (task.labels, task.scores) == ("tags", "classes")
+
+
+def _prompt_is_a_chat(parts: Row, row: Row, task: Task) -> bool:
     return is_chat(parts["prompt"])
 
 
-def _target_is_no_class(parts: Mapping[str, object], row: Row, task: Task) -> bool:
+def _target_is_no_class(parts: Row, row: Row, task: Task) -> bool:
     return "text" not in row or isinstance(parts["target"], str)
 
 
-def _holds_words(parts: Mapping[str, object], row: Row, task: Task) -> bool:
+def _holds_words(parts: Row, row: Row, task: Task) -> bool:
     """A corpus with both a text and its tagged words is read as the task needs it."""
     if "text" in row or "sentence" in row:
         return tags_words(task) and not any(map(is_single, parts.values()))
     return not (is_single(parts["tags"]) and parts["tags"] is row.get("labels", ()))  # that is a class
 
 
-def tags_words(task: Task) -> bool:
-    return not task.known or (task.labels, task.scores) == ("tags", "classes")
+def _answered_in(column: str) -> Iterator[Shape]:
+    """A prompt whose answer goes by another name than `completion`."""
+
+    def is_an_answer(parts: Row, row: Row, task: Task) -> bool:
+        # A missing response is an error to name. An `answer` is often a number or a choice, and may be absent.
+        answer, has_a_class = parts["completion"], not task.known and is_single(row.get(label_name_in(row) or "", []))
+        return not has_a_class and (
+            isinstance(answer, str) or is_chat(answer) or (answer is None and column != "answer")
+        )
+
+    shape = Shape(
+        "completion", {"prompt": "prompt", "completion": column}, ("learn",), is_an_answer, keeps=("completion",)
+    )
+    yield replace(shape, form="chat", fits=lambda *given: _prompt_is_a_chat(*given) and is_an_answer(*given))
+    yield shape
+
+
+def _instructions(answer: str | None, uses: tuple[Use, ...] = Shape.uses) -> Iterator[Shape]:
+    """Alpaca's columns, and Dolly's."""
+    for more in ({"input": "input"}, {"input": "context"}, {}):
+        columns = {"instruction": "instruction", **more} | ({"output": answer} if answer else {})
+        yield Shape("instruction", columns, uses, keeps=("instruction", "input", "output"))
 
 
 def _texts(*columns: str, uses: tuple[Use, ...] = Shape.uses) -> Shape:
@@ -84,21 +116,103 @@ SHAPES: tuple[Shape, ...] = (
     _texts("question", "sentence"),
     _texts("text"),
     _texts("sentence"),
+    Shape("preference", {"chosen": "chosen", "rejected": "rejected"}, ("learn",)),
+    *(shape for column in ("response", "answer", "output") for shape in _answered_in(column)),
+    *(shape for column in ("output", "response") for shape in _instructions(column)),
+    Shape("extraction", {"question": "question", "context": "context", "answers": "answers"}, keeps=("answers",)),
+    Shape("extraction", {"question": "question", "context": "context"}, ("run", "prompt")),
+    Shape("chat", {"messages": "conversations"}),
     Shape("chat", {"prompt": "prompt"}, fits=_prompt_is_a_chat, last_resort=True),
     Shape("text", {"text": "prompt"}, last_resort=True),
+    *_instructions(None, ("run", "prompt")),
     Shape("text", {"text": "content"}, fits=lambda parts, row, task: "role" not in row),
-    Shape("chat", {"messages": "conversations"}),
     Shape("text", {"text": "source"}, last_resort=True),
     *(Shape("words", {"tokens": words}, last_resort=True) for words in ("tokens", "words")),
 )
+SHAPE_COLUMNS = frozenset(column for shape in SHAPES for column in shape.columns.values()) - {"labels"}
+_OTHER_COLUMNS = ("label", "labels", "input_ids", "audio", *BESIDE_A_CHAT)
 
 
-def shapes_of(row: Row, task: Task, use: Use) -> Iterator[Shape]:
-    """The shapes that a row fits, best first."""
-    named = _shapes_among(tuple(row), use)
-    return (shape for shape in named if shape.fits is None or shape.fits(shape.parts_of(row), row, task))
+def shapes_of(row: Row, task: Task, use: Use, named: Mapping[str, str] | None = None) -> Iterator[Shape]:
+    """The shapes that a row fits, best first. `named` gives the row's own column for a usual one."""
+    given = {usual: own for usual, own in (named or {}).items() if usual in SHAPE_COLUMNS and own in row}
+    if given:
+        row = {name: row[name] for name in row if name not in given.values()} | {
+            name: row[given[name]] for name in given
+        }
+    for shape in _shapes_among(tuple(row), use, tuple(given)):
+        if shape.fits is None or shape.fits(shape.parts_of(row), row, task):
+            yield _renamed(shape, tuple(given.items())) if given else shape
 
 
 @lru_cache(maxsize=256)
-def _shapes_among(names: Iterable[str], use: Use) -> list[Shape]:
-    return [shape for shape in SHAPES if use in shape.uses and set(shape.columns.values()).issubset(names)]
+def _shapes_among(names: Iterable[str], use: Use, required: Iterable[str]) -> list[Shape]:
+    whole = [shape for shape in SHAPES if set(required) <= set(shape.columns.values()) <= set(names)]
+    return [shape for shape in whole if use in shape.uses] or (whole if required else [])
+
+
+@lru_cache(maxsize=256)
+def _renamed(shape: Shape, given: Iterable[tuple[str, str]]) -> Shape:
+    return replace(shape, columns={part: dict(given).get(column, column) for part, column in shape.columns.items()})
+
+
+def require_usual_names(columns: Mapping[str, str] | None) -> None:
+    if columns is not None and not isinstance(columns, Mapping):
+        raise PadkitError(f'columns is {columns!r:.60}. Give it a dict, such as {{"prompt": "q", "completion": "a"}}.')
+    for usual, own in (columns or {}).items():
+        if usual not in (*SHAPE_COLUMNS, *_OTHER_COLUMNS):
+            raise PadkitError(
+                f"columns= has the key {usual!r}. Its keys are padkit's names and its values are yours, as in "
+                f'{{"prompt": {usual if own in SHAPE_COLUMNS else own!r}}}. The keys are '
+                f"{', '.join(sorted({*SHAPE_COLUMNS, *_OTHER_COLUMNS}))}."
+            )
+
+
+_ANSWERS = re.compile(
+    r"(.*_)?(answers?|responses?|outputs?|completions?|reply|solution|summary|highlights|target|translation|chosen|"
+    r"rejected|reference|code)(_?(\d|[ab]|text))?"
+)
+_HALVES = re.compile(
+    r"(.*_)?(query|question|prompt|instruction|inputs?|context|passage|document|article|abstract|body|content|text|"
+    r"sentence|premise|hypothesis|problem|system|history|messages|conversations|anchor|positive|negative)(_?(\d|[ab]))?"
+)
+_METADATA = re.compile(
+    r"(.*_)?(url|uri|link|source|origin|path|file|filename|title|name|authors?|date|time|at|lang|language|code|category|"
+    r"topic|subject|domain|type|kind|task|dataset|subset|licen[cs]e|version|model|hash|meta|metadata|tags?|notes?)"
+    r"|(label|class).*"
+)
+
+
+def unread_columns(row: Row, shape: Shape, use: Use) -> Iterator[str]:
+    """The other columns that may well be the row's answer or its other half."""
+    read = {*shape.columns.values(), *(BESIDE_A_CHAT if shape.form in ("chat", "instruction") else ())}
+    read |= {"text", "sentence"} if shape.form == "words" else set()  # the same words, joined
+    for name in (name for name in row if name not in read and not is_bookkeeping(name)):
+        cell, key = row[name], name.lower()
+        is_answer = bool(_ANSWERS.fullmatch(key)) and not key.endswith("_code")
+        if isinstance(cell, str):
+            prose = len(cell.split()) > 3 or (len(cell) > 12 and not cell.isascii())
+            suspect = (
+                is_answer
+                or (not key.startswith("label") and _HALVES.fullmatch(key))
+                or (prose and not _METADATA.fullmatch(key))
+            )
+            suspect = suspect and not _is_part_of(cell, shape.parts_of(row).values())
+        else:
+            holds_text = isinstance(cell, list | tuple | Mapping) and "'" in repr(cell)
+            suspect = (holds_text and (is_answer or _HALVES.fullmatch(key))) or (
+                key in ("answer", "output") and "prompt" in read
+            )
+        if suspect and not (is_answer and use == "prompt"):
+            yield name
+
+
+def _is_part_of(text: str, cells: Iterable[object]) -> bool:
+    """Whether the text is empty or was read all the same, as a chat's first message that has a column too."""
+    texts = (cell if isinstance(cell, list | tuple) else [cell] for cell in cells)
+    read = (one for held in texts for cell in held for one in (cell.values() if isinstance(cell, Mapping) else [cell]))
+    text = text.strip()
+    # A word or a digit may turn up in any text by chance.
+    return not text or any(
+        isinstance(one, str) and (text == one.strip() or (len(text) > 20 and text in one)) for one in read
+    )

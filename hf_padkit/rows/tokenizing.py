@@ -1,12 +1,13 @@
 """Calls to a tokenizer that leave it as it was."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.fields import Row
+from hf_padkit.rows.tables import rows_of
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding
@@ -53,11 +54,6 @@ def frame_of(tokenizer: Tokenizer, *, target: bool = False) -> Frame:
     bare = tokenize(tokenizer, **text, add_special_tokens=False)["input_ids"]
     start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
     return Frame(tuple(framed[:start]), tuple(framed[start + len(bare) :]))
-
-
-def rows_of(encoded: Mapping[str, Iterable[object]]) -> list[Row]:
-    names = list(encoded.keys())
-    return [dict(zip(names, cells, strict=True)) for cells in zip(*encoded.values(), strict=True)]
 
 
 def tokenize_texts(tokenizer: Tokenizer, texts: Sequence[str | tuple[str, str]], **options: object) -> list[Row]:

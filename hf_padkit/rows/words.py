@@ -6,7 +6,8 @@ from numbers import Integral
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.ragged import Cell, is_single
-from hf_padkit.rows.tokenizing import BatchEncoding, Tokenizer, frame_of, require_text, rows_of, tokenize
+from hf_padkit.rows.tables import rows_of
+from hf_padkit.rows.tokenizing import BatchEncoding, Tokenizer, frame_of, require_text, tokenize
 
 
 def encode_words(

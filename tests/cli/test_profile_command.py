@@ -164,3 +164,15 @@ def test_text_needs_a_tokenizer(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("a")
     assert run(["profile", str(tmp_path / "a.txt")]) == 2
     assert "--tokenizer" in capsys.readouterr().err
+
+
+def test_what_is_learnt_is_counted_and_shown(profile):
+    rows = as_jsonl([{"prompt": "a a a", "response": " b"}, {"prompt": "a", "response": " b b"}])
+    report = json.loads(profile(rows, "--json", "--show", "1").out)
+    assert (report["labelled_tokens"], report["labelled_fraction"]) == (5, 5 / report["tokens"])
+    assert [run["labelled"] for run in report["shown_rows"][0]] == [False, True]
+    assert len(report["shown_rows"]) == 1
+    assert json.loads(profile(TEXTS, "--json").out)["labelled_fraction"] is None
+    masked = as_jsonl([{"input_ids": [3, 4, 3, 4], "completion_mask": [0, 1, 1, 0]}] * 2)
+    assert "50.0% of the tokens have labels" in (shown := profile(masked, "--show", "2").out)
+    assert shown.count("[[") == 1 + 2

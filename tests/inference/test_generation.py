@@ -74,12 +74,7 @@ def alone(model, prompt, seed=0, **options):
 
 def assert_as_alone(model, options, **own):
     seeds = list(range(len(PROMPTS)))
-    try:
-        expected = [alone(model, prompt, seed, **options) for prompt, seed in zip(PROMPTS, seeds, strict=True)]
-    except ValueError:
-        with pytest.raises(PadkitError, match="cannot be generated with these options"):
-            generate(model, None, PROMPTS, seed=seeds, **options, **own)
-        return
+    expected = [alone(model, prompt, seed, **options) for prompt, seed in zip(PROMPTS, seeds, strict=True)]
     results = generate(model, None, PROMPTS, seed=seeds, **options, **own)
     several = options.get("num_return_sequences", 1) > 1
     assert [[one.token_ids for one in (result if several else [result])] for result in results] == expected
@@ -252,7 +247,7 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(options):
         generate(build("gpt2"), None, PROMPTS, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"use_cache": False}])
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"max_time": 60}, {"prompt_lookup_num_tokens": 2}])
 def test_the_hard_limit(options):
     model, prompts = tiny_model("gpt2", n_positions=40), token_rows([5, 38, 41])
     model.generation_config.eos_token_id = None
@@ -260,7 +255,7 @@ def test_the_hard_limit(options):
         generate(model, None, prompts, **NEW)
     with pytest.warns(PadkitWarning, match="Prompt 1 reached the model's hard limit after 3 of 9"):
         results = generate(model, None, prompts[:2], **NEW, **options)
-    assert [len(result.token_ids) for result in results] == [9, 3]
+    assert [(len(result.token_ids), result.finish_reason) for result in results] == [(9, "length"), (3, "length")]
     cut = generate(model, None, prompts, truncation=True, **NEW, **options)[2]
     assert cut.token_ids == model.generate(torch.tensor([prompts[2][:31]]), **NEW)[0, 31:].tolist()
 

@@ -156,3 +156,12 @@ def test_texts_and_pairs_on_a_real_model():
     assert_close(
         results, [model(**tokenizer(*texts, truncation=True, return_tensors="pt")).logits[0] for texts in inputs]
     )
+
+
+def test_choices_count_towards_the_budget():
+    model, rows = tiny_model("bert", "multiple_choice"), [{"input_ids": token_rows([10] * 4, seed)} for seed in range(8)]
+    sizes = []
+    model.register_forward_pre_hook(lambda _, __, inputs: sizes.append(inputs["input_ids"].numel()), with_kwargs=True)
+    results = predict(model, None, rows, max_batch_tokens=80)
+    assert max(sizes) == 80
+    assert_close(results, [model(input_ids=torch.tensor([row["input_ids"]])).logits[0] for row in rows])

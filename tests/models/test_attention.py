@@ -144,3 +144,13 @@ def test_a_kernel_that_disagrees_is_not_used(monkeypatch):
     for result, ids in zip(predict(model, None, rows), rows, strict=True):
         torch.testing.assert_close(result, model(torch.tensor([ids]).cuda()).logits[0].cpu(), atol=0.03, rtol=0)
     assert list(varlen.agreed_with_sdpa.values()) == [False]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_boundaries_that_are_changed_in_place_are_read_again(device):
+    model, ids = tiny_model("llama", attention="padkit").to(device), torch.tensor(token_rows([8]), device=device)
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]], device=device)
+    model(ids, position_ids=positions, use_cache=False)
+    positions.copy_(torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2]]))
+    alone = torch.cat([model(part).logits for part in ids.split([5, 3], dim=1)], dim=1)
+    torch.testing.assert_close(model(ids, position_ids=positions, use_cache=False).logits, alone, atol=1e-4, rtol=0)

@@ -1,3 +1,5 @@
+from hf_padkit import PadkitTrainer
+from tests.support.training import arguments
 from copy import deepcopy
 
 import pytest
@@ -48,3 +50,19 @@ def test_the_collator_refuses_only_the_batches_that_would_be_wrong():
         assert collator([{"input_ids": ids} for ids in token_rows(lengths)])["input_ids"].shape == (2, lengths[1])
     with pytest.raises(PadkitError, match=r"length_dependent.*Row 1 has 33 tokens"):
         collator([{"input_ids": ids} for ids in token_rows([6, 33])])
+
+
+def test_what_a_model_counts_while_training_is_kept(tmp_path):
+    model = tiny_model("llama", **MODELS["dynamic_rope"][2])
+    model.register_buffer("passes", torch.zeros(()))
+    model.calls = 0
+
+    def count(module, _):
+        if module.training:
+            module.passes += 1
+            module.calls += 1
+
+    model.register_forward_pre_hook(count)
+    args = arguments(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=1)
+    PadkitTrainer(model, args, train_dataset=[{"input_ids": ids} for ids in token_rows([5, 40, 9])]).train()
+    assert (model.passes, model.calls) == (3, 3)

@@ -160,3 +160,13 @@ def test_the_hard_limit_is_where_the_model_really_fails(name):
     if limit is not None:
         with pytest.raises((IndexError, RuntimeError)):
             model(torch.tensor(token_rows([limit + 1])))
+
+
+def test_a_call_runs_only_the_trials_that_it_needs():
+    model, passes = tiny_model("gpt2"), []
+    model.register_forward_pre_hook(lambda *_: passes.append(1))
+    predict(model, None, token_rows([3, 5]))
+    assert set(rules_for(model, ()).verdicts) == {"positions", "flat_on_padkit"}
+    assert len(passes) == 6 + 1
+    left_pad(None, token_rows([3, 5]), model=model)
+    assert rules_for(model, ()).left.safe and "right" not in rules_for(model, ()).verdicts

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from hf_padkit import PadkitError, UnifiedCollator, encode
 from hf_padkit.errors import PadkitWarning
-from hf_padkit.rows.reader import RowReader, listed_rows
+from hf_padkit.rows.reader import RowReader
+from hf_padkit.rows.tables import listed_rows
 from tests.support.collating import assert_same_batch, decoder_tokenizer, encoder_tokenizer, state_of
 
 TEMPLATE = "<s>{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"

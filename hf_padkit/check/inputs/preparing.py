@@ -61,6 +61,7 @@ class Preparation:
     """The task that the user has named. Where it is unknown, the model's head tells."""
     max_examples: int
     max_length: int | None
+    reader: RowReader
     notes: list[str] = field(default_factory=list)
     all_examples: list[CheckedExample] = field(default_factory=list)
 
@@ -84,13 +85,13 @@ class Preparation:
             raise PadkitError(f"{rules.name} reads {rules.input_name}. The check takes models of text and speech.")
         task = self.task if self.task.known else rules.task
         subject = Subject(self.model, rules, [], self.tokenizer, task, self.collator, self.forward)
-        reader = ExampleReader(subject, self.max_length)
+        reader = ExampleReader(subject, self.reader, self.max_length)
         examples = self.all_examples = reader.read(self.inputs or _built_in_inputs(subject, stretch))
         lengths = [example.length for example in examples]
         chosen = [examples[index] for index in _pick(lengths, self.max_examples, rules.input_name)]
         if self.inputs and reader.cut and len({example.length for example in chosen}) == 1:
             # The cut has left no padding to test.
-            number, shorter = chosen[0].number, ExampleReader(subject, max(chosen[0].length // 2, 2))
+            number, shorter = chosen[0].number, ExampleReader(subject, self.reader, max(chosen[0].length // 2, 2))
             chosen[0] = replace(shorter.read([self.inputs[number]])[0], number=number)
         lengths = [example.length for example in chosen]
         notes = self.notes = self._remarks(len(examples), lengths) if self.inputs else []
@@ -134,7 +135,7 @@ class Preparation:
                 raise PadkitError(f"{type(self.model).__name__} embeds no tokens. Pass some of its rows as inputs=.")
             inputs = [np.random.default_rng(length).integers(size // 2, size, length).tolist() for length in _LENGTHS]
         try:
-            rows = RowReader(self.tokenizer, use="run").read(inputs, range(len(inputs)))
+            rows = replace(self.reader, use="run").read(inputs, range(len(inputs)))
             ids = [_array(row["input_ids"]).astype(np.int64, casting="same_kind").tolist() for row in rows]
         except (ValueError, TypeError, KeyError):
             return [inputs]
@@ -210,15 +211,16 @@ def _sound(seconds: float, rate: int) -> Array:
 class ExampleReader:
     """Gives each input its own labels where they fit the task, and otherwise made-up ones."""
 
-    def __init__(self, subject: Subject, max_length: int | None) -> None:
+    def __init__(self, subject: Subject, reader: RowReader, max_length: int | None) -> None:
         self.subject, self.model, self.rules, self.task = subject, subject.model, subject.rules, subject.task
         self.limit = min(filter(None, (max_length, self.rules.hard_limit)), default=None)
         self.cut: list[int] = []
         """The numbers of the inputs that were too long."""
         self._head, self._end = head_of(self.model), subject.end_token
+        self._reader = replace(reader, task=self.task, head=self._head)
 
     def read(self, inputs: Sequence[object]) -> list[CheckedExample]:
-        rows = RowReader(self.subject.tokenizer, self.task, head=self._head).read(inputs, range(len(inputs)))
+        rows = self._reader.read(inputs, range(len(inputs)))
         return [self._example(row, number) for number, row in enumerate(rows)]
 
     def _example(self, row: Fields, number: int) -> CheckedExample:

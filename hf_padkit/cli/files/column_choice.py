@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from hf_padkit.cli.files.data_source import DataSource, FileRow, listed
+from hf_padkit.rows.fields import LOSS_MASKS
 from hf_padkit.rows.shapes import SHAPES, shapes_of
 from hf_padkit.tasks import UNKNOWN_TASK
 
-TEMPLATE_COLUMNS = ("tools", "documents", "chat_template_kwargs")
-"""A chat template renders these with the messages."""
 _LABELS = ("label", "labels")
+BESIDE_IDS = ("labels", *LOSS_MASKS)
+"""These say which of a row's token ids are learnt."""
 
 
 def folded(name: str) -> str:
@@ -20,7 +21,10 @@ def has_columns(names: Iterable[str], source: DataSource) -> bool:
 
 
 def is_example_column(name: str, source: DataSource) -> bool:
-    usual = [{"input_ids": "input_ids"}, *(shape.columns for shape in SHAPES if shape.form != "words")]
+    usual = [
+        {"input_ids": "input_ids"},
+        *(shape.columns for shape in SHAPES if shape.form not in ("words", "preference")),
+    ]
     return any(folded(name) in map(folded, choice.values()) for choice in _named(source) or usual)
 
 
@@ -52,7 +56,10 @@ def _wanted(row: FileRow, source: DataSource) -> dict[str, str] | None:
         return next((choice for choice in _named(source) if row.keys() >= set(map(folded, choice.values()))), None)
     if "input_ids" in row:
         return {"input_ids": "input_ids"}
-    for shape in shapes_of(row, UNKNOWN_TASK, "learn"):
+    # Only the names are known here. An `answer` is taken for a text, which its cells are then held to.
+    for shape in shapes_of(row | dict.fromkeys(row.keys() & {"answer"}, ""), UNKNOWN_TASK, "learn"):
+        if shape.form == "preference":
+            return None
         if not shape.last_resort or row.keys() <= {*shape.columns.values(), "id", "", *_LABELS}:
             return {part: column for part, column in shape.columns.items() if part != "tags"}
     return None

@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from hf_padkit.cli.files.column_choice import TEMPLATE_COLUMNS, choose_columns, folded
+from hf_padkit.cli.files.column_choice import BESIDE_IDS, choose_columns, folded
 from hf_padkit.cli.files.data_source import MAX_ROW_SIZE, DataSource, FileRow, NumberedRows, listed
 from hf_padkit.cli.files.file_formats import STANDARD_INPUT, open_rows
 from hf_padkit.cli.terminal import counted_rows, printable
+from hf_padkit.rows.shapes import BESIDE_A_CHAT
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _WRITTEN_IDS = re.compile(r"[\[(]?[\d,\s]*[\])]?", re.ASCII)
@@ -26,11 +27,10 @@ def read_examples(
 ) -> "Examples":
     """Streams the examples of a file, a saved dataset, a Hub dataset or standard input ("-").
 
-    All examples of one source have the same keys: `text` (with `text_pair` if the data has one), `prompt` and
-    `completion`, `source` and `target`, `messages`, `tokens` or `input_ids`.
+    All examples of one source have the parts of one shape, under their usual names, or `input_ids`.
 
-    With `with_label`, they also have `label` if the data does. A chat keeps its row's `tools`, `documents` and
-    `chat_template_kwargs`. Nothing is read before the first example is asked for. Bad data, or data without any
+    With `with_label`, they also have `label` if the data does. A chat keeps the columns that its template
+    renders. Nothing is read before the first example is asked for. Bad data, or data without any
     example, raises PadkitError.
     """
     source = DataSource("standard input" if data == STANDARD_INPUT else data, column, encoding, split, with_label)
@@ -77,7 +77,7 @@ class Examples(Iterator[FileRow]):
         cells = {
             field: row[name if name in row else self._respelled(name, row)] for field, name in self.columns.items()
         }
-        content = [cell for field, cell in cells.items() if field != "label"]
+        content = [cell for field, cell in cells.items() if field not in ("label", "input")]
         if None in content or all(map(_is_empty, content)):
             self.source.skip(self.number, "with an empty text")
             return None
@@ -93,8 +93,10 @@ class Examples(Iterator[FileRow]):
             self._check_label(cells["label"])
         if text := cells.get("text"):
             self._spaced += text[0] == " " or text[-1] == " "
-        elif "messages" in cells or isinstance(cells.get("prompt"), list):
-            cells |= {name: row[name] for name in TEMPLATE_COLUMNS if isinstance(row.get(name), list | dict)}
+        elif "messages" in cells or "instruction" in cells or isinstance(cells.get("prompt"), list):
+            cells |= {name: row[name] for name in BESIDE_A_CHAT if not _is_empty(row.get(name))}
+        elif "input_ids" in cells and "label" not in cells:
+            cells |= {name: row[name] for name in BESIDE_IDS if isinstance(row.get(name), list)}
         return cells
 
     def _check_label(self, label: object) -> None:
@@ -163,13 +165,16 @@ def _as_token_ids(value: object) -> list[int]:
     return value
 
 
-def _as_messages(value: object) -> list[FileRow]:
-    messages = value
-    # In a table's cell, a list is written as JSON or as Python prints it.
+def _as_written(value: object) -> object:
+    """In a table's cell, a list or a record is written as JSON or as Python prints it."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            messages = parse(messages.strip()) if isinstance(messages, str) else messages
-    if not isinstance(messages, list):
+            value = parse(value.strip()) if isinstance(value, str) else value
+    return value
+
+
+def _as_messages(value: object) -> list[FileRow]:
+    if not isinstance(messages := _as_written(value), list):
         raise _BadCell(f"holds {_shown(value)}, not a list of messages with a 'role' and a 'content'")
     return [_as_message(message) for message in messages]
 
@@ -220,6 +225,8 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "prompt": _as_text_or_messages,
     "completion": _as_text_or_messages,
     "messages": _as_messages,
+    "input": lambda value: "" if _is_empty(value) else _as_text(value),
+    "answers": _as_written,
     "tokens": lambda value: _as_words(value).split() if isinstance(value, str) else value,
     "input_ids": _as_token_ids,
     "label": _as_label,

@@ -15,12 +15,13 @@ from typing import IO, TYPE_CHECKING, cast
 
 import chardet
 
-from hf_padkit.cli.files.column_choice import TEMPLATE_COLUMNS, choose_columns
+from hf_padkit.cli.files.column_choice import BESIDE_IDS, choose_columns
 from hf_padkit.cli.files.csv_rows import find_header, table_rows
 from hf_padkit.cli.files.data_source import MAX_ROW_SIZE, DataSource, FileRow, NumberedRows, listed
 from hf_padkit.cli.files.json_rows import is_json, json_rows
 from hf_padkit.cli.terminal import one_line
 from hf_padkit.errors import PadkitError
+from hf_padkit.rows.shapes import BESIDE_A_CHAT
 
 if TYPE_CHECKING:
     from pyarrow import RecordBatch
@@ -220,7 +221,7 @@ def _dataset_rows(folder: Path | None, source: DataSource) -> Iterator[FileRow]:
 
 def _needed(names: Sequence[str], source: DataSource) -> list[str]:
     chosen = choose_columns(names, source).values()
-    return [name for name in names if name in chosen or name in TEMPLATE_COLUMNS]
+    return [name for name in names if name in chosen or name in (*BESIDE_A_CHAT, *BESIDE_IDS)]
 
 
 def _batch_rows(batches: Iterable["RecordBatch"], total: int | None, source: DataSource) -> Iterator[FileRow]:

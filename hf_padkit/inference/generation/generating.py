@@ -1,7 +1,7 @@
 """`generate`: for each prompt what stock `generate` gives it alone, in batches planned by length."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, overload
@@ -29,8 +29,9 @@ from hf_padkit.models.restoring import evaluating, lock_of
 from hf_padkit.passes.planner import Pass, Workload, pace_of
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget, Ints, require_whole_number
+from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.fields import Row
-from hf_padkit.rows.reader import listed_rows
+from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
 
 _STOCK_NEW_TOKENS = 20
@@ -72,6 +73,9 @@ def generate(
     accelerator: Accelerator | None = None,
     truncation: bool = False,
     max_input_length: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    continue_final_message: bool = False,
+    chat_template_kwargs: Mapping[str, object] | None = None,
     **generate_kwargs: Any,
 ) -> list[Generation] | list[list[Generation]]:
     """Continues strings, chats or token ids, and returns one `Generation` for each, in order.
@@ -92,7 +96,8 @@ def generate(
         return []
     rules = rules_for(model, (*trials.PADDING, trials.left))
     room = 0 if rules.encoder_decoder else options["max_new_tokens"] or _STOCK_NEW_TOKENS
-    collation = Collation(tokenizer=tokenizer, use="prompt").bound_to(model, rules)
+    chats = ChatSettings(continue_final_message=continue_final_message, template_kwargs=chat_template_kwargs)
+    collation = Collation(tokenizer=tokenizer, use="prompt", columns=columns, chats=chats).bound_to(model, rules)
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length, room=room)
     inputs = [{"input_ids": row["input_ids"]} if _is_plain(row) else row for row in examples]
     seeds = _seeds(seed, len(inputs), samples=bool(options["do_sample"]))

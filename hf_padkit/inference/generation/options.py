@@ -1,5 +1,6 @@
 """Sorts the options of `generate`: those that can be batched, those that need one prompt at a time, and refusals."""
 
+import re
 from typing import Any
 
 from torch import nn
@@ -8,7 +9,7 @@ from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.generation.user_state import UserState
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.anatomy import core_of
+from hf_padkit.models.anatomy import core_of, takes
 from hf_padkit.rows.tokenizing import Tokenizer
 
 _OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
@@ -32,6 +33,7 @@ _ONE_AT_A_TIME = (
     "prompt_lookup_num_tokens",
     "use_mtp",
 )
+_FOR_TEMPLATES = ("enable_thinking", "reasoning_effort", "tools", "documents", "chat_template")
 _ARGUMENTS = ("generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 
@@ -48,6 +50,12 @@ class Options:
             value = given.get(name, getattr(given.get("generation_config"), name, None))
             if value is not None and value is not False:
                 raise PadkitError(f"generate does not take {name}: {reason}. Call model.generate for that.")
+        for name in given.keys() - vars(GenerationConfig()).keys() - {"tokenizer"}:
+            if (name in _FOR_TEMPLATES or _template_reads(tokenizer, name)) and not takes(model, name):
+                raise PadkitError(
+                    f"{name} is an option of the chat template, not of the model. Pass it as "
+                    f"chat_template_kwargs={{{name!r}: {given[name]!r:.60}}}."
+                )
         if self["cache_implementation"] == "paged":
             raise PadkitError('generate does not take cache_implementation="paged", which ignores some options.')
         self._own_steps = [*(given.get("logits_processor") or []), *(given.get("stopping_criteria") or [])]
@@ -111,3 +119,9 @@ class Options:
             or self["watermarking_config"]
             or ((self["num_return_sequences"] or 1) > 1 and ties_samples_together)
         )
+
+
+def _template_reads(tokenizer: Tokenizer, name: str) -> bool:
+    return (
+        re.search(rf"\b{re.escape(name)} is (not )?defined", str(getattr(tokenizer, "chat_template", ""))) is not None
+    )

@@ -95,6 +95,9 @@ def test_a_spreadsheets_unicode_text_is_a_table(tmp_path):
         ({"messages": [{"Role": "User ", "content": "Hi, it's me"}]}, None, {"messages": CHAT[:1]}),
         ({"messages": CHAT, "tools": [{"name": "f"}]}, None, {"messages": CHAT, "tools": [{"name": "f"}]}),
         ({"chosen": CHAT}, "chosen", {"messages": CHAT}),
+        ({"Prompt": "a", "answer": "b"}, None, {"prompt": "a", "completion": "b"}),
+        ({"premise": "a", "hypothesis": "b"}, None, {"text": "a", "text_pair": "b"}),
+        ({"instruction": "a", "input": None, "output": "b"}, None, {"instruction": "a", "input": "", "output": "b"}),
         ({"ids": [4, 5]}, "ids", {"input_ids": [4, 5]}),
     ],
 )
@@ -149,7 +152,7 @@ def test_a_bad_row_is_named(second, cause, tmp_path):
         ({"messages": [{"content": "a"}]}, "'role' and a 'content'"),
         ({"messages": "hello"}, "not a list of messages"),
         ({"Text": "a", "text": "b"}, "several columns"),
-        ({"prompt": "a", "answer": "b"}, "'prompt', 'answer'"),
+        ({"prompt": "a", "reply": "b"}, "'prompt', 'reply'"),
     ],
 )
 def test_a_bad_value_is_refused(row, cause, tmp_path):

@@ -1,0 +1,47 @@
+"""Rows out of whatever holds them: a list, a DataFrame or a dict of columns."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from hf_padkit.errors import PadkitError
+from hf_padkit.rows.fields import INPUT_NAMES, Row
+from hf_padkit.rows.ragged import Cell, is_nested, is_single
+
+
+def holds_columns(data: object) -> bool:
+    """Whether iterating would give the names of columns, as a DataFrame and a dict do."""
+    return isinstance(data, Mapping) or (
+        hasattr(data, "columns") and hasattr(data, "to_dict") and not hasattr(data, "features")
+    )
+
+
+def listed_rows(data: Cell) -> list[object]:
+    if isinstance(data, str):
+        raise PadkitError("This is one string. Pass a list of rows, even for one: [text].")
+    if not holds_columns(data):
+        return list(data)
+    if not isinstance(data, Mapping):
+        if len(set(data.columns)) < len(data.columns):
+            raise PadkitError(f"The columns {list(data.columns)} repeat a name. Rename or drop one.")
+        data = {name: [_as_in_a_list(cell) for cell in data[name].to_list()] for name in data.columns}
+    columns = list(data.values())
+    inputs = next((data[name] for name in INPUT_NAMES if name in data), None)
+    one_row = inputs is not None and not is_single(inputs) and len(inputs) > 0 and not is_nested(inputs)
+    if one_row or any(is_single(one) or isinstance(one, Mapping) for one in columns) or len(set(map(len, columns))) > 1:
+        raise PadkitError(f"{list(data)} are no columns of one length. Pass a list of rows, even for one row: [row].")
+    return list(rows_of(data))
+
+
+def rows_of(columns: Mapping[str, Iterable[object]]) -> list[Row]:
+    names = list(columns.keys())
+    return [dict(zip(names, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def _as_in_a_list(cell: Cell) -> object:
+    """pandas writes a missing value as NaN or NA, and reads Parquet's lists as arrays of objects."""
+    if isinstance(cell, dict):
+        return {key: _as_in_a_list(value) for key, value in cell.items()}
+    if isinstance(cell, np.ndarray) and cell.dtype == object:
+        return [_as_in_a_list(value) for value in cell]
+    return None if type(cell).__name__ == "NAType" or (isinstance(cell, float) and cell != cell) else cell
