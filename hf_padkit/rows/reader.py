@@ -10,7 +10,7 @@ from typing import Any
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.rows.answers import encode_completions, encode_extractions, first_answer
 from hf_padkit.rows.chats.labelling import encode_chats
-from hf_padkit.rows.chats.templates import Conversation
+from hf_padkit.rows.chats.templates import ChatSettings, Conversation
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, Row, label_name_in
 from hf_padkit.rows.labels import Head
 from hf_padkit.rows.ragged import is_single, numbers_in
@@ -57,6 +57,7 @@ class RowReader:
     offsets: bool = False
     """Whether plain texts keep the characters of each token."""
     warned: set[str] = field(default_factory=set)
+    chats: ChatSettings = field(default_factory=ChatSettings)
 
     def __post_init__(self) -> None:
         require_usual_names(self.columns)

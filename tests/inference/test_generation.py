@@ -82,7 +82,11 @@ def assert_as_alone(model, options, **own):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_prompt_gets_what_it_gets_alone(model, name):
-    assert_as_alone(model, OPTIONS[name])
+    if name == "guidance" and model.config.is_encoder_decoder:  # stock generate fails on a single prompt
+        with pytest.raises(PadkitError, match=r"Prompt \d cannot be generated with these options.*input_ids"):
+            generate(model, None, PROMPTS, **OPTIONS[name])
+    else:
+        assert_as_alone(model, OPTIONS[name])
 
 
 class FavourByStep:

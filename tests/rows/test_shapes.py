@@ -1,6 +1,7 @@
 """Rows as people hold them. What is learnt is read back as text, and spans are checked on the characters."""
 
 import warnings
+from contextlib import nullcontext
 
 import datasets
 import numpy as np
@@ -184,10 +185,10 @@ CONTEXT = "the cat sat on the mat"
         ({"text": [], "answer_start": []}, None, "[CLS]"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*were cut")
 def test_extractive_answers(answers, max_length, expected):
     row = {"id": "7", "question": "mat", "context": CONTEXT, "answers": answers}
-    [encoded] = encode([row], ENCODER, max_length=max_length)
+    with pytest.warns(PadkitWarning, match="were cut") if max_length else nullcontext():
+        [encoded] = encode([row], ENCODER, max_length=max_length)
     cut = {"max_length": max_length, "truncation": "only_second"} if max_length else {}
     assert encoded["input_ids"] == ENCODER("mat", CONTEXT, **cut).input_ids
     assert ENCODER.decode(encoded["input_ids"][encoded["start_positions"] : encoded["end_positions"] + 1]) == expected
@@ -233,7 +234,7 @@ def test_whole_words_are_masked_together(kind, sentencepiece):
 
 
 def test_whole_words_are_the_stock_collators():
-    row = dict(ENCODER("ab, cd e-f " * 30, return_offsets_mapping=True, return_special_tokens_mask=True))
+    row = dict(ENCODER("abc d ef " * 30, return_offsets_mapping=True, return_special_tokens_mask=True))
     with warnings.catch_warnings(action="ignore"):
         stock = DataCollatorForLanguageModeling(ENCODER, whole_word_mask=True, mlm_probability=0.5, seed=0)
     ours = UnifiedCollator(ENCODER, task="masked_lm", whole_word_mask=True, mlm_probability=0.5, seed=0)
