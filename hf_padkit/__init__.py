@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hf_padkit.inference.generation.generating import Generation, generate
     from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
     from hf_padkit.inference.prediction import predict
+    from hf_padkit.inference.scoring import Score, score
     from hf_padkit.layout.pooling import pool
     from hf_padkit.rows.encoding import encode
     from hf_padkit.rows.lengths import sequence_lengths
@@ -34,6 +35,7 @@ __all__ = [
     "PadkitTrainerMixin",
     "PadkitWarning",
     "Report",
+    "Score",
     "UnifiedCollator",
     "assert_consistent",
     "check_consistency",
@@ -45,11 +47,14 @@ __all__ = [
     "pool",
     "position_ids_from_mask",
     "predict",
+    "score",
     "sequence_lengths",
 ]
 
 # Names load on first use, so that `import hf_padkit` and `padkit --help` do not wait for torch.
 _HOMES = {
+    "Score": "inference.scoring",
+    "score": "inference.scoring",
     "Generation": "inference.generation.generating",
     "Report": "check.report",
     "LengthGroupedBatchSampler": "sampling.sampler",

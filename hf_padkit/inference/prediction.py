@@ -13,7 +13,9 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.pooling import Pooling, require_pooling
 from hf_padkit.models.anatomy import unwrap
-from hf_padkit.passes.planner import Planner, choose_layout, fit_a_flat_row, flat_is_fast, pace_of
+from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.probe.saving_trials import sparse_head
+from hf_padkit.passes.planner import choose_layout, flat_is_fast, inference_planner
 from hf_padkit.passes.readouts import Output, Outputs
 from hf_padkit.passes.runner import Runner
 from hf_padkit.rows.tables import listed_rows
@@ -45,7 +47,7 @@ def predict(
     if not (rows := listed_rows(inputs)):
         return []
     model = unwrap(model)
-    rules, kind = choose_layout(model, flat=flat_is_fast(model))
+    rules, _ = choose_layout(model, flat=flat_is_fast(model))
     collation = Collation(tokenizer=tokenizer, use="run", columns=columns).bound_to(model, rules)
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
     if pooling and output == "logits" and rules.output == "example":
@@ -53,12 +55,9 @@ def predict(
             f"{rules.name} gives one row of logits per input, so there is nothing to pool. Leave out pooling, or pass "
             'output="hidden_states".'
         )
-    if kind == "flat" and not fit_a_flat_row(examples):
-        rules, kind = choose_layout(model, flat=False)
-    pace = pace_of(model, rules)
-    planner = Planner(
-        collation=collation, rules=rules, kind=kind, pace=pace, max_batch_tokens=max_batch_tokens, traceable=True
-    )
+    if pooling and output == "logits" and rules.task.scores == "vocabulary":
+        rules_for(model, [sparse_head])
+    planner = inference_planner(model, collation, examples, max_batch_tokens)
     work = planner.workload(examples, range(len(examples)))
     readout = Outputs(model, rules, output, pooling, alone=lambda number: work.lay_out(np.array([number])))
     return Runner(model, rules, infers=True).results_in_order(work, readout, accelerator)

@@ -37,3 +37,12 @@ def pool(hidden_states: torch.Tensor, attention_mask: torch.Tensor, mode: Poolin
         return hidden_states.masked_fill(padding, -torch.inf).amax(1)
     total = hidden_states.masked_fill(padding, 0).sum(1, dtype=torch.promote_types(hidden_states.dtype, torch.float32))
     return (total / counts.view(-1, *trailing)).to(hidden_states.dtype)
+
+
+def pool_one(states: torch.Tensor, mode: Pooling) -> torch.Tensor:
+    """Pools one example's unpadded `[tokens, ...]`."""
+    if mode in ("first", "last"):
+        return states[0 if mode == "first" else -1]
+    if mode == "max":
+        return states.amax(0)
+    return states.mean(0, dtype=torch.promote_types(states.dtype, torch.float32)).to(states.dtype)

@@ -27,11 +27,22 @@ class Layout:
 
     right  a a a    left  a a a    flat  a a a b
            b . .          . . b
+
+    In a flat row that is a prefix tree, examples share the columns of the tokens that they begin with:
+
+    s t a a  and  s t b      flat  s t a a b      columns  0 1 2 3  and  0 1 4
     """
 
     kind: Kind
     lengths: Ints
     width: int
+    shared: Ints | None = None
+    """Of a prefix tree: how many first tokens each example has in common with the one before it."""
+
+    @classmethod
+    def tree(cls, lengths: Sequence[int] | Ints, shared: Ints) -> Self:
+        sizes = np.asarray(lengths, dtype=np.int64)
+        return cls("flat", sizes, int((sizes - shared).sum()), shared)
 
     @classmethod
     def of(
@@ -75,8 +86,22 @@ class Layout:
         columns = np.arange(self.width)
         return columns >= self.starts[:, None] if self.kind == "left" else columns < self.lengths[:, None]
 
+    @cached_property
+    def slots(self) -> Ints:
+        """For the tokens of all examples end to end, their places in the batch with its rows laid end to end."""
+        if self.shared is None:
+            return np.flatnonzero(self.real)
+        paths, used = [np.arange(0)], 0
+        for length, shared in zip(self.lengths.tolist(), self.shared.tolist(), strict=True):
+            paths.append(np.concatenate([paths[-1][:shared], np.arange(used, used := used + length - shared)]))
+        return np.concatenate(paths)
+
     def place(self, values: npt.NDArray[_Scalar], fill: float) -> npt.NDArray[_Scalar]:
         """Lays out the per-token values of all examples, given end to end. `split` is the inverse."""
+        if self.shared is not None:
+            distinct = np.empty((self.width, *values.shape[1:]), dtype=values.dtype)
+            distinct[self.slots] = values
+            return distinct[None]
         if not self.has_padding:
             return values.reshape(*self.shape, *values.shape[1:])
         placed = np.full((*self.shape, *values.shape[1:]), fill, dtype=values.dtype)
@@ -84,9 +109,10 @@ class Layout:
         return placed
 
     def split(self, batch: torch.Tensor) -> list[torch.Tensor]:
-        """One unpadded view per example of a tensor shaped `[rows, width, ...]`."""
+        """Each example's unpadded part of a tensor shaped `[rows, width, ...]`."""
         if self.kind == "flat":
-            return list(batch[0].split(self.lengths.tolist()))
+            tokens = batch[0] if self.shared is None else batch[0][torch.as_tensor(self.slots, device=batch.device)]
+            return list(tokens.split(self.lengths.tolist()))
         spans = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
         return [batch[row, start : start + length] for row, (start, length) in enumerate(spans)]
 

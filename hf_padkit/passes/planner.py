@@ -1,7 +1,7 @@
 """Plans padkit's own passes: the fastest safe layout, which examples share a pass, and its tensors."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.length_faults import length_faults_of
 from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.probe.saving_trials import prefix_tree
 from hf_padkit.planning.budget import Budget, Ints
+from hf_padkit.planning.prefixes import alphabetical_order, shared_fraction, shared_lengths, split_sharing
 from hf_padkit.planning.splitting import split_cheapest
 from hf_padkit.rows.field_table import Example
 
@@ -51,12 +53,19 @@ class Workload:
     lay_out: Callable[[Ints], Pass]
     classes: Ints | None = None
     """Only examples of one class may share a pass."""
+    ids: Sequence[Ints] | None = None
+    """Given where passes are prefix trees, whose budget counts distinct positions."""
 
     def passes(self, members: Ints | None = None) -> Iterator[Pass]:
         """The cheapest passes over these examples, or over all. Each is laid out only when it is its turn."""
         members = np.arange(len(self.lengths)) if members is None else members
         classes = None if self.classes is None else self.classes[members]
-        groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
+        if self.ids is not None:
+            groups = (
+                split_sharing([self.ids[at] for at in members], self.budget.room(), classes) if len(members) else []
+            )
+        else:
+            groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
         return (self.lay_out(members[group]) for group in groups)
 
 
@@ -85,6 +94,8 @@ class Planner:
     never_pads: bool = False
     traceable: bool = False
     """Whether the outputs will be cut back to their examples."""
+    shares_from: float | None = None
+    """Examples run as prefix trees where that spares at least this share of their tokens."""
 
     def prepare(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Example]:
         seeds = None
@@ -110,6 +121,9 @@ class Planner:
         sizes = Budget(multiple=self.collation.pad_to_multiple_of).rounded(sizes)
         most = min(self.pace.tokens, self.batch_size * int(sizes.max(0).sum())) if self.batch_size else self.pace.tokens
 
+        if self.shares_from is not None and is_worth_sharing(examples, self.shares_from):
+            return self._sharing_workload(examples, numbers, lengths)
+
         def lay_out(members: Ints) -> Pass:
             members = members[np.argsort(-lengths[members, 0], kind="stable")]  # equal lengths share a kernel
             return self.lay_out([examples[at] for at in members], [numbers[at] for at in members], kind)
@@ -118,6 +132,29 @@ class Planner:
             max_tokens=most if self.max_batch_tokens is None else self.max_batch_tokens, padding_free=kind == "flat"
         )
         return Workload(sizes, budget, self.pace.pass_cost, lay_out, classes)
+
+    def _sharing_workload(self, examples: Sequence[Example], numbers: Sequence[int], lengths: Ints) -> Workload:
+        ids = [example["input_ids"] for example in examples]
+        # Every pass computes its first example whole, so long beginnings need room for many examples after them.
+        most = max(self.pace.tokens, min(8 * self.pace.tokens, 8 * int(lengths.mean() * shared_fraction(ids))))
+        most = self.max_batch_tokens or (min(most, self.batch_size * int(lengths.max())) if self.batch_size else most)
+
+        def lay_out(members: Ints) -> Pass:
+            members = members[alphabetical_order([ids[at] for at in members])]
+            return self.lay_out_as_tree([examples[at] for at in members], [numbers[at] for at in members])
+
+        budget = Budget(max_tokens=most, padding_free=True)
+        return Workload(lengths, budget, self.pace.pass_cost, lay_out, self.rules.classes("flat", lengths), ids)
+
+    def lay_out_as_tree(self, examples: Sequence[Example], numbers: list[int]) -> Pass:
+        """Each example shares its beginning with the one before it. `labels` stay those of a flat row."""
+        flat, ids = self.lay_out(examples, numbers, "flat"), [example["input_ids"] for example in examples]
+        if not (shared := shared_lengths(ids)).any():
+            return flat
+        tree = Layout.tree([len(one) for one in ids], shared)
+        inputs = as_tensors({"input_ids": tree.place(np.concatenate(ids), 0), **self.rules.arguments(tree)})
+        labels = {"labels": flat.inputs["labels"]} if "labels" in flat.inputs else {}
+        return replace(flat, positions=tree.width, inputs=inputs | labels, layout=tree)
 
     def lay_out(self, examples: Sequence[Example], numbers: list[int], kind: Kind) -> Pass:
         batch, layout, targets = self.collation.lay_out(self.collation.joined(examples), kind)
@@ -165,6 +202,40 @@ def flat_is_fast(model: nn.Module, *, training: bool = False, autocast: bool = F
     half = device == "cuda" and (autocast or is_half(model) or torch.is_autocast_enabled(device))
     settings = getattr(config, "__dict__", {}).items()
     return half and not (training and any("att" in name and "drop" in name and value for name, value in settings))
+
+
+def least_worth_sharing(model: nn.Module) -> float:
+    """Attention in a tree has not been timed on a GPU, so there it must at least halve the positions."""
+    return 0.03 if device_of(model).type == "cpu" else 0.5
+
+
+def is_worth_sharing(examples: Sequence[Example], least: float) -> bool:
+    """Tokens are the same only where nothing but the ids tells them apart."""
+    if not all(example.keys() <= {"input_ids", "labels"} and not example.schema.choices for example in examples):
+        return False
+    return shared_fraction([example["input_ids"] for example in examples]) > least
+
+
+def inference_planner(
+    model: nn.Module, collation: Collation, examples: Sequence[Example], max_batch_tokens: int | None
+) -> Planner:
+    """The fastest safe way to run these examples. It tries on the model only what they could use."""
+    rules, kind = choose_layout(model, flat=flat_is_fast(model) and fit_a_flat_row(examples))
+    least = least_worth_sharing(model)
+    shares = (
+        is_worth_sharing(examples, least)
+        and not flat_row_fault(model)
+        and rules_for(model, [prefix_tree]).prefix_tree.safe
+    )
+    return Planner(
+        collation=collation,
+        rules=rules,
+        kind=kind,
+        pace=pace_of(model, rules),
+        max_batch_tokens=max_batch_tokens,
+        traceable=True,
+        shares_from=least if shares else None,
+    )
 
 
 def fit_a_flat_row(examples: Iterable[Example]) -> bool:

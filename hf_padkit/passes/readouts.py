@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Literal
 
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.layout.pooling import Pooling, pool
+from hf_padkit.layout.pooling import Pooling, pool_one
 from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models import anatomy
 from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.sparse_head import Projection, read_logits
 from hf_padkit.passes.planner import Pass
 
 Output = Literal["logits", "hidden_states"]
@@ -37,19 +38,45 @@ class Outputs:
     alone: Callable[[int], Pass]
 
     def __call__(self, one: Pass) -> list[torch.Tensor]:
-        values, count = self._run(as_tensors(one.inputs, anatomy.device_of(self.model))), len(one.numbers)
+        inputs, count = as_tensors(one.inputs, anatomy.device_of(self.model)), len(one.numbers)
         layout = None if self.output == "logits" and self.rules.output == "example" else one.targets or one.layout
+        if (
+            self.pooling
+            and self.output == "logits"
+            and self.rules.sparse_head.safe
+            and layout
+            and self._has_logits_for(inputs)
+        ):
+            inputs.pop("labels", None)
+            return list(read_logits(self.model, self.rules, inputs, partial(self._pooled_logits, layout), sparse=True))
+        values = self._run(inputs)
         pieces = for_each_example(values, count, layout, 3)
         traced = pieces and (not layout or not layout.has_padding or values.shape[:2] == layout.shape)
         if not traced and count > 1:  # the model changes the length on the way, so only single runs can be told apart
             return [result for number in one.numbers for result in self(self.alone(number))]
         pieces = pieces or [values]
         if self.pooling:
-            real = Layout.of("right", [len(piece) for piece in pieces]).real
-            pieces = list(pool(pad_sequence(pieces, batch_first=True), torch.from_numpy(real), self.pooling))
+            pieces = [pool_one(piece, self.pooling) for piece in pieces]
         if len({piece.shape for piece in pieces}) == 1 and values.device.type != "cpu":
             pieces = list(torch.stack(pieces).cpu())  # one transfer
         return [piece.to("cpu", copy=True) for piece in pieces]
+
+    def _has_logits_for(self, inputs: Batch) -> bool:
+        return self.rules.input_name == "input_ids" and (self.rules.output == "tokens" or "decoder_input_ids" in inputs)
+
+    def _pooled_logits(self, layout: Layout, head: Projection, states: torch.Tensor) -> list[torch.Tensor]:
+        slots = torch.as_tensor(layout.slots, device=states.device).split(layout.lengths.tolist())
+        if self.pooling in ("first", "last"):
+            chosen = torch.stack([pool_one(own, self.pooling) for own in slots]).split(head.rows_at_a_time)
+            return [row.to("cpu", states.dtype, copy=True) for chunk in chosen for row in head.logits_of(states[chunk])]
+        pooled = []
+        for own in slots:
+            chunks = (head.logits_of(states[chunk]) for chunk in own.split(head.rows_at_a_time))
+            if self.pooling == "max":
+                pooled.append(reduce(torch.maximum, (logits.amax(0) for logits in chunks)))
+            else:
+                pooled.append(reduce(torch.add, (logits.sum(0) for logits in chunks)) / len(own))
+        return [row.to("cpu", states.dtype) for row in pooled]
 
     def _run(self, batch: Batch) -> torch.Tensor:
         if self.rules.input_name != "input_ids":

@@ -16,6 +16,7 @@ from transformers.utils.logging import is_progress_bar_enabled
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.models.attention.prefix_tree import attending_by
 from hf_padkit.models.probe.laboratory import is_sharded
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.restoring import evaluating, forgetting_lengths, lock_of
@@ -111,6 +112,8 @@ class Runner:
                 stack.enter_context(forgetting_lengths(self.model))
             if one.own_flat_row and self.rules.flat_on_padkit.safe:
                 stack.enter_context(padkit_attention(self.model))
+            if one.layout is not None and one.layout.shared is not None:
+                stack.enter_context(attending_by(one.layout))
             return readout(one)
 
 

@@ -29,6 +29,11 @@ class Example(Row):
 
     schema: Schema
 
+    def part(self, tokens: slice) -> "Example":
+        part = Example(self | {name: self[name][tokens] for name in self.schema.tokens})
+        part.schema = self.schema
+        return part
+
 
 @dataclass
 class FieldTable:

@@ -159,7 +159,10 @@ def test_texts_and_pairs_on_a_real_model():
 
 
 def test_choices_count_towards_the_budget():
-    model, rows = tiny_model("bert", "multiple_choice"), [{"input_ids": token_rows([10] * 4, seed)} for seed in range(8)]
+    model, rows = (
+        tiny_model("bert", "multiple_choice"),
+        [{"input_ids": token_rows([10] * 4, seed)} for seed in range(8)],
+    )
     sizes = []
     model.register_forward_pre_hook(lambda _, __, inputs: sizes.append(inputs["input_ids"].numel()), with_kwargs=True)
     results = predict(model, None, rows, max_batch_tokens=80)

@@ -1,11 +1,10 @@
-from hf_padkit import PadkitTrainer
-from tests.support.training import arguments
 from copy import deepcopy
 
 import pytest
 import torch
 
-from hf_padkit import PadkitError, UnifiedCollator, generate, predict
+from hf_padkit import PadkitError, PadkitTrainer, UnifiedCollator, generate, predict
+from tests.support.training import arguments
 from tests.support.zoo import tiny_model, token_rows
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}

@@ -21,6 +21,7 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import configs_of
 from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.masks import Block, DeferredMask, blocks_of
+from hf_padkit.models.attention.prefix_tree import attend_in_tree
 from hf_padkit.models.attention.varlen import varlen_attention
 from hf_padkit.models.restoring import overriding
 
@@ -40,10 +41,16 @@ def attend(
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes `[rows, heads, tokens, size]` and returns `[rows, tokens, heads, size]`, like Transformers' own."""
+    beyond_sdpa = any(options.get(name) is not None for name in _BEYOND_SDPA)
+    if isinstance(attention_mask, DeferredMask) and attention_mask.recipe.tree is not None and not beyond_sdpa:
+        _note("in a tree")
+        return attend_in_tree(
+            query, *_for_every_head(query, key, value), attention_mask.recipe.branches, dropout, scaling
+        ), None
     lengths = _example_lengths(query, key, attention_mask, options)
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
-    if any(options.get(name) is not None for name in _BEYOND_SDPA):
+    if beyond_sdpa:
         _note("whole row")
         mask = _additive_mask(query, key, attention_mask, lengths, causal)
         return _eager_attention_of(module)(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
@@ -63,6 +70,13 @@ def attend(
     return by_blocks(), None
 
 
+def _for_every_head(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Most CUDA kernels have no grouped heads, and SDPA would fall back to its slowest."""
+    if (groups := query.shape[1] // key.shape[1]) > 1 and query.is_cuda:
+        return key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    return key, value
+
+
 def _attend_by_blocks(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -71,9 +85,7 @@ def _attend_by_blocks(
     dropout: float,
     scaling: float | None,
 ) -> torch.Tensor:
-    groups = query.shape[1] // key.shape[1]
-    if groups > 1 and query.is_cuda:  # most CUDA kernels have no grouped heads, and SDPA would fall back to math
-        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    key, value = _for_every_head(query, key, value)
     # One split, not a slice per block: the backward pass of each slice would fill a tensor as long as the row.
     sizes = [block.count * block.length for block in blocks]
     pieces = zip(*(states.squeeze(0).transpose(0, 1).split(sizes) for states in (query, key, value)), strict=True)
@@ -81,7 +93,7 @@ def _attend_by_blocks(
     for block, states in zip(blocks, pieces, strict=True):
         q, k, v = (part.unflatten(0, (block.count, block.length)).transpose(1, 2) for part in states)
         output = nn.functional.scaled_dot_product_attention(
-            q, k, v, block.mask, dropout, block.causal, scale=scaling, enable_gqa=groups > 1
+            q, k, v, block.mask, dropout, block.causal, scale=scaling, enable_gqa=q.shape[1] > k.shape[1]
         )
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()).unsqueeze(0)
@@ -160,7 +172,7 @@ def _note(route: str) -> None:
 
 @contextmanager
 def routes_taken() -> Iterator[set[str]]:
-    """Collects how attention was computed meanwhile: "per example", "whole row", or both."""
+    """Collects how attention was computed meanwhile: "per example", "in a tree" or "whole row"."""
     routes: set[str] = set()
     token = _routes.set(routes)
     try:

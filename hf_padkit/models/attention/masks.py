@@ -12,7 +12,8 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from hf_padkit.compat.torch_internals import as_plain_tensors, tree_map_only
 from hf_padkit.compat.transformers_internals import mask_device, mask_query_length, supports_sdpa
-from hf_padkit.layout.record import Batch
+from hf_padkit.layout.record import Batch, Layout
+from hf_padkit.models.attention.prefix_tree import Branches, branches_of, running_tree
 
 _METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "size", "dim", "__len__"}
 
@@ -42,6 +43,12 @@ class MaskRecipe:
     def __init__(self, arguments: Batch, width: int, device: torch.device) -> None:
         self.arguments, self.width, self.device = arguments, width, device
         self._blocks: dict[tuple[int, ...], list[Block]] = {}
+        self.tree = _tree_of(width)
+
+    @cached_property
+    def branches(self) -> list[Branches]:
+        assert self.tree is not None
+        return branches_of(self.tree, self._sees, self.device)
 
     @cached_property
     def dense(self) -> torch.Tensor:
@@ -111,7 +118,7 @@ def build_mask(**arguments: Any) -> torch.Tensor | None:
     width, device = arguments["kv_length"], mask_device(arguments)
     one_whole_row = (
         arguments["batch_size"] == 1
-        and arguments.get("attention_mask") is None
+        and (arguments.get("attention_mask") is None or _tree_of(width) is not None)
         and mask_query_length(arguments) == width > 1
         and not arguments.get("kv_offset")
     )
@@ -122,6 +129,10 @@ def build_mask(**arguments: Any) -> torch.Tensor | None:
     deferred = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, width, width).as_subclass(DeferredMask)
     deferred.recipe = MaskRecipe(arguments, width, device)
     return deferred
+
+
+def _tree_of(width: int) -> Layout | None:
+    return tree if (tree := running_tree.get()) is not None and tree.width == width else None
 
 
 @cache

@@ -60,6 +60,11 @@ class ModelRules:
     hard_limit: int | None = None
     takes_mask: bool = True
     takes_use_cache: bool = True
+    logit_count: int = 0
+    logit_scale: float = 1
+    logit_cap: float | None = None
+    logit_bias: str | None = None
+    """With the two above, what the model does to its head's output. This is the name of a weight or buffer."""
 
     equal = _verdict_of("equal")
     right = _verdict_of("right")
@@ -67,6 +72,8 @@ class ModelRules:
     flat = _verdict_of("flat")
     flat_on_padkit = _verdict_of("flat_on_padkit")
     padded_targets = _verdict_of("padded_targets")
+    prefix_tree = _verdict_of("prefix_tree")
+    sparse_head = _verdict_of("sparse_head")
 
     def verdict(self, trial: str) -> Verdict:
         return self.verdicts.get(trial, _NOT_TRIED)
@@ -84,6 +91,8 @@ class ModelRules:
     def arguments(self, layout: Layout, verdict: Verdict | None = None) -> Batch:
         """What the model needs beside the ids to keep the examples of `layout` apart. Arrays are NumPy's."""
         on_padkit = layout.kind == "flat" and not self.flat.safe
+        if layout.shared is not None:
+            verdict = Verdict(positions=True)
         verdict = verdict or (self.flat_on_padkit if on_padkit else self.verdict(layout.kind))
         return layout_arguments(
             layout, verdict, self.first_position, mask=self.takes_mask, cache_switch=self.takes_use_cache
@@ -160,7 +169,8 @@ def layout_arguments(
     layout: Layout, verdict: Verdict, first_position: int = 0, *, mask: bool = True, cache_switch: bool = True
 ) -> Batch:
     arguments: Batch = {}
-    if layout.kind != "flat" and mask:
+    # In a prefix tree, the full mask stops Transformers from taking each jump in the positions for a new example.
+    if (layout.kind != "flat" or layout.shared is not None) and mask:
         arguments["attention_mask"] = layout.real.astype(np.int64)
     if verdict.positions:
         arguments["position_ids"] = layout.positions(first_position)

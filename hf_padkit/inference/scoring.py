@@ -1,0 +1,201 @@
+"""`score`: the log-likelihood of continuations, answers and whole texts."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from hf_padkit.collate.collation import Collation
+from hf_padkit.compat.pickling import pickled_as_part_of
+from hf_padkit.errors import PadkitError
+from hf_padkit.inference.inputs import prepare_inputs
+from hf_padkit.models.anatomy import setting_of, unwrap
+from hf_padkit.models.probe.laboratory import is_sharded
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.probe.saving_trials import sparse_head
+from hf_padkit.passes.likelihoods import Targets, label_logprobs
+from hf_padkit.passes.planner import Pass, choose_layout, flat_is_fast, inference_planner
+from hf_padkit.passes.runner import Runner
+from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.rows.answers import encode_continuations
+from hf_padkit.rows.chats.templates import ChatSettings
+from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.fields import IGNORED, LOSS_MASKS
+from hf_padkit.rows.ragged import is_single
+from hf_padkit.rows.shapes import is_chat
+from hf_padkit.rows.tables import listed_rows
+from hf_padkit.rows.tokenizing import Tokenizer, length_limit
+
+
+@pickled_as_part_of("hf_padkit")
+@dataclass(frozen=True, eq=False)
+class Score:
+    """How likely a model finds the scored tokens of one input."""
+
+    logprob: float
+    """The sum of `token_logprobs`."""
+    token_logprobs: torch.Tensor
+    """In float32, one for each of `token_ids`."""
+    token_ids: list[int]
+    is_greedy: bool
+    """Whether each of them is the likeliest token at its place."""
+
+
+def score(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    inputs: Iterable[object],
+    *,
+    stride: int | None = None,
+    requires_grad: bool = False,
+    max_batch_tokens: int | None = None,
+    accelerator: Accelerator | None = None,
+    truncation: bool = False,
+    max_input_length: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    train_on: Literal["all", "last"] = "all",
+) -> list[Score]:
+    """One `Score` for each input, in order. Beginnings that inputs share are computed once.
+
+    Of a pair `(context, continuation)`, as texts or as ids, it scores the continuation, with no end token. Of a row
+    or a chat, it scores the tokens that `encode` labels. Of a text or a list of ids, it scores all but the first.
+
+    Args:
+        stride: Scores inputs of any length, in windows as long as the model's limit or `max_input_length` that move
+            on by this many tokens. Each token is scored once.
+        requires_grad: `token_logprobs` keep their graph, and stay on the model's device.
+        truncation: Cuts inputs that are too long. A pair loses the beginning of its context.
+    """
+    if requires_grad and (accelerator or is_sharded(model) or isinstance(model, nn.parallel.DistributedDataParallel)):
+        raise PadkitError(
+            "With requires_grad=True, the processes would not share their gradients. Pass the plain model, without "
+            "accelerator=, and average the gradients yourself."
+        )
+    if not (rows := listed_rows(inputs)):
+        return []
+    model = unwrap(model)
+    rules, _ = choose_layout(model, flat=flat_is_fast(model), also=[sparse_head])
+    if not rules.task.generates or rules.input_name != "input_ids":
+        raise PadkitError(
+            f"score takes a model that generates text, and {rules.name} is none. Load it with AutoModelForCausalLM or "
+            "AutoModelForSeq2SeqLM, or use predict."
+        )
+    collation = Collation(tokenizer=tokenizer, columns=columns, chats=ChatSettings(train_on)).bound_to(model, rules)
+    limit = min(filter(None, (max_input_length, rules.hard_limit)), default=None)
+    rows = _labelled(collation, rows, limit if truncation and stride is None else None)
+    if stride is None:
+        owners = list(range(len(rows)))
+        examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
+    else:
+        limit = limit or setting_of(model, "max_position_embeddings") or length_limit(collation.reader.tokenizer)
+        owners, examples = _in_windows(collation, rules, rows, limit, stride)
+    parts: list[list[Score]] = [[] for _ in rows]
+    for owner, part in zip(
+        owners, scores_of(model, collation, examples, max_batch_tokens, accelerator, requires_grad), strict=True
+    ):
+        parts[owner].append(part)
+    return [_joined(own) for own in parts]
+
+
+def scores_of(
+    model: nn.Module,
+    collation: Collation,
+    examples: Sequence[Example],
+    max_batch_tokens: int | None,
+    accelerator: Accelerator | None = None,
+    requires_grad: bool = False,
+) -> list[Score]:
+    planner = inference_planner(model, collation, examples, max_batch_tokens)
+    rules = planner.rules
+    if not rules.encoder_decoder:
+        # No label is scored at the last token. Only a model that is proven causal gives the same without it.
+        spares_last = planner.shares_from is not None and not rules.length_faults
+        examples = [
+            _shifted(one, spares_last or len(one["input_ids"]) > (rules.hard_limit or np.inf)) for one in examples
+        ]
+        planner = replace(planner, collation=replace(collation, rules=replace(rules, shifts_labels=False)))
+
+    def read(one: Pass) -> list[Score]:
+        targets = Targets.of(one, shifted=False)
+        with torch.set_grad_enabled(requires_grad):
+            logprobs, likeliest = label_logprobs(model, rules, one, targets)
+            each = (logprobs if requires_grad else logprobs.cpu()).split(counts := targets.counts.tolist())
+            parts = zip(each, torch.tensor(targets.tokens).split(counts), likeliest.cpu().split(counts), strict=True)
+            return [_score(own.clone(), tokens.tolist(), bool(greedy.all())) for own, tokens, greedy in parts]
+
+    work = planner.workload(examples, range(len(examples)))
+    return Runner(model, rules, infers=True).results_in_order(work, read, accelerator)
+
+
+def _shifted(example: Example, spares_last: bool) -> Example:
+    """With each label at the position that scores it."""
+    shifted = example.part(slice(max(1, len(example["input_ids"]) - spares_last)))
+    shifted["labels"] = np.append(example["labels"][1:], IGNORED)[: len(shifted["input_ids"])]
+    return shifted
+
+
+def _score(logprobs: torch.Tensor, tokens: list[int], is_greedy: bool) -> Score:
+    return Score(float(logprobs.detach().cpu().sum(dtype=torch.float64)), logprobs, tokens, is_greedy)
+
+
+def _joined(parts: list[Score]) -> Score:
+    if len(parts) == 1:
+        return parts[0]
+    logprobs, tokens = torch.cat([part.token_logprobs for part in parts]), [t for part in parts for t in part.token_ids]
+    return _score(logprobs, tokens, all(part.is_greedy for part in parts))
+
+
+def _labelled(collation: Collation, rows: list[object], limit: int | None) -> list[object]:
+    """Inputs of every form as rows with `labels`, and with no column that the model does not take."""
+    reader, has_decoder = collation.reader, collation.task.feeds_a_decoder
+    pairs = {number: row for number, row in enumerate(rows) if _is_a_pair(row)}
+    encoded = encode_continuations(reader.tokenizer, pairs, limit, as_targets=has_decoder)
+    taken, labelled = {"input_ids", "attention_mask", "labels", *LOSS_MASKS, *collation.head.arguments}, list[object]()
+    for number, row in enumerate(reader.read([encoded.get(at, row) for at, row in enumerate(rows)], range(len(rows)))):
+        if "labels" not in row and has_decoder:
+            raise PadkitError(f"Input {number} has no target to score. Pass a pair, or a row that holds both texts.")
+        if "labels" not in row:
+            row = row | {"labels": np.where(row.get("attention_mask", 1), row["input_ids"], IGNORED)}
+        labelled.append({name: cell for name, cell in row.items() if name in taken})
+    return labelled
+
+
+def _is_a_pair(row: object) -> bool:
+    if not isinstance(row, tuple | list) or len(row) != 2 or is_chat(row):
+        return False
+    return all(isinstance(part, str) or not is_single(part) for part in row)
+
+
+def _in_windows(
+    collation: Collation, rules: ModelRules, rows: list[object], size: int | None, stride: int
+) -> tuple[list[int], list[Example]]:
+    """The windows of all inputs, each with the number of its input."""
+    require_whole_number("stride", stride, least=1)
+    if rules.encoder_decoder:
+        raise PadkitError("stride is for causal models. Pass truncation=True, or split the inputs.")
+    if size is None or stride >= size:
+        raise PadkitError(
+            f"stride is {stride}, and must be less than the window ({size or 'not known'}), so that every token has "
+            "one before it. Pass a smaller stride, or set the window with max_input_length."
+        )
+    unlimited = replace(collation, rules=replace(rules, hard_limit=None))
+    windows = [
+        (number, window)
+        for number, example in enumerate(unlimited.prepare(rows))
+        for window in _windows_of(example, size, stride)
+    ]
+    return [number for number, _ in windows], [window for _, window in windows]
+
+
+def _windows_of(example: Example, size: int, stride: int) -> Iterator[Example]:
+    length, scored_until = len(example["input_ids"]), 0
+    for start in range(0, max(length - size, 0) + stride, stride):
+        window = example.part(slice(start, start + size))
+        window["labels"] = np.where(np.arange(len(window["labels"])) < scored_until - start, IGNORED, window["labels"])
+        scored_until = start + size
+        if (window["labels"] != IGNORED).any() or scored_until >= length:
+            yield window
