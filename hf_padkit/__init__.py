@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
     from hf_padkit.inference.prediction import predict
     from hf_padkit.inference.scoring import Score, score
+    from hf_padkit.inference.unpadding.installing import unpad
     from hf_padkit.layout.pooling import pool
     from hf_padkit.rows.encoding import encode
     from hf_padkit.rows.lengths import sequence_lengths
@@ -49,10 +50,12 @@ __all__ = [
     "predict",
     "score",
     "sequence_lengths",
+    "unpad",
 ]
 
 # Names load on first use, so that `import hf_padkit` and `padkit --help` do not wait for torch.
 _HOMES = {
+    "unpad": "inference.unpadding.installing",
     "Score": "inference.scoring",
     "score": "inference.scoring",
     "Generation": "inference.generation.generating",

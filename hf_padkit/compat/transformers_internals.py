@@ -19,6 +19,9 @@ ATTENTION_SETTING = "_attn_implementation_internal"
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
 """The attributes of a PEFT layer that say which adapters it applies."""
 
+CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+"""Where Transformers' layers and torch's wrapper keep the function that recomputes them in the backward pass."""
+
 sampling_loop_of = attrgetter("_sample")
 beam_search_of = attrgetter("_beam_search")
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from threading import RLock
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,6 +21,9 @@ TorchFunction = Callable[..., object]
 _LARGEST_COPIED_BUFFER = 1 << 20
 _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
 _ABSENT = object()
+_Value = TypeVar("_Value")
+calls_go_unchanged = ContextVar("calls_go_unchanged", default=False)
+"""Holds `unpad` off, while padkit measures a model or runs passes that it has laid out itself."""
 _locks: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 
 
@@ -37,6 +41,15 @@ def overriding(target: object, **values: object) -> Iterator[None]:
                 attributes.pop(name, None)
             else:
                 attributes[name] = value
+
+
+@contextmanager
+def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[_Value]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 def lock_of(model: nn.Module) -> AbstractContextManager[bool]:

@@ -16,10 +16,10 @@ from transformers.utils.logging import is_progress_bar_enabled
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.attention.backend import padkit_attention
-from hf_padkit.models.attention.prefix_tree import attending_by
+from hf_padkit.models.attention.prefix_tree import running_tree
 from hf_padkit.models.probe.laboratory import is_sharded
 from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.restoring import evaluating, forgetting_lengths, lock_of
+from hf_padkit.models.restoring import calls_go_unchanged, evaluating, forgetting_lengths, lock_of, setting
 from hf_padkit.passes.planner import Pass, Workload
 from hf_padkit.planning.splitting import deal_examples, split_further
 
@@ -105,6 +105,7 @@ class Runner:
     def _read(self, one: Pass, readout: Callable[[Pass], Result]) -> Result:
         """A backward pass belongs in the readout too, since gradient checkpointing needs the same attention."""
         with ExitStack() as stack:
+            stack.enter_context(setting(calls_go_unchanged, True))
             if self.infers:
                 stack.enter_context(lock_of(self.model))
                 stack.enter_context(evaluating(self.model))
@@ -113,7 +114,7 @@ class Runner:
             if one.own_flat_row and self.rules.flat_on_padkit.safe:
                 stack.enter_context(padkit_attention(self.model))
             if one.layout is not None and one.layout.shared is not None:
-                stack.enter_context(attending_by(one.layout))
+                stack.enter_context(setting(running_tree, one.layout))
             return readout(one)
 
 

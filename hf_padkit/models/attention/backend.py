@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import pairwise
@@ -23,7 +23,7 @@ from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.masks import Block, DeferredMask, blocks_of
 from hf_padkit.models.attention.prefix_tree import attend_in_tree
 from hf_padkit.models.attention.varlen import varlen_attention
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.restoring import overriding, setting
 
 _BEYOND_SDPA = ("softcap", "s_aux", "position_bias", "indices", "block_indices")
 _lengths_by_tensor = WeakIdKeyDictionary()
@@ -170,15 +170,9 @@ def _note(route: str) -> None:
         routes.add(route)
 
 
-@contextmanager
-def routes_taken() -> Iterator[set[str]]:
+def routes_taken() -> AbstractContextManager[set[str] | None]:
     """Collects how attention was computed meanwhile: "per example", "in a tree" or "whole row"."""
-    routes: set[str] = set()
-    token = _routes.set(routes)
-    try:
-        yield routes
-    finally:
-        _routes.reset(token)
+    return setting(_routes, set())
 
 
 def can_switch_attention(model: nn.Module) -> bool:

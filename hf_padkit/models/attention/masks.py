@@ -13,7 +13,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from hf_padkit.compat.torch_internals import as_plain_tensors, tree_map_only
 from hf_padkit.compat.transformers_internals import mask_device, mask_query_length, supports_sdpa
 from hf_padkit.layout.record import Batch, Layout
-from hf_padkit.models.attention.prefix_tree import Branches, branches_of, running_tree
+from hf_padkit.models.attention.prefix_tree import Branches, branches_of, rule_in, running_tree
 
 _METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "size", "dim", "__len__"}
 
@@ -48,10 +48,13 @@ class MaskRecipe:
     @cached_property
     def branches(self) -> list[Branches]:
         assert self.tree is not None
-        return branches_of(self.tree, self._sees, self.device)
+        return branches_of(self.tree, rule_in(self.tree, self._sees, self.device), self.device)
 
     @cached_property
     def dense(self) -> torch.Tensor:
+        if self.tree is not None:
+            columns = torch.arange(self.width, device=self.device)
+            return rule_in(self.tree, self._sees, self.device)(columns[:, None], columns[None])[None, None]
         mask: torch.Tensor = sdpa_mask(
             **self.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         )

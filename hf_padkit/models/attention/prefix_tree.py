@@ -1,7 +1,6 @@
 """Attention in a prefix tree: each token sees its ancestors and itself, and no mask spans the whole row."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -15,16 +14,7 @@ from hf_padkit.layout.record import Layout
 _TOKENS_PER_CALL = 128
 
 running_tree: ContextVar[Layout | None] = ContextVar("running_tree", default=None)
-
-
-@contextmanager
-def attending_by(tree: Layout) -> Iterator[None]:
-    """For the forward pass. Its masks remember the tree, so a recomputation for the backward pass needs no help."""
-    token = running_tree.set(tree)
-    try:
-        yield
-    finally:
-        running_tree.reset(token)
+"""Set for a forward pass. Its masks remember the tree, so a recomputation for the backward pass needs no help."""
 
 
 @dataclass(frozen=True)
@@ -37,16 +27,22 @@ class Branches:
     """None for plain causal attention."""
 
 
-def branches_of(
-    tree: Layout, sees: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], device: torch.device
-) -> list[Branches]:
-    """`sees` is the model's own rule for two positions of one example, which holds its window."""
+Sees = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def rule_in(tree: Layout, sees: Sees, device: torch.device) -> Sees:
+    """Which column sees which. `sees` is the model's own rule for two positions of one example, with its window."""
     assert tree.shared is not None
-    own, depths = tree.lengths - tree.shared, torch.as_tensor(tree.positions()[0], device=device)
     # Columns are in depth-first order, so a token's descendants are all those from it up to this one.
     last_descendant = np.zeros(tree.width, dtype=np.int64)
-    np.maximum.at(last_descendant, tree.slots, np.repeat(np.cumsum(own) - 1, tree.lengths))
-    reach = torch.as_tensor(last_descendant, device=device)
+    np.maximum.at(last_descendant, tree.slots, np.repeat(np.cumsum(tree.lengths - tree.shared) - 1, tree.lengths))
+    reach, depths = (torch.as_tensor(values, device=device) for values in (last_descendant, tree.positions()[0]))
+    return lambda queries, keys: (keys <= queries) & (queries <= reach[keys]) & sees(depths[queries], depths[keys])
+
+
+def branches_of(tree: Layout, rule: Sees, device: torch.device) -> list[Branches]:
+    assert tree.shared is not None
+    own = tree.lengths - tree.shared
     groups: list[list[int]] = []
     for example in np.flatnonzero(own).tolist():
         if groups and own[groups[-1]].sum() + own[example] <= _TOKENS_PER_CALL:
@@ -59,7 +55,7 @@ def branches_of(
         ancestors = torch.as_tensor(tree.slots[first : first + tree.shared[group[0]]], device=device)
         queries = torch.arange(start, start := start + int(own[group].sum()), device=device)[:, None]
         keys = torch.cat([ancestors, queries[:, 0]])
-        mask = (keys <= queries) & (queries <= reach[keys]) & sees(depths[queries], depths[keys][None])
+        mask = rule(queries, keys[None])
         is_causal = not len(ancestors) and torch.equal(mask, keys <= queries)
         branches.append(Branches(len(queries), ancestors, None if is_causal else mask))
     return branches

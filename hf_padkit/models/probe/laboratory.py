@@ -20,7 +20,7 @@ from hf_padkit.models.attention import NAME
 from hf_padkit.models.precision import in_float32, is_half
 from hf_padkit.models.probe.rules import ModelRules, Verdict
 from hf_padkit.models.probe.specimen import CannotRunError, SingleRuns, Specimen
-from hf_padkit.models.restoring import as_if_fresh, evaluating, keeping_rng, seed_rng
+from hf_padkit.models.restoring import as_if_fresh, calls_go_unchanged, evaluating, keeping_rng, seed_rng, setting
 
 Result = TypeVar("Result")
 _MOST_WEIGHTS = 300_000_000
@@ -74,7 +74,7 @@ def quietly() -> Iterator[None]:
 
 
 def _examine_runnable(model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result]) -> Result:
-    with as_if_fresh(model), evaluating(model), _woken(model):
+    with as_if_fresh(model), evaluating(model), _woken(model), setting(calls_go_unchanged, True):
         try:
             with in_float32(model):
                 return experiment(Probe(model, rules, torch.finfo(torch.float32).eps))

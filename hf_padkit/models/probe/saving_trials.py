@@ -5,16 +5,17 @@ from operator import attrgetter
 
 import numpy as np
 import torch
+from torch import nn
 
 from hf_padkit.errors import describe
 from hf_padkit.layout.record import Layout
 from hf_padkit.models.anatomy import configs_of, core_of, main_output
 from hf_padkit.models.attention.backend import padkit_attention, routes_taken
-from hf_padkit.models.attention.prefix_tree import attending_by
+from hf_padkit.models.attention.prefix_tree import running_tree
 from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.laboratory import Probe
 from hf_padkit.models.probe.rules import Verdict
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.restoring import overriding, setting
 from hf_padkit.models.sparse_head import finished, head_module_of
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 
@@ -32,7 +33,7 @@ def prefix_tree(probe: Probe) -> Verdict:
     def among_other_branches() -> Results:
         examples = [*(np.append(long[:size], specimen.tokens(3)) for size in (early, late)), long, short]
         tree = Layout.tree([len(example) for example in examples], np.array([0, early, late, 0]))
-        with padkit_attention(probe.model), attending_by(tree):
+        with padkit_attention(probe.model), setting(running_tree, tree):
             return tree.split(main_output(specimen.run(tree, examples, probe.rules.arguments(tree))))[2:]
 
     try:
@@ -101,6 +102,14 @@ def _scale_and_cap(probe: Probe, of_one: float, of_most: float) -> tuple[float, 
     if of_most > of_one * _BEYOND_ANY_CAP * 0.9:
         return nearest(of_most / _BEYOND_ANY_CAP), None
     return nearest(math.atanh(of_one / of_most) * of_most), nearest(of_most)
+
+
+def has_dropout(model: nn.Module) -> bool:
+    """The noise that can be told without a pass. Adapters and NEFTune add theirs where a twin would not show it."""
+    return any(
+        (isinstance(module, nn.Dropout) and module.p > 0) or getattr(module, "neftune_noise_alpha", None)
+        for module in model.modules()
+    )
 
 
 def draws_noise_in_training(probe: Probe) -> bool:

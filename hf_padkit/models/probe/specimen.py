@@ -155,8 +155,8 @@ class SingleRuns:
         arguments = rules.arguments(layout, recipe)
         if self.targets:
             arguments["decoder_input_ids"] = np.stack(self.targets)
-        self._latest = self.specimen.run(layout, examples, arguments, self.filler if filler is None else filler)
-        output = main_output(self._latest)
+        self.latest = self.specimen.run(layout, examples, arguments, self.filler if filler is None else filler)
+        output = main_output(self.latest)
         if rules.output == "tokens":
             return layout.split(output)
         if rules.output == "other" and layout.has_padding:
@@ -175,7 +175,7 @@ class SingleRuns:
         """Bare encoders have a second output that reads column 0. Judged on the latest batch."""
         if not isinstance(self._pooled_alone, torch.Tensor):
             return ""
-        pooled = self._latest["pooler_output"]
+        pooled = self.latest["pooler_output"]
         if len(pooled) == len(self.examples) and self.reference.explains(
             largest_gap([pooled[:1]], [self._pooled_alone])
         ):

@@ -1,0 +1,1 @@
+"""`unpad`: padded batches that someone else has made, run without their padding."""
