@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.cutting import Cutter
 from hf_padkit.rows.fields import Row, label_name_in
 from hf_padkit.rows.final_rows import Finisher
@@ -28,7 +29,7 @@ _BATCH_ROWS = 1000
 # The counts are stored with the rows, so that a result from the cache reports them too.
 _CUT, _NO_LABEL = "__padkit_cut", "__padkit_no_label"
 # Part of the cache's key. Raise it with any change to what a row is encoded as.
-_FORMAT = 2
+_FORMAT = 3
 
 
 def encode(
@@ -39,6 +40,7 @@ def encode(
     max_length: int | None = None,
     label_names: Sequence[str] | None = None,
     num_proc: int | None = None,
+    train_on: Literal["all", "last"] = "all",
 ) -> Any:
     """Encodes raw rows, with their final `labels`. No row is dropped, and a warning counts those cut or unlabelled.
 
@@ -52,6 +54,7 @@ def encode(
         label_names: The classes or tags in the order of their numbers, where the data has them as text. By default
             the sorted names that occur.
         num_proc: The number of processes for a Dataset.
+        train_on: Which of a chat's assistant turns get labels: "all", or only the "last".
     """
     reader = RowReader(tokenizer, task_named(task))
     if max_length is not None and (not isinstance(max_length, Integral) or max_length < 1):
@@ -65,7 +68,8 @@ def encode(
     if label_names is None and not is_stream:
         label_names = _names_in(splits.values(), reader)
     head = Head(label_ids={name: number for number, name in enumerate(() if label_names is None else label_names)})
-    finisher = Finisher(replace(reader, head=head), Cutter(reader.tokenizer, max_length) if max_length else None)
+    reader = replace(reader, head=head, chats=ChatSettings(train_on, from_arrow=is_table or is_stream))
+    finisher = Finisher(reader, Cutter(reader.tokenizer, max_length) if max_length else None)
     results = {}
     for name, split in splits.items():
         if is_stream:

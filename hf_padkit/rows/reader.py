@@ -8,8 +8,9 @@ from typing import Any
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.answers import encode_completions
-from hf_padkit.rows.chats.labelling import encode_chats
-from hf_padkit.rows.chats.templates import Conversation
+from hf_padkit.rows.chats.labelling import ChatEncoder
+from hf_padkit.rows.chats.messages import BareChat
+from hf_padkit.rows.chats.templates import ChatSettings, Conversation
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, Row, label_name_in
 from hf_padkit.rows.labels import Head
 from hf_padkit.rows.ragged import is_nested, is_single, numbers_in
@@ -46,6 +47,7 @@ class RowReader:
     """Pairs are cut to it here, from their longer text, since only the tokenizer knows where one ends."""
     advice: str = ""
     """What the caller's user can do about a row of no known shape."""
+    chats: ChatSettings = ChatSettings()
 
     def read(self, rows: Sequence[object], numbers: Sequence[int]) -> list[Row]:
         """The rows with the model's inputs in place of their raw columns. Encoded rows pass as they are."""
@@ -81,7 +83,7 @@ class RowReader:
         if isinstance(row, str):
             return {"text": row}
         if is_chat(row):
-            return {"messages": row}
+            return BareChat(messages=row)
         if isinstance(row, tuple | list) and len(row) == 2 and isinstance(row[0], str):
             return {"text": row[0], "text_pair": row[1]}
         if is_single(row) or (len(row) and isinstance(next(iter(row)), str | float | None)):
@@ -113,6 +115,10 @@ class RowReader:
     def speech(self) -> Speech:
         return Speech.of(self.processor, self.head.decoder_start, self.truncation)
 
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer)
+
     def _encode(self, shape: Shape, rows: Sequence[Row], numbers: Sequence[int]) -> list[Row]:
         form, tokenizer, names = self.form_of(shape), self.tokenizer, list(shape.columns.values())
         if form == "words":
@@ -122,9 +128,12 @@ class RowReader:
         if form == "chat":
             # Unless the task says otherwise, a chat with a class or a score is there to be classified.
             scored = not self.task.known and is_single(rows[0].get(label_name_in(rows[0]) or "", []))
-            chats = [Conversation.of(shape.parts_of(row), row, at) for row, at in zip(rows, numbers, strict=True)]
-            chats = [chat.before_its_answer() for chat in chats] if self.use == "prompt" else chats
-            return encode_chats(tokenizer, chats, None if scored else ignored)
+            chats = [
+                Conversation.of(shape.parts_of(row), row, at, self.chats) for row, at in zip(rows, numbers, strict=True)
+            ]
+            if self.use == "prompt":
+                return self._chat_encoder.prompts(chats, self.limit)
+            return self._chat_encoder.whole(chats, None if scored else ignored)
         names = names[:1] if self.use == "prompt" and shape.form != "text" else names
         texts = [[require_text(row[name], name, at) for row, at in zip(rows, numbers, strict=True)] for name in names]
         if len(names) == 1:

@@ -138,7 +138,7 @@ def test_a_datasets_format_is_kept():
         ({"body": "a"}, r"Row 1001 has no `input_ids`.*\['body'\]"),
         ({"prompt": "a", "completion": None}, "Row 1001: `completion` is None"),
         ({"messages": []}, "Row 1001: `messages` is"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "Row 1001: message 0"),
+        ({"messages": [{"from": "human"}]}, "Row 1001: message 0"),
         ({"tokens": ["a", "b"], "tags": [0]}, "Row 1001: `tags` has 1 tags, but there are 2 words"),
         ({"tokens": ["a"], "tags": ["X"]}, "Row 1001: `tags` holds 'X'"),
         ({"text": "a", "label": None}, "Row 1001: `label` is None"),

@@ -1,72 +1,185 @@
-"""Tokenizes chats, with labels on the assistant's turns."""
+"""Tokenizes chats: with labels on the assistant's turns, or as prompts."""
 
-import re
+import warnings
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
+from typing import Self
 
 import numpy as np
 
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.rows.answers import token_row
+from hf_padkit.rows.chats.marks import MarkedChat
+from hf_padkit.rows.chats.markup import Markup
+from hf_padkit.rows.chats.messages import ANSWER_ROLES, function_of, parsed
 from hf_padkit.rows.chats.templates import Conversation
-from hf_padkit.rows.chats.turns import RenderedChat, Span, answer_turns, shared_length, special_token_pattern
+from hf_padkit.rows.chats.turns import RenderedChat, Span, tagged_answers
+from hf_padkit.rows.cutting import Cut
 from hf_padkit.rows.fields import Row
-from hf_padkit.rows.tokenizing import BatchEncoding, Tokenizer, tokenize
+from hf_padkit.rows.tokenizing import BatchEncoding, Frame, Tokenizer, tokenize
+
+# Rows may bring options of their own, each set of which is learnt anew.
+_MOST_MARKUPS = 64
 
 
-def encode_chats(tokenizer: Tokenizer, chats: Sequence[Conversation], ignored: int | None) -> list[Row]:
-    """Without `ignored`, the rows get no labels."""
-    texts = [chat.render(tokenizer, chat.messages, open_answer=chat.opens_answer) for chat in chats]
-    encoded = _tokenize_rendered(tokenizer, texts)
-    if ignored is None:
-        return [token_row(ids, None) for ids in encoded["input_ids"]]
-    special, results = special_token_pattern(tokenizer), []
-    for at, (chat, ids) in enumerate(zip(chats, encoded["input_ids"], strict=True)):
-        labels = [ignored] * len(ids)
-        for start, end in _token_spans(
-            tokenizer, encoded, at, texts[at], _answers(tokenizer, chat, texts[at], special)
-        ):
-            labels[start:end] = ids[start:end]
-        results.append(token_row(ids, labels))
-    return results
+class ChatEncoder:
+    """Remembers what it has learnt of the template, and which warnings it has given."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._markups: dict[str, Markup] = {}
+        self._said: set[str] = set()
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Tokenizer]]:
+        """What it remembers must not change the key of a Dataset's cache."""
+        return type(self), (self._tokenizer,)
+
+    def whole(self, chats: Sequence[Conversation], ignored: int | None) -> list[Row]:
+        """Without `ignored`, the rows get no labels."""
+        texts, answers = [], []
+        for given in chats:
+            markup = self._markup(given)
+            chat, text = markup.fitted(given)
+            texts.append(text)
+            if ignored is not None:
+                answers.append(self._answers(chat, text, markup))
+            elif not _is_plain(chat):
+                self._marked(chat, text, markup)
+        encoded = self._tokenize(texts)
+        if ignored is None:
+            return [token_row(ids, None) for ids in encoded["input_ids"]]
+        results = []
+        for at, ids in enumerate(encoded["input_ids"]):
+            labels = [ignored] * len(ids)
+            for start, end in self._token_spans(encoded, at, texts[at], answers[at]):
+                labels[start:end] = ids[start:end]
+            results.append(token_row(ids, labels))
+        return results
+
+    def prompts(self, chats: Sequence[Conversation], limit: int | None) -> list[Row]:
+        """Each chat as far as its answer. One that is cut to `limit` keeps its generation prompt."""
+        prompts = [self._markup(chat).fitted(self._prompt(chat)) for chat in chats]
+        encoded, results = self._tokenize([text for _, text in prompts]), []
+        for at, ((chat, text), ids) in enumerate(zip(prompts, encoded["input_ids"], strict=True)):
+            too_long = limit is not None and len(ids) > limit
+            marked = self._marked(chat, text, self._markup(chat)) if too_long or not _is_plain(chat) else None
+            if limit is not None and too_long:
+                tails = [(start, len(text)) for start in self._cue_starts(chat, text, marked)]
+                ids = self._cut(ids, [start for start, _ in self._token_spans(encoded, at, text, tails)], limit, chat)
+            results.append(token_row(ids, None))
+        return results
+
+    def _markup(self, chat: Conversation) -> Markup:
+        template = getattr(self._tokenizer, "chat_template", None)
+        if not template and not chat.options.get("chat_template"):
+            raise PadkitError(
+                f"Row {chat.number} is a chat, but the tokenizer has no chat template. Use the tokenizer of a chat "
+                "model, or set tokenizer.chat_template."
+            )
+        options = {name: bool(cell) if name in ("tools", "documents") else cell for name, cell in chat.options.items()}
+        key = f"{template}{options}"
+        if key not in self._markups:
+            if len(self._markups) == _MOST_MARKUPS:
+                self._markups.clear()
+            self._markups[key] = Markup(self._tokenizer, chat.options)
+        return self._markups[key]
+
+    def _marked(self, chat: Conversation, text: str, markup: Markup) -> MarkedChat | None:
+        """Also warns of what the text lacks."""
+        marked = MarkedChat.of(chat.messages, text, partial(markup.attempt, ending=chat.ending, options=chat.options))
+        for piece in marked.dropped() if marked else ():
+            role = chat.messages[piece.turn]["role"]
+            self._warn(
+                f"The chat template drops the {piece.kind} of a message with the role `{role}`",
+                f"message {piece.turn} of row {chat.number}",
+                "The model never sees it. Use a template that prints it, or move it to where this one does.",
+            )
+        for message in chat.messages:
+            for call in message.get("tool_calls", ()):
+                if isinstance(parsed(function_of(call)["arguments"]), str):
+                    cause = "A tool call's arguments are a text that is no JSON object"
+                    self._warn(cause, f"row {chat.number}", "The template gets that text. Repair it.")
+        return marked
+
+    def _answers(self, chat: Conversation, text: str, markup: Markup) -> list[Span]:
+        if any(message.get("weight", 1) not in (0, 1) for message in chat.messages):
+            cause = "A message's `weight` is neither 0 nor 1"
+            self._warn(cause, f"row {chat.number}", "It counts as 1. Give 0 to the turns that are to get no labels.")
+        marked = self._marked(chat, text, markup)
+        if not chat.answers:
+            return tagged_answers(chat, text, markup) or []
+        try:
+            if marked is None:
+                raise PadkitError("the assistant's turns cannot be found with certainty in the rendered chat")
+            return RenderedChat(chat, text, marked, markup).answers(set(chat.learnt))
+        except PadkitError as error:
+            if (tagged := tagged_answers(chat, text, markup)) is not None:
+                return tagged
+            raise PadkitError(
+                f"Row {chat.number}: {error}. Put {{% generation %}} tags around the template's assistant turns, or "
+                "give the row `input_ids` and `labels`."
+            ) from error
+
+    def _prompt(self, chat: Conversation) -> Conversation:
+        prompt, advice = chat.as_prompt(), "Pass continue_final_message=True to have the model continue it."
+        if prompt.ending == "open" and prompt.messages[-1]["role"] in ANSWER_ROLES:
+            cause = "A chat ends in an assistant's message, which is closed, and a new answer is opened after it"
+            self._warn(cause, f"prompt {chat.number}", advice)
+        elif len(prompt.messages) < len(chat.messages) and chat.holds_answer and not chat.has_prompt_column:
+            cause = "A row's chat ends in an assistant's message, which is left out of the prompt as its answer"
+            self._warn(cause, f"prompt {chat.number}", advice)
+        return prompt
+
+    def _cue_starts(self, chat: Conversation, text: str, marked: MarkedChat | None) -> list[int]:
+        """Where the ending that a cut spares may begin: at best before the end of the user's turn."""
+        markup = self._markup(chat)
+        asked = chat.messages[:-1] if chat.ending == "continued" else chat.messages
+        closed = markup.attempt(asked, "closed", chat.options) or text
+        ends = [place.end for place in marked.places if marked.pieces[place.piece].turn < len(asked)] if marked else []
+        return [start for start in (*ends[-1:], markup.agreed(closed, text)) if start < len(text)]
+
+    def _cut(self, ids: list[int], cue_starts: Sequence[int], limit: int, chat: Conversation) -> list[int]:
+        cue = next((ids[start:] for start in cue_starts if len(ids) - start < limit), None)
+        if cue is None and cue_starts:
+            if chat.ending == "open" and len(ids) - cue_starts[-1] > limit:
+                raise PadkitError(
+                    f"Prompt {chat.number} cannot be cut to {limit} tokens, since its generation prompt alone has "
+                    f"{len(ids) - cue_starts[-1]}. Raise max_input_length."
+                )
+            return ids[-limit:]
+        opening = ids[:1] if ids[0] == self._tokenizer.bos_token_id else []
+        cut = Cut(limit, self._tokenizer.truncation_side, Frame(tuple(opening), tuple(cue or ())))
+        return [token for token, kept in zip(ids, cut.kept(ids), strict=True) if kept]
+
+    def _warn(self, cause: str, first: str, advice: str) -> None:
+        if cause not in self._said:
+            warnings.warn(f"{cause} (first in {first}). {advice}", PadkitWarning, stacklevel=2)
+            self._said.add(cause)
+
+    def _tokenize(self, texts: list[str]) -> BatchEncoding:
+        """A template writes its own special tokens, so the tokenizer adds none."""
+        return tokenize(self._tokenizer, texts, add_special_tokens=False)
+
+    def _token_spans(self, encoded: BatchEncoding, at: int, text: str, spans: Sequence[Span]) -> list[Span]:
+        """The tokens that hold any character of each span."""
+        if not spans:
+            return []
+        if encoded.is_fast:
+            starts, ends = np.array(encoded.encodings[at].offsets).T
+            return [(int((ends <= start).sum()), int((starts < end).sum())) for start, end in spans]
+        ids = encoded["input_ids"][at]
+        heads = self._tokenize([text[:edge] for span in spans for edge in span])["input_ids"]
+        pairs = zip(heads[::2], heads[1::2], strict=True)
+        return [(_shared_length(before, ids), len(through)) for before, through in pairs]
 
 
-def _answers(tokenizer: Tokenizer, chat: Conversation, text: str, special: re.Pattern[str]) -> list[Span]:
-    turns, tagged = answer_turns(chat.messages, chat.first_answer), chat.tagged_answers(tokenizer)
-    if tagged and (chat.first_answer == 0 or len(tagged) == len(answer_turns(chat.messages))):
-        wanted = tagged[len(tagged) - len(turns) :] if chat.first_answer else tagged
-        return [_with_end_token(text, span, special) for span in wanted]
-    try:
-        rendered = RenderedChat(chat.messages, text, partial(chat.render, tokenizer), special, tokenizer.eos_token)
-        return rendered.answers(turns)
-    except PadkitError as error:
-        raise PadkitError(
-            f"Row {chat.number}: {error}. Put {{% generation %}} tags around the template's assistant turns."
-        ) from error
+def _is_plain(chat: Conversation) -> bool:
+    """Every template prints such a chat whole."""
+    return all(len(message) == 2 and message["role"] in ("user", "assistant") for message in chat.messages)
 
 
-def _tokenize_rendered(tokenizer: Tokenizer, texts: list[str]) -> BatchEncoding:
-    """A template writes its own special tokens, so the tokenizer adds none."""
-    return tokenize(tokenizer, texts, add_special_tokens=False)
-
-
-def _with_end_token(text: str, span: Span, special: re.Pattern[str]) -> Span:
-    """Many templates close their generation tag before the end token, and a model trained so never stops."""
-    start, end = span
-    answer = text[start:end].rstrip()
-    if any(token.end() == len(answer) for token in special.finditer(answer)):
-        return span
-    follows = special.match(text, len(text) - len(text[end:].lstrip(" ")))
-    return start, follows.end() if follows else end
-
-
-def _token_spans(tokenizer: Tokenizer, encoded: BatchEncoding, at: int, text: str, spans: Sequence[Span]) -> list[Span]:
-    """The tokens that hold any character of each span."""
-    if not spans:
-        return []
-    if encoded.is_fast:
-        starts, ends = np.array(encoded.encodings[at].offsets).T
-        return [(int((ends <= start).sum()), int((starts < end).sum())) for start, end in spans]
-    ids = encoded["input_ids"][at]
-    heads = _tokenize_rendered(tokenizer, [text[:edge] for span in spans for edge in span])["input_ids"]
-    return [(shared_length(before, ids), len(through)) for before, through in zip(heads[::2], heads[1::2], strict=True)]
+def _shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of the longest common beginning."""
+    sizes = range(1, min(len(one), len(other)) + 1)
+    return bisect_left(sizes, True, key=lambda size: one[:size] != other[:size])

@@ -1,18 +1,28 @@
-"""Checks chats, and renders them with the tokenizer's template."""
+"""A row's chat, with all that its template takes and all that the caller asks of it."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.rows.chats.messages import (
+    ANSWER_ROLES,
+    SYSTEM_ROLES,
+    BareChat,
+    Chat,
+    has_arrow_keys,
+    has_arrow_schema,
+    is_sharegpt,
+    parsed,
+    plain_copy,
+    read_message,
+    records,
+)
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.shapes import is_chat
-from hf_padkit.rows.tokenizing import Tokenizer, require_text
 
-Chat = Sequence[Row]
-
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+Ending = Literal["closed", "open", "continued"]
+"""How a rendered chat ends: after its last turn, with the generation prompt, or inside its last message."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,16 @@ class ChatSettings:
     from_arrow: bool = False
     """The rows surely come from Arrow, which gives every nested record every key."""
 
+    def __post_init__(self) -> None:
+        if self.train_on not in ("all", "last"):
+            raise PadkitError(
+                f'train_on is {self.train_on!r}. Use "all" for every assistant turn, or "last" for the last one.'
+            )
+        if not isinstance(self.template_kwargs, Mapping | None):
+            raise PadkitError(
+                f'chat_template_kwargs is {self.template_kwargs!r:.60}. Give a dict, as {{"enable_thinking": False}}.'
+            )
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -33,14 +53,22 @@ class Conversation:
     options: Row
     """What the template takes beside the messages."""
     number: int
-    first_answer: int = 0
-    """The first turn that may get labels."""
-    opens_answer: bool = False
+    settings: ChatSettings
+    prompt_length: int | None = None
+    """The number of messages in the prompt, where the row tells it from the completion."""
+    holds_answer: bool = True
+    """An assistant's message at the end is the row's answer, and no part of its prompt."""
+    has_prompt_column: bool = False
+    ending: Ending = "closed"
 
     @classmethod
-    def of(cls, parts: Row, row: Row, number: int) -> Self:
+    def of(cls, parts: Row, row: Row, number: int, settings: ChatSettings) -> Self:
         """`parts` are `messages`, or a `prompt` and perhaps its `completion`. `row` may bring the options."""
-        chat, completion = parts["messages" if "messages" in parts else "prompt"], parts.get("completion", ())
+        given = [parts["messages" if "messages" in parts else "prompt"], parts.get("completion", ())]
+        given = plain_copy([*given, {name: row.get(name) for name in ("tools", "documents", "chat_template_kwargs")}])
+        if settings.from_arrow or any(map(has_arrow_keys, given[:2])) or has_arrow_schema(given[2]["tools"]):
+            given = plain_copy(given, drop_nulls=True)
+        chat, completion, columns = given
         if not is_chat(chat):
             raise PadkitError(
                 f"Row {number}: `messages` is {chat!r:.60}. Give it a list of messages, or filter it out."
@@ -51,46 +79,56 @@ class Conversation:
             raise PadkitError(
                 f"Row {number}: `completion` is {completion!r:.60}. Give it a text or a list of messages."
             )
-        messages = [_checked(message, turn, number) for turn, message in enumerate([*chat, *completion])]
-        options = {name: row[name] for name in ("tools", "documents") if row.get(name)}
-        return cls(messages, options | (row.get("chat_template_kwargs") or {}), number, len(chat) if completion else 0)
-
-    def before_its_answer(self) -> Self:
-        return replace(self, messages=self.messages[: self.first_answer or None], opens_answer=True)
-
-    def render(self, tokenizer: Tokenizer, messages: Chat, *, open_answer: bool = False) -> str:
-        if not getattr(tokenizer, "chat_template", None):
-            raise PadkitError(
-                f"Row {self.number} is a chat, but the tokenizer has no chat template. Use the tokenizer of a chat "
-                "model, or set tokenizer.chat_template."
-            )
-        try:
-            text = tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=open_answer, **self.options
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise PadkitError(
-                f"Row {self.number}: the chat template refuses `messages`: {error}. Mend the chat."
-            ) from error
-        return require_text(text, "messages", self.number)
-
-    def tagged_answers(self, tokenizer: Tokenizer) -> list[tuple[int, int]]:
-        """The spans of characters inside the template's generation tags, where it has any."""
-        options = {**tokenizer.special_tokens_map, **self.options}
-        template = tokenizer.get_chat_template(options.pop("chat_template", None), options.get("tools"))
-        if not _GENERATION_TAG.search(template):
-            return []
-        from transformers.utils.chat_template_utils import render_jinja_template  # this loads torch
-
-        _, spans = render_jinja_template(
-            conversations=[list(self.messages)], chat_template=template, return_assistant_tokens_mask=True, **options
+        messages = [read_message(message, turn, number) for turn, message in enumerate([*chat, *completion])]
+        system = row.get("system") if is_sharegpt(chat[0]) and messages[0]["role"] not in SYSTEM_ROLES else None
+        if isinstance(system, str) and system:
+            messages.insert(0, {"role": "system", "content": system})
+        return cls(
+            messages,
+            {**(settings.template_kwargs or {}), **_options(columns, number)},
+            number,
+            settings,
+            prompt_length=len(messages) - len(completion) if completion else None,
+            holds_answer="messages" in parts and not isinstance(row, BareChat),
+            has_prompt_column="prompt" in row,
         )
-        return list(spans[0])
+
+    @property
+    def answers(self) -> list[int]:
+        """The assistant's turns."""
+        return [turn for turn, message in enumerate(self.messages) if message["role"] in ANSWER_ROLES]
+
+    @property
+    def learnt(self) -> list[int]:
+        """The turns that get labels."""
+        turns = self.answers[-1:] if self.settings.train_on == "last" else self.answers
+        return [turn for turn in turns if turn >= (self.prompt_length or 0) and self.messages[turn].get("weight") != 0]
+
+    def as_prompt(self) -> Self:
+        """What the model is asked."""
+        messages = list(self.messages[: self.prompt_length])
+        if self.settings.continue_final_message:
+            if messages[-1]["role"] not in ANSWER_ROLES or messages[-1].get("tool_calls"):
+                raise PadkitError(
+                    f"Prompt {self.number} does not end in an assistant's text, so continue_final_message=True has "
+                    "nothing to continue. Add the beginning of the answer, or leave the option out."
+                )
+            return replace(self, messages=messages, ending="continued")
+        while self.holds_answer and messages and messages[-1]["role"] in ANSWER_ROLES:
+            messages.pop()
+        if not messages:
+            raise PadkitError(f"Prompt {self.number} holds only an answer. Put a user's message before it.")
+        return replace(self, messages=messages, ending="open")
 
 
-def _checked(message: object, turn: int, number: int) -> Row:
-    fields = message if isinstance(message, Mapping) else {}
-    if fields.get("role") and (fields.get("content") is not None or fields.get("tool_calls")):
-        # Arrow gives every message every key, and templates test for a key's presence.
-        return {key: value for key, value in fields.items() if value is not None or key == "content"}
-    raise PadkitError(f"Row {number}: message {turn} is {message!r:.80}. Give it a `role` and a `content`.")
+def _options(columns: Row, number: int) -> Row:
+    try:
+        options = {"tools": records(columns.get("tools"), "`tools`")}
+    except PadkitError as error:
+        raise PadkitError(f"Row {number}: {error}.") from None
+    options["documents"] = columns.get("documents")  # type: ignore[assignment]
+    own = parsed(columns.get("chat_template_kwargs"))
+    if own and not isinstance(own, dict | float):
+        raise PadkitError(f"Row {number}: `chat_template_kwargs` is {own!r:.60}. Give it a dict.")
+    given = {name: cell for name, cell in options.items() if cell and not isinstance(cell, float)}
+    return given | (own if isinstance(own, dict) else {})

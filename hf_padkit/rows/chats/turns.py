@@ -1,144 +1,131 @@
-"""Finds the assistant's turns in a rendered chat, whatever the template."""
+"""Finds what the model must write in a rendered chat: from the end of the generation prompt through the stop token."""
 
+import json
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import groupby
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.chats.templates import Chat
-from hf_padkit.rows.tokenizing import Tokenizer
+from hf_padkit.rows.chats.marks import MarkedChat, Place
+from hf_padkit.rows.chats.markup import Markup
+from hf_padkit.rows.chats.messages import function_of
+from hf_padkit.rows.chats.templates import Conversation, Ending
 
 Span = tuple[int, int]
 
-# Digits, which no template escapes, trims or changes the case of.
-_MARK = "58209749445923078164"
-# What a template may put between its generation prompt and the content, such as an empty block of reasoning.
-_LONGEST_PREAMBLE = 64
-
-
-def answer_turns(chat: Chat, first: int = 0) -> list[int]:
-    return [turn for turn in range(first, len(chat)) if chat[turn]["role"] in ("assistant", "model")]
-
-
-def special_token_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
-    tokens = {*map(str, tokenizer.added_tokens_decoder.values()), *tokenizer.all_special_tokens}
-    longest_first = sorted((token for token in tokens if token.strip()), key=lambda token: (-len(token), token))
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of the longest common beginning."""
-    sizes = range(1, min(len(one), len(other)) + 1)
-    return bisect_left(sizes, True, key=lambda size: one[:size] != other[:size])
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
 @dataclass
 class RenderedChat:
-    """Renders the chat again with a mark in place of an answer: what differs is the answer.
+    """The places of the messages are known. What is left is to share out the template's own text between them."""
 
-    Searching for the content would fail where the user quotes it or the template rewrites it, and rendering turn by
-    turn fails where a template treats the last turn in its own way.
-    """
-
-    chat: Chat
+    chat: Conversation
     text: str
-    render: Callable[..., str]
-    special: re.Pattern[str]
-    eos: str | None
+    marked: MarkedChat
+    markup: Markup
+    _prompted: dict[tuple[str, str], int] = field(default_factory=dict)
 
-    def answers(self, turns: Sequence[int]) -> list[Span]:
-        """The characters that the model is to write in each of these turns, up to and with its end token."""
-        if not turns:
-            return []
-        closer = self._marked(self.chat[: turns[0] + 1], turns[:1])[-1]
-        contents = self._verbatim_contents(turns) or [self._content(turn) for turn in turns]
+    def answers(self, turns: Collection[int]) -> list[Span]:
+        """A turn has two spans where the template puts a tool's result inside it."""
+        places, pieces = self.marked.places, self.marked.pieces
+        owners = [pieces[place.piece].turn if pieces[place.piece].by_model else None for place in places]
         spans: list[Span] = []
-        for start, end in filter(None, contents):
-            spans.append((self._start(start, spans[-1][1] if spans else 0), self._end(start, end, closer)))
+        for turn, group in groupby(range(len(places)), owners.__getitem__):
+            if turn is not None and turn in turns:
+                run = list(group)
+                start = self._start(turn, places[run[0] - 1] if run[0] else None, places[run[0]])
+                bound = places[run[-1] + 1].start if run[-1] + 1 < len(places) else len(self.text)
+                spans.append((start, self._end(turn, places[run[-1]], bound)))
         return spans
 
-    def _marked(self, chat: Chat, turns: Sequence[int]) -> list[str]:
-        """The text around the contents of `turns`. Just one empty piece where the template refuses the changed chat."""
-        marked = list(chat)
-        for turn in turns:
-            in_parts = isinstance(chat[turn].get("content"), list)
-            marked[turn] = {
-                "role": chat[turn]["role"],
-                "content": [{"type": "text", "text": _MARK}] if in_parts else _MARK,
-            }
-        try:
-            return self.render(marked).split(_MARK)
-        except PadkitError:
-            return [""]
+    def _start(self, turn: int, before: Place | None, first: Place) -> int:
+        earliest = before.end if before else 0
+        between = self.text[earliest : first.start]
+        # Turns that the same text leads up to are prompted in the same way.
+        key = between, self.chat.messages[self.marked.pieces[before.piece].turn]["role"] if before else ""
+        if key not in self._prompted:
+            self._prompted[key] = self._prompted_length(turn, before, between)
+        return earliest + self._prompted[key]
 
-    def _verbatim_contents(self, turns: Sequence[int]) -> Sequence[Span | None]:
-        """All turns from one rendering, where the template copies or trims each content."""
-        pieces, contents = self._marked(self.chat, turns), [self.chat[turn].get("content") for turn in turns]
-        texts = [content for content in contents if isinstance(content, str)]
-        if not len(pieces) - 1 == len(texts) == len(turns):
-            return []
-        for written in (texts, [text.strip() for text in texts]):
-            rebuilt, spans = pieces[0], []
-            for content, piece in zip(written, pieces[1:], strict=True):
-                spans.append((len(rebuilt), len(rebuilt) + len(content)))
-                rebuilt += content + piece
-            if rebuilt == self.text:
-                return spans
-        return []
+    def _prompted_length(self, turn: int, before: Place | None, between: str) -> int:
+        """How much of `between` the model is given when it is asked for this turn."""
+        earlier = self.marked.pieces[before.piece].turn if before else -1
+        prompt = self._after(before, max(turn, earlier + 1), "open") if before else None
+        header = self.markup.header
+        # A turn may repeat the header for each of its blocks, and turns that print no piece may come before it.
+        is_next = before is not None and earlier >= turn - 1 and not self.marked.inside
+        at = (between.find if is_next else between.rfind)(header) if header else -1
+        if prompt is None and at < 0:
+            if before and between.strip():
+                raise PadkitError(f"the beginning of message {turn} cannot be found in the rendered chat")
+            return len(between)
+        return max(self.markup.agreed(prompt or "", between), at + len(header) if at >= 0 else 0)
 
-    def _content(self, turn: int) -> Span | None:
-        """None where the template leaves the turn out."""
-        if turn and self.chat[turn].get("tool_calls") and (call := self._call(turn)):
-            return call
-        pieces = self._marked(self.chat, [turn])
-        if pieces == [""]:
-            raise PadkitError(f"message {turn} cannot be located in the rendered chat")
-        if len(pieces) == 1:
+    def _end(self, turn: int, last: Place, bound: int) -> int:
+        rest = self.text[last.end : bound]
+        if self.marked.pieces[last.piece].kind == "tool call":
+            return last.end + self._call_length(turn, last, rest)
+        if stop := self.markup.stop.search(rest):
+            return last.end + stop.end()
+        if bound == len(self.text):
+            return last.end + len(rest.rstrip())
+        opener = None if self.markup.closes_turns else self.markup.marker_at(rest)
+        return last.end + (opener.end() if opener else 0)
+
+    def _call_length(self, turn: int, name: Place, rest: str) -> int:
+        """The call goes on as far as it does in the chat that ends with it. A tool's result may follow at once."""
+        markup, alone = self.markup, self._after(name, turn + 1, "closed")
+        arguments = function_of(self.chat.messages[turn]["tool_calls"][-1]).get("arguments")
+        quoted = len(markup.stop.findall(json.dumps(arguments, ensure_ascii=False, default=str)))
+        call = rest if alone is None else rest[: markup.agreed(alone, rest)].rstrip()
+        if stops := list(markup.stop.finditer(call))[quoted:]:
+            return stops[0].end()
+        if alone is None or re.search(r"\w", markup.marker.sub("", alone[len(call) :])):
+            raise PadkitError(f"the end of the tool call in message {turn} cannot be found in the rendered chat")
+        has_own_stop = any(found.end() == len(call) for found in markup.marker.finditer(call))
+        follows = markup.marker_at(rest, len(call))
+        later = (self.marked.pieces[place.piece] for place in self.marked.places if place.start > name.end)
+        goes_on = alone[len(call) :].strip() or any(piece.turn == turn for piece in later)
+        if follows and (goes_on or not has_own_stop or not markup.closes_turns):
+            return follows.end()
+        stop = markup.stop.match(rest, follows.start()) if follows else None
+        return stop.end() if stop else len(call)
+
+    def _after(self, place: Place, turns: int, ending: Ending) -> str | None:
+        """What follows a piece where the chat ends after so many turns."""
+        return self.marked.after(place, self.markup.attempt(self.marked.messages[:turns], ending, self.chat.options))
+
+
+def tagged_answers(chat: Conversation, text: str, markup: Markup) -> list[Span] | None:
+    """The last resort: the spans in the template's generation tags, if they hold nothing of another role."""
+    options = {**markup.tokenizer.special_tokens_map, **chat.options}
+    template = markup.tokenizer.get_chat_template(options.pop("chat_template", None), options.get("tools"))
+    if not _GENERATION_TAG.search(template):
+        return None
+    from transformers.utils.chat_template_utils import render_jinja_template  # this loads torch
+
+    messages = [{key: cell for key, cell in message.items() if cell is not None} for message in chat.messages]
+    [rendered], [spans] = render_jinja_template(
+        conversations=[messages], chat_template=template, return_assistant_tokens_mask=True, **options
+    )
+    if rendered != text:
+        return None
+    if chat.answers:
+        if len(spans) != len(chat.answers) or any(message["role"] == "tool" for message in messages):
             return None
-        start = shared_length(pieces[0], self.text)
-        return start, max(start, len(self.text) - shared_length(pieces[-1][::-1], self.text[::-1]))
+        spans = [span for turn, span in zip(chat.answers, spans, strict=True) if turn in chat.learnt]
+    elif chat.prompt_length or chat.settings.train_on == "last":  # the template has its own name for the assistant
+        spans = spans[-1:]
+    return [_with_end_token(text, span, markup) for span in spans]
 
-    def _call(self, turn: int) -> Span | None:
-        """A mark in place of a tool call may take the tool's result with it, so the chat is cut short instead."""
-        before, through = self.render(self.chat[:turn], open_answer=True), self.render(self.chat[: turn + 1])
-        start, end = shared_length(before, self.text), shared_length(through, self.text)
-        # The cut chat may close in another way, but must agree with the whole one as far as its last tokens.
-        differs_inside = self.special.sub("", through[self._token_start(through, end) :]).strip()
-        if differs_inside or start >= end:
-            return None
-        return self._token_start(self.text, start), len(self.text[:end].rstrip())
 
-    def _token_start(self, text: str, at: int) -> int:
-        return next((token.start() for token in self.special.finditer(text) if token.start() < at < token.end()), at)
-
-    def _start(self, content: int, earliest: int) -> int:
-        """The model takes over where the generation prompt ends, which may be before the content."""
-        earliest = max(earliest, content - len(self._header) - _LONGEST_PREAMBLE)
-        at = self.text.rfind(self._header, earliest, content) if self._header.strip() else -1
-        return content if at < 0 else at + len(self._header)
-
-    def _end(self, start: int, end: int, closer: str) -> int:
-        """`closer` is what the template writes after an answer that ends the chat."""
-        rest = self.text[end:]
-        gap = len(rest) - len(rest.lstrip())
-        follows, closing = self.special.match(rest, gap), self.special.search(closer)
-        if closing and rest.startswith(closer[: closing.end()]):
-            return end + closing.end()
-        if any(token.start() < end <= token.end() for token in self.special.finditer(self.text, start)):
-            return end  # the turn has an end token of its own, as a tool call may
-        plain = closer[: closing.start()] if closing else closer
-        # Where nothing closes a turn, as in GLM's template, the token that opens the next one is the signal to stop.
-        if follows and not plain.strip() and (closing or not closer or follows[0] == self.eos):
-            return end + follows.end()
-        plain = plain.rstrip() or plain
-        return end + len(plain) if rest.startswith(plain) else end
-
-    @cached_property
-    def _header(self) -> str:
-        try:
-            opened = self.render(self.chat, open_answer=True)
-        except PadkitError:
-            return ""
-        return opened[shared_length(opened, self.text) :]
+def _with_end_token(text: str, span: Span, markup: Markup) -> Span:
+    """Many templates close their generation tag before the end token, and a model trained so never stops."""
+    start, end = span
+    answer = text[start:end].rstrip()
+    if any(token.end() == len(answer) for token in markup.marker.finditer(answer)):
+        return span
+    follows = markup.marker_at(text, end)
+    return start, follows.end() if follows else end
