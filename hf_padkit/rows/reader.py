@@ -47,7 +47,7 @@ class RowReader:
     """Pairs are cut to it here, from their longer text, since only the tokenizer knows where one ends."""
     advice: str = ""
     """What the caller's user can do about a row of no known shape."""
-    chats: ChatSettings = ChatSettings()
+    chats: ChatSettings = field(default_factory=ChatSettings)
 
     def read(self, rows: Sequence[object], numbers: Sequence[int]) -> list[Row]:
         """The rows with the model's inputs in place of their raw columns. Encoded rows pass as they are."""

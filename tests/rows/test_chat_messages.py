@@ -87,12 +87,22 @@ def test_a_part_that_is_no_text_is_refused(kind):
 @pytest.mark.parametrize("name", ["gemma4", "gptoss", "glm4moe", "qwen3"])
 @pytest.mark.parametrize("content", ["", "<tool_response>\nRESULT\n</tool_response>", {"RESULT": 4}])
 def test_no_result_gets_labels(name, content):
-    if isinstance(content, dict) and name in ("glm4moe", "qwen3"):
+    if isinstance(content, dict) and name != "gptoss":
         content = json.dumps(content)
     first, last = answers([user("x"), call("f", {"n": 1}, ""), result("f", content), assistant("Hi")], name)
     assert first.endswith(("<|tool_response>", "<|call|>", "<|observation|>", "<|im_end|>"))
     assert "RESULT" not in first + last
     assert "Hi" in last
+
+
+def test_a_result_inside_the_assistants_turn():
+    inside = call("f", {"n": 1}, "Hi", tool_responses=[{"name": "f", "response": {"RESULT": 4}}])
+    assert answers([user("x"), inside], "gemma4") == [
+        "<|tool_call>call:f{n:1}<tool_call|><|tool_response>",
+        "Hi<turn|>",
+    ]
+    with pytest.raises(PadkitError, match="Row 0: the result of the call in message 1"):
+        answers([user("x"), call("f", {"n": 1}, "Hi"), result("f", 4)], "gemma4")
 
 
 def test_a_user_who_writes_the_templates_markup_gets_no_labels():

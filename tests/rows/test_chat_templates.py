@@ -13,7 +13,7 @@ from tests.support.chat_templates import EOS, NAMES, assistant, call, result, to
 # The longest beginning of a template's name decides.
 STOPS = {
     "cohere": ["<|END_OF_TURN_TOKEN|>"],
-    "deepseek": ["<｜end▁of▁sentence｜>"],  # noqa: RUF001
+    "deepseek": ["<｜end▁of▁sentence｜>"],
     "diffusion_gemma": ["<turn|>", "<|tool_response>"],
     "gemma": ["<end_of_turn>"],
     "gemma4": ["<turn|>", "<|tool_response>"],

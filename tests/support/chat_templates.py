@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 BOS, EOS = "<BOS>", "<EOS>"
-MARKER = re.compile(r"<｜[^<>\s]+｜>|<[|/]?[\w|:]+>|\[/?[A-Z_]+\]")  # noqa: RUF001
+MARKER = re.compile(r"<｜[^<>\s]+｜>|<[|/]?[\w|:]+>|\[/?[A-Z_]+\]")
 # Markers that templates put together from the name of a role.
 _COMPOSED = [f"<|{role}|>" for role in ("system", "user", "assistant", "tool")]
 

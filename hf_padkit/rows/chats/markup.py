@@ -171,7 +171,7 @@ class Markup:
 
 
 def _variants(chat: Chat) -> Iterator[Chat]:
-    """The forms that templates want, the usual one first: arguments as a dict or as JSON, no content or an empty one."""
+    """What templates want, the usual form first: arguments as a dict or as JSON, no content or an empty one."""
     for as_text in (False, True) if any(message.get("tool_calls") for message in chat) else (False,):
         messages = [
             message | {"tool_calls": [_with_arguments(call, as_text) for call in message["tool_calls"]]}

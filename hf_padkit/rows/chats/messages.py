@@ -43,8 +43,8 @@ def from_sharegpt(message: Row) -> Row:
     others = {key: cell for key, cell in message.items() if key not in ("from", "value")}
     if role != "function_call":
         return others | {"role": role, "content": value}
-    calls = parsed(value)
-    calls = calls if isinstance(calls, list) else [calls]
+    found = parsed(value)
+    calls: list[Any] = found if isinstance(found, list) else [found]
     if not calls or not all(isinstance(call, dict) and function_of(call).get("name") for call in calls):
         raise PadkitError(f"the function call is {value!r:.60}. Write it as JSON, with a `name` and `arguments`")
     calls = [call if "function" in call else {"type": "function", "function": call} for call in calls]

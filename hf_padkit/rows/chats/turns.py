@@ -35,10 +35,22 @@ class RenderedChat:
         for turn, group in groupby(range(len(places)), owners.__getitem__):
             if turn is not None and turn in turns:
                 run = list(group)
+                if self._may_hide_result(turn, [places[at] for at in run]):
+                    raise PadkitError(
+                        f"the result of the call in message {turn} is empty or no text, and cannot be found"
+                    )
                 start = self._start(turn, places[run[0] - 1] if run[0] else None, places[run[0]])
                 bound = places[run[-1] + 1].start if run[-1] + 1 < len(places) else len(self.text)
                 spans.append((start, self._end(turn, places[run[-1]], bound)))
         return spans
+
+    def _may_hide_result(self, turn: int, run: list[Place]) -> bool:
+        """A result that took no mark may stand between a call and a text that the template puts after it."""
+        pieces, following = self.marked.pieces, self.chat.messages[turn + 1 : turn + 2]
+        kinds = [pieces[place.piece].kind for place in run]
+        if "tool call" not in kinds or kinds[-1] == "tool call" or not following or following[0]["role"] != "tool":
+            return False
+        return all(piece.turn != turn + 1 for piece in pieces)
 
     def _start(self, turn: int, before: Place | None, first: Place) -> int:
         earliest = before.end if before else 0
