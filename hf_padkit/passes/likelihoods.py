@@ -75,7 +75,7 @@ def mean_loss(
     targets = Targets.of(one, shifted=rules.shifts_labels)
 
     def read(head: Projection, states: torch.Tensor) -> torch.Tensor:
-        loss: torch.Tensor = _LossWithItsGradient.apply(
+        loss: torch.Tensor = _LossWithItsGradient.apply(  # type: ignore[no-untyped-call]
             head, targets, smoothing, torch.is_grad_enabled(), states, *head.weights
         )
         return loss / max(1, len(targets.tokens))

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.cutting import Cutter
 from hf_padkit.rows.field_reading import cells_of, read_aligned
 from hf_padkit.rows.field_table import FieldTable
@@ -43,6 +44,7 @@ def encode(
     label_names: Sequence[str] | None = None,
     num_proc: int | None = None,
     columns: Mapping[str, str] | None = None,
+    train_on: Literal["all", "last"] = "all",
 ) -> Any:
     """Encodes raw rows, with their final `labels`. No row is dropped, and a warning counts those cut or unlabelled.
 
@@ -57,6 +59,7 @@ def encode(
             the sorted names that occur.
         num_proc: The number of processes for a Dataset.
         columns: Your own name for each usual column, as in `{"prompt": "q", "completion": "a"}`.
+        train_on: Which of a chat's assistant turns get labels: "all", or only the "last".
     """
     reader = RowReader(tokenizer, task_named(task), columns=columns)
     if max_length is not None and (not isinstance(max_length, Integral) or max_length < 1):
@@ -70,7 +73,8 @@ def encode(
     if label_names is None and not is_stream:
         label_names = _names_in(splits.values(), reader)
     head = Head(label_ids={name: number for number, name in enumerate(() if label_names is None else label_names)})
-    finisher = Finisher(replace(reader, head=head), Cutter(reader.tokenizer, max_length) if max_length else None)
+    reader = replace(reader, head=head, chats=ChatSettings(train_on, from_arrow=is_table or is_stream))
+    finisher = Finisher(reader, Cutter(reader.tokenizer, max_length) if max_length else None)
     results = {}
     for name, split in splits.items():
         if is_stream:

@@ -186,6 +186,8 @@ _METADATA = re.compile(
 def unread_columns(row: Row, shape: Shape, use: Use) -> Iterator[str]:
     """The other columns that may well be the row's answer or its other half."""
     read = {*shape.columns.values(), *(BESIDE_A_CHAT if shape.form in ("chat", "instruction") else ())}
+    if shape.form == "chat" and not any("from" in parts[0] for parts in shape.parts_of(row).values() if is_chat(parts)):
+        read.discard("system")  # only ShareGPT keeps it in a column
     read |= {"text", "sentence"} if shape.form == "words" else set()  # the same words, joined
     for name in (name for name in row if name not in read and not is_bookkeeping(name)):
         cell, key = row[name], name.lower()

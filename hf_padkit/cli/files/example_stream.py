@@ -11,9 +11,9 @@ from hf_padkit.cli.files.column_choice import BESIDE_IDS, choose_columns, folded
 from hf_padkit.cli.files.data_source import MAX_ROW_SIZE, DataSource, FileRow, NumberedRows, listed
 from hf_padkit.cli.files.file_formats import STANDARD_INPUT, open_rows
 from hf_padkit.cli.terminal import counted_rows, printable
+from hf_padkit.rows.chats.messages import from_sharegpt, is_sharegpt
 from hf_padkit.rows.shapes import BESIDE_A_CHAT
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _WRITTEN_IDS = re.compile(r"[\[(]?[\d,\s]*[\])]?", re.ASCII)
 
 
@@ -202,8 +202,8 @@ def _as_message(message: object) -> FileRow:
     if isinstance(message, dict):
         # Arrow fills in None for the keys that only other messages have.
         fields = {key.strip().lower(): value for key, value in message.items() if value is not None}
-        if isinstance(fields.get("from"), str) and "value" in fields:
-            fields = {"role": _SHAREGPT_ROLES.get(fields["from"], fields["from"]), "content": fields["value"]}
+        if is_sharegpt(fields):
+            fields = from_sharegpt(fields)
         if isinstance(fields.get("role"), str) and ("content" in fields or "tool_calls" in fields):
             content = fields.get("content", "")
             role = fields["role"].strip().lower()

@@ -103,7 +103,7 @@ def _plan_for(model: PreTrainedModel, share_prefixes: bool | Literal["auto"]) ->
     ) and not flat_row_fault(model)
     layouts = [True] * flat + [False] * inner.verdict(inner.padded_kind()).safe
     sides: list[Kind | None] = ["right", "left"] if rules.output == "example" else [None]
-    cause = f"{inner.right.reason} ({inner.right.cause})"
+    cause: str | None = f"{inner.right.reason} ({inner.right.cause})"
     for plan in (UnpadPlan(inner, is_flat, side) for is_flat in layouts for side in sides):
         try:
             if (cause := examine(model, rules, partial(_why_it_fails, plan))) is None:

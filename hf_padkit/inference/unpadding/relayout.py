@@ -43,10 +43,10 @@ class Relayout:
     @cached_property
     def _callers_slots(self) -> Ints:
         rows, columns = self.real[self.rows].nonzero()
-        return self.rows[rows] * self.real.shape[1] + columns
+        return np.ravel_multi_index((self.rows[rows], columns), self.real.shape)
 
 
 def _moved(values: torch.Tensor, sources: Ints, places: Ints, shape: tuple[int, ...], fill: float = 0) -> torch.Tensor:
     here, there = (torch.as_tensor(index, device=values.device) for index in (places, sources))
     moved = values.new_full((int(np.prod(shape)), *values.shape[1:]), fill)
-    return moved.index_copy_(0, here, values.index_select(0, there)).unflatten(0, shape)
+    return moved.index_copy_(0, here, values.index_select(0, there)).view(*shape, *values.shape[1:])
