@@ -107,7 +107,10 @@ class RenderedChat:
 
     def _after(self, place: Place, turns: int, ending: Ending) -> str | None:
         """What follows a piece where the chat ends after so many turns."""
-        return self.marked.after(place, self.markup.attempt(self.marked.messages[:turns], ending, self.chat.options))
+        *earlier, last = self.marked.messages[:turns]
+        if ending == "closed":  # the model stops before the results that its own message holds
+            last = {key: cell for key, cell in last.items() if key != "tool_responses"}
+        return self.marked.after(place, self.markup.attempt([*earlier, last], ending, self.chat.options))
 
 
 def tagged_answers(chat: Conversation, text: str, markup: Markup) -> list[Span] | None:
