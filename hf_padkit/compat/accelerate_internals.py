@@ -11,13 +11,40 @@ def shared_states() -> list[dict[str, object]]:
     return [getattr(module, name)._shared_state for name in names]
 
 
-def processes_of_the_calling_shard() -> int | None:
+def processes_of_the_calling_shard(batch_size: int | None = None) -> int | None:
     """For a batch sampler's `batch_size`: the process count of the sharding wrapper that is reading it, if one is.
 
     accelerate has no hook that says it is about to shard a sampler, but its wrapper reads that attribute first.
+    Given `batch_size`, the wrapper's loader will know its `total_batch_size` although the attribute is None.
     """
     reader, loaders = sys._getframe(2).f_locals.get("self"), sys.modules.get("accelerate.data_loader")
-    return getattr(reader, "num_processes", None) if loaders and isinstance(reader, loaders.BatchSamplerShard) else None
+    if not (loaders and isinstance(reader, loaders.BatchSamplerShard)):
+        return None
+    processes = int(reader.num_processes)
+    if batch_size:
+        reader.num_processes = _ProcessCount(processes)
+        reader.num_processes.batch_size = batch_size
+    return processes
+
+
+class _ProcessCount(int):
+    """`total_batch_size` is the wrapper's batch size, which must stay None, times this."""
+
+    batch_size: int
+
+    def __rmul__(self, other: int | None) -> int:
+        return int(self).__rmul__(self.batch_size if other is None and is_asked_for_the_total() else other)  # type: ignore[arg-type]
+
+
+def is_asked_for_the_total() -> bool:
+    """For a batch sampler's `batch_size`: whether a user is reading a prepared loader's `total_batch_size`.
+
+    The loader reads that too, to have `gather_for_metrics` cut the last batch, which is wrong where sizes vary.
+    """
+    reader = sys._getframe(2)
+    askers = (reader, reader.f_back or reader)
+    inside = [frame.f_globals.get("__name__") == "accelerate.data_loader" for frame in askers]
+    return reader.f_code.co_name == "total_batch_size" and inside == [True, False]
 
 
 def forward_without_autocast(module: object) -> Callable[..., object] | None:

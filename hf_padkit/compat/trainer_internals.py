@@ -1,6 +1,7 @@
 """The private parts of Trainer that decide which rows and columns a stock step holds."""
 
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 from datasets import Dataset
@@ -8,6 +9,15 @@ from transformers import DataCollator, Trainer
 
 GPU_COUNT = "_n_gpu"
 """The attribute behind `TrainingArguments.n_gpu`, which turns DataParallel on."""
+
+PRIVATE_HOOKS = SimpleNamespace(
+    loader="_get_dataloader",
+    train_sampler="_get_train_sampler",
+    eval_sampler="_get_eval_sampler",
+    inputs="_prepare_inputs",
+    item_count="_get_num_items_in_batch",
+)
+"""The private methods that subclasses commonly override, and that bear on what a batch holds."""
 
 train_batch_size_of = attrgetter("_train_batch_size")
 """What `auto_find_batch_size` has left of the batch size, times the GPUs of DataParallel."""

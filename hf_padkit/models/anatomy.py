@@ -77,7 +77,21 @@ def takes(model: nn.Module, argument: str) -> bool:
 
 def task_of(model: nn.Module) -> Task:
     """The task of the model's head."""
+    task = _task_of_core(core_of(model))
+    return UNKNOWN_TASK if task.scores == "vocabulary" and _has_another_head(unwrap(model)) else task
+
+
+def _has_another_head(model: nn.Module) -> bool:
+    """Whether a module around a language model ends in a layer of its own that scores something other than tokens."""
     core = core_of(model)
+    if model is core or hasattr(model, "generate") or hasattr(model, "peft_config"):
+        return False
+    inside = set(core.modules())
+    widths = [part.out_features for part in model.modules() if isinstance(part, nn.Linear) and part not in inside]
+    return bool(widths) and widths[-1] not in (setting_of(core, "hidden_size"), vocab_size_of(core))
+
+
+def _task_of_core(core: PreTrainedModel) -> Task:
     for kind in type(core).__mro__:
         for task in TASKS.values():
             if any(head in kind.__name__ for head in task.heads):

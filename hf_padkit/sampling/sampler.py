@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler
 
-from hf_padkit.compat.accelerate_internals import processes_of_the_calling_shard
+from hf_padkit.compat.accelerate_internals import is_asked_for_the_total, processes_of_the_calling_shard
 from hf_padkit.compat.pickling import PickledState, PickleFormat, pickled_as_part_of
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.planning.batches import Batches
@@ -204,10 +204,11 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
         return SimpleNamespace(set_epoch=self.set_epoch)
 
     @property
-    def batch_size(self) -> None:
+    def batch_size(self) -> int | None:
         """`None` tells accelerate that batches vary in size; given a number, it drops the short ones."""
-        if num_processes := processes_of_the_calling_shard():
+        if num_processes := processes_of_the_calling_shard(self._budget.batch_size):
             self._ranks.leave_sharding_to_accelerate(num_processes)
+        return self._budget.batch_size if is_asked_for_the_total() else None
 
     def __getstate__(self) -> PickledState:
         return _PICKLED.state_of(self)

@@ -2,7 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, astuple, dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -22,7 +24,20 @@ _PICKLED = PickleFormat(
     version=1,
     plain=("_source", "_buffer_size", "_seed", "_column", "_sharded_by_worker", "_epoch", "_was_read"),
     records={"_budget": Budget, "_ranks": Ranks},
+    caches=("_place", "_read_by_workers"),
 )
+_STATE_FORMAT = 1
+
+
+@dataclass
+class _Place:
+    """How far one pass has come. All else follows from the source and the settings."""
+
+    batches: int = 0
+    lengths: int = 0
+    """A checksum of the lengths of the rows read so far."""
+    worker: str = ""
+    finished: bool = False
 
 
 @pickled_as_part_of("hf_padkit")
@@ -40,6 +55,9 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
 
     The other arguments are those of `LengthGroupedBatchSampler`.
     """
+
+    _loaded: dict[str, Any] | None = None
+    """The place where the next pass begins. Pickles hold it only while there is one."""
 
     def __init__(
         self,
@@ -71,13 +89,47 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         # Shared, so that set_epoch reaches persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._was_read = False
+        self._start_counting()
 
     def set_epoch(self, epoch: int) -> None:
         """Gives the next pass another order, and passes the epoch on to a source that takes one."""
         require_whole_number("epoch", epoch, least=0)
+        if epoch != int(self._epoch):
+            self._place = _Place()
+            vars(self).pop("_loaded", None)
         self._epoch.fill_(epoch)
         if hasattr(self._source, "set_epoch"):
             self._source.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place in the epoch, as a few plain values. It holds no rows."""
+        if self._read_by_workers and get_worker_info() is None:
+            raise PadkitError(
+                "DataLoader workers read copies of this stream, so it does not know how far they are. Take the "
+                "state from torchdata's StatefulDataLoader, or use num_workers=0."
+            )
+        place = self._loaded or asdict(self._place)
+        return {"format": _STATE_FORMAT, "settings": self._settings(), "epoch": int(self._epoch), **place}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next pass yield the rest of the saved epoch. It reads the source again from its start."""
+        found = state_dict.get("format") if isinstance(state_dict, Mapping) else None
+        if found != _STATE_FORMAT:
+            raise PadkitError(
+                f"This stream state has format {found!r}, and this version of padkit reads format {_STATE_FORMAT}. "
+                "Pass what the stream's state_dict() returned, or upgrade padkit."
+            )
+        if missing := {"settings", "epoch", *asdict(_Place())} - state_dict.keys():
+            raise PadkitError(f"This stream state lacks {sorted(missing)}. Pass all that state_dict() returned.")
+        if state_dict["settings"] != self._settings():
+            raise PadkitError(
+                "Cannot resume from this state: the stream's settings have changed. Use the same batch_size, "
+                "max_batch_tokens, padding_free, pad_to_multiple_of, buffer_size, seed and num_replicas."
+            )
+        # StatefulDataLoader loads its state only as a loop begins, which is after that loop's set_epoch.
+        if not (state_dict["finished"] and int(self._epoch) > state_dict["epoch"]):
+            self.set_epoch(state_dict["epoch"])
+            self._loaded = {name: state_dict[name] for name in asdict(_Place())}
 
     def __getstate__(self) -> PickledState:
         # A spawned worker has no process group to ask for the number of ranks.
@@ -87,8 +139,42 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         _PICKLED.restore(self, state)
         if not self._epoch.is_shared():
             self._epoch.share_memory_()
+        self._start_counting()
 
     def __iter__(self) -> Iterator[list[Any]]:
+        # Taken at once, since StatefulDataLoader throws the iterator of a finished epoch away unread.
+        self._place = _Place(**vars(self).pop("_loaded", {}))
+        return self._batches_from(self._place)
+
+    def _start_counting(self) -> None:
+        self._place, self._read_by_workers = _Place(), torch.zeros((), dtype=torch.bool).share_memory_()
+
+    def _settings(self) -> str:
+        settings = (*astuple(self._budget), self._buffer_size, self._seed, self._ranks.count, self._sharded_by_worker)
+        return ",".join(str(int(value or 0)) for value in settings)
+
+    def _batches_from(self, place: _Place) -> Iterator[list[Any]]:
+        worker = get_worker_info()
+        self._read_by_workers.fill_(worker is not None)
+        now = _Place(worker="the main process" if worker is None else f"worker {worker.id} of {worker.num_workers}")
+        if place.batches and place.worker != now.worker:
+            raise PadkitError(
+                f"Cannot resume from this state: it is that of {place.worker}, and {now.worker} reads the stream "
+                "now. Use the same num_workers."
+            )
+        batches = self._batches(now)
+        now.batches = sum(1 for _ in islice(batches, place.batches))
+        if not place.finished and (now.batches, now.lengths) != (place.batches, place.lengths):
+            raise PadkitError(
+                "Cannot resume from this state: the source yields other rows than it did then. Give it the same "
+                "rows in the same order, from their start."
+            )
+        for batch in batches:
+            place.batches, place.lengths, place.worker = place.batches + 1, now.lengths, now.worker
+            yield batch
+        place.finished = True
+
+    def _batches(self, place: _Place) -> Iterator[list[Any]]:
         self._ranks.warn_if_nothing_shards(type(self).__name__)
         if self._was_read and isinstance(self._source, Iterator):
             raise PadkitError(
@@ -98,16 +184,16 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         self._was_read = True
         worker = get_worker_info()
         if worker is None or self._sharded_by_worker:
-            steps = self._steps(iter(self._source), 0 if worker is None else worker.id)
+            steps = self._steps(iter(self._source), 0 if worker is None else worker.id, place)
         else:
             # Nothing tells whether the source would otherwise shard itself.
-            steps = self._steps(read_as_if_outside_a_worker(self._source), 0)
+            steps = self._steps(read_as_if_outside_a_worker(self._source), 0, place)
             steps = islice(steps, worker.id, None, worker.num_workers)
         rank = self._ranks.rank
         for step in steps:
             yield from step if rank is None else step[rank : rank + 1]
 
-    def _steps(self, source: Iterator[object], shard: int) -> Iterator[list[list[object]]]:
+    def _steps(self, source: Iterator[object], shard: int, place: _Place) -> Iterator[list[list[object]]]:
         num_ranks = self._ranks.count
         # Holding back a row for each rank leaves the last buffer enough to even them out.
         reserve = num_ranks if num_ranks > 1 else 0
@@ -123,6 +209,7 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
             parts = measure_rows(rows, self._column, first_row=rows_read - held)
             require_nonempty_rows(parts, rows_read - held)
             require_each_to_fit(parts, self._budget, rows_read - held)
+            place.lengths = zlib.crc32(parts.astype("<i8").tobytes(), place.lengths)
             rows_read += len(rows) - held
             is_last = len(rows) < capacity
             ready = len(rows) if is_last else self._whole_steps(len(rows) - reserve)

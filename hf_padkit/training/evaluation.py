@@ -2,34 +2,38 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, send_to_device
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from hf_padkit.compat.torch_internals import tree_flatten, tree_map, tree_map_only
 from hf_padkit.compat.trainer_internals import GPU_COUNT
 from hf_padkit.errors import PadkitError
-from hf_padkit.layout.record import Layout
+from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.readouts import for_each_example
 from hf_padkit.passes.runner import Runner, filled_up
 from hf_padkit.rows.fields import IGNORED, Row
 from hf_padkit.rows.ragged import Array
-from hf_padkit.training.loaders import fetch, is_stream
+from hf_padkit.training.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options
 from hf_padkit.training.metrics import ComputeMetrics
-from hf_padkit.training.schedule import batched
+from hf_padkit.training.schedule import Team, batched
 from hf_padkit.training.setup import Setup
+from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 from hf_padkit.training.stepping import weighted
 from hf_padkit.training.weighting import items_per_row
 
 # Rows that one process holds and sorts at a time.
 _WINDOW = {"input_ids": 4096}
 _WINDOW_OF_OTHER_INPUTS = 128
+# Each tensor that a worker hands over holds a file open.
+_MOST_BATCHES_FROM_A_WORKER = 16
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,47 @@ class _RowResult:
     number: int
     loss: float | None
     """The loss of the row's pass."""
+    sharers: int
+    """How many rows that loss is the sum over. 1 for a mean."""
     items: float
     predictions: object
     labels: object
     inputs: object
+
+
+@dataclass(frozen=True)
+class _Window:
+    """This process's part of the rows that are evaluated together."""
+
+    size: int
+    """The rows of all processes."""
+    step: Step
+    batch: Batch | None
+    """Its rows as one batch, for metrics that ask for it."""
+
+    def pin_memory(self) -> "_Window":
+        return replace(self, step=self.step.pin_memory())
+
+
+@dataclass(frozen=True)
+class _Windows(Dataset[_Window]):
+    """Turns row numbers into a window. It holds no model, so DataLoader workers can run it."""
+
+    rows: Rows
+    planner: StepPlanner
+    team: Team
+    batch_size: int
+    with_batch: bool
+
+    def __getitems__(self, numbers: list[int]) -> _Window:
+        share = self.team.share(list(batched(numbers, self.batch_size)), 0, merge=self.planner.regroups)
+        groups = [(fetch(self.rows, group), group) for group in share.groups]
+        passes, batch = [one for group in groups for one in self.planner.passes(*group)], None
+        if self.with_batch and isinstance(planner := self.planner, RowPlanner):
+            batch = planner.lay_out(planner.prepare(*groups[0]), groups[0][1], "right").inputs  # as the predictions
+        elif self.with_batch:
+            batch = passes[0].inputs
+        return _Window(len(numbers), Step(passes, share.idle), batch)
 
 
 class Evaluation:
@@ -65,9 +106,10 @@ class Evaluation:
         windows = self._windows()
         window = next(windows, None)
         while window is not None:
-            done, window = self._run_window(*window), next(windows, None)
+            done, batch, window = self._run_window(window), window.batch, next(windows, None)
             if scores_as_it_goes and done[0].labels is not None:
                 as_tensors = tree_map_only(np.ndarray, self._on_device, self._joined(done))
+                as_tensors["inputs"] = send_to_device(batch, self.args.device)
                 metrics = self.compute_metrics(EvalPrediction(**as_tensors), compute_result=window is None)
                 if not self.returns_rows:
                     done = [replace(row, predictions=None, labels=None, inputs=None) for row in done]
@@ -81,37 +123,51 @@ class Evaluation:
         if self.compute_metrics is not None and not scores_as_it_goes and joined["label_ids"] is not None:
             metrics = self.compute_metrics(EvalPrediction(**joined))
         metrics = denumpify_detensorize(dict(metrics))
-        if scored := [(row.loss, row.items) for row in results if row.loss is not None and row.items]:
+        if scored := [(row.loss / row.sharers, row.items) for row in results if row.loss is not None and row.items]:
             losses, items = np.array(scored, dtype=np.float64).T
             metrics[f"{prefix}_loss"] = float(losses @ items / items.sum())
         metrics = {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in metrics.items()}
         return EvalLoopOutput(joined["predictions"], joined["label_ids"], metrics, len(results))
 
-    def _windows(self) -> Iterator[tuple[list[int], dict[int, object] | None]]:
-        """Row numbers, and for a stream the rows as well."""
-        size = _WINDOW.get(self.setup.rules.input_name, _WINDOW_OF_OTHER_INPUTS)
-        batch_size = self.args.eval_batch_size
-        size = (
-            batch_size if self.args.batch_eval_metrics else -(-size // batch_size) * batch_size
-        ) * self.args.world_size
-        if not is_stream(self.setup.rows):
-            return ((numbers, None) for numbers in batched(range(len(self.setup.rows)), size))
-        windows = map(dict, batched(zip(count(), self.setup.rows, strict=False), size))
-        return ((list(rows), rows) for rows in windows)
+    def _windows(self) -> Iterator[_Window]:
+        args, setup, batch_size = self.args, self.setup, self.args.per_device_eval_batch_size
+        batches = -(-_WINDOW.get(setup.rules.input_name, _WINDOW_OF_OTHER_INPUTS) // batch_size)
+        if args.dataloader_num_workers:
+            batches = min(batches, _MOST_BATCHES_FROM_A_WORKER)
+        size = (1 if args.batch_eval_metrics else batches) * batch_size * args.world_size
+        workers = worker_options(args)
 
-    def _run_window(self, numbers: list[int], rows: dict[int, object] | None) -> list[_RowResult]:
-        rank, processes = self.args.process_index, self.args.world_size
-        mine = numbers[rank::processes]
-        read = mine or numbers[:1]
-        passes = self.setup.planner.passes(fetch(self.setup.rows if rows is None else rows, read), read)
+        def windows_over(rows: Rows, planner: StepPlanner) -> _Windows:
+            # Metrics get, for each row, the loss of its stock batch.
+            planner = planner.keeping_batches() if "loss" in args.include_for_metrics else planner
+            with_batch = args.batch_eval_metrics and "inputs" in args.include_for_metrics
+            return _Windows(rows, planner, Team(args.process_index, args.world_size, 1), batch_size, with_batch)
+
+        if not is_stream(setup.rows):
+            numbers = list(batched(range(len(setup.rows)), size))
+            options = workers | {"pin_memory": args.dataloader_pin_memory, "collate_fn": unchanged}
+            yield from DataLoader(windows_over(setup.rows, setup.planner), batch_sampler=numbers, **options)
+            return
+        stream = setup.rows
+        if isinstance(stream, IterableDataset):
+            stream = chain.from_iterable(DataLoader(stream, batch_size=batch_size, collate_fn=unchanged, **workers))
+        for rows in map(dict, batched(enumerate(stream), size)):
+            planner = setup.planner_for(list(rows.values())[:batch_size], list(rows)[:batch_size])
+            window = windows_over(rows, planner).__getitems__(list(rows))
+            yield window.pin_memory() if args.dataloader_pin_memory and torch.cuda.is_available() else window
+
+    def _run_window(self, window: _Window) -> list[_RowResult]:
+        processes, passes = self.args.world_size, window.step.passes
         # All processes run equally many passes, since a sharded model or a compute_loss may hold a collective.
         most = max(gather_object([len(passes)])) if processes > 1 else len(passes)
         trainer, results, reported = self.trainer, [], 0
         runner = Runner(trainer.model, self.setup.rules)
-        for done, (_, outcome) in enumerate(runner.run(filled_up(passes if mine else [], most, passes), self._read), 1):
+        for done, (_, outcome) in enumerate(
+            runner.run(filled_up([] if window.step.idle else passes, most, passes), self._read), 1
+        ):
             results += outcome
             # The progress bar counts the batches that the stock Trainer would have run.
-            due = -(-len(numbers) // self.args.eval_batch_size) * done // len(passes)
+            due = -(-window.size // self.args.eval_batch_size) * done // len(passes)
             for _ in range(due - reported):
                 trainer.control = trainer.callback_handler.on_prediction_step(self.args, trainer.state, trainer.control)
             reported = due
@@ -135,8 +191,11 @@ class Evaluation:
         along_the_input = one.layout if not rules.task.has_choices else None
         of_outputs = targets if rules.output == "targets" else along_the_input
         inputs = one.inputs[rules.input_name] if "inputs" in self.args.include_for_metrics else None
-        items = float(items_per_row(one.inputs, self.setup.reduction).sum())
-        mean = None if loss is None else float(loss) / (rows if self.setup.reduction == "sum" else 1)
+        # As in the stock Trainer, a loss that does not add up counts once for each row of its batch.
+        items = float(items_per_row(one.inputs, self.setup.reduction).sum()) if self.setup.reduction else rows
+        loss, sharers = None if loss is None else float(loss), rows if self.setup.reduction == "sum" else 1
+        if not items_per_row(one.inputs, self.setup.reduction or "labels").any():
+            items = 0
         parts = zip(
             one.numbers,
             _split_rows(
@@ -146,7 +205,7 @@ class Evaluation:
             _split_rows(inputs, rows, along_the_input, None),
             strict=True,
         )
-        return [_RowResult(number, mean, items / rows, *values) for number, *values in parts]
+        return [_RowResult(number, loss, sharers, items / rows, *values) for number, *values in parts]
 
     def _target_layout(self, one: Pass) -> Layout | None:
         labels = one.inputs.get("labels", one.inputs.get("decoder_input_ids"))

@@ -1,58 +1,29 @@
 """The data loaders that Trainer's loop iterates. Each item is an empty accumulation slot or a whole step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from transformers import TrainingArguments
+from transformers.trainer_utils import seed_worker
 
+from hf_padkit.compat.torch_internals import tree_map_only
 from hf_padkit.errors import PadkitError
-from hf_padkit.layout.record import Batch, Kind, Layout
-from hf_padkit.passes.planner import Pass, Planner
+from hf_padkit.layout.record import Batch
+from hf_padkit.passes.planner import Pass
+from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import Row
 from hf_padkit.sampling.stream import LengthGroupedStream
 from hf_padkit.training.schedule import Schedule, Share, Team, batched
+from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 
 Rows = Any
 """A Dataset, a list, a stream, or whatever else a Trainer is given."""
-
-
-@dataclass(frozen=True)
-class ForeignPlanner:
-    """Calls a collator that padkit does not know on the batches that the stock Trainer would give it."""
-
-    collate: Callable[[list[object]], Batch]
-    batch_size: int | None
-    """None keeps each group of rows in one batch."""
-    input_name: str
-
-    def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
-        size = self.batch_size or len(rows)
-        spans = (slice(first, first + size) for first in range(0, len(rows), size))
-        return [self._pass(dict(self.collate(list(rows[span]))), list(numbers[span])) for span in spans]
-
-    def _pass(self, inputs: Batch, numbers: list[int]) -> Pass:
-        mask, layout = inputs.get("attention_mask"), _recognise_layout(inputs, len(numbers))
-        if isinstance(mask, torch.Tensor) and mask.ndim <= 3:
-            return Pass(numbers, mask.numel(), int(mask.count_nonzero()), inputs, layout)
-        positions = int(np.prod(np.shape(inputs.get(self.input_name, ()))[:2]))
-        return Pass(numbers, positions, positions, inputs, layout)
-
-
-def _recognise_layout(inputs: Batch, rows: int) -> Layout | None:
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if isinstance(mask, torch.Tensor) and mask.ndim == 2 and len(mask) == rows:
-        real = (mask != 0).cpu().numpy()
-        side: Kind = "right" if real[:, 0].all() else "left"
-        layout = Layout.of(side, real.sum(1), width=real.shape[1])
-        return layout if np.array_equal(layout.real, real) else None
-    if mask is None and isinstance(positions, torch.Tensor) and positions.shape[:-1] == (1,):
-        starts = (positions[0] == positions[0, 0]).nonzero().flatten().tolist()
-        return Layout.of("flat", np.diff([*starts, positions.shape[1]])) if len(starts) == rows else None
-    return None
 
 
 @dataclass(frozen=True)
@@ -61,6 +32,28 @@ class Step:
 
     passes: Sequence[Pass] = ()
     idle: bool = False
+    stock_widths: Mapping[int, Ints] | None = None
+    """For NEFTune: by row number, how wide the row's stock batch is."""
+
+    def pin_memory(self) -> "Step":
+        """DataLoader calls this."""
+
+        def pinned(one: Pass) -> Pass:
+            return replace(one, inputs=tree_map_only(torch.Tensor, lambda tensor: tensor.pin_memory(), one.inputs))
+
+        return replace(self, passes=[pinned(one) for one in self.passes])
+
+
+def worker_options(args: TrainingArguments) -> Row:
+    """What every DataLoader that reads the user's rows is given."""
+    return {
+        "num_workers": args.dataloader_num_workers,
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
+        "worker_init_fn": partial(seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index),
+        # Its own, so that starting an epoch draws nothing from the generator that dropout uses.
+        "generator": torch.Generator().manual_seed(args.seed + args.process_index),
+    }
 
 
 def fetch(dataset: Rows, numbers: Sequence[int]) -> list[object]:
@@ -76,15 +69,19 @@ def unchanged(item: object) -> object:
     return item
 
 
-def _step(planner: Planner | ForeignPlanner, share: Share, rows_of: Callable[[list[int]], list[object]]) -> Step:
+def _step(planner: StepPlanner, share: Share, rows_of: Callable[[list[int]], list[object]]) -> Step:
     passes = [one for group in share.groups for one in planner.passes(rows_of(group), group, share.epoch)]
-    return Step(passes, share.idle)
+    widths: dict[int, Ints] = {}
+    if isinstance(planner, RowPlanner) and planner.stock_width:
+        for batch in share.stock_batches:
+            widths |= dict.fromkeys(batch, planner.stock_width.of(planner.lengths(rows_of(batch), batch)))
+    return Step(passes, share.idle, widths or None)
 
 
 @dataclass(frozen=True)
-class _IndexedSteps(Dataset[Step]):
+class IndexedSteps(Dataset[Step]):
     rows: Rows
-    planner: Planner | ForeignPlanner
+    planner: StepPlanner
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -93,24 +90,40 @@ class _IndexedSteps(Dataset[Step]):
         return Step() if share is None else _step(self.planner, share, lambda numbers: fetch(self.rows, numbers))
 
 
-class IndexedLoader(DataLoader[object]):
-    def __init__(
-        self, rows: Rows, planner: Planner | ForeignPlanner, schedule: Schedule, **worker_options: Any
-    ) -> None:
+class TrainingLoader(DataLoader[object]):
+    """Iterates steps for Trainer's loop, or with `collate_fn=only_batch` ordinary batches for anyone else."""
+
+    total_batch_size: int | None = None
+    steps: "Callable[[], TrainingLoader] | None" = None
+    """Of a loader of batches: makes the loader of whole steps over the same rows."""
+    device: torch.device | None = None
+
+    def __iter__(self) -> Any:
+        items = super().__iter__()
+        return items if self.device is None else (send_to_device(batch, self.device) for batch in items)
+
+
+def only_batch(step: Step) -> Batch:
+    return step.passes[0].inputs
+
+
+class IndexedLoader(TrainingLoader):
+    def __init__(self, rows: Rows, planner: StepPlanner, schedule: Schedule, **options: Any) -> None:
         self._schedule = schedule
         shares: Any = schedule
-        super().__init__(_IndexedSteps(rows, planner), batch_sampler=shares, collate_fn=unchanged, **worker_options)
+        super().__init__(IndexedSteps(rows, planner), batch_sampler=shares, **options)
 
     def set_epoch(self, epoch: int) -> None:
         self._schedule.epoch = epoch
 
 
 @dataclass(eq=False)
-class _StreamedSteps(IterableDataset[Step]):
+class StreamedSteps(IterableDataset[Step]):
     """Every process reads the whole stream, so all see the same steps and end together."""
 
     rows: Rows
-    planner: Planner | ForeignPlanner
+    planner_for: Callable[[list[object], list[int]], StepPlanner]
+    """It is shown each step's rows, since a stream may not bear being read ahead for measuring the loss."""
     team: Team
     batch_size: int
     drop_last: bool
@@ -152,27 +165,19 @@ class _StreamedSteps(IterableDataset[Step]):
     def _share_of(self, batches: list[list[object]], rows: dict[int, object], epoch: int) -> Step:
         numbers = iter(rows)
         groups = [[next(numbers) for _ in batch] for batch in batches]
-        regroups, lengths = not isinstance(self.rows, LengthGroupedStream), None
-        if regroups and self.team.size > 1 and isinstance(self.planner, Planner):
-            held = [number for group in groups for number in group]
-            lengths = self.planner.lengths([rows[number] for number in held], held)
-        share = self.team.share(groups, epoch, lengths, merge=regroups and isinstance(self.planner, Planner))
-        return _step(self.planner, share, lambda group: [rows[number] for number in group])
+        held = [number for group in groups for number in group]
+        planner = self.planner_for([rows[number] for number in held], held)
+        regroups, lengths = planner.regroups and not isinstance(self.rows, LengthGroupedStream), None
+        if regroups and self.team.size > 1 and isinstance(planner, RowPlanner):
+            lengths = planner.lengths([rows[number] for number in held], held)
+        share = self.team.share(groups, epoch, lengths, merge=regroups)
+        return _step(planner, share, lambda group: [rows[number] for number in group])
 
 
-class StreamLoader(DataLoader[object]):
-    def __init__(
-        self,
-        rows: Rows,
-        planner: Planner | ForeignPlanner,
-        team: Team,
-        batch_size: int,
-        drop_last: bool,
-        **worker_options: Any,
-    ) -> None:
-        self._steps = _StreamedSteps(rows, planner, team, batch_size, drop_last, worker_options)
-        generator = worker_options["generator"]
-        super().__init__(self._steps, batch_size=None, collate_fn=unchanged, generator=generator)
+class StreamLoader(TrainingLoader):
+    def __init__(self, steps: StreamedSteps, **options: Any) -> None:
+        self._steps = steps
+        super().__init__(steps, batch_size=None, generator=steps.worker_options["generator"], **options)
 
     def __len__(self) -> int:
         """Raises TypeError for a stream of unknown length, which is how Trainer asks."""
@@ -190,3 +195,5 @@ class StreamLoader(DataLoader[object]):
 
 class EvaluationLoader(DataLoader[object]):
     """Iterates like any loader, in input order. PadkitTrainer takes just its dataset, and regroups the rows."""
+
+    total_batch_size: int

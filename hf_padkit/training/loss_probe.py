@@ -1,75 +1,302 @@
-"""The trial of a loss, on a few of the user's rows: is a batch's loss the weighted mean of their single losses?"""
+"""The trial of the loss that will really run: is that of a padded batch the weighted mean of those of its parts?"""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import get_args
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
+from dataclasses import dataclass, replace
+from itertools import count, cycle, islice, pairwise
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object, send_to_device
 from torch import nn
+from transformers import Trainer
 
-from hf_padkit.layout.record import as_tensors
-from hf_padkit.models.anatomy import device_of
+from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
+from hf_padkit.layout.record import Batch
+from hf_padkit.models.anatomy import core_of, device_of, head_of, main_output
 from hf_padkit.models.probe.laboratory import Probe, examine
+from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.probe.specimen import CannotRunError
-from hf_padkit.passes.planner import Pass, Planner
+from hf_padkit.models.restoring import Interceptor, TorchFunction, overriding
+from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.runner import Runner
 from hf_padkit.rows.field_table import Example, FieldTable
-from hf_padkit.rows.fields import IGNORED
-from hf_padkit.rows.ragged import Ragged
+from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
+from hf_padkit.rows.ragged import Array, Ragged
+from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.tasks import Reduction
-from hf_padkit.training.weighting import items_per_row, loss_on_real_tokens
+from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_users_loss, overrides_of
+from hf_padkit.training.step_planners import ForeignPlanner, RowPlanner
+from hf_padkit.training.weighting import items_per_row, loss_of_one_pass, usual_reduction
 
-_LENGTHS = (6, 11, 20)
+Finding = Reduction | Literal["does not add up", "unmeasured"]
+Batches = Callable[[int | None], list[Pass]]
+"""Given the number of classes, a padded batch and then its parts."""
+
+_LENGTHS = (6, 9, 4, 11, 5, 8, 7)
+# Audio samples or frames for one token, enough for the convolutions of a speech model.
+_SPEECH_SCALES = {"input_values": 640, "input_features": 16}
+_MOST_CLASSES = 512
+_LATE_STEP = 1_000_000
+_LARGEST_RESTORED = 100_000
+# No loss keeps its counters in these, and some are large.
+_NOT_A_RECORD = {"model", "model_wrapped", "optimizer", "lr_scheduler", "accelerator", "args", "callback_handler"}
+_NOT_A_RECORD |= {"train_dataset", "eval_dataset", "processing_class", "data_collator", "batch_sampler"}
 
 
-def measure_loss(model: nn.Module, planner: Planner, examples: Sequence[Example], usual: Reduction) -> Reduction | None:
-    """The reduction that is exact under the planner's layout, or None where none is.
+def measure_loss(trainer: Trainer, rules: ModelRules, batches: Batches, *, training: bool) -> Finding:
+    """What the loss is a mean over. All processes run equally many passes, and come to one finding."""
+    # A term of the user's may be phased in or out, so such a loss is tried as at both ends of a run.
+    found = _on_every_process(trainer, _Trial(trainer, rules, batches, training, late=False))
+    if has_users_loss(trainer) and found in get_args(Reduction):
+        late = _on_every_process(trainer, _Trial(trainer, rules, batches, training, late=True))
+        return found if late == found else "does not add up"
+    return found
 
-    Where the rows cannot tell, or the model computes no loss of its own, `usual` stands.
-    """
-    rules, collation, kind = planner.rules, planner.collation, planner.kind
-    if rules.input_name != "input_ids" or not (kind == "flat" or rules.verdict(kind).safe):
-        return usual
-    labelled = [collation.joined([one]) for one in examples if (np.asarray(one.get("labels", 0)) != IGNORED).any()]
-    labelled.sort(key=lambda table: table.lengths.max())
-    chosen = [_shortened(table, length) for table, length in zip(labelled[-3:], _LENGTHS, strict=False)]
-    if len(chosen) < 2 or np.any(rules.classes(kind, collation.lengths(chosen))):
-        return usual
-    singles, together = [planner.lay_out([one], [0], "right") for one in chosen], planner.lay_out(chosen, [0], kind)
 
-    def trial(probe: Probe) -> Reduction | None:
-        def loss_of(one: Pass) -> torch.Tensor:
-            batch = as_tensors(one.inputs, device_of(probe.model))
-            with loss_on_real_tokens(probe.model, rules, batch):
-                outputs = probe.model(**batch)
-            return torch.tensor(float(outputs["loss"] if isinstance(outputs, dict) else outputs[0]))
-
-        def losses(passes: list[Pass]) -> list[torch.Tensor]:
-            return [loss for _, loss in Runner(probe.model, rules).run(passes, loss_of)]
-
-        alone = probe.specimen.reference(lambda: losses(singles), probe.rounding, least_size=1)
-        [loss] = probe.specimen.reference(lambda: losses([together]), probe.rounding).results
-        # A flat row is one row, so only a loss that counts labels can mean the same there.
-        for reduction in (one for one in (usual, *get_args(Reduction)) if kind != "flat" or "labels" in one):
-            items = torch.stack([items_per_row(single.inputs, reduction).sum() for single in singles])
-            shares = torch.ones(len(items)) if reduction == "sum" else items / items.sum().clamp(min=1)
-            if alone.explains(abs(float(loss - torch.stack(list(alone.results)) @ shares))):
-                return reduction
-        return None
-
+def _on_every_process(trainer: Trainer, trial: "_Trial") -> Finding:
     try:
-        return examine(model, rules, trial)
+        found = examine(trainer.model, trial.rules, trial)
     except CannotRunError:
-        return usual
+        found = "unmeasured"
+    return found if trainer.args.world_size == 1 or len(set(gather_object([found]))) == 1 else "does not add up"
 
 
-def _shortened(table: FieldTable, length: int) -> Example:
+@dataclass(frozen=True)
+class _Trial:
+    trainer: Trainer
+    rules: ModelRules
+    batches: Batches
+    training: bool
+    late: bool
+
+    def __call__(self, probe: Probe) -> Finding:
+        trainer, known = self.trainer, has_library_loss(self.trainer)
+        if probe.rounding > 1e-6 and not known:
+            return "unmeasured"  # half precision would hide class weights
+        try:
+            whole, *parts = self.batches(None if known else self._classes(probe))
+        except Exception as error:
+            raise CannotRunError("no batch could be made") from error
+        usual = usual_reduction(trainer.model, self.rules)
+        parts = [one for one in parts if items_per_row(one.inputs, usual).any()]
+        if len(parts) < 2:
+            return "unmeasured"
+        if self.late:  # each process then holds another part, which shows a loss that reads the others'
+            first = trainer.args.process_index % len(parts)
+            parts = parts[first:] + parts[:first]
+        expected = probe.specimen.reference(lambda: self._losses(probe, [whole]), probe.rounding, least_size=known)
+        if expected.shaken and trainer.args.world_size > 1 and has_own_loss(trainer):
+            shaken = expected.shaken()  # now, since it may hold a collective and not every process would need it
+            expected.shaken = lambda: shaken
+        losses = torch.stack(list(probe.specimen.reference(lambda: self._losses(probe, parts), probe.rounding).results))
+        if not losses.any():
+            return "unmeasured"
+        # A flat row is one row, so only a loss that counts labels can mean the same there.
+        flat = any(one.own_flat_row for one in parts)
+        for reduction in (one for one in (usual, *get_args(Reduction)) if not flat or "labels" in one):
+            items = torch.stack([items_per_row(one.inputs, reduction).sum() for one in parts])
+            shares = torch.ones(len(items)) if reduction == "sum" else items / items.sum().clamp(min=1)
+            if expected.agrees([losses @ shares]):
+                return reduction
+        return "does not add up"
+
+    def _classes(self, probe: Probe) -> int | None:
+        """How many the head tells apart. Of a head of the user's own, its output tells."""
+        classes = head_of(self.trainer.model).label_count
+        if not self.rules.task.known:
+            with suppress(Exception):
+                batch = send_to_device(self.batches(None)[0].inputs, device_of(probe.model))
+                scores = main_output(probe.model(**batch))
+                classes = scores.shape[-1] if scores.ndim == batch["labels"].ndim + 1 else None
+        return (
+            classes
+            if classes and classes > 1 and (classes <= _MOST_CLASSES or self.rules.output == "example")
+            else None
+        )
+
+    def _losses(self, probe: Probe, passes: list[Pass]) -> list[torch.Tensor]:
+        trainer, model = self.trainer, probe.model
+
+        def loss_of(one: Pass) -> torch.Tensor:
+            batch = dict(send_to_device(one.inputs, device_of(model)))
+            if overrides_of(trainer, PRIVATE_HOOKS.inputs):
+                batch = getattr(trainer, PRIVATE_HOOKS.inputs)(batch)
+            with loss_of_one_pass(trainer, self.rules, model, one.inputs) as compute_loss:
+                return torch.tensor(float(compute_loss(model, batch)))
+
+        with ExitStack() as stack:
+            stack.enter_context(seeded_generators(0))
+            if has_own_loss(trainer):
+                stack.enter_context(_forgetting_records(trainer))
+            state = copy(trainer.state)
+            if self.late:
+                state.global_step, state.max_steps, state.epoch = _LATE_STEP, _LATE_STEP, trainer.args.num_train_epochs
+            state.max_steps = state.max_steps or _LATE_STEP
+            stack.enter_context(overriding(trainer, model=model, state=state, log=lambda *_, **__: None))
+            if self.training and not has_library_loss(trainer):
+                # A loss may ask whether it is training. The layers below stay in eval mode.
+                for module in {model, core_of(model) if self.rules.task.known else model}:
+                    stack.enter_context(overriding(module, training=True))
+                stack.enter_context(_WithoutDropout())
+            return [loss for _, loss in Runner(model, self.rules).run(passes, loss_of)]
+
+
+class _WithoutDropout(Interceptor):
+    def call(self, function: TorchFunction, /, *args: object, **kwargs: object) -> object:
+        return args[0] if function is nn.functional.dropout else function(*args, **kwargs)
+
+
+@contextmanager
+def _forgetting_records(trainer: Trainer) -> Iterator[None]:
+    """Undoes what a loss writes to the trainer's attributes, and into the containers and objects that they hold."""
+    attributes, seen = vars(trainer), {id(trainer), id(trainer.model)}
+
+    def keep(value: Any, depth: int) -> None:
+        if id(value) in seen or depth > 5 or isinstance(value, type):
+            return
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor | np.ndarray):
+            if np.prod(value.shape) <= _LARGEST_RESTORED and type(value) in (torch.Tensor, np.ndarray):
+                stack.callback(_put_back, value, value.clone() if isinstance(value, torch.Tensor) else value.copy())
+        elif isinstance(value, dict | list | set | deque) and len(value) <= _LARGEST_RESTORED:
+            stack.callback(_put_back, value, list(value.items() if isinstance(value, dict) else value))
+            for item in islice(value.values() if isinstance(value, dict) else value, 100):
+                keep(item, depth + 1)
+        elif _is_the_users(value):
+            keep(vars(value), depth + 1)
+
+    with ExitStack() as stack:
+        stack.callback(_put_back, attributes, list(attributes.items()))
+        keep(trainer.state.log_history, 5)
+        for name in attributes.keys() - _NOT_A_RECORD:
+            keep(attributes[name], 0)
+        yield
+
+
+def _is_the_users(value: object) -> bool:
+    """Such as a meter or a criterion. Threads, locks and the objects of the libraries below are left alone."""
+    package = type(value).__module__.partition(".")[0]
+    theirs = package in ("hf_padkit", "transformers", "accelerate", "datasets", "torch", "threading", "logging")
+    return hasattr(value, "__dict__") and not theirs and package != "builtins"
+
+
+def _put_back(value: Any, before: Any) -> None:
+    if not isinstance(before, list):
+        if value.shape == before.shape and (value != before).any():
+            value[...] = before
+    elif isinstance(value, dict):
+        for key in value.keys() - dict(before).keys():
+            del value[key]
+        for key, item in before:
+            if key not in value or value[key] is not item:
+                value[key] = item
+    else:
+        value.clear()
+        (value.update if isinstance(value, set) else value.extend)(before)
+
+
+def made_batches(planner: RowPlanner, examples: Sequence[Example]) -> Batches:
+    """Short rows made from the user's. Their lengths and labels differ, however alike the real ones are."""
+    collation, rules = planner.collation, planner.rules
+    planner = replace(planner, collation=replace(collation, padding="longest", pad_to_multiple_of=None))
+    tables = sorted((collation.joined([one]) for one in examples), key=lambda table: -table.lengths.max())
+    labelled = [table for table in tables if _has_a_label(table)] or tables
+    scale, side = _SPEECH_SCALES.get(rules.input_name, 1), rules.padded_kind()
+
+    def batches(classes: int | None) -> list[Pass]:
+        size = _row_count(classes, per_token="labels" not in tables[0].fixed)
+        sources = list(islice(cycle(labelled[: len(_LENGTHS)]), size))
+        rows = [_shortened(table, length * scale, length) for table, length in zip(sources, cycle(_LENGTHS))]
+        lengths = collation.lengths(rows)
+        if np.any(rules.classes(planner.kind, lengths)):  # the model cannot pad
+            rows = [_shortened(table, lengths[:, 0].min(), lengths[:, -1].min()) for table in sources]
+        _vary(rows, classes, rules)
+        if len(labelled) < len(tables) and "labels" in tables[0].fixed:  # a row without a label may still count
+            rows[-1]["labels"] = np.full_like(rows[-1]["labels"], IGNORED)
+        parts = [planner.lay_out(rows[span], [0], planner.kind) for span in _parts(size)]
+        return [planner.lay_out(rows, [0], side), *parts]
+
+    return batches
+
+
+def collated_batches(planner: ForeignPlanner, rows: Sequence[object], rules: ModelRules) -> Batches:
+    """The same from a collator of the user's, on the shortest of these rows."""
+
+    def batches(classes: int | None) -> list[Pass]:
+        def collated(members: Sequence[object]) -> Pass:
+            with seeded_generators(0):
+                return planner.passes(members, range(len(members)))[0]
+
+        chosen = list(islice(cycle(sorted(rows, key=lambda row: collated([row]).positions)), len(_LENGTHS)))
+        inputs = (whole := collated(chosen)).inputs
+        if not all(isinstance(value, torch.Tensor) and value.shape[:1] == (len(chosen),) for value in inputs.values()):
+            return [whole, *(collated(chosen[span]) for span in _parts(len(chosen)))]
+        # Cut from one batch, since a collator may mask at random.
+        size = _row_count(classes, per_token=inputs.get("labels", torch.ones(1)).ndim > 1)
+        inputs = {name: value[torch.arange(size) % len(chosen)].cpu() for name, value in inputs.items()}
+        arrays = {name: value.numpy() for name, value in inputs.items() if value.dtype != torch.bfloat16}
+        made = [{name: value[at, ...] for name, value in arrays.items()} for at in range(size)]
+        _vary(made, classes, rules)
+        inputs |= {name: torch.as_tensor(np.stack([row[name] for row in made])) for name in arrays}
+        spans = [slice(None), *_parts(size)]
+        return [Pass([0], 0, inputs={name: value[span] for name, value in inputs.items()}) for span in spans]
+
+    return batches
+
+
+def _row_count(classes: int | None, *, per_token: bool) -> int:
+    """Enough for every class to come up, and some twice."""
+    return max(len(_LENGTHS), min(classes or 0, _MOST_CLASSES) // (3 if per_token else 1) + 3)
+
+
+def _parts(size: int) -> list[slice]:
+    """Unequal, so that no weights of classes cancel out."""
+    return [slice(*edges) for edges in pairwise([0, 1, 2, 2 + (size - 2) * 2 // 5, size])]
+
+
+def _has_a_label(table: FieldTable) -> bool:
+    return bool((np.asarray(table.examples()[0].get("labels", 0)) != IGNORED).any())
+
+
+def _vary(rows: Sequence[Batch], classes: int | None, rules: ModelRules) -> None:
+    """Deals the classes out in turn, and gives the rows unequal numbers of labels and unequal weights."""
+    turns = count()
+    for number, row in enumerate(rows):
+        for name in row.keys() - {*INPUT_NAMES, "attention_mask", "labels"}:
+            if getattr(row[name], "dtype", np.dtype(int)).kind == "f":
+                row[name] = row[name] * row[name].dtype.type(1 - number % 5 / 8)
+        if "labels" not in row:
+            continue
+        labels: Array = np.array(row["labels"])
+        scored = np.flatnonzero(labels != IGNORED)
+        if labels.dtype.kind == "f":
+            made = (scored + number) * 0.37 % 1
+            labels.flat[scored] = made.round() if np.isin(labels, (0, 1, IGNORED)).all() else made
+        elif labels.ndim == 0 or rules.output != "example":
+            if rules.task.labels_each_token and (classes or rules.task.predicts_its_input) and "input_ids" in row:
+                scored = np.flatnonzero(row.get("attention_mask", np.ones(len(labels))))[rules.shifts_labels :]
+                labels[scored] = np.where(labels == IGNORED, row["input_ids"], labels)[scored]
+            hidden, scored = np.split(scored, [min(number % 3, max(0, len(scored) - 1))])
+            labels.flat[hidden] = IGNORED
+            if classes:
+                labels.flat[scored] = [next(turns) % classes for _ in scored]
+        row["labels"] = labels
+
+
+def _shortened(table: FieldTable, length: int, target_length: int) -> Example:
     """The tokens up to the last label, or the last ones. Whole rows in float32 might not fit in memory."""
     ends = table.lengths
-    if "labels" in table.tokens:
-        ends = np.maximum(np.nonzero(table.tokens["labels"] != IGNORED)[0][-1:] + 1, np.minimum(length, ends))
+    if "labels" in table.tokens and len(scored := np.nonzero(table.tokens["labels"] != IGNORED)[0]):
+        ends = np.maximum(scored[-1:] + 1, np.minimum(length, ends))
     places = [np.arange(size) - end for size, end in zip(table.lengths, ends, strict=True)]
-    table = table.keeping(np.concatenate([(-length <= place) & (place < 0) for place in places]))
-    targets = {name: Ragged(one.values[:length], one.lengths.clip(max=length)) for name, one in table.targets.items()}
+    if table.tokens:
+        table = table.keeping(np.concatenate([(-length <= place) & (place < 0) for place in places]))
+    targets = {
+        name: Ragged(one.values[:target_length], one.lengths.clip(max=target_length))
+        for name, one in table.targets.items()
+    }
     return replace(table, targets=targets).examples()[0]

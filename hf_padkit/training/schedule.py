@@ -23,6 +23,8 @@ class Share:
     epoch: int
     idle: bool = False
     """It has no rows. `groups` then holds another's row, to be run without weight so that nobody waits."""
+    stock_batches: Groups = field(default_factory=list)
+    """The whole step, as the stock Trainer would batch it."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Team:
             groups = batches[self.rank :: self.size]
             groups = [[row for group in groups for row in group]] if merge else groups
         groups = [group for group in groups if group]
-        return Share(groups, epoch) if groups else Share([batches[0][:1]], epoch, idle=True)
+        return Share(groups, epoch, stock_batches=batches) if groups else Share([batches[0][:1]], epoch, idle=True)
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """Runs the passes of one optimizer step, each weighted so that together they give the gradient of one batch."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import count
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback
@@ -13,9 +15,16 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.runner import Runner, filled_up
+from hf_padkit.planning.budget import Ints
 from hf_padkit.training.loaders import Step
-from hf_padkit.training.setup import Setup, has_own_loss
-from hf_padkit.training.weighting import items_per_row, loss_on_real_tokens, mean_over_replicas
+from hf_padkit.training.overrides import has_own_loss
+from hf_padkit.training.setup import Setup
+from hf_padkit.training.weighting import (
+    items_per_row,
+    loss_of_one_pass,
+    mean_over_replicas,
+    replicas_of,
+)
 
 
 @dataclass
@@ -73,6 +82,26 @@ class Slot(dict[str, torch.Tensor]):
         self.step = step
 
 
+class Engine:
+    """What the passes of a step must heed of the way in which the model is distributed. This is for DDP, or none."""
+
+    def __init__(self, trainer: Trainer, model: nn.Module) -> None:
+        self.accelerator, self.model = trainer.accelerator, model
+        self.syncs_every_pass: bool = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+
+    @property
+    def needs_lockstep(self) -> bool:
+        """Whether every pass is a collective."""
+        return self.syncs_every_pass
+
+    def around_pass(self, *, last: bool) -> AbstractContextManager[object]:
+        return nullcontext() if last or self.syncs_every_pass else self.accelerator.no_sync(self.model)  # type: ignore[no-any-return]
+
+
+class FsdpEngine(Engine):
+    needs_lockstep = True
+
+
 def run_step(
     trainer: Trainer,
     training_step: Callable[..., torch.Tensor],
@@ -80,9 +109,11 @@ def run_step(
     throughput: Throughput,
     model: nn.Module,
     step: Step,
+    *,
+    own_step: bool,
 ) -> torch.Tensor:
     """Returns this process's part of the step's loss, scaled so that the mean over processes is that loss."""
-    accelerator = trainer.accelerator
+    accelerator, engine = trainer.accelerator, (FsdpEngine if trainer.is_fsdp_enabled else Engine)(trainer, model)
     loss = torch.zeros((), device=trainer.args.device)
     if not step.passes:
         return loss
@@ -94,9 +125,8 @@ def run_step(
     total, _, real_tokens, positions = figures.sum(0).tolist()
     throughput.count(real_tokens, positions)
 
-    # Sharded weights, or a compute_loss that gathers statistics, make every pass a collective.
-    syncs_every_pass = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
-    lockstep = trainer.is_fsdp_enabled or syncs_every_pass or has_own_loss(trainer)
+    # Code of the user's may gather statistics in every pass.
+    lockstep = engine.needs_lockstep or has_own_loss(trainer) or own_step
     passes = filled_up(work, max(1, int(figures[:, 1].max()) if lockstep else 0), work or step.passes)
     divisor = accelerator.gradient_accumulation_steps  # what its `backward` divides by; 1 in newer Trainers
     still_to_come = iter(reversed(range(len(passes))))
@@ -104,41 +134,65 @@ def run_step(
     def backward(one: Pass) -> torch.Tensor:
         share = 0 if one.idle else 1 if setup.reduction == "sum" else _items_in(one, setup) / total
         with (
-            accelerator.no_sync(model) if next(still_to_come) and not syncs_every_pass else nullcontext(),
+            engine.around_pass(last=not next(still_to_come)),
+            _stock_noise(trainer, one, step.stock_widths),
             # The processes' gradients are averaged, so each must be that many times its share.
             weighted(trainer, setup, model, one, share * accelerator.num_processes * divisor),
         ):
-            return training_step(model, dict(one.inputs), None).div(divisor)
+            loss = training_step(model, dict(one.inputs), None).div(divisor)
+        # The mean over no labels is NaN, which would hide the other batches' losses.
+        return loss if items_per_row(one.inputs, setup.reduction or "labels").any() else loss.nan_to_num()
 
     return sum((part for _, part in Runner(trainer.model, setup.rules).run(passes, backward)), loss)
 
 
 def _items_in(one: Pass, setup: Setup) -> int:
-    return int(items_per_row(one.inputs, setup.reduction).sum())
+    return int(items_per_row(one.inputs, setup.reduction).sum()) if setup.reduction else 1
 
 
 @contextmanager
 def weighted(trainer: Trainer, setup: Setup, model: nn.Module, one: Pass, weight: float) -> Iterator[None]:
     """Makes `trainer.compute_loss` return the pass's own mean loss times `weight`, whoever has overridden it."""
-    compute_loss, items = trainer.compute_loss, items_per_row(one.inputs, setup.reduction)
-    replicas = len(model.device_ids) if isinstance(model, nn.DataParallel) else 1
-    # Told the pass's own count, a loss that divides by it and one that ignores it both give the mean.
-    count: int | torch.Tensor | None = None
-    if replicas > 1:
-        count = max(1, int(items.sum())) if trainer.compute_loss_func else None
-    elif trainer.compute_loss_func or (trainer.model_accepts_loss_kwargs and "labels" in one.inputs):
-        count = items.sum().clamp(min=1).to(trainer.args.device)
+    replicas = replicas_of(model)
 
-    def compute_weighted_loss(model: nn.Module, inputs: Batch, **options: object) -> object:
-        result = compute_loss(model, inputs, **options | {"num_items_in_batch": count})
-        loss = result[0] if options.get("return_outputs") else result
-        if loss.ndim and replicas > 1:
-            loss = mean_over_replicas(loss, items, replicas, setup.reduction)
-        return (loss * weight, *result[1:]) if options.get("return_outputs") else loss * weight
+    def compute_weighted_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
+        result = compute_loss(model, inputs, *arguments, **options)
+        loss = result[0] if isinstance(result, tuple) else result
+        if loss.ndim and replicas > 1 and setup.reduction:
+            loss = mean_over_replicas(loss, items_per_row(one.inputs, setup.reduction), replicas, setup.reduction)
+        return (loss * weight, *result[1:]) if isinstance(result, tuple) else loss * weight
 
     with (
-        overriding(trainer, compute_loss=compute_weighted_loss, current_gradient_accumulation_steps=1),
-        overriding(trainer.args, average_tokens_across_devices=False),
-        loss_on_real_tokens(trainer.model, setup.rules, one.inputs),
+        loss_of_one_pass(trainer, setup.rules, model, one.inputs) as compute_loss,
+        overriding(trainer, compute_loss=compute_weighted_loss),
     ):
+        yield
+
+
+@contextmanager
+def _stock_noise(trainer: Trainer, one: Pass, widths: Mapping[int, Ints] | None) -> Iterator[None]:
+    """NEFTune's noise shrinks with the width of the batch, so each row gets that of its stock batch, not the pass's."""
+    if not widths:
+        yield
+        return
+    of_rows, calls = np.stack([widths[number] for number in one.numbers]), count()
+    sides = [(one.layout, of_rows[:, 0] if one.targets else of_rows.max(1)), (one.targets, of_rows[:, -1])]
+
+    def add_noise(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
+        if not module.training:
+            return output
+        width = np.array(of_rows.max())  # for a replica of DataParallel, which sees some of the rows
+        # An encoder-decoder embeds its source first, and then its target.
+        for layout, own in sides[::-1] if next(calls) % 2 == 0 else sides:
+            if layout is not None and layout.shape == output.shape[:2]:
+                each = np.repeat(own, len(layout.lengths) // len(own))
+                width = layout.place(np.repeat(each, layout.lengths), own.max())[..., None]
+        bound = torch.as_tensor(trainer.neftune_noise_alpha / np.sqrt(width * output.shape[-1]), dtype=torch.float32)
+        return output + torch.empty_like(output).uniform_(-1, 1) * bound.to(output)
+
+    with ExitStack() as stack:
+        for module in trainer.model.modules():
+            if "neftune_noise_alpha" in vars(module):
+                stack.enter_context(overriding(module, neftune_noise_alpha=0.0))
+                stack.enter_context(module.register_forward_hook(add_noise, prepend=True))
         yield

@@ -1,7 +1,7 @@
 """A Trainer that takes the same steps as the stock one, without the padding and with the exact gradient."""
 
+import warnings
 from collections.abc import Iterator
-from itertools import islice
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -11,15 +11,23 @@ from transformers import DataCollator, DataCollatorWithPadding, Trainer, default
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_padkit.collate.collator import UnifiedCollator, collation_of, collator_for
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.anatomy import input_name_of, takes
 from hf_padkit.models.restoring import overriding
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.fields import INPUT_NAMES
 from hf_padkit.training.evaluation import Evaluation
-from hf_padkit.training.loaders import EvaluationLoader, Rows, Step, StreamLoader
-from hf_padkit.training.ordering import training_loader
-from hf_padkit.training.setup import Setup, refuse_what_cannot_work, set_up
+from hf_padkit.training.loaders import EvaluationLoader, IndexedLoader, Rows, Step, StreamLoader, TrainingLoader
+from hf_padkit.training.ordering import OrderMark, groups_by_length, training_loader
+from hf_padkit.training.overrides import (
+    is_sft,
+    leaves_evaluation_to_another,
+    leaves_loading_to_another,
+    method_that_needs_stock_steps,
+    overrides_of,
+    refuse_unfit_class,
+)
+from hf_padkit.training.setup import Setup, check_rows, refuse_what_cannot_work, set_up
 from hf_padkit.training.stepping import Slot, Throughput, run_step
 
 _MixesInto = Trainer if TYPE_CHECKING else object
@@ -31,9 +39,13 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
     Args:
         max_batch_tokens: The most positions in one pass, padding included. By default what is fastest on the
             device, and never more than a stock batch of the same step could hold.
-        batch_sampler: object sampler of batches, in place of Trainer's own order.
+        batch_sampler: Any sampler of batches, in place of Trainer's own order.
         padding_free: "auto" joins examples into one row where that is exact and fast. True insists, False pads.
     """
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        refuse_unfit_class(cls, PadkitTrainerMixin)
 
     def __init__(
         self,
@@ -47,28 +59,64 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
             raise PadkitError(f'padding_free is {padding_free!r}. Use "auto", True or False.')
         if max_batch_tokens is not None:
             require_whole_number("max_batch_tokens", max_batch_tokens, least=1)
-        self.max_batch_tokens, self.batch_sampler, self.padding_free = max_batch_tokens, batch_sampler, padding_free
+        self.max_batch_tokens, self.batch_sampler, self._flat_rows = max_batch_tokens, batch_sampler, padding_free
+        if not is_sft(self):
+            self.padding_free = padding_free
         super().__init__(*arguments, **options)
         refuse_what_cannot_work(self)
         self.data_collator = self._collator_for_the_model([*arguments, *options.values()])
         self._training_setup: Setup | None = None
-        self._throughput = Throughput()
+        self._throughput, self._order_mark, self._runs_steps = Throughput(), OrderMark(), False
+        self._said: set[str] = set()
         self.add_callback(self._throughput)
+        self.add_callback(self._order_mark)
+
+    @property
+    def flat_rows(self) -> bool | Literal["auto"]:
+        """The mixin's `padding_free`. SFTTrainer has an attribute of that name for its own option."""
+        return self._flat_rows if is_sft(self) else self.padding_free
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, PadkitWarning, stacklevel=3)
 
     def train(self, *arguments: object, **options: object) -> TrainOutput:
-        training_step = self.training_step
+        training_step, get_train_dataloader = self.training_step, self.get_train_dataloader
+        obstacle, own_step = method_that_needs_stock_steps(self), bool(overrides_of(self, "training_step"))
+
+        def loader_of_steps() -> DataLoader[object]:
+            loader = get_train_dataloader()
+            steps = loader.steps if isinstance(loader, TrainingLoader) and not obstacle else None
+            self._runs_steps, self._order_mark.steps_per_epoch = steps is not None, None
+            if isinstance(loader, IndexedLoader) and groups_by_length(self):
+                self._order_mark.steps_per_epoch = -(-len(loader) // self.args.gradient_accumulation_steps)
+            if steps is None:
+                self.warn_once(
+                    f"{type(self).__name__} has its own {obstacle or 'training loader'}, so its batches run as under "
+                    "the stock Trainer: padkit neither regroups nor reweights them."
+                )
+            self._check_evaluation_rows()
+            return steps() if steps else loader
 
         def run_slot(model: nn.Module, inputs: object, num_items_in_batch: object = None) -> object:
             if not isinstance(inputs, Slot):
                 return training_step(model, inputs, num_items_in_batch)
             assert self._training_setup is not None
-            return run_step(self, training_step, self._training_setup, self._throughput, model, inputs.step)
+            setup = self._training_setup
+            return run_step(self, training_step, setup, self._throughput, model, inputs.step, own_step=own_step)
 
-        # Set on the instance, so that every `training_step` in the class hierarchy is given real batches.
-        with overriding(self, training_step=run_slot):
+        # Set on the instance, so that every method in the class hierarchy is given real batches.
+        with overriding(self, training_step=run_slot, get_train_dataloader=loader_of_steps):
             return super().train(*arguments, **options)
 
     def get_train_dataloader(self) -> DataLoader[object]:
+        """The stock batches, padded. `train` regroups the same rows."""
+        self._training_setup = None
+        if leaves_loading_to_another(self, "get_train_dataloader"):
+            if self.batch_sampler is not None:
+                raise PadkitError(f"{type(self).__name__} makes its own training loader. Leave out batch_sampler.")
+            return super().get_train_dataloader()  # type: ignore[no-any-return]
         if self.train_dataset is None:
             raise PadkitError("There is nothing to train on. Pass train_dataset.")
         self._training_setup = set_up(self, self.train_dataset, training=True)
@@ -82,19 +130,23 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Step], num_batches: int, device: torch.device) -> object:
         self._throughput.start_step()
-        items = list(islice(epoch_iterator, num_batches))
-        if items and not isinstance(items[0], Step):  # a subclass has put its own loader in place
-            return super().get_batch_samples(iter(items), num_batches, device)
-        return [Slot(step, getattr(self.model, "main_input_name", "input_ids")) for step in items], None
+        if not self._runs_steps:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        # Empty slots are not counted, since workers may hand them over out of turn.
+        step = next((step for step in epoch_iterator if step.passes), None)
+        steps = [] if step is None else [*[Step()] * (num_batches - 1), step]
+        return [Slot(step, getattr(self.model, "main_input_name", "input_ids")) for step in steps], None
 
     def get_eval_dataloader(self, eval_dataset: Rows = None) -> DataLoader[object]:
+        if leaves_evaluation_to_another(self, "get_eval_dataloader"):
+            return super().get_eval_dataloader(eval_dataset)  # type: ignore[no-any-return]
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        return self.get_test_dataloader(self.eval_dataset if dataset is None else dataset)
+        return self._evaluation_loader(self.eval_dataset if dataset is None else dataset)
 
     def get_test_dataloader(self, test_dataset: Rows) -> DataLoader[object]:
-        if test_dataset is None:
-            raise PadkitError("There is nothing to evaluate. Pass eval_dataset.")
-        return EvaluationLoader(test_dataset, batch_size=self.args.eval_batch_size, collate_fn=self.data_collator)
+        if leaves_evaluation_to_another(self, "get_test_dataloader"):
+            return super().get_test_dataloader(test_dataset)  # type: ignore[no-any-return]
+        return self._evaluation_loader(test_dataset)
 
     def evaluation_loop(
         self,
@@ -127,6 +179,24 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         elif "train_loss" in logs:
             logs.update(self._throughput.of_whole_run())
         super().log(logs, *arguments, **options)
+
+    def _evaluation_loader(self, rows: Rows) -> EvaluationLoader:
+        if rows is None:
+            raise PadkitError("There is nothing to evaluate. Pass eval_dataset.")
+        loader = EvaluationLoader(rows, batch_size=self.args.eval_batch_size, collate_fn=self.data_collator)
+        loader.total_batch_size = self.args.eval_batch_size * self.args.world_size
+        return loader
+
+    def _check_evaluation_rows(self) -> None:
+        own_loader = overrides_of(self, "get_eval_dataloader") or leaves_evaluation_to_another(self, "evaluation_loop")
+        if self._training_setup is None or own_loader:
+            return
+        sets = {"eval_dataset": self.eval_dataset}
+        if isinstance(self.eval_dataset, dict):
+            sets = {f"eval_dataset[{name!r}]": rows for name, rows in self.eval_dataset.items()}
+        scheduled = self.args.eval_strategy != "no" or self.args.eval_on_start
+        for name, rows in sets.items():
+            check_rows(self, self._training_setup, rows, name, surely_read=scheduled)
 
     def _collator_for_the_model(self, given: list[object]) -> DataCollator:
         collator = self.data_collator

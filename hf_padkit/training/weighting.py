@@ -1,14 +1,17 @@
 """What a pass's loss is a mean over, which decides its weight in the step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+from transformers import Trainer
 
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.anatomy import setting_of
+from hf_padkit.models.anatomy import device_of, setting_of
 from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.restoring import overriding
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.tasks import Reduction
 
@@ -36,6 +39,36 @@ def mean_over_replicas(losses: torch.Tensor, items: torch.Tensor, replicas: int,
         return losses.sum()
     counts = torch.stack([chunk.sum() for chunk in items.chunk(replicas)]).to(losses.device)
     return (torch.where(counts > 0, losses, 0) * counts).sum() / counts.sum().clamp(min=1)
+
+
+@contextmanager
+def loss_of_one_pass(
+    trainer: Trainer, rules: ModelRules, model: nn.Module, batch: Batch
+) -> Iterator[Callable[..., Any]]:
+    """Yields `trainer.compute_loss` as it would run were this batch a whole step on one process."""
+    compute_loss = trainer.compute_loss
+    labels = items_per_row(batch, usual_reduction(trainer.model, rules)).sum().clamp(min=1)
+    # Told the pass's own count, a loss that divides by it and one that ignores it both give the mean.
+    count: int | torch.Tensor | None = None
+    if replicas_of(model) > 1:
+        count = int(labels) if trainer.compute_loss_func else None
+    elif trainer.compute_loss_func or (trainer.model_accepts_loss_kwargs and "labels" in batch):
+        count = labels.to(device_of(model))
+
+    def compute_own_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
+        with overriding(trainer.args, gradient_accumulation_steps=1):  # for a loss that divides by it itself
+            return compute_loss(model, inputs, *arguments[:1], **options | {"num_items_in_batch": count})
+
+    with (
+        overriding(trainer, current_gradient_accumulation_steps=1),
+        overriding(trainer.args, average_tokens_across_devices=False),
+        loss_on_real_tokens(trainer.model, rules, batch),
+    ):
+        yield compute_own_loss
+
+
+def replicas_of(model: nn.Module) -> int:
+    return len(model.device_ids) if isinstance(model, nn.DataParallel) else 1
 
 
 @contextmanager

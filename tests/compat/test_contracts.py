@@ -77,6 +77,21 @@ def trainer(arguments):
 # accelerate and DeepSpeed
 
 
+@contract("accelerate_internals", "accelerate", "is_asked_for_the_total", "processes_of_the_calling_shard")
+def test_is_asked_for_the_total(is_asked_for_the_total, processes_of_the_calling_shard, fresh_accelerate):
+    class Batches(list):
+        @property
+        def batch_size(self):
+            processes_of_the_calling_shard(4)
+            return 4 if is_asked_for_the_total() else None
+
+    batches, accelerator = Batches([[0], [1, 2, 3, 4]]), Accelerator(cpu=True)
+    for sampler, total in ((batches, 4), (BatchSamplerShard(batches, 2, 1), 8)):
+        loader = accelerator.prepare(DataLoader(range(5), batch_sampler=sampler))
+        assert loader.total_batch_size == total
+        assert [accelerator.gather_for_metrics(batch).tolist() for batch in loader][-1] == [1, 2, 3, 4]
+
+
 @contract("accelerate_internals", "accelerate", "shared_states")
 def test_shared_states(shared_states, fresh_accelerate):
     assert shared_states() == [{}, {}, {}]
@@ -233,6 +248,18 @@ def test_gpu_count(name, arguments):
     assert getattr(arguments, name) == arguments.n_gpu == 0
     setattr(arguments, name, 2)
     assert (arguments.n_gpu, arguments.train_batch_size) == (2, 6)
+
+
+@contract("trainer_internals", "transformers", "PRIVATE_HOOKS")
+def test_private_hooks(hooks, arguments):
+    rows = [{"input_ids": [11, 12], "labels": [11, 12]}]
+    trainer, called = transformers.Trainer(tiny_model("gpt2"), arguments, None, rows, rows), set()
+    for name in vars(hooks).values():
+        method = getattr(trainer, name)
+        setattr(trainer, name, lambda *a, name=name, method=method, **k: called.add(name) or method(*a, **k))
+    trainer.train()
+    trainer.evaluate()
+    assert called == set(vars(hooks).values())
 
 
 @contract("trainer_internals", "transformers", "train_batch_size_of")

@@ -1,3 +1,5 @@
+import json
+import pickle
 import warnings
 from itertools import count, islice
 
@@ -8,6 +10,7 @@ from datasets.distributed import split_dataset_by_node
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hf_padkit import LengthGroupedStream, PadkitError
 from hf_padkit.errors import PadkitWarning
@@ -122,3 +125,52 @@ def test_a_used_up_iterator_is_not_an_empty_epoch():
 def test_ranks_that_cannot_be_evened_warn_and_lose_nothing():
     with pytest.warns(PadkitWarning, match="one fewer"):
         assert ids_of(LengthGroupedStream(make_rows(5), batch_size=1, num_replicas=2)) == list(range(5))
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 3}, {"max_batch_tokens": 90, "num_replicas": 2, "rank": 1}])
+def test_a_state_resumes_at_every_batch(options):
+    def stream():
+        source = Dataset.from_list(make_rows(30)).to_iterable_dataset().shuffle(0, buffer_size=7)
+        return LengthGroupedStream(source, buffer_size=11, **options)
+
+    first = stream()
+    first.set_epoch(2)
+    states, batches = [first.state_dict()], []
+    for batch in first:
+        batches.append(batch)
+        states.append(first.state_dict())
+    for done, state in enumerate(states):
+        (again := stream()).load_state_dict(json.loads(json.dumps(state)))
+        again = pickle.loads(pickle.dumps(again))
+        assert again.state_dict() == state
+        assert list(again) == batches[done:]
+    assert list(again) == batches
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.processes)])
+def test_a_stateful_loader_resumes_the_stream(workers):
+    def loader():
+        stream = LengthGroupedStream(make_rows(30), batch_size=3, buffer_size=11)
+        return StatefulDataLoader(stream, batch_size=None, collate_fn=list, num_workers=workers)
+
+    first = loader()
+    batches, states = zip(*[(batch, first.state_dict()) for batch in first], strict=True)
+    for state, rest in ((states[4], batches[5:]), (first.state_dict(), batches)):
+        (again := loader()).load_state_dict(state)
+        assert tuple(again) == rest
+    if workers:
+        with pytest.raises(PadkitError, match="StatefulDataLoader"):
+            first.dataset.state_dict()
+
+
+def test_a_state_that_does_not_fit_is_refused():
+    stream = LengthGroupedStream(make_rows(30), batch_size=3)
+    next(iter(stream))
+    state = stream.state_dict()
+    with pytest.raises(PadkitError, match="format 2"):
+        stream.load_state_dict(state | {"format": 2})
+    with pytest.raises(PadkitError, match="settings have changed"):
+        LengthGroupedStream(make_rows(30), batch_size=4).load_state_dict(state)
+    (other := LengthGroupedStream(make_rows(30)[::-1], batch_size=3)).load_state_dict(state)
+    with pytest.raises(PadkitError, match="other rows"):
+        list(other)

@@ -2,7 +2,8 @@
 
 import numpy as np
 import torch
-from transformers import TrainerCallback, TrainingArguments
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, TrainerCallback, TrainingArguments
 
 from tests.support.zoo import tiny_model, token_rows
 
@@ -134,3 +135,37 @@ def record_batches(model):
     seen = []
     model.register_forward_pre_hook(lambda m, _, inputs: seen.append(inputs) if m.training else None, with_kwargs=True)
     return seen
+
+
+def steps_of(trainer):
+    """Trains, and returns the gradients of all steps, end to end."""
+    trainer.add_callback(gradients := Gradients())
+    trainer.train()
+    return torch.cat(gradients.steps)
+
+
+def class_weighted(outputs, labels, num_items_in_batch=None):
+    """The last class counts six times."""
+    logits = outputs["logits"].flatten(0, -2)
+    weights = torch.ones(logits.shape[-1])
+    weights[-1] = 6
+    return torch.nn.functional.cross_entropy(logits, labels.flatten(), weight=weights)
+
+
+def numeral_tokenizer():
+    """The words "10" to "99" are those ids. Its chat template marks the assistant's tokens."""
+    vocabulary = {"<pad>": 0, "<unk>": 1, "<eos>": 2} | {str(number): number for number in range(3, 100)}
+    words = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'assistant' %}4 {% generation %}{{ m.content }} <eos>"
+        "{% endgeneration %} {% else %}3 {{ m.content }} {% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}4 {% endif %}"
+    )
+    return tokenizer
+
+
+def completions(count=8):
+    texts = [" ".join(map(str, ids)) for ids in token_rows([1 + number * 5 % 13 for number in range(2 * count)])]
+    return [{"prompt": prompt, "completion": f" {answer}"} for prompt, answer in in_steps(texts, 2)]

@@ -100,7 +100,7 @@ def test_a_loss_function_is_given_a_count_that_makes_it_exact(tmp_path):
     assert_exact_steps(trainer, in_steps(rows, 4))
 
 
-def test_subclasses_see_real_batches_and_their_own_loss_warns(tmp_path):
+def test_subclasses_see_real_batches_and_their_own_loss_is_exact(tmp_path):
     shapes = []
 
     class Own(PadkitTrainerMixin, Trainer):
@@ -113,8 +113,7 @@ def test_subclasses_see_real_batches_and_their_own_loss_warns(tmp_path):
             return torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
 
     model, rows = problem("classes")
-    with pytest.warns(PadkitWarning, match="its own compute_loss"):
-        assert_exact_steps(Own(model, arguments(tmp_path), train_dataset=rows), in_steps(rows, 4))
+    assert_exact_steps(Own(model, arguments(tmp_path), train_dataset=rows), in_steps(rows, 4))
     assert sum(shape[0] for shape in shapes) == len(rows)
 
 

@@ -11,16 +11,20 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import Trainer
 
-from hf_padkit import LengthGroupedBatchSampler, PadkitTrainer, UnifiedCollator
+from hf_padkit import LengthGroupedBatchSampler, PadkitTrainer, PadkitTrainerMixin, UnifiedCollator
 from tests.support.processes import run_on_processes
 from tests.support.training import (
     arguments,
     assert_exact_steps,
+    class_weighted,
+    completions,
     in_steps,
     loss_of_one_batch,
+    numeral_tokenizer,
     problem,
     record_batches,
     relative_error,
+    steps_of,
 )
 
 
@@ -104,9 +108,50 @@ def resuming(folder):
             assert relative_error(run(order, str(folder / f"checkpoint-{step}")), final) < 1e-6
 
 
+def losses_of_other_classes(folder):
+    steps = []
+    for kind in (Trainer, PadkitTrainer):
+        model, rows = problem("classes", count=16)
+        args = settings(folder, per_device_train_batch_size=4, gradient_accumulation_steps=1)
+        args.average_tokens_across_devices = False
+        steps.append(
+            steps_of(kind(model, args, UnifiedCollator(None, model=model), rows, compute_loss_func=class_weighted))
+        )
+    assert relative_error(steps[1], steps[0]) < 1e-4
+    if not hasattr(Trainer, "get_resumed_dataloader"):  # TRL needs a newer Transformers
+        return
+    from trl import SFTConfig, SFTTrainer
+
+    steps = []
+    for kind in (SFTTrainer, type("Ours", (PadkitTrainerMixin, SFTTrainer), {})):
+        args = settings(folder, kind=SFTConfig, bf16=False)
+        trainer = kind(problem("llama")[0], args, None, Dataset.from_list(completions()), None, numeral_tokenizer())
+        steps.append(steps_of(trainer))
+    assert relative_error(steps[1], steps[0]) < 1e-4
+    assert trainer.state.log_history[-1]["padding_fraction"] == 0
+
+
+def a_prepared_loader(folder):
+    accelerator = PadkitTrainer(problem("classes")[0], settings(folder)).accelerator
+    sampler = LengthGroupedBatchSampler(list(range(1, 15)), batch_size=4)
+    loader = accelerator.prepare(torch.utils.data.DataLoader(range(14), batch_sampler=sampler))
+    assert loader.total_batch_size == 8
+    gathered = [
+        row for batch in loader for row in accelerator.gather_for_metrics(batch.tolist(), use_gather_object=True)
+    ]
+    assert sorted(gathered) == list(range(14))
+
+
 def main(folder):
     warnings.simplefilter("ignore")
-    for scenario in (exact_steps, same_run_as_stock_with_balanced_work, evaluation, resuming):
+    for scenario in (
+        exact_steps,
+        same_run_as_stock_with_balanced_work,
+        evaluation,
+        resuming,
+        losses_of_other_classes,
+        a_prepared_loader,
+    ):
         scenario(folder)
     print(f"finished in a world of {torch.distributed.get_world_size()}", flush=True)
 

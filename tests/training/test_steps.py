@@ -191,6 +191,7 @@ def test_raw_text_is_masked_alike_however_the_step_is_split(tmp_path):
 
 @pytest.mark.newest
 @pytest.mark.pretrained
+@pytest.mark.filterwarnings("error::hf_padkit.errors.PadkitWarning")
 @pytest.mark.parametrize("unified", [False, True])
 def test_trls_trainer_takes_the_mixin(tmp_path, unified):
     from trl import SFTConfig, SFTTrainer
@@ -206,8 +207,7 @@ def test_trls_trainer_takes_the_mixin(tmp_path, unified):
         before, collator = weights(model), UnifiedCollator(tokenizer) if unified and kind is Ours else None
         args = arguments(tmp_path, SFTConfig, learning_rate=0.05, bf16=False)
         trainer = kind(model, args, collator, Dataset.from_list(rows), processing_class=tokenizer)
-        with pytest.warns() if kind is Ours else torch.enable_grad():
-            trainer.train()
+        trainer.train()
         moves.append(weights(model) - before)
     assert relative_error(moves[1], moves[0]) < 1e-4
     assert "mean_token_accuracy" in json.dumps(trainer.state.log_history)

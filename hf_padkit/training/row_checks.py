@@ -1,0 +1,148 @@
+"""Finds bad rows before a run. Whole columns are scanned for suspects, and the collator then judges those."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hf_padkit.compat.datasets_internals import selected_rows
+from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, PER_TOKEN_FIELDS, SPAN_FIELDS
+from hf_padkit.rows.ragged import Array
+from hf_padkit.training.loaders import Rows, fetch
+from hf_padkit.training.step_planners import RowPlanner
+
+_READ = (*INPUT_NAMES, *LABEL_NAMES, "attention_mask", "decoder_input_ids", *SPAN_FIELDS, *sorted(PER_TOKEN_FIELDS))
+_SUSPECTS_OF_A_KIND = 4
+# What Python reads of one column of a list in about a third of a second.
+_MOST_LISTED_VALUES = 20_000_000
+_MISSING, _SINGLE = -2, -1
+
+
+class _ArrowColumn:
+    def __init__(self, cells: pa.ChunkedArray, rows: Ints | slice) -> None:
+        self._cells, self._rows = cells, rows
+        self._nested = hasattr(cells.type, "value_type") and not pa.types.is_dictionary(cells.type)
+        if self._nested:
+            self._sizes = np.array(pc.list_value_length(cells).fill_null(_MISSING), dtype=np.int64)
+        else:
+            self._sizes = np.where(np.array(cells.is_null(), dtype=bool), _MISSING, _SINGLE)
+        self.sizes = self._sizes[rows]
+
+    def outside(self, count: float, ignored: float | None) -> Array:
+        """Which rows hold a value that is missing, or neither `ignored` nor from 0 up to `count`."""
+        found = np.zeros(len(self._sizes), dtype=bool)
+        for first, values, ends in self._chunks():
+            if not (values.min() >= 0 and values.max() < count):
+                bad = np.flatnonzero(~((values >= 0) & (values < count)) & (values != ignored))
+                found[first + ends.searchsorted(bad, "right")] = True
+        return found[self._rows]
+
+    def real_sizes(self) -> Ints:
+        """Of a mask: how many tokens of each row it lets through."""
+        sizes = self._sizes.copy()
+        for first, values, ends in self._chunks():
+            if not values.all():
+                starts = np.append(0, ends[:-1]).clip(max=len(values) - 1)
+                sizes[first : first + len(ends)] = np.add.reduceat(values, starts, dtype=np.int32)
+        return sizes[self._rows]
+
+    def _chunks(self) -> Iterator[tuple[int, Array, Ints]]:
+        """Each chunk's first row, its numbers, and where each row's end."""
+        first = 0
+        for chunk in self._cells.chunks:
+            values, ends = chunk, np.arange(1, len(chunk) + 1)
+            while hasattr(values.type, "value_type") and self._nested:
+                sizes = np.array(pc.list_value_length(values).fill_null(0))
+                values, ends = values.flatten(), np.append(0, np.cumsum(sizes))[ends]
+            if len(values) and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+                yield first, values.to_numpy(zero_copy_only=False), ends
+            first += len(chunk)
+
+
+class _ListedColumn:
+    def __init__(self, rows: Sequence[Any], name: str) -> None:
+        try:
+            self._cells = list(map(itemgetter(name), rows))
+        except (TypeError, LookupError):
+            self._cells = [row.get(name) if isinstance(row, Mapping) else None for row in rows]
+        try:
+            self.sizes = np.fromiter(map(len, self._cells), np.int64, len(rows))
+        except TypeError:
+            self.sizes = np.array([_size_of(cell) for cell in self._cells])
+
+    def outside(self, count: float, ignored: float | None) -> Array:
+        found = np.zeros(len(self.sizes), dtype=bool)
+        cells = self._cells[: np.cumsum(self.sizes.clip(min=1)).searchsorted(_MOST_LISTED_VALUES, "right")]
+        with suppress(TypeError, ValueError):  # choices, names of classes and the like are left to the collator
+            if hasattr(cells[0], "tolist"):
+                cells = [cell.tolist() for cell in cells[: len(cells) if len(cells) < 10_000 else len(cells) // 10]]
+            single = self.sizes[0] == _SINGLE
+            values = set(cells if single else chain.from_iterable(cells))
+            if bad := {value for value in values if value is None or (value != ignored and not 0 <= value < count)}:
+                found[: len(cells)] = [cell in bad if single else not bad.isdisjoint(cell) for cell in cells]
+        return found
+
+    def real_sizes(self) -> Ints:
+        if self.sizes.sum() <= _MOST_LISTED_VALUES:
+            with suppress(TypeError):
+                return self.sizes - np.array([list.count(cell, 0) for cell in self._cells])
+        return self.sizes
+
+
+def _size_of(cell: Any) -> int:
+    if cell is None:
+        return _MISSING
+    return len(cell) if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) else _SINGLE
+
+
+def require_good_rows(rows: Rows, planner: RowPlanner) -> None:
+    """Raises what the collator would raise later. Raw text, streams and transforms cannot be read cheaply."""
+    columns = _columns_of(rows)
+    if planner.columns:
+        columns = planner.columns(columns)
+    if any(name in columns for name in INPUT_NAMES):
+        kinds = [np.flatnonzero(flags)[:_SUSPECTS_OF_A_KIND] for flags in _suspects(columns, planner)]
+        for number in np.unique(np.concatenate(kinds)).tolist():
+            planner.prepare(fetch(rows, pair := sorted({0, number})), pair)
+
+
+def _columns_of(rows: Rows) -> dict[str, _ArrowColumn | _ListedColumn]:
+    if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Mapping):
+        return {name: _ListedColumn(rows, name) for name in _READ if name in rows[0]}
+    if not isinstance(rows, datasets.Dataset) or rows.format["type"] == "custom" or not len(rows):
+        return {}
+    table, selected = rows.data.table, selected_rows(rows)
+    table = table.select([name for name in _READ if name in table.column_names])
+    if selected is not None and len(selected) <= 1000 < len(table):  # a few rows of what may be a huge table
+        table, selected = pa.concat_tables([table.slice(at, 1) for at in selected.to_pylist()]), None
+    numbers = slice(None) if selected is None else selected.to_numpy()
+    plain = (name for name in table.column_names if not isinstance(table[name].type, pa.BaseExtensionType))
+    return {name: _ArrowColumn(table[name], numbers) for name in plain}
+
+
+def _suspects(columns: dict[str, _ArrowColumn | _ListedColumn], planner: RowPlanner) -> Iterator[Array]:
+    """For each kind of fault, the rows that may have it."""
+    collation = planner.collation
+    sizes = next(columns[name].sizes for name in INPUT_NAMES if name in columns)
+    limit = np.inf if collation.truncation else collation.cut_at or np.inf
+    for name, column in columns.items():
+        yield (column.sizes == _MISSING) | (column.sizes == 0)
+        yield (column.sizes == _SINGLE) != (column.sizes[0] == _SINGLE)
+        yield (column.sizes >= 0) & (column.sizes != sizes)
+        yield (column.sizes != column.sizes[0]) & (np.median(column.sizes) == column.sizes[0])
+        yield column.sizes > limit
+        if name in ("input_ids", "decoder_input_ids"):
+            yield column.outside(planner.rules.vocab_size or np.inf, None)
+        elif name in LABEL_NAMES:
+            count = np.inf if collation.head.wants_floats else collation.head.label_count or np.inf
+            yield column.outside(count, collation.label_pad_token_id)
+        elif name == "attention_mask":
+            real = column.real_sizes()
+            yield (real == 0) | (real > limit)
