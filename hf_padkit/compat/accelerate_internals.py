@@ -33,7 +33,8 @@ class _ProcessCount(int):
     batch_size: int
 
     def __rmul__(self, other: int | None) -> int:
-        return int(self).__rmul__(self.batch_size if other is None and is_asked_for_the_total() else other)  # type: ignore[arg-type]
+        size = self.batch_size if other is None and is_asked_for_the_total() else other
+        return NotImplemented if size is None else size * int(self)
 
 
 def is_asked_for_the_total() -> bool:

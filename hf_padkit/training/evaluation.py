@@ -145,7 +145,7 @@ class Evaluation:
 
         if not is_stream(setup.rows):
             numbers = list(batched(range(len(setup.rows)), size))
-            options = workers | {"pin_memory": args.dataloader_pin_memory, "collate_fn": unchanged}
+            options: Row = workers | {"pin_memory": args.dataloader_pin_memory, "collate_fn": unchanged}
             yield from DataLoader(windows_over(setup.rows, setup.planner), batch_sampler=numbers, **options)
             return
         stream = setup.rows

@@ -81,6 +81,8 @@ class _Trial:
             whole, *parts = self.batches(None if known else self._classes(probe))
         except Exception as error:
             raise CannotRunError("no batch could be made") from error
+        if not known and _is_too_large(whole, self.rules):
+            return "unmeasured"
         usual = usual_reduction(trainer.model, self.rules)
         parts = [one for one in parts if items_per_row(one.inputs, usual).any()]
         if len(parts) < 2:
@@ -143,6 +145,15 @@ class _Trial:
                     stack.enter_context(overriding(module, training=True))
                 stack.enter_context(_WithoutDropout())
             return [loss for _, loss in Runner(model, self.rules).run(passes, loss_of)]
+
+
+def _is_too_large(one: Pass, rules: ModelRules) -> bool:
+    """Images, and the rows of another's collator, cannot be shortened. Many at once might not fit in memory."""
+    inputs = one.inputs.get(rules.input_name)
+    if not isinstance(inputs, torch.Tensor):
+        return False
+    most_tokens = 2048 if rules.task.scores == "vocabulary" else 8192
+    return inputs.numel() > (5_000_000 if inputs.is_floating_point() else most_tokens)
 
 
 class _WithoutDropout(Interceptor):

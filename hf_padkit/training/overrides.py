@@ -82,7 +82,7 @@ def refuse_unfit_class(kind: type, mixin: type) -> None:
         )
     for base in order:
         # TRL's online trainers make their batches by generating, inside one of these.
-        generates = {"get_train_dataloader", "training_step", PRIVATE_HOOKS.inputs} & vars(base).keys()
+        generates = {"get_train_dataloader", PRIVATE_HOOKS.inputs} & vars(base).keys()
         online = _package_of(base) == "trl" and base.__module__ != _SFT and generates
         if online or _package_of(base) == "sentence_transformers" or base.__name__ == "SentenceTransformerTrainer":
             raise PadkitError(

@@ -21,15 +21,14 @@ from hf_padkit.training.step_planners import RowPlanner
 _READ = (*INPUT_NAMES, *LABEL_NAMES, "attention_mask", "decoder_input_ids", *SPAN_FIELDS, *sorted(PER_TOKEN_FIELDS))
 _SUSPECTS_OF_A_KIND = 4
 # What Python reads of one column of a list in about a third of a second.
-_MOST_LISTED_VALUES = 20_000_000
+_MOST_LISTED_VALUES = 10_000_000
 _MISSING, _SINGLE = -2, -1
 
 
 class _ArrowColumn:
     def __init__(self, cells: pa.ChunkedArray, rows: Ints | slice) -> None:
         self._cells, self._rows = cells, rows
-        self._nested = hasattr(cells.type, "value_type") and not pa.types.is_dictionary(cells.type)
-        if self._nested:
+        if _holds_lists(cells.type):
             self._sizes = np.array(pc.list_value_length(cells).fill_null(_MISSING), dtype=np.int64)
         else:
             self._sizes = np.where(np.array(cells.is_null(), dtype=bool), _MISSING, _SINGLE)
@@ -38,32 +37,43 @@ class _ArrowColumn:
     def outside(self, count: float, ignored: float | None) -> Array:
         """Which rows hold a value that is missing, or neither `ignored` nor from 0 up to `count`."""
         found = np.zeros(len(self._sizes), dtype=bool)
-        for first, values, ends in self._chunks():
-            if not (values.min() >= 0 and values.max() < count):
+        for first, chunk, values in self._chunks():
+            if not values.max() < count or (values.min() < 0 and np.any((values < 0) & (values != ignored))):
                 bad = np.flatnonzero(~((values >= 0) & (values < count)) & (values != ignored))
-                found[first + ends.searchsorted(bad, "right")] = True
+                found[first + _ends_of_rows(chunk).searchsorted(bad, "right")] = True
         return found[self._rows]
 
-    def real_sizes(self) -> Ints:
+    def real_sizes(self, limit: float) -> Ints:
         """Of a mask: how many tokens of each row it lets through."""
         sizes = self._sizes.copy()
-        for first, values, ends in self._chunks():
-            if not values.all():
-                starts = np.append(0, ends[:-1]).clip(max=len(values) - 1)
-                sizes[first : first + len(ends)] = np.add.reduceat(values, starts, dtype=np.int32)
+        for first, chunk, values in self._chunks():
+            if not values.min():
+                starts = np.append(0, _ends_of_rows(chunk)[:-1]).clip(max=len(values) - 1)
+                sizes[first : first + len(chunk)] = np.add.reduceat(values, starts, dtype=np.int32)
         return sizes[self._rows]
 
-    def _chunks(self) -> Iterator[tuple[int, Array, Ints]]:
-        """Each chunk's first row, its numbers, and where each row's end."""
+    def _chunks(self) -> Iterator[tuple[int, pa.Array, Array]]:
+        """Each chunk of numbers, with its first row and its values end to end."""
         first = 0
         for chunk in self._cells.chunks:
-            values, ends = chunk, np.arange(1, len(chunk) + 1)
-            while hasattr(values.type, "value_type") and self._nested:
-                sizes = np.array(pc.list_value_length(values).fill_null(0))
-                values, ends = values.flatten(), np.append(0, np.cumsum(sizes))[ends]
+            values = chunk
+            while _holds_lists(values.type):
+                values = values.flatten()
             if len(values) and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
-                yield first, values.to_numpy(zero_copy_only=False), ends
+                yield first, chunk, values.to_numpy(zero_copy_only=False)
             first += len(chunk)
+
+
+def _holds_lists(kind: pa.DataType) -> bool:
+    return hasattr(kind, "value_field")
+
+
+def _ends_of_rows(chunk: pa.Array) -> Ints:
+    ends = np.arange(1, len(chunk) + 1)
+    while _holds_lists(chunk.type):
+        sizes = np.array(pc.list_value_length(chunk).fill_null(0))
+        chunk, ends = chunk.flatten(), np.append(0, np.cumsum(sizes))[ends]
+    return ends
 
 
 class _ListedColumn:
@@ -89,17 +99,21 @@ class _ListedColumn:
                 found[: len(cells)] = [cell in bad if single else not bad.isdisjoint(cell) for cell in cells]
         return found
 
-    def real_sizes(self) -> Ints:
-        if self.sizes.sum() <= _MOST_LISTED_VALUES:
-            with suppress(TypeError):
-                return self.sizes - np.array([list.count(cell, 0) for cell in self._cells])
-        return self.sizes
+    def real_sizes(self, limit: float) -> Ints:
+        """Counted only where a row is too long or starts masked."""
+        sizes = self.sizes.copy()
+        with suppress(TypeError, LookupError):
+            starts = np.fromiter(map(itemgetter(0), self._cells), np.int64, len(sizes))
+            doubtful = np.flatnonzero((sizes > limit) | (starts == 0))
+            for at in doubtful[: np.cumsum(sizes[doubtful]).searchsorted(_MOST_LISTED_VALUES)].tolist():
+                sizes[at] -= list.count(self._cells[at], 0)
+        return sizes
 
 
 def _size_of(cell: Any) -> int:
     if cell is None:
         return _MISSING
-    return len(cell) if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) else _SINGLE
+    return len(cell) if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0 else _SINGLE
 
 
 def require_good_rows(rows: Rows, planner: RowPlanner) -> None:
@@ -136,7 +150,7 @@ def _suspects(columns: dict[str, _ArrowColumn | _ListedColumn], planner: RowPlan
         yield (column.sizes == _MISSING) | (column.sizes == 0)
         yield (column.sizes == _SINGLE) != (column.sizes[0] == _SINGLE)
         yield (column.sizes >= 0) & (column.sizes != sizes)
-        yield (column.sizes != column.sizes[0]) & (np.median(column.sizes) == column.sizes[0])
+        yield (column.sizes != column.sizes[0]) & (np.mean(column.sizes == column.sizes[0]) > 0.5)
         yield column.sizes > limit
         if name in ("input_ids", "decoder_input_ids"):
             yield column.outside(planner.rules.vocab_size or np.inf, None)
@@ -144,5 +158,5 @@ def _suspects(columns: dict[str, _ArrowColumn | _ListedColumn], planner: RowPlan
             count = np.inf if collation.head.wants_floats else collation.head.label_count or np.inf
             yield column.outside(count, collation.label_pad_token_id)
         elif name == "attention_mask":
-            real = column.real_sizes()
+            real = column.real_sizes(limit)
             yield (real == 0) | (real > limit)

@@ -237,6 +237,7 @@ def _fit_to_the_loss(trainer: Trainer, setup: Setup, rows: list[object], numbers
         return
     if trainer.args.world_size > 1 and has_own_loss(trainer):  # its collectives need the same shapes everywhere
         rows, numbers = gather_object([(rows, numbers) if trainer.args.process_index == 0 else None])[0]
+    found: Finding | None
     if isinstance(planner, ForeignPlanner):
         found = measure_loss(trainer, setup.rules, collated_batches(planner, rows, setup.rules), training=training)
     else:

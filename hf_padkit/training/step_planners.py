@@ -55,8 +55,8 @@ class RowPlanner(Planner):
     def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
         if not self.whole:
             return super().passes(rows, numbers, epoch)
-        examples, side = self.prepare(rows, numbers, epoch), self.collation.side
-        side = side if self.rules.verdict(side).safe else self.rules.padded_kind()
+        examples, wanted = self.prepare(rows, numbers, epoch), self.collation.side
+        side = wanted if self.rules.verdict(wanted).safe else self.rules.padded_kind()
         work = replace(self, kind=side).workload(examples, numbers)
         # Predictions must not suffer from padding, whatever the loss needs.
         if self.traceable and work.classes is not None and np.ptp(work.classes):

@@ -95,7 +95,7 @@ class Engine:
         return self.syncs_every_pass
 
     def around_pass(self, *, last: bool) -> AbstractContextManager[object]:
-        return nullcontext() if last or self.syncs_every_pass else self.accelerator.no_sync(self.model)  # type: ignore[no-any-return]
+        return nullcontext() if last or self.syncs_every_pass else self.accelerator.no_sync(self.model)
 
 
 class FsdpEngine(Engine):

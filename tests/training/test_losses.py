@@ -247,3 +247,15 @@ def test_sft_learns_the_tokens_that_trl_would(tmp_path, config, options):
     pads = options.get("padding_free") is False or ("packing" in config and not options)
     assert pads or all(len(batch["input_ids"]) == 1 and batch["input_ids"].all() for batch in seen)
     assert ("attention_mask" in seen[0]) == (options.get("padding_free") is False)
+
+
+@pytest.mark.newest
+def test_dpo_keeps_its_collator_and_its_step(tmp_path):
+    from trl import DPOConfig, DPOTrainer
+
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " 11 12"} for row in completions()]
+    steps, options = [], {"train_dataset": Dataset.from_list(pairs), "processing_class": numeral_tokenizer()}
+    for kind in (DPOTrainer, type("Ours", (PadkitTrainerMixin, DPOTrainer), {})):
+        args = arguments(tmp_path, DPOConfig, bf16=False, **ONE_BATCH)
+        steps.append(steps_of(kind(problem("llama")[0], ref_model=problem("llama", seed=1)[0], args=args, **options)))
+    assert relative_error(steps[1], steps[0]) < 1e-4

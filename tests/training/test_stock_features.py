@@ -163,6 +163,16 @@ def test_workers_read_for_evaluation_and_may_overtake_in_training(tmp_path):
     assert not trainer.get_train_dataloader().in_order
 
 
+def test_steps_are_pinned_where_asked(tmp_path, monkeypatch):
+    model, rows = problem("classes")
+    trainer = PadkitTrainer(model, arguments(tmp_path, gradient_accumulation_steps=1), train_dataset=rows)
+    step = next(iter(trainer.get_train_dataloader().steps()))
+    trainer.args.dataloader_pin_memory = True
+    assert trainer.get_train_dataloader().steps().pin_memory
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
+    assert set(torch.utils.data._utils.pin_memory.pin_memory(step).passes[0].inputs.values()) == {"pinned"}
+
+
 def test_a_stock_checkpoint_within_a_grouped_epoch_is_refused(tmp_path):
     changes = {"train_sampling_strategy": "group_by_length", "save_strategy": "steps", "save_steps": 4}
     stock, ours = both(tmp_path, logging_steps=99, **changes)
@@ -192,7 +202,8 @@ def test_metrics_get_the_losses_and_inputs_that_stock_gives(tmp_path, size, by_b
 def test_generation_gets_no_more_rows_than_the_batch_size(tmp_path):
     model, sizes = problem("seq2seq")[0], []
     rows = [{"input_ids": [11] * size, "labels": [12, 1]} for size in [4] * 15 + [100]]
-    model.encoder.register_forward_hook(lambda _, __, output: sizes.append(len(output[0])))
+    generate = model.generate
+    model.generate = lambda **inputs: sizes.append(len(inputs["input_ids"])) or generate(**inputs)
     args = arguments(tmp_path, Seq2SeqTrainingArguments, predict_with_generate=True, per_device_eval_batch_size=4)
     type("Ours", (PadkitTrainerMixin, Seq2SeqTrainer), {})(model, args).predict(rows, max_new_tokens=2)
     assert max(sizes) == 4
