@@ -45,7 +45,9 @@ METHODS = {
         create_optimizer_and_scheduler create_scheduler get_optimizer_cls_and_kwargs get_decay_parameter_names train
         compute_loss_context_manager autocast_smart_context_manager set_initial_training_values log evaluate predict
         get_total_train_batch_size save_model store_flos init_hf_repo create_model_card push_to_hub call_model_init
-        hyperparameter_search add_callback pop_callback remove_callback is_local_process_zero is_world_process_zero""",
+        hyperparameter_search add_callback pop_callback remove_callback is_local_process_zero is_world_process_zero
+        end get_learning_rates get_num_trainable_parameters get_optimizer_group log_metrics metrics_format save_metrics
+        save_state""",
     "differs": """get_train_dataloader get_eval_dataloader get_test_dataloader training_step compute_loss
         get_batch_samples evaluation_loop prediction_step floating_point_ops""",
     "refused, wholly or for some values": "get_sp_size get_cp_size get_tp_size",
