@@ -20,6 +20,7 @@ from hf_padkit.training.step_planners import RowPlanner
 
 _READ = (*INPUT_NAMES, *LABEL_NAMES, "attention_mask", "decoder_input_ids", *SPAN_FIELDS, *sorted(PER_TOKEN_FIELDS))
 _SUSPECTS_OF_A_KIND = 4
+_ROWS_AT_ONCE = 4096
 # What Python reads of one column of a list in about a third of a second.
 _MOST_LISTED_VALUES = 10_000_000
 _MISSING, _SINGLE = -2, -1
@@ -55,7 +56,9 @@ class _ArrowColumn:
     def _chunks(self) -> Iterator[tuple[int, pa.Array, Array]]:
         """Each chunk of numbers, with its first row and its values end to end."""
         first = 0
-        for chunk in self._cells.chunks:
+        # In pieces, so that a bad value costs a closer look at few rows.
+        chunks = self._cells.chunks
+        for chunk in (whole.slice(at, _ROWS_AT_ONCE) for whole in chunks for at in range(0, len(whole), _ROWS_AT_ONCE)):
             values = chunk
             while _holds_lists(values.type):
                 values = values.flatten()

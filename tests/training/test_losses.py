@@ -114,9 +114,9 @@ def test_whole_batches_are_averaged(tmp_path):
     [(focal, "instance", {}), (focal, "function", {"foreign": True}), (summed, "forward", {"rows_as": streamed})],
 )
 def test_a_loss_that_adds_up_is_split_in_silence(tmp_path, loss, place, options):
-    stock = classifier(loss, place, Trainer, arguments(tmp_path, **ONE_BATCH), **options)
+    stock = steps_of(classifier(loss, place, Trainer, arguments(tmp_path, **ONE_BATCH), **options))
     args = arguments(tmp_path, per_device_train_batch_size=5, gradient_accumulation_steps=3, max_steps=1)
-    assert relative_error(steps_of(classifier(loss, place, PadkitTrainer, args, **options)), steps_of(stock)) < 1e-4
+    assert relative_error(steps_of(classifier(loss, place, PadkitTrainer, args, **options)), stock) < 1e-4
 
 
 def test_a_term_that_is_phased_in_is_found_and_the_probe_leaves_no_record(tmp_path):
