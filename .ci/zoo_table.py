@@ -8,11 +8,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 HEADS = {"causal_lm": "Causal LM", "masked_lm": "Masked LM", "seq_cls": "Classifiers", "seq2seq": "Seq2seq"}
+COLUMNS = "| Model type | Right | Left | Padding-free | `generate` | Sparse head | Prefix tree |"
 INTRODUCTION = """# Model table
 
 What padkit measures on a tiny random model of each architecture, with Transformers {version} on a CPU. padkit never
 reads this table: it [measures your model](models.md). `python .ci/zoo_table.py` writes it, and fails if an offered
-layout, `predict` or greedy `generate` differs from the single runs, or if a refused layout works by hand.
+layout, `predict`, `score` or greedy `generate` differs from the single runs, or if a refused layout works by hand.
 
 A cell says `yes` or names the cause of the refusal. `predict`, `generate` and PadkitTrainer work on all {count} pairs,
 down to batches of equal length. "fails alone" means that stock `generate` raises on a single prompt of this config.
@@ -48,9 +49,10 @@ def main():
             problems += bool(trial.problems)
             if head != current:
                 lines += [f"\n## {HEADS[head]}\n" if current else f"## {HEADS[head]}\n"]
-                lines += ["| Model type | Right | Left | Padding-free | `generate` |", "|---|---|---|---|---|"]
+                lines += [COLUMNS, "|---" * 7 + "|"]
                 current = head
-            lines.append(f"| {name} | {' | '.join(trial.offered.values())} | {trial.generation} |")
+            cells = [name, *trial.offered.values(), trial.generation, *trial.savings.values()]
+            lines.append(f"| {' | '.join(cells)} |")
     if not only and not problems:
         (ROOT / "docs" / "model-table.md").write_text("\n".join(lines) + "\n")
     print(f"zoo: {len(pairs) - problems} passed, {problems} failed")

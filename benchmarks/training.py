@@ -90,7 +90,7 @@ def _language_model(
     )
     contenders = _contenders(train, DataCollatorForSeq2Seq(tokenizer))
     contenders["flattening on SDPA"] = partial(train, Trainer, collator=DataCollatorWithFlattening())
-    peaks = {name: _peak_bytes(contenders[name]) for name in ("padkit", "default") if repeats is None}
+    peaks = {name: peak_bytes(contenders[name]) for name in ("padkit", "default") if repeats is None}
     seconds = race(contenders, repeats or settings.repeats)
     print_ratios(f"Training {title}: {len(ids)} rows, batch {batch_size} x {accumulation}", seconds, TARGETS)
     print_figure("real tokens per second", sum(map(len, ids)) / seconds["padkit"])
@@ -116,7 +116,7 @@ def _classifier(settings: Settings) -> None:
     print_ratios(f"Training a MiniLM classifier: {len(rows)} rows, batch {batch_size} x 4", seconds, {})
 
 
-def _peak_bytes(train: Callable[[], None]) -> int:
+def peak_bytes(train: Callable[[], None]) -> int:
     """The most that torch had allocated at once."""
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()

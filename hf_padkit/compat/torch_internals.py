@@ -27,6 +27,11 @@ def hooks_of(module: nn.Module, *, backward: bool = False) -> dict[int, Callable
     return {**forward, **module._backward_pre_hooks, **module._backward_hooks} if backward else forward
 
 
+def output_hooks_of(module: nn.Module | None) -> list[Callable[..., object]]:
+    """Those of a module's own hooks that are shown its output."""
+    return [] if module is None else list(module._forward_hooks.values())
+
+
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` has wrapped in this one."""
     return module._modules.get("_orig_mod")

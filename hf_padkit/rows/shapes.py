@@ -156,6 +156,11 @@ def _renamed(shape: Shape, given: Iterable[tuple[str, str]]) -> Shape:
     return replace(shape, columns={part: dict(given).get(column, column) for part, column in shape.columns.items()})
 
 
+def usual_columns(columns: Mapping[str, str] | None) -> set[str]:
+    """The names by which the columns of rows are known."""
+    return {*SHAPE_COLUMNS, *_OTHER_COLUMNS, *(columns or {}).values()}
+
+
 def require_usual_names(columns: Mapping[str, str] | None) -> None:
     if columns is not None and not isinstance(columns, Mapping):
         raise PadkitError(f'columns is {columns!r:.60}. Give it a dict, such as {{"prompt": "q", "completion": "a"}}.')

@@ -1,8 +1,9 @@
 """Rows out of whatever holds them: a list, a DataFrame or a dict of columns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
+import torch
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.fields import INPUT_NAMES, Row
@@ -13,6 +14,19 @@ def holds_columns(data: object) -> bool:
     """Whether iterating would give the names of columns, as a DataFrame and a dict do."""
     return isinstance(data, Mapping) or (
         hasattr(data, "columns") and hasattr(data, "to_dict") and not hasattr(data, "features")
+    )
+
+
+def is_a_table(data: object, names: Collection[str]) -> bool:
+    """As `holds_columns`, where a dict may also hold rows by their numbers, or sets of rows by their names."""
+    if not isinstance(data, Mapping):
+        return holds_columns(data)
+    cells = (data[name] for name in data if name in names or name in INPUT_NAMES)
+    return any(
+        isinstance(column, list | tuple | np.ndarray | torch.Tensor)
+        and len(column)
+        and not isinstance(column[0], Mapping)
+        for column in cells
     )
 
 

@@ -30,7 +30,13 @@ from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_users_loss, overrides_of
 from hf_padkit.training.step_planners import ForeignPlanner, RowPlanner
-from hf_padkit.training.weighting import items_per_row, loss_of_one_pass, usual_reduction
+from hf_padkit.training.weighting import (
+    items_per_row,
+    loss_of_one_pass,
+    sparse_loss_of,
+    takes_the_sparse_loss,
+    usual_reduction,
+)
 
 Finding = Reduction | Literal["does not add up", "unmeasured"]
 Batches = Callable[[int | None], list[Pass]]
@@ -55,6 +61,15 @@ def measure_loss(trainer: Trainer, rules: ModelRules, batches: Batches, *, train
         late = _on_every_process(trainer, _Trial(trainer, rules, batches, training, late=True))
         return found if late == found else "does not add up"
     return found
+
+
+def sparse_loss_agrees(trainer: Trainer, rules: ModelRules, batches: Batches, *, training: bool) -> bool:
+    """Whether the loss through the sparse head is the one that the Trainer would compute. No process waits."""
+    trial = _Trial(trainer, rules, batches, training, late=False)
+    try:
+        return examine(trainer.model, rules, trial.sparse_loss_agrees)
+    except Exception:
+        return False
 
 
 def _on_every_process(trainer: Trainer, trial: "_Trial") -> Finding:
@@ -106,6 +121,13 @@ class _Trial:
                 return reduction
         return "does not add up"
 
+    def sparse_loss_agrees(self, probe: Probe) -> bool:
+        one = self.batches(None)[2]
+        if not takes_the_sparse_loss(one):
+            return False
+        expected = probe.specimen.reference(lambda: self._losses(probe, [one]), probe.rounding, least_size=True)
+        return expected.agrees(self._losses(probe, [one], sparse=True))
+
     def _classes(self, probe: Probe) -> int | None:
         """How many the head tells apart. Of a head of the user's own, its output tells."""
         classes = head_of(self.trainer.model).label_count
@@ -120,7 +142,7 @@ class _Trial:
             else None
         )
 
-    def _losses(self, probe: Probe, passes: list[Pass]) -> list[torch.Tensor]:
+    def _losses(self, probe: Probe, passes: list[Pass], *, sparse: bool = False) -> list[torch.Tensor]:
         trainer, model = self.trainer, probe.model
 
         def loss_of(one: Pass) -> torch.Tensor:
@@ -128,7 +150,8 @@ class _Trial:
             if overrides_of(trainer, PRIVATE_HOOKS.inputs):
                 batch = getattr(trainer, PRIVATE_HOOKS.inputs)(batch)
             with loss_of_one_pass(trainer, self.rules, model, one.inputs) as compute_loss:
-                return torch.tensor(float(compute_loss(model, batch)))
+                compute = sparse_loss_of(trainer, self.rules, one) if sparse else compute_loss
+                return torch.tensor(float(compute(model, batch)))
 
         with ExitStack() as stack:
             stack.enter_context(seeded_generators(0))

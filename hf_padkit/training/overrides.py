@@ -18,11 +18,11 @@ def overrides_of(trainer: Trainer, *names: str, behind_the_mixin: bool = False) 
     """What the instance and its classes define under these names, other than Trainer's and padkit's own."""
     kinds = type(trainer).__mro__
     owners: list[object] = [trainer, *kinds[: kinds.index(Trainer)]]
-    ours = [at for at, owner in enumerate(owners) if at and _package_of(owner) == "hf_padkit"]
+    ours = [at for at, owner in enumerate(owners) if at and package_of(owner) == "hf_padkit"]
     theirs = [owner for at, owner in enumerate(owners) if at not in ours and (at > ours[-1] or not behind_the_mixin)]
     found = [vars(owner)[name] for owner in theirs for name in names if name in vars(owner)]
     # During a run, the mixin has put wrappers on the instance.
-    return [one for one in found if _package_of(one) != "hf_padkit"]
+    return [one for one in found if package_of(one) != "hf_padkit"]
 
 
 def has_own_loss(trainer: Trainer) -> bool:
@@ -40,7 +40,7 @@ def has_library_loss(trainer: Trainer) -> bool:
     """Whether all code behind the loss is that of Transformers, PEFT or SFTTrainer, which average over labels."""
     core = core_of(trainer.model)
     forwards = (inspect.unwrap(module.forward) for module in (core, unwrap(trainer.model)))
-    stock = all(_package_of(forward) in ("transformers", "peft") for forward in forwards)
+    stock = all(package_of(forward) in ("transformers", "peft") for forward in forwards)
     return stock and not has_users_loss(trainer) and not any("loss_function" in name for name in vars(core))
 
 
@@ -83,8 +83,8 @@ def refuse_unfit_class(kind: type, mixin: type) -> None:
     for base in order:
         # TRL's online trainers make their batches by generating, inside one of these.
         generates = {"get_train_dataloader", PRIVATE_HOOKS.inputs} & vars(base).keys()
-        online = _package_of(base) == "trl" and base.__module__ != _SFT and generates
-        if online or _package_of(base) == "sentence_transformers" or base.__name__ == "SentenceTransformerTrainer":
+        online = package_of(base) == "trl" and base.__module__ != _SFT and generates
+        if online or package_of(base) == "sentence_transformers" or base.__name__ == "SentenceTransformerTrainer":
             raise PadkitError(
                 f"PadkitTrainerMixin cannot serve {base.__name__}, which forms the model's batches itself. Use "
                 f"{base.__name__} without the mixin. To spare it the padding, wrap its model with hf_padkit.unpad."
@@ -127,5 +127,5 @@ def _loss_methods(trainer: Trainer) -> list[object]:
     return overrides_of(trainer, "compute_loss", PRIVATE_HOOKS.inputs)
 
 
-def _package_of(code: object) -> str:
+def package_of(code: object) -> str:
     return (getattr(code, "__module__", None) or "").partition(".")[0]

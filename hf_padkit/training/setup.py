@@ -25,6 +25,7 @@ from hf_padkit.models.anatomy import task_of
 from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.probe.saving_trials import sparse_head
 from hf_padkit.passes.planner import choose_layout, fit_a_flat_row, flat_is_fast, flat_row_fault, pace_of
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
@@ -46,12 +47,11 @@ from hf_padkit.training.overrides import (
     without_spent_masks,
 )
 from hf_padkit.training.row_checks import require_good_rows
+from hf_padkit.training.savings import least_share, need_of_full_logits, refusal_to_share, why_not_sparse
 from hf_padkit.training.step_planners import ForeignPlanner, RowPlanner, StepPlanner, StockWidth
-from hf_padkit.training.weighting import usual_reduction
+from hf_padkit.training.weighting import LAYOUT_FIELDS, usual_reduction
 
 _SAMPLE_ROWS = 16
-_LAYOUT_FIELDS = {"attention_mask", "position_ids", "use_cache", "seq_idx"}
-_LAYOUT_FIELDS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 _READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, *TAG_COLUMNS, "special_tokens_mask"}
 
 
@@ -64,6 +64,8 @@ class Setup:
     """None for a loss that does not add up: each stock batch then runs whole, and all count alike."""
     fit: "Callable[[Setup, list[object], list[int]], None] | None" = None
     """Measures the loss on some rows, and chooses the passes by it. None once that is done."""
+    sparse: bool = False
+    """Whether the loss comes through the sparse head."""
 
     def planner_for(self, rows: list[object], numbers: list[int]) -> StepPlanner:
         """The planner, fitted to the first rows that it is asked about."""
@@ -91,7 +93,7 @@ def refuse_what_cannot_work(trainer: Trainer) -> None:
         )
 
 
-def set_up(trainer: Trainer, dataset: Rows, *, training: bool) -> Setup:
+def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: bool = False) -> Setup:
     """For a stream, the loss is measured only once its first rows arrive."""
     if training:
         _warn_of_inexact_losses(trainer)
@@ -104,7 +106,7 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool) -> Setup:
         own_order = trainer.batch_sampler is not None or overrides_of(trainer, PRIVATE_HOOKS.train_sampler)
         reads_all = not own_order or isinstance(trainer.batch_sampler, LengthGroupedBatchSampler)
         check_rows(trainer, setup, dataset, "train_dataset", surely_read=reads_all)
-    setup.fit = partial(_fit_to_the_loss, trainer, training=training)
+    setup.fit = partial(_fit, trainer, training=training, reads_logits=reads_logits)
     if not is_stream(setup.rows) and (size := len(setup.rows)):
         numbers = np.unique(np.linspace(0, size - 1, min(size, _SAMPLE_ROWS), dtype=int)).tolist()
         skips = isinstance(setup.planner, ForeignPlanner) and has_library_loss(trainer)
@@ -170,8 +172,11 @@ def _own_setup(
     fields = None
     if args.remove_unused_columns:
         named = {*columns_taken_by(trainer), *collation.head.arguments, *(collation.pad_values or ())}
-        fields = frozenset(named | _LAYOUT_FIELDS | {*INPUT_NAMES, "labels"})
-        dataset = _without_unused_columns(dataset, fields | _READ_BY_THE_COLLATOR | {args.length_column_name})
+        fields = frozenset(named | LAYOUT_FIELDS | {*INPUT_NAMES, "labels"})
+        read = _READ_BY_THE_COLLATOR | ({"offset_mapping"} if collation.whole_word_mask else set())
+        dataset = _without_unused_columns(
+            dataset, fields | read | {args.length_column_name, *(collation.columns or {}).values()}
+        )
     pace = pace_of(model, rules)
     # A generation's cache and a decoder's logits grow with the rows, however short their inputs are.
     grows_by_row = not training and (rules.encoder_decoder or getattr(args, "predict_with_generate", False))
@@ -206,7 +211,9 @@ def _layout(trainer: Trainer, collation: Collation, *, training: bool) -> tuple[
     flat = training and trainer.flat_rows is not False and per_token and shapes_are_free and not has_users_loss(trainer)
     asked_of_trl = getattr(trls_text_collator(trainer), "padding_free", False)
     flat = flat and (asked_of_trl or flat_is_fast(model, training=True, autocast=args.bf16 or args.fp16))
-    return choose_layout(model, flat=flat, also=[trials.first_label_unused])
+    # One sitting is cheaper than two.
+    sparse = training and task_of(model).scores == "vocabulary" and not need_of_full_logits(trainer, training=True)
+    return choose_layout(model, flat=flat, also=[trials.first_label_unused, *[sparse_head] * sparse])
 
 
 def _why_not_flat(trainer: Trainer, rules: ModelRules) -> str | None:
@@ -228,6 +235,21 @@ def _must_not_pad(trainer: Trainer, rules: ModelRules, *, training: bool) -> boo
     options = generation_options_of(trainer)
     penalty = options.get("encoder_repetition_penalty") not in (None, 1)
     return not rules.encoder_decoder or penalty or bool(options.get("encoder_no_repeat_ngram_size"))
+
+
+def _fit(
+    trainer: Trainer, setup: Setup, rows: list[object], numbers: list[int], *, training: bool, reads_logits: bool
+) -> None:
+    _fit_to_the_loss(trainer, setup, rows, numbers, training=training)
+    planner = setup.planner
+    if isinstance(planner, RowPlanner) and planner.regroups and not reads_logits:
+        examples = planner.prepare(rows, numbers)
+        not_sparse = why_not_sparse(trainer, planner, examples, training=training)
+        setup.sparse = not_sparse is None
+        least = least_share(trainer, planner, examples, not_sparse, training=training)
+        setup.planner = replace(planner, shares_from=least)
+    elif training and trainer.share_prefixes is True:
+        raise refusal_to_share(trainer, "its collator or its loss needs the stock batches")
 
 
 def _fit_to_the_loss(trainer: Trainer, setup: Setup, rows: list[object], numbers: list[int], *, training: bool) -> None:

@@ -64,7 +64,7 @@ class RowPlanner(Planner):
         return [self.lay_out(examples, list(numbers), side)]
 
     def keeping_batches(self) -> "RowPlanner":
-        return replace(self, whole=True, stock_width=None)
+        return replace(self, whole=True, stock_width=None, shares_from=None)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ from hf_padkit.training.weighting import (
     loss_of_one_pass,
     mean_over_replicas,
     replicas_of,
+    sparse_loss_of,
+    takes_the_sparse_loss,
 )
 
 
@@ -119,7 +121,7 @@ def run_step(
         return loss
     work = [one for one in step.passes if not step.idle and _items_in(one, setup)]
     own = [sum(_items_in(one, setup) for one in work), len(work)]
-    figures = torch.tensor([[*own, sum(one.real_tokens for one in work), sum(one.positions for one in work)]])
+    figures = torch.tensor([[*own, sum(one.real_tokens for one in work), sum(map(_slots_in, work))]])
     if accelerator.num_processes > 1:
         figures = accelerator.gather(figures.to(trainer.args.device)).cpu()
     total, _, real_tokens, positions = figures.sum(0).tolist()
@@ -146,6 +148,11 @@ def run_step(
     return sum((part for _, part in Runner(trainer.model, setup.rules).run(passes, backward)), loss)
 
 
+def _slots_in(one: Pass) -> int:
+    """Tokens and padding. A shared token counts for each of its rows, as it does among the real tokens."""
+    return max(one.positions, one.real_tokens)
+
+
 def _items_in(one: Pass, setup: Setup) -> int:
     return int(items_per_row(one.inputs, setup.reduction).sum()) if setup.reduction else 1
 
@@ -154,9 +161,10 @@ def _items_in(one: Pass, setup: Setup) -> int:
 def weighted(trainer: Trainer, setup: Setup, model: nn.Module, one: Pass, weight: float) -> Iterator[None]:
     """Makes `trainer.compute_loss` return the pass's own mean loss times `weight`, whoever has overridden it."""
     replicas = replicas_of(model)
+    sparse_loss = sparse_loss_of(trainer, setup.rules, one) if setup.sparse and takes_the_sparse_loss(one) else None
 
     def compute_weighted_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
-        result = compute_loss(model, inputs, *arguments, **options)
+        result = (sparse_loss or compute_loss)(model, inputs, *arguments, **options)
         loss = result[0] if isinstance(result, tuple) else result
         if loss.ndim and replicas > 1 and setup.reduction:
             loss = mean_over_replicas(loss, items_per_row(one.inputs, setup.reduction), replicas, setup.reduction)

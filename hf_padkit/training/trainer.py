@@ -1,7 +1,7 @@
 """A Trainer that takes the same steps as the stock one, without the padding and with the exact gradient."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -16,6 +16,8 @@ from hf_padkit.models.anatomy import input_name_of, takes
 from hf_padkit.models.restoring import overriding
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.fields import INPUT_NAMES
+from hf_padkit.rows.shapes import usual_columns
+from hf_padkit.rows.tables import holds_columns, is_a_table, listed_rows
 from hf_padkit.training.evaluation import Evaluation
 from hf_padkit.training.loaders import EvaluationLoader, IndexedLoader, Rows, Step, StreamLoader, TrainingLoader
 from hf_padkit.training.ordering import OrderMark, groups_by_length, training_loader
@@ -41,6 +43,9 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
             device, and never more than a stock batch of the same step could hold.
         batch_sampler: Any sampler of batches, in place of Trainer's own order.
         padding_free: "auto" joins examples into one row where that is exact and fast. True insists, False pads.
+        share_prefixes: "auto" computes once what rows begin with, where that changes nothing. True insists, or raises.
+        columns: For raw rows, your own name for each usual column, as in `{"prompt": "q", "completion": "a"}`.
+        train_on: Which of the assistant's turns in a raw chat get labels: "all" or "last".
     """
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -53,18 +58,25 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         max_batch_tokens: int | None = None,
         batch_sampler: object = None,
         padding_free: bool | Literal["auto"] = "auto",
+        share_prefixes: bool | Literal["auto"] = "auto",
+        columns: Mapping[str, str] | None = None,
+        train_on: Literal["all", "last"] = "all",
         **options: object,
     ) -> None:
-        if padding_free not in ("auto", True, False):
-            raise PadkitError(f'padding_free is {padding_free!r}. Use "auto", True or False.')
+        for name, value in {"padding_free": padding_free, "share_prefixes": share_prefixes}.items():
+            if value not in ("auto", True, False):
+                raise PadkitError(f'{name} is {value!r}. Use "auto", True or False.')
         if max_batch_tokens is not None:
             require_whole_number("max_batch_tokens", max_batch_tokens, least=1)
         self.max_batch_tokens, self.batch_sampler, self._flat_rows = max_batch_tokens, batch_sampler, padding_free
+        self.share_prefixes = share_prefixes
         if not is_sft(self):
             self.padding_free = padding_free
         super().__init__(*arguments, **options)
         refuse_what_cannot_work(self)
-        self.data_collator = self._collator_for_the_model([*arguments, *options.values()])
+        self.data_collator = self._collator_for_the_model([*arguments, *options.values()], columns, train_on)
+        self.train_dataset: Rows = self._as_rows(self.train_dataset)
+        self.eval_dataset: Rows = self._as_sets(self.eval_dataset)
         self._training_setup: Setup | None = None
         self._throughput, self._order_mark, self._runs_steps = Throughput(), OrderMark(), False
         self._said: set[str] = set()
@@ -109,6 +121,9 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         # Set on the instance, so that every method in the class hierarchy is given real batches.
         with overriding(self, training_step=run_slot, get_train_dataloader=loader_of_steps):
             return super().train(*arguments, **options)
+
+    def evaluate(self, eval_dataset: Rows = None, *arguments: object, **options: object) -> dict[str, float]:
+        return super().evaluate(self._as_sets(eval_dataset), *arguments, **options)  # type: ignore[no-any-return]
 
     def get_train_dataloader(self) -> DataLoader[object]:
         """The stock batches, padded. `train` regroups the same rows."""
@@ -163,10 +178,11 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         # Over no batches, the stock loop just readies the model: device, precision, wrappers and eval mode.
         readied = super().evaluation_loop([], description, True, ignore_keys, metric_key_prefix)
         self.callback_handler.eval_dataloader = dataloader
+        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         output = Evaluation(
             self,
-            set_up(self, dataloader.dataset, training=False),
-            loss_only=self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only,
+            set_up(self, dataloader.dataset, training=False, reads_logits=not loss_only),
+            loss_only=loss_only,
             ignore_keys=ignore_keys,
             returns_rows=description == "Prediction",
         ).run(metric_key_prefix)
@@ -183,7 +199,9 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
     def _evaluation_loader(self, rows: Rows) -> EvaluationLoader:
         if rows is None:
             raise PadkitError("There is nothing to evaluate. Pass eval_dataset.")
-        loader = EvaluationLoader(rows, batch_size=self.args.eval_batch_size, collate_fn=self.data_collator)
+        loader = EvaluationLoader(
+            self._as_rows(rows), batch_size=self.args.eval_batch_size, collate_fn=self.data_collator
+        )
         loader.total_batch_size = self.args.eval_batch_size * self.args.world_size
         return loader
 
@@ -198,12 +216,29 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         for name, rows in sets.items():
             check_rows(self, self._training_setup, rows, name, surely_read=scheduled)
 
-    def _collator_for_the_model(self, given: list[object]) -> DataCollator:
+    def _as_rows(self, data: Rows) -> Rows:
+        columns = getattr(collation_of(self.data_collator), "columns", None)
+        return listed_rows(data) if is_a_table(data, usual_columns(columns)) else data
+
+    def _as_sets(self, data: Rows) -> Rows:
+        """For evaluation, a dict may also name several sets."""
+        data = self._as_rows(data)
+        tables = isinstance(data, dict) and any(map(holds_columns, data.values()))
+        return {name: self._as_rows(rows) for name, rows in data.items()} if tables else data
+
+    def _collator_for_the_model(
+        self, given: list[object], columns: Mapping[str, str] | None, train_on: Literal["all", "last"]
+    ) -> DataCollator:
         collator = self.data_collator
         is_default = collator is default_data_collator or type(collator) is DataCollatorWithPadding
         reads_sequences = (name := input_name_of(self.model)) in INPUT_NAMES and takes(self.model, name)
         if is_default and reads_sequences and not any(value is collator for value in given):
-            collator = UnifiedCollator(self.processing_class)
+            collator = UnifiedCollator(self.processing_class, columns=columns, train_on=train_on)
+        elif columns or train_on != "all":
+            raise PadkitError(
+                f"columns= and train_on= set up the default collator, but {type(collator).__name__} reads the rows "
+                "here. Pass them to UnifiedCollator or to encode instead."
+            )
         if collation_of(collator) is None:
             return collator
         # padkit's own loaders never call it. Another's workers might, and they cannot run the model.
@@ -211,4 +246,4 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
 
 
 class PadkitTrainer(PadkitTrainerMixin, Trainer):  # type: ignore[misc]
-    """`Trainer` with `PadkitTrainerMixin`, which describes the three added arguments."""
+    """`Trainer` with `PadkitTrainerMixin`, which describes the added arguments."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,15 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import device_of, setting_of
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.restoring import overriding
+from hf_padkit.passes.likelihoods import mean_loss
+from hf_padkit.passes.planner import Pass
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.tasks import Reduction
+
+LAYOUT_FIELDS = {"attention_mask", "position_ids", "use_cache", "seq_idx"}
+LAYOUT_FIELDS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+_FIELDS_OF_A_PLAIN_LOSS = LAYOUT_FIELDS | {"input_ids", "token_type_ids", "labels"}
+_FIELDS_OF_A_PLAIN_LOSS |= {"decoder_input_ids", "decoder_attention_mask"}
 
 
 def usual_reduction(model: nn.Module, rules: ModelRules) -> Reduction:
@@ -65,6 +73,22 @@ def loss_of_one_pass(
         loss_on_real_tokens(trainer.model, rules, batch),
     ):
         yield compute_own_loss
+
+
+def takes_the_sparse_loss(one: Pass) -> bool:
+    """Any other field might have a part in the model's loss."""
+    return "labels" in one.inputs and one.inputs.keys() <= _FIELDS_OF_A_PLAIN_LOSS
+
+
+def sparse_loss_of(trainer: Trainer, rules: ModelRules, one: Pass) -> Callable[..., Any]:
+    """Stands in for `trainer.compute_loss` on this pass, where nobody reads the logits."""
+
+    def compute_loss(model: nn.Module, inputs: Batch, return_outputs: bool = False, **_: object) -> object:
+        smoothing = trainer.label_smoother.epsilon if trainer.label_smoother else 0
+        loss = mean_loss(trainer.model, rules, replace(one, inputs=inputs), smoothing, caller=model)
+        return (loss, {"loss": loss}) if return_outputs else loss
+
+    return compute_loss
 
 
 def replicas_of(model: nn.Module) -> int:

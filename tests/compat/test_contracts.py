@@ -221,6 +221,30 @@ def test_hooks_of(hooks_of):
     assert (hooks_of(module), hooks_of(module, backward=True)) == (forward, forward | backward)
 
 
+@contract("torch_internals", "torch", "output_hooks_of")
+def test_output_hooks_of(output_hooks_of):
+    module = nn.ReLU()
+    module.register_forward_pre_hook(min)
+    module.register_forward_hook(max)
+    assert output_hooks_of(module) == [max]
+
+
+@contract("torch_internals", "torch", "writes_so_far")
+def test_writes_so_far(writes_so_far):
+    tensor = torch.zeros(2)
+    before = writes_so_far(tensor)
+    assert writes_so_far(tensor) == before != writes_so_far(tensor.add_(1))
+    with torch.inference_mode():
+        assert writes_so_far(torch.zeros(2)) is None
+
+
+@contract("transformers_internals", "transformers", "remembers_lengths")
+def test_remembers_lengths(remembers_lengths):
+    llama = tiny_model("llama").model
+    assert remembers_lengths(llama.rotary_emb) and not remembers_lengths(llama.norm)
+    assert remembers_lengths(tiny_model("big_bird", "masked_lm").bert)
+
+
 @contract("torch_internals", "torch", "uncompiled")
 def test_uncompiled(uncompiled):
     module = nn.Linear(1, 1)

@@ -169,3 +169,11 @@ def numeral_tokenizer():
 def completions(count=8):
     texts = [" ".join(map(str, ids)) for ids in token_rows([1 + number * 5 % 13 for number in range(2 * count)])]
     return [{"prompt": prompt, "completion": f" {answer}"} for prompt, answer in in_steps(texts, 2)]
+
+
+def rows_that_begin_alike(count):
+    """Two levels of shared beginnings. Some rows learn the shared tokens too, and the fourth is the first again."""
+    stem, *parts = token_rows([20, 5, 6, *(1 + number % 4 for number in range(count))], seed=4)
+    rows = [stem + parts[number % 2] + end for number, end in enumerate(parts[2:])]
+    rows[3] = rows[0]
+    return [{"input_ids": ids, "labels": [-100] * (at % 3 * 11) + ids[at % 3 * 11 :]} for at, ids in enumerate(rows)]

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from hf_padkit import PadkitError, UnifiedCollator, generate, left_pad, predict
+from hf_padkit import PadkitError, UnifiedCollator, generate, left_pad, predict, score
 from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.probe.saving_trials import prefix_tree, sparse_head
+from hf_padkit.passes.planner import flat_row_fault
 from tests.support.zoo import tiny_model, token_rows
 
 TOLERANCE = 1e-3  # passes reach 1e-4 on these models, and the smallest real fault is 4e-2
@@ -18,6 +20,7 @@ class Trial:
     offered: dict = field(default_factory=dict)
     problems: list = field(default_factory=list)
     generation: str = ""
+    savings: dict = field(default_factory=lambda: {"sparse head": "", "prefix tree": ""})
 
 
 def run_trial(model_type, head):
@@ -64,7 +67,24 @@ def run_trial(model_type, head):
         trial.problems += [f"{kind}: works but is refused" for kind in _working_by_hand(model, rows, alone, trial)]
         if head in ("causal_lm", "seq2seq"):
             _try_generate(model, [row["input_ids"] for row in rows], encoder_decoder, trial)
+        if head != "seq_cls":
+            _try_savings(model, head, trial)
     return trial
+
+
+def _try_savings(model, head, trial):
+    rules = rules_for(model, [sparse_head, *[prefix_tree] * (head == "causal_lm")])
+    trial.savings["sparse head"] = "yes" if rules.sparse_head.safe else "no"
+    if head != "causal_lm":
+        return
+    trial.savings["prefix tree"] = "yes" if rules.prefix_tree.safe and not flat_row_fault(model) else "no"
+    stem, *ends = token_rows((11, 2, 5, 3), seed=3)
+    rows = [stem + ends[0], stem + ends[1], stem[:4] + ends[2]]
+    for ids, result in zip(rows, score(model, None, rows), strict=True):
+        logits = _logits(model, {name: torch.tensor([value]) for name, value in _masked({"input_ids": ids}).items()})
+        expected = logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+        if not torch.allclose(result.token_logprobs, expected, atol=TOLERANCE, rtol=0):
+            trial.problems.append("score differs from the single runs")
 
 
 def _masked(row):
