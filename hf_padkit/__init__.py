@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from hf_padkit.training.metrics import make_compute_metrics
     from hf_padkit.training.trainer import PadkitTrainer, PadkitTrainerMixin
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Generation",

@@ -53,6 +53,14 @@ def forward_without_autocast(module: object) -> Callable[..., object] | None:
     return vars(module).get("_original_forward")
 
 
+def forget_preparation(module: object) -> None:
+    """Lets `accelerator.prepare` wrap a model that it has readied for evaluation alone."""
+    own = vars(module)
+    own.pop("_is_accelerate_prepared", None)
+    if "_original_forward" in own:
+        own["forward"] = own.pop("_original_forward")
+
+
 def is_partitioned(weight: object) -> bool:
     """Whether ZeRO-3 has spread this weight over the processes."""
     return hasattr(weight, "ds_id")

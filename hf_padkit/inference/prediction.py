@@ -17,8 +17,7 @@ from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.saving_trials import sparse_head
 from hf_padkit.passes.planner import choose_layout, flat_is_fast, inference_planner
 from hf_padkit.passes.readouts import Output, Outputs
-from hf_padkit.passes.runner import Runner
-from hf_padkit.rows.tables import listed_rows
+from hf_padkit.passes.runner import Runner, shared_inputs
 from hf_padkit.rows.tokenizing import Tokenizer
 
 
@@ -44,7 +43,7 @@ def predict(
         raise PadkitError(f'There is no output called {output!r}. Use "logits" or "hidden_states".')
     if pooling is not None:
         require_pooling(pooling)
-    if not (rows := listed_rows(inputs)):
+    if not (rows := shared_inputs(inputs, accelerator)):
         return []
     model = unwrap(model)
     rules, _ = choose_layout(model, flat=flat_is_fast(model))

@@ -19,7 +19,7 @@ from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.probe.saving_trials import sparse_head
 from hf_padkit.passes.likelihoods import Targets, label_logprobs
 from hf_padkit.passes.planner import Pass, choose_layout, flat_is_fast, inference_planner
-from hf_padkit.passes.runner import Runner
+from hf_padkit.passes.runner import Runner, shared_inputs
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.answers import encode_continuations
 from hf_padkit.rows.chats.templates import ChatSettings
@@ -27,7 +27,6 @@ from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import IGNORED, LOSS_MASKS
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.shapes import is_chat
-from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit
 
 
@@ -75,7 +74,7 @@ def score(
             "With requires_grad=True, the processes would not share their gradients. Pass the plain model, without "
             "accelerator=, and average the gradients yourself."
         )
-    if not (rows := listed_rows(inputs)):
+    if not (rows := shared_inputs(inputs, accelerator)):
         return []
     model = unwrap(model)
     rules, _ = choose_layout(model, flat=flat_is_fast(model), also=[sparse_head])

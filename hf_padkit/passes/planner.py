@@ -171,10 +171,11 @@ class Planner:
         )
 
 
-def pace_of(model: nn.Module, rules: ModelRules) -> Pace:
+def pace_of(model: nn.Module, rules: ModelRules, device: torch.device | None = None) -> Pace:
+    """`device` is where the model will run, if an engine has yet to move it there."""
     scale = _POSITIONS_PER_TOKEN.get(rules.input_name, 1)
     # A CPU is fastest while the activations fit its cache. A GPU idles unless it is given a lot at once.
-    tokens, pass_cost = (1024, 48) if device_of(model).type == "cpu" else (32768, 4096)
+    tokens, pass_cost = (1024, 48) if (device or device_of(model)).type == "cpu" else (32768, 4096)
     return Pace(tokens * scale, pass_cost * scale)
 
 
@@ -194,19 +195,21 @@ def flat_row_fault(model: nn.Module) -> str | None:
     return next((fault.reason for fault in faults if "flat" in fault.kinds and not fault.by_position), None)
 
 
-def flat_is_fast(model: nn.Module, *, training: bool = False, autocast: bool = False) -> bool:
-    device, config = device_of(model).type, config_of(model)
-    if device == "cpu" or "flash" in (attention_of(config) or ""):
+def flat_is_fast(
+    model: nn.Module, *, training: bool = False, autocast: bool = False, device: torch.device | None = None
+) -> bool:
+    kind, config = (device or device_of(model)).type, config_of(model)
+    if kind == "cpu" or "flash" in (attention_of(config) or ""):
         return True
     # On a GPU, a kernel launch per example costs more than the padding. The single kernel needs half precision.
-    half = device == "cuda" and (autocast or is_half(model) or torch.is_autocast_enabled(device))
+    half = kind == "cuda" and (autocast or is_half(model) or torch.is_autocast_enabled(kind))
     settings = getattr(config, "__dict__", {}).items()
     return half and not (training and any("att" in name and "drop" in name and value for name, value in settings))
 
 
-def least_worth_sharing(model: nn.Module) -> float:
+def least_worth_sharing(model: nn.Module, device: torch.device | None = None) -> float:
     """Attention in a tree has not been timed on a GPU, so there it must at least halve the positions."""
-    return 0.03 if device_of(model).type == "cpu" else 0.5
+    return 0.03 if (device or device_of(model)).type == "cpu" else 0.5
 
 
 def is_worth_sharing(examples: Sequence[Example], least: float) -> bool:

@@ -1,9 +1,11 @@
 """The one loop over passes. What differs between its users is the readout: what is taken from each pass."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from hashlib import sha256
+from itertools import zip_longest
 from typing import TypeVar
 
 import numpy as np
@@ -22,6 +24,7 @@ from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.restoring import calls_go_unchanged, evaluating, forgetting_lengths, lock_of, setting
 from hf_padkit.passes.planner import Pass, Workload
 from hf_padkit.planning.splitting import deal_examples, split_further
+from hf_padkit.rows.tables import listed_rows
 
 Result = TypeVar("Result")
 
@@ -116,6 +119,37 @@ class Runner:
             if one.layout is not None and one.layout.shared is not None:
                 stack.enter_context(setting(running_tree, one.layout))
             return readout(one)
+
+
+def shared_inputs(inputs: Iterable[object], accelerator: Accelerator | None) -> list[object]:
+    """The inputs as rows. Each process runs a share of them for all, so all must have been given the same."""
+    rows = listed_rows(inputs)
+    if accelerator is not None and accelerator.num_processes > 1:
+        own = [sha256(b"".join(_bytes_of(row))).digest()[:8] for row in rows]
+        first, *others = gather_object([own])
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                number = next(at for at, (a, b) in enumerate(zip_longest(first, other)) if a != b)
+                raise PadkitError(
+                    f"Input {number} differs between process 0 ({len(first)} inputs) and process {rank} "
+                    f"({len(other)}). With accelerator=, pass all inputs on every process, and padkit shares them "
+                    "out. If each process has inputs of its own, leave out accelerator=."
+                )
+    return rows
+
+
+def _bytes_of(value: object) -> Iterator[bytes]:
+    """The same on every process for equal values, wherever they lie. Of other objects, only the type counts."""
+    if isinstance(value, Mapping):
+        value = [[name, value[name]] for name in sorted(value, key=str)]
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().double().numpy()
+    if isinstance(value, list | tuple):
+        yield from (b"[", *(part for item in value for part in _bytes_of(item)), b"]")
+    elif hasattr(value, "__array_interface__") and np.asarray(value).dtype != object:
+        yield np.asarray(value).tobytes()
+    else:
+        yield ascii(value if isinstance(value, str | bytes | int | float) else type(value)).encode() + b","
 
 
 def filled_up(passes: Sequence[Pass], count: int, spares: Sequence[Pass]) -> list[Pass]:

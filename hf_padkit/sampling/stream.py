@@ -18,6 +18,7 @@ from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.planning.budget import Budget, Ints, require_whole_number
 from hf_padkit.planning.epochs import UnevenRanksError, plan_epoch, require_each_to_fit
 from hf_padkit.rows.lengths import measure_rows, require_nonempty_rows
+from hf_padkit.rows.tables import holds_columns, listed_rows
 from hf_padkit.sampling.ranks import Ranks, limited_budget
 
 _PICKLED = PickleFormat(
@@ -80,7 +81,7 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         is_hub_stream = datasets is not None and isinstance(iterable, datasets.IterableDataset)
         if is_hub_stream and is_split_by_node(iterable):
             num_replicas, rank = 1, 0  # split_dataset_by_node has left only this rank's rows
-        self._source = iterable
+        self._source = listed_rows(iterable) if holds_columns(iterable) else iterable
         self._budget = limited_budget(batch_size, max_batch_tokens, padding_free, pad_to_multiple_of)
         self._buffer_size, self._seed, self._column = buffer_size, seed, column
         self._sharded_by_worker = is_hub_stream if sharded_by_worker is None else sharded_by_worker

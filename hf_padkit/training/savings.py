@@ -25,18 +25,26 @@ def need_of_full_logits(trainer: Trainer, *, training: bool) -> str | None:
     """Why the loss must come from all logits, as far as that can be told without a pass."""
     args, model = trainer.args, trainer.model
     steps = overrides_of(trainer, "training_step" if training else "prediction_step")
-    hooks = [hook for module in (model, core_of(model), head_module_of(model)) for hook in output_hooks_of(module)]
+    head = head_module_of(model)
+    hooks = [hook for module in (model, core_of(model), head) for hook in output_hooks_of(module)]
     fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    zero = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
     causes = {
         "its loss is not that of Transformers": has_own_loss(trainer) or not has_library_loss(trainer),
         "it has an auxiliary loss": has_router_loss(trainer),
         "a step of your own may read the logits": any(map(_is_foreign, steps)),
         "a hook of your own may read the logits": any(map(_is_foreign, hooks)),
         # The head's gradient is taken before the loss is scaled.
-        "float16 would lose small gradients": args.fp16 or any(w.dtype == torch.float16 for w in model.parameters()),
+        "float16 would lose small gradients": trainer.accelerator.mixed_precision == "fp16"
+        or any(w.dtype == torch.float16 for w in model.parameters()),
         "it is compiled": args.torch_compile,
         "DataParallel runs replicas of it": args.n_gpu > 1,
         "FSDP 1 hides the head's weights": fsdp is not None and fsdp.fsdp_version == 1,
+        # Each chunk would gather the adapter's weights, and the processes have unequally many chunks.
+        "ZeRO-3 shards the parts of its head": zero
+        and zero.zero_stage == 3
+        and head
+        and any(True for _ in head.children()),
     }
     return next((cause for cause, holds in causes.items() if holds), None)
 
@@ -61,7 +69,7 @@ def least_share(
 ) -> float | None:
     """The share of a step's tokens from which on it runs as prefix trees. None for never."""
     model, insists = trainer.model, trainer.share_prefixes is True
-    least = 0 if insists else least_worth_sharing(model)
+    least = 0 if insists else least_worth_sharing(model, trainer.args.device)
     if not (insists or (trainer.share_prefixes and is_worth_sharing(examples, least))):
         return None
     if cause := not_sparse or _why_no_tree(trainer, planner):
@@ -94,4 +102,4 @@ def _draws_noise(trainer: Trainer, planner: RowPlanner) -> bool:
 
 
 def _is_foreign(code: object) -> bool:
-    return package_of(code) not in ("torch", "transformers", "hf_padkit")
+    return package_of(code) not in ("torch", "transformers", "deepspeed", "hf_padkit")

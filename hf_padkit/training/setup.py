@@ -82,8 +82,8 @@ def refuse_what_cannot_work(trainer: Trainer) -> None:
         "sequence parallelism": trainer.get_sp_size(),
     }
     features = [name for name, size in sizes.items() if size > 1]
-    if (backend := trainer.accelerator.distributed_type.value) in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
-        features.append({"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}.get(backend, backend))
+    if (backend := trainer.accelerator.distributed_type.value) in ("MEGATRON_LM", "XLA"):
+        features.append(backend.replace("MEGATRON_LM", "Megatron-LM"))
     if "lomo" in str(trainer.args.optim).lower():
         features.append("LOMO, which updates the weights in every backward pass")
     if features:
@@ -177,7 +177,7 @@ def _own_setup(
         dataset = _without_unused_columns(
             dataset, fields | read | {args.length_column_name, *(collation.columns or {}).values()}
         )
-    pace = pace_of(model, rules)
+    pace = pace_of(model, rules, args.device)
     # A generation's cache and a decoder's logits grow with the rows, however short their inputs are.
     grows_by_row = not training and (rules.encoder_decoder or getattr(args, "predict_with_generate", False))
     planner = RowPlanner(
@@ -210,7 +210,9 @@ def _layout(trainer: Trainer, collation: Collation, *, training: bool) -> tuple[
     # A loss of the user's own may expect a row per example, also for what it only logs.
     flat = training and trainer.flat_rows is not False and per_token and shapes_are_free and not has_users_loss(trainer)
     asked_of_trl = getattr(trls_text_collator(trainer), "padding_free", False)
-    flat = flat and (asked_of_trl or flat_is_fast(model, training=True, autocast=args.bf16 or args.fp16))
+    flat = flat and (
+        asked_of_trl or flat_is_fast(model, training=True, autocast=args.bf16 or args.fp16, device=args.device)
+    )
     # One sitting is cheaper than two.
     sparse = training and task_of(model).scores == "vocabulary" and not need_of_full_logits(trainer, training=True)
     return choose_layout(model, flat=flat, also=[trials.first_label_unused, *[sparse_head] * sparse])

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
 
@@ -16,6 +16,7 @@ from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.runner import Runner, filled_up
 from hf_padkit.planning.budget import Ints
+from hf_padkit.training.engines import engine_of
 from hf_padkit.training.loaders import Step
 from hf_padkit.training.overrides import has_own_loss
 from hf_padkit.training.setup import Setup
@@ -84,26 +85,6 @@ class Slot(dict[str, torch.Tensor]):
         self.step = step
 
 
-class Engine:
-    """What the passes of a step must heed of the way in which the model is distributed. This is for DDP, or none."""
-
-    def __init__(self, trainer: Trainer, model: nn.Module) -> None:
-        self.accelerator, self.model = trainer.accelerator, model
-        self.syncs_every_pass: bool = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
-
-    @property
-    def needs_lockstep(self) -> bool:
-        """Whether every pass is a collective."""
-        return self.syncs_every_pass
-
-    def around_pass(self, *, last: bool) -> AbstractContextManager[object]:
-        return nullcontext() if last or self.syncs_every_pass else self.accelerator.no_sync(self.model)
-
-
-class FsdpEngine(Engine):
-    needs_lockstep = True
-
-
 def run_step(
     trainer: Trainer,
     training_step: Callable[..., torch.Tensor],
@@ -115,7 +96,7 @@ def run_step(
     own_step: bool,
 ) -> torch.Tensor:
     """Returns this process's part of the step's loss, scaled so that the mean over processes is that loss."""
-    accelerator, engine = trainer.accelerator, (FsdpEngine if trainer.is_fsdp_enabled else Engine)(trainer, model)
+    accelerator, engine = trainer.accelerator, engine_of(trainer, model)
     loss = torch.zeros((), device=trainer.args.device)
     if not step.passes:
         return loss
@@ -128,9 +109,9 @@ def run_step(
     throughput.count(real_tokens, positions)
 
     # Code of the user's may gather statistics in every pass.
-    lockstep = engine.needs_lockstep or has_own_loss(trainer) or own_step
+    lockstep = engine.syncs_every_pass or has_own_loss(trainer) or own_step
     passes = filled_up(work, max(1, int(figures[:, 1].max()) if lockstep else 0), work or step.passes)
-    divisor = accelerator.gradient_accumulation_steps  # what its `backward` divides by; 1 in newer Trainers
+    divisor = engine.divisor
     still_to_come = iter(reversed(range(len(passes))))
 
     def backward(one: Pass) -> torch.Tensor:

@@ -18,6 +18,7 @@ from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.fields import INPUT_NAMES
 from hf_padkit.rows.shapes import usual_columns
 from hf_padkit.rows.tables import holds_columns, is_a_table, listed_rows
+from hf_padkit.training.engines import allow_wrapping
 from hf_padkit.training.evaluation import Evaluation
 from hf_padkit.training.loaders import EvaluationLoader, IndexedLoader, Rows, Step, StreamLoader, TrainingLoader
 from hf_padkit.training.ordering import OrderMark, groups_by_length, training_loader
@@ -118,6 +119,7 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
             setup = self._training_setup
             return run_step(self, training_step, setup, self._throughput, model, inputs.step, own_step=own_step)
 
+        allow_wrapping(self)
         # Set on the instance, so that every method in the class hierarchy is given real batches.
         with overriding(self, training_step=run_slot, get_train_dataloader=loader_of_steps):
             return super().train(*arguments, **options)

@@ -124,6 +124,15 @@ def test_forward_without_autocast(forward_without_autocast, fresh_accelerate):
     assert torch.equal(forward_without_autocast(prepared)(inputs), exact)
 
 
+@contract("accelerate_internals", "accelerate", "forget_preparation")
+def test_forget_preparation(forget_preparation, fresh_accelerate):
+    accelerator, model = Accelerator(cpu=True, mixed_precision="bf16"), nn.Linear(2, 2)
+    plain = model.forward
+    forget_preparation(accelerator.prepare_model(model, evaluation_mode=True))
+    assert model.forward == plain
+    assert accelerator.prepare_model(model).forward != plain
+
+
 @contract("accelerate_internals", "deepspeed", "is_partitioned")
 def test_is_partitioned(is_partitioned):
     pytest.importorskip("deepspeed")

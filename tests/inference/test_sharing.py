@@ -6,7 +6,7 @@ from accelerate import Accelerator
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from hf_padkit import PadkitError, generate, predict
+from hf_padkit import PadkitError, generate, predict, score
 from hf_padkit.models.probe.measuring import rules_for
 from tests.support.processes import run_on_processes
 from tests.support.zoo import tiny_model, token_rows
@@ -35,6 +35,10 @@ def main():
         options = {"max_new_tokens": 6, "do_sample": True, "seed": 3}
         shared = generate(wrapped, None, inputs, accelerator=accelerator, **options)
         assert shared == generate(model, None, inputs, max_batch_tokens=1, **options)
+    for own in ([[10, 11], [12 + accelerator.process_index]], rows[: accelerator.process_index]):
+        for call in (predict, generate, score):
+            with pytest.raises(PadkitError, match=r"Input \d differs between process 0"):
+                call(model, None, own, accelerator=accelerator)
     failing = True
     with pytest.raises((PadkitError, AssertionError), match="planted"):
         predict(model, None, rows, accelerator=accelerator)

@@ -174,3 +174,8 @@ def test_a_state_that_does_not_fit_is_refused():
     (other := LengthGroupedStream(make_rows(30)[::-1], batch_size=3)).load_state_dict(state)
     with pytest.raises(PadkitError, match="other rows"):
         list(other)
+
+
+def test_a_dict_of_columns_streams_as_rows():
+    batches = LengthGroupedStream({"input_ids": [[5], [6, 7]], "label": [0, 1]}, batch_size=2)
+    assert sorted(row["label"] for batch in batches for row in batch) == [0, 1]

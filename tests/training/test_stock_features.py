@@ -37,8 +37,8 @@ FIELDS = {
     "differs": """gradient_accumulation_steps average_tokens_across_devices torch_compile logging_nan_inf_filter
         include_num_input_tokens_seen per_device_eval_batch_size eval_use_gather_object eval_accumulation_steps
         include_for_metrics accelerator_config dataloader_persistent_workers dataloader_in_order remove_unused_columns
-        train_sampling_strategy ddp_static_graph fsdp predict_with_generate""",
-    "refused, wholly or for some values": "deepspeed parallelism_config optim",
+        train_sampling_strategy ddp_static_graph fsdp predict_with_generate deepspeed""",
+    "refused, wholly or for some values": "parallelism_config optim",
 }
 METHODS = {
     "as in stock": """create_accelerator_and_postprocess get_resumed_dataloader num_examples create_optimizer

@@ -34,6 +34,8 @@ def choose_columns(names: Sequence[str], source: DataSource, number: int | None 
     wanted = _wanted(present, source)
     if wanted is None:
         cause = "no column has a usual name" if source.column is None else f"there is no column '{source.column}'"
+        if source.column is None and present.keys() >= {"chosen", "rejected"}:
+            cause += ", and a preference row holds two examples"
         raise source.error(f"{cause}. The columns are {listed(names)}. Name one with --column.", number)
     if source.with_label and (label := next((name for name in _LABELS if name in present), None)):
         wanted = wanted | {"label": label}

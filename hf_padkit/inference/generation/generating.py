@@ -27,11 +27,10 @@ from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.restoring import evaluating, lock_of
 from hf_padkit.passes.planner import Pass, Workload, pace_of
-from hf_padkit.passes.runner import Runner
+from hf_padkit.passes.runner import Runner, shared_inputs
 from hf_padkit.planning.budget import Budget, Ints, require_whole_number
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.fields import Row
-from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
 
 _STOCK_NEW_TOKENS = 20
@@ -92,7 +91,7 @@ def generate(
             f"generate takes text, but this model reads {input_name_of(model)}. Batch its inputs with "
             "UnifiedCollator(processor), and call model.generate."
         )
-    if not (rows := listed_rows(prompts)):
+    if not (rows := shared_inputs(prompts, accelerator)):
         return []
     rules = rules_for(model, (*trials.PADDING, trials.left))
     room = 0 if rules.encoder_decoder else options["max_new_tokens"] or _STOCK_NEW_TOKENS

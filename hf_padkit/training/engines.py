@@ -1,0 +1,63 @@
+"""What the passes of a step must heed of the way in which the model is distributed. One class for each engine."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from torch import nn
+from transformers import Trainer
+
+from hf_padkit.compat.accelerate_internals import forget_preparation
+from hf_padkit.models.probe.laboratory import is_sharded
+
+
+class Engine:
+    """DDP, or a single process."""
+
+    def __init__(self, trainer: Trainer, model: nn.Module) -> None:
+        self.accelerator, self.model = trainer.accelerator, model
+
+    @property
+    def syncs_every_pass(self) -> bool:
+        """Then all processes must run equally many. A static graph cannot begin under `no_sync`."""
+        asked = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        return bool(asked or getattr(self.model, "static_graph", False))
+
+    @property
+    def divisor(self) -> int:
+        """What the backward pass divides the loss by. It is 1 in newer Trainers."""
+        return int(self.accelerator.gradient_accumulation_steps)
+
+    def around_pass(self, *, last: bool) -> AbstractContextManager[object]:
+        return nullcontext() if last or self.syncs_every_pass else self.accelerator.no_sync(self.model)
+
+
+class FsdpEngine(Engine):
+    syncs_every_pass = True  # under `no_sync`, every device would keep the whole gradient
+
+
+class DeepSpeedEngine(Engine):
+    syncs_every_pass = True
+    divisor = 1
+
+    @contextmanager
+    def around_pass(self, *, last: bool) -> Iterator[None]:
+        """It updates the weights inside the backward pass that syncs."""
+        self.accelerator.sync_gradients = last
+        yield
+
+
+def engine_of(trainer: Trainer, model: nn.Module) -> Engine:
+    if trainer.is_deepspeed_enabled:
+        return DeepSpeedEngine(trainer, model)
+    sharded = trainer.is_fsdp_enabled or (trainer.args.world_size > 1 and is_sharded(model))
+    return (FsdpEngine if sharded else Engine)(trainer, model)
+
+
+def allow_wrapping(trainer: Trainer) -> None:
+    """After an evaluation, accelerate would leave the model outside DDP, and each process would train its own."""
+    is_ddp = trainer.args.world_size > 1 and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+    if is_ddp and not any(
+        isinstance(one, nn.parallel.DistributedDataParallel) for one in trainer.model_wrapped.modules()
+    ):
+        forget_preparation(trainer.model)
+        trainer.model_wrapped = trainer.model

@@ -1,0 +1,185 @@
+"""Run as a test, this file starts itself on two processes, which train under one engine."""
+
+import os
+import sys
+import warnings
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, DistributedType, PartialState
+from peft import LoraConfig, get_peft_model
+from torch.distributed.tensor import DTensor
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from hf_padkit import PadkitTrainer
+from tests.support.processes import run_on_processes
+from tests.support.training import (
+    arguments,
+    in_steps,
+    loss_of_one_batch,
+    problem,
+    record_batches,
+    relative_error,
+    rows_that_begin_alike,
+)
+
+with_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
+
+
+@pytest.mark.processes
+@pytest.mark.newest
+@pytest.mark.parametrize("engine", ["torch", pytest.param("deepspeed", marks=with_deepspeed)])
+def test_two_processes(engine, tmp_path):
+    assert run_on_processes(2, __file__, engine, tmp_path).stdout.count("all steps were exact") == 2
+
+
+def allow_fsdp_on_a_cpu():
+    """accelerate drops its FSDP plugin where there is no GPU."""
+    stock = AcceleratorState.__init__
+
+    def keeping_the_plugin(self, *given, fsdp_plugin=None, **options):
+        stock(self, *given, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            self.fsdp_plugin = fsdp_plugin
+            self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+
+    AcceleratorState.__init__ = keeping_the_plugin
+
+
+def allow_deepspeed_on_a_cpu():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    del os.environ["ACCELERATE_USE_CPU"]
+    import deepspeed
+
+    deepspeed.comm.torch.build_shm_op = lambda: None  # it would need a compiler
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+
+
+def zero(stage):
+    buckets = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"], 50_000)
+    automatic = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
+    sharding = {"stage": stage, "stage3_param_persistence_threshold": 0, **buckets}
+    config = {"zero_optimization": sharding, "zero_allow_untested_optimizer": True, **dict.fromkeys(automatic, "auto")}
+    return {"deepspeed": config, "use_cpu": False}
+
+
+def llama(**changes):
+    unset_hf_deepspeed_config()  # or the last run's ZeRO-3 would shard it as it is built
+    return problem("llama", **changes)
+
+
+def weights(model):
+    def whole(weight):
+        if hasattr(weight, "ds_id"):
+            return sys.modules["deepspeed"].utils.safe_get_full_fp32_param(weight)
+        return weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+    return torch.cat([whole(weight).detach().flatten() for weight in model.parameters() if weight.requires_grad])
+
+
+def settings(folder, **changes):
+    return arguments(folder, ddp_backend="gloo", learning_rate=0.1, lr_scheduler_type="constant", **changes)
+
+
+def trainer_for(folder, model, rows, **changes):
+    return PadkitTrainer(model, settings(folder, **changes), train_dataset=rows, max_batch_tokens=45)
+
+
+def train_alone(oracle, rows, most_norm=0):
+    optimizer = torch.optim.SGD(oracle.parameters(), lr=0.1)
+    for step in in_steps(rows, 8):
+        optimizer.zero_grad()
+        loss_of_one_batch(oracle, step).backward()
+        torch.nn.utils.clip_grad_norm_(oracle.parameters(), most_norm or float("inf"))
+        optimizer.step()
+
+
+def exact_steps(folder, model, rows, *, runs=1, evaluates_first=False, **changes):
+    """The processes hold unequal numbers of labels and passes, and in the last step one holds no row."""
+    oracle, before, seen = deepcopy(model), weights(model), record_batches(model)
+    trainer = trainer_for(folder, model, rows, **changes)
+    if evaluates_first:
+        trainer.evaluate(rows)
+    for _ in range(runs):
+        trainer.train()
+        train_alone(oracle, rows, trainer.args.max_grad_norm)
+    assert relative_error(weights(model) - before, weights(oracle) - before) < 1e-4, changes
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(loss_of_one_batch(oracle, rows).item(), rel=1e-4)
+    for logits, row in zip(trainer.predict(rows[:3]).predictions, rows[:3], strict=True):
+        alone = oracle(torch.tensor([row["input_ids"]])).logits[0]
+        torch.testing.assert_close(torch.tensor(logits[: len(alone)]), alone, atol=1e-3, rtol=0)
+    return seen
+
+
+def every_feature(folder, **engine):
+    alike = rows_that_begin_alike(9)
+    for tied in (True, False):
+        model, rows = llama(count=17, tie_word_embeddings=tied)
+        more = {"max_grad_norm": 0.5, "gradient_checkpointing": True} if tied else {}
+        seen = exact_steps(folder, model, rows, **engine | more)
+        assert seen and not any("labels" in batch for batch in seen)  # so the loss came through the sparse head
+    seen = exact_steps(folder, llama()[0], alike, **engine)
+    assert sum(batch["input_ids"].numel() for batch in seen) < 0.45 * sum(len(row["input_ids"]) for row in alike)
+    adapter = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    exact_steps(folder, get_peft_model(llama(tie_word_embeddings=False)[0], adapter), rows, **engine)
+    return model
+
+
+def resumes(folder, **engine):
+    finals = []
+    for checkpoint in (None, str(folder / "checkpoint-1")):
+        model, rows = llama(count=17)
+        trainer = trainer_for(
+            folder, model, rows, save_strategy="no" if checkpoint else "steps", save_steps=1, **engine
+        )
+        trainer.train(checkpoint)
+        trainer.accelerator.wait_for_everyone()
+        finals.append(weights(model))
+    assert relative_error(*finals) < 1e-6
+
+
+def under_torch(folder):
+    allow_fsdp_on_a_cpu()
+    ddp, fsdp = {"ddp_find_unused_parameters": False}, {"fsdp": True, "fsdp_config": {"version": 2}}
+    every_feature(folder, **ddp)
+    exact_steps(folder, *llama(count=17), evaluates_first=True, runs=2, **ddp)
+    exact_steps(folder, *llama(count=17), ddp_static_graph=True, **ddp)
+    assert isinstance(every_feature(folder, **fsdp).lm_head.weight, DTensor)
+    resumes(folder, **fsdp)
+
+    (model, rows), sharded = llama(count=16), []
+    trainer = trainer_for(folder, model, rows, **fsdp)
+
+    def look(*_):
+        if model.training:
+            sharded.append(any(isinstance(w.grad, DTensor) for w in trainer.optimizer.param_groups[0]["params"]))
+
+    model.register_forward_pre_hook(look)
+    trainer.train()
+    assert sum(sharded) == len(sharded) - 2 > 0  # before all passes but a step's first, the shard holds the gradient
+
+
+def under_deepspeed(folder):
+    allow_deepspeed_on_a_cpu()
+    exact_steps(folder, *llama(count=17), **zero(1))
+    for stage in (2, 3):
+        assert hasattr(every_feature(folder, **zero(stage)).lm_head.weight, "ds_id") == (stage == 3)
+        resumes(folder / str(stage), **zero(stage))
+
+    (oracle, rows), saved = llama(count=17), folder / f"model-{os.environ['RANK']}"
+    oracle.save_pretrained(saved)
+    args, before = settings(folder, **zero(3)), weights(oracle)
+    model = type(oracle).from_pretrained(saved)
+    assert model.lm_head.weight.numel() == 0
+    PadkitTrainer(model, args, train_dataset=rows, max_batch_tokens=45).train()
+    train_alone(oracle, rows)
+    assert relative_error(weights(model) - before, weights(oracle) - before) < 1e-4
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    {"torch": under_torch, "deepspeed": under_deepspeed}[sys.argv[1]](Path(sys.argv[2]))
+    print("all steps were exact", flush=True)
