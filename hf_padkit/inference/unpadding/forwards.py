@@ -25,6 +25,7 @@ from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
 from hf_padkit.models.anatomy import pad_id_of, setting_of, token_embedding_of
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.attention.prefix_tree import running_tree
+from hf_padkit.models.probe.laboratory import is_sharded
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.probe.saving_trials import has_dropout
 from hf_padkit.models.restoring import calls_go_unchanged, forgetting_lengths, overriding, setting
@@ -64,6 +65,18 @@ class StandIn:
             del self.module.forward
             vars(self.module).update({"forward": self.replaced} if self.replaced else {})
         self.active = False
+
+    @property
+    def __func__(self) -> Callable[..., object]:
+        """Itself, unbound. accelerate wraps and binds this for mixed precision, so a copy then binds its own model."""
+        plain: Callable[..., object] = self.__wrapped__.__func__  # type: ignore[attr-defined]
+
+        def forward(module: nn.Module, /, *arguments: object, **options: object) -> object:
+            return self(*arguments, **options) if module is self.module else plain(module, *arguments, **options)
+
+        # With `functools.wraps`, accelerate's unwrapping would strip the stand-in too.
+        vars(forward)["__signature__"] = inspect.signature(plain)
+        return forward
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy or a pickle of the model gets its own plain `forward`."""
@@ -138,7 +151,12 @@ class HeadStandIn(StandIn):
             belongs_to_the_tokens = not name.startswith("decoder_") and (name != "labels" or self.rules.shifts_labels)
             if belongs_to_the_tokens and getattr(value, "shape", ())[: len(rows) + 1] == (*rows, real.shape[1]):
                 call[name] = move.forth(value.flatten(0, len(rows) - 1), fills.get(name, 0)).unflatten(0, rows)
-        return tree_map(move.back, self.__wrapped__(**call))
+
+        def back(output: torch.Tensor) -> object:
+            shifted = self.rules.shifts_labels and getattr(output, "shape", ())[:2] == (len(real), real.shape[1] - 1)
+            return move.back_from_second_column(output) if shifted else move.back(output)
+
+        return tree_map(back, self.__wrapped__(**call))
 
 
 class BackboneStandIn(StandIn):
@@ -160,6 +178,12 @@ class BackboneStandIn(StandIn):
         moves = list(self._moves(real, fields, own_positions is not None, call))
         if real.all() and len(moves) == 1 and moves[0].layout.width * moves[0].layout.shape[0] == real.size:
             return self.__wrapped__(**call)
+        if len(moves) > 1 and is_sharded(self.module):
+            raise PadkitError(
+                f"Rows of {real.sum(1).tolist()} tokens need separate passes of {self.rules.name}, which treats long "
+                "rows differently. The model is sharded, so the processes would wait for each other for ever. Cut the "
+                "rows, or use one row in a batch."
+            )
         options = {name: value for name, value in call.items() if name not in ("attention_mask", "position_ids")}
         options |= {"use_cache": False} if self.rules.takes_use_cache else {}
         outputs = []

@@ -35,6 +35,11 @@ class Relayout:
             return _moved(output, self.layout.slots, self._callers_slots, (self.real.size,))
         return output
 
+    def back_from_second_column(self, output: torch.Tensor) -> torch.Tensor:
+        """As `back`, for values that the first column lacks, such as TRL's log-probability of each next token."""
+        whole = torch.cat([torch.zeros_like(output[:, :1]), output], 1)
+        return _moved(whole.flatten(0, 1), self.layout.slots, self._callers_slots, self.real.shape)[:, 1:]
+
     def padded_on_the_right(self, states: torch.Tensor) -> torch.Tensor:
         """From the layout, for a module that reads each row's first column."""
         right = Layout.of("right", self.layout.lengths)
