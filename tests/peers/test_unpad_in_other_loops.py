@@ -92,7 +92,7 @@ def test_dpo(tmp_path, name, reference):
 
     def trainer():
         frozen = without_dropout(name, seed=1) if reference == "model" else None
-        args = arguments(tmp_path, DPOConfig, gradient_checkpointing=True, **ONE_STEP)
+        args = arguments(tmp_path, DPOConfig, activation_checkpointing=True, **ONE_STEP)
         made = DPOTrainer(policy(), frozen, args, train_dataset=preferences(), processing_class=numeral_tokenizer())
         if frozen is None:  # otherwise TRL's reference is a copy of the adapter that it was given
             made.model.delete_adapter("ref")
@@ -240,7 +240,7 @@ def test_the_stock_trainer(tmp_path, side):
     model, tokenizer = without_dropout("gpt2"), numeral_tokenizer()
     tokenizer.padding_side = side
     rows = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in token_rows([3, 14, 9, 2, 20, 5, 6, 11])]
-    args = arguments(tmp_path, gradient_checkpointing=True)
+    args = arguments(tmp_path, activation_checkpointing=True)
     trainer = Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), Dataset.from_list(rows))
     unpad(model)
     seen = positions_computed_by(model)
@@ -305,7 +305,7 @@ def step_on_two_processes(rank, wrap, checkpointing, unpad_first):
     if checkpointing == "torch":
         apply_activation_checkpointing(model, check_fn=lambda module: "DecoderLayer" in type(module).__name__)
     else:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     wrapped = wrap(model)
     unpad(wrapped)
     seen = positions_computed_by(model)
