@@ -78,12 +78,7 @@ def score(
     if not (rows := listed_rows(inputs)):
         return []
     model = unwrap(model)
-    rules, _ = choose_layout(model, flat=flat_is_fast(model), also=[sparse_head])
-    if not rules.task.generates or rules.input_name != "input_ids":
-        raise PadkitError(
-            f"score takes a model that generates text, and {rules.name} is none. Load it with AutoModelForCausalLM or "
-            "AutoModelForSeq2SeqLM, or use predict."
-        )
+    rules = scoring_rules(model)
     collation = Collation(tokenizer=tokenizer, columns=columns, chats=ChatSettings(train_on)).bound_to(model, rules)
     limit = min(filter(None, (max_input_length, rules.hard_limit)), default=None)
     rows = _labelled(collation, rows, limit if truncation and stride is None else None)
@@ -101,6 +96,17 @@ def score(
     return [_joined(own) for own in parts]
 
 
+def scoring_rules(model: nn.Module) -> ModelRules:
+    """Raises unless the model can be scored."""
+    rules, _ = choose_layout(model, flat=flat_is_fast(model), also=[sparse_head])
+    if not rules.task.generates or rules.input_name != "input_ids":
+        raise PadkitError(
+            f"score takes a model that generates text, and {rules.name} is none. Load it with AutoModelForCausalLM or "
+            "AutoModelForSeq2SeqLM, or use predict."
+        )
+    return rules
+
+
 def scores_of(
     model: nn.Module,
     collation: Collation,
@@ -108,15 +114,16 @@ def scores_of(
     max_batch_tokens: int | None,
     accelerator: Accelerator | None = None,
     requires_grad: bool = False,
+    *,
+    without_last: bool = False,
 ) -> list[Score]:
+    """With `without_last`, a decoder-only model never reads an example's last token, even if it could look ahead."""
     planner = inference_planner(model, collation, examples, max_batch_tokens)
     rules = planner.rules
     if not rules.encoder_decoder:
         # No label is scored at the last token. Only a model that is proven causal gives the same without it.
-        spares_last = planner.shares_from is not None and not rules.length_faults
-        examples = [
-            _shifted(one, spares_last or len(one["input_ids"]) > (rules.hard_limit or np.inf)) for one in examples
-        ]
+        spares_last = without_last or (planner.shares_from is not None and not rules.length_faults)
+        examples = [_shifted(one, spares_last) for one in examples]
         planner = replace(planner, collation=replace(collation, rules=replace(rules, shifts_labels=False)))
 
     def read(one: Pass) -> list[Score]:
