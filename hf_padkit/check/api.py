@@ -15,12 +15,13 @@ from hf_padkit.check.cases.collator_case import check_collator
 from hf_padkit.check.cases.forward_cases import KINDS, check_layout, check_loss
 from hf_padkit.check.cases.generate_case import check_generate
 from hf_padkit.check.cases.hazards import find_hazards
+from hf_padkit.check.cases.saving_cases import check_score, check_unpad
 from hf_padkit.check.diagnosis.single_runs import Bench
 from hf_padkit.check.diagnosis.verdicts import AnyBench, case_of, fault_without_a_batch, skipped
 from hf_padkit.check.inputs.preparing import Preparation
 from hf_padkit.check.inputs.subject import Collate, CustomSubject, Forward, Preprocessor, Subject, dtype_of
 from hf_padkit.check.processes.launching import launched_world_size, run_on_workers
-from hf_padkit.check.report import CASE_NAMES, Report, Results
+from hf_padkit.check.report import CASE_NAMES, USUAL_CASES, Report, Results
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import config_of, core_of, device_of, unwrap
@@ -37,7 +38,13 @@ Progress = Callable[[str], object]
 _SHARED_CASES = ("trainer", "accelerate")
 """The cases that several processes run together."""
 _METRIC_NEEDS = "A metric needs labelled data, and a Transformers model without forward=. Pass the data."
-_CHECKS = {"generate": check_generate, "loss": check_loss, "collator": check_collator}
+_CHECKS = {
+    "generate": check_generate,
+    "loss": check_loss,
+    "score": check_score,
+    "unpad": check_unpad,
+    "collator": check_collator,
+}
 
 
 def check_consistency(
@@ -68,7 +75,8 @@ def check_consistency(
         inputs: Texts, pairs, chats, token ids, audio or rows. By default a few built-in ones.
         collator: Your own, from a list of rows to a batch. Adds the `collator` case.
         forward: From the model and a batch to a tensor with a row for each example.
-        cases: The names of the cases to run. By default all that the other arguments allow.
+        cases: The names of the cases to run. By default all that the other arguments allow, but for
+            `score` and `unpad`.
         num_processes: Starts this many processes for `accelerate` and `trainer`. Under a launcher, any number above 1
             uses the launcher's processes, and all of them must make the call.
         trainer: Adds the `trainer` case, the only one that computes gradients.
@@ -174,7 +182,7 @@ def _single_runs(preparation: Preparation, layers: bool) -> AnyBench:
 
 def _usual_cases(subject: Subject | CustomSubject) -> Sequence[str]:
     if subject.forward is None and isinstance(subject, Subject):
-        return CASE_NAMES[: CASE_NAMES.index("collator")]
+        return USUAL_CASES
     # A `forward` of the user's own is written for one layout.
     return ["collator" if subject.collator else "right_padding"]
 
@@ -242,6 +250,6 @@ def _why_not(subject: Subject | CustomSubject, name: str, together: bool) -> str
         return "There is only one process. Ask for more with num_processes."
     if isinstance(subject, CustomSubject) and name not in ("collator", "accelerate"):
         return "Only the collator knows how to batch for this module."
-    if subject.forward is not None and name in ("generate", "loss", "trainer"):
+    if subject.forward is not None and name in ("generate", "loss", "score", "unpad", "trainer"):
         return "With forward=, only its output is checked."
     return None

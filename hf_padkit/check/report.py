@@ -7,7 +7,8 @@ from html import escape
 from typing import Any, Literal
 
 FORMAT = 1
-CASE_NAMES = ("right_padding", "left_padding", "padding_free", "generate", "loss", "collator", "trainer", "accelerate")
+USUAL_CASES = ("right_padding", "left_padding", "padding_free", "generate", "loss")
+CASE_NAMES = (*USUAL_CASES, "score", "unpad", "collator", "trainer", "accelerate")
 
 COLUMNS = ("Case", "Status", "Difference", "Tolerance", "Cause")
 HAZARDS_TITLE = "Hazards: hand-written recipes that are wrong for this model"

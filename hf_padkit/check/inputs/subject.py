@@ -235,11 +235,11 @@ def by_hand(subject: Subject, members: Sequence[int], kind: Kind, *, labelled: b
     """The plainest batch of this kind: padded with a mask, or joined without one. It has no positions."""
     rows = [subject.examples[member].cells(labelled) for member in members]
     fills = {"input_ids": filler_of(subject), "decoder_input_ids": filler_of(subject), "labels": IGNORED}
-    inputs = {}
+    inputs, targets = {}, ("decoder_input_ids", "labels") if subject.rules.encoder_decoder else ()
     for name in dict.fromkeys(name for row in rows for name in row):
         cells = [row[name] if name in row else np.zeros_like(row["input_ids"]) for row in rows]
         if kind != "flat":
-            left = kind == "left" and name != "decoder_input_ids"
+            left = kind == "left" and name not in targets
             inputs[name] = padded(cells, fills.get(name, 0), left=left, axis=subject.time_axis(name))
         elif name != "attention_mask":
             inputs[name] = torch.tensor(np.concatenate(cells))[None]

@@ -1,0 +1,142 @@
+"""`score` and `unpad`, which skip padding, shared beginnings and unread logits, against the single runs."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from hf_padkit.check.cases.forward_cases import SingleLosses, why_no_loss
+from hf_padkit.check.diagnosis.causes import ONE_AT_A_TIME, Finding
+from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, differences, size_of
+from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
+from hf_padkit.check.inputs.subject import CheckedExample, PlacedBatch, Subject, at_its_best, by_hand
+from hf_padkit.check.report import Case
+from hf_padkit.errors import PadkitError
+from hf_padkit.inference.scoring import score
+from hf_padkit.inference.unpadding.installing import unpad
+from hf_padkit.layout.record import KIND_NAMES, Kind
+from hf_padkit.rows.fields import IGNORED
+
+_SIDES: tuple[Kind, ...] = ("right", "left")
+_ALIKE = "The rows were variants of one example that begin alike."
+
+
+def check_score(bench: Bench[Subject]) -> Case:
+    subject = bench.subject
+    if not subject.task.generates or not subject.reads_text:
+        return skipped("score", "Only a model that generates text from text can be scored.")
+    if not _scored_tokens(subject):
+        return skipped("score", "No example has a token to score.")
+    gaps = []
+    for one in _benches(bench):
+        if not (gap := one.measure(partial(_score_gap, one.subject))).ok:
+            reason = "A forward pass over a padded batch is right, but score gives other log-probabilities."
+            finding = Finding("unknown", reason, ONE_AT_A_TIME)
+            batch = at_its_best(one.subject, one.members, subject.rules.padded_kind())
+            case = blamed(one, "score", gap if one is bench else _remarked(gap, _ALIKE), batch, finding, follow=False)
+            return replace(case, worst_token=None, worst_token_text=None)
+        gaps.append((one, gap))
+    return _passed("score", gaps)
+
+
+def _scored_tokens(subject: Subject) -> dict[int, torch.Tensor]:
+    """For each example that has any, the token that each position's logits score."""
+    wanted = {}
+    for member, example in enumerate(subject.examples):
+        tokens = example.labels.get("labels", []) if subject.rules.encoder_decoder else example.inputs["input_ids"][1:]
+        wanted[member] = torch.tensor(tokens, dtype=torch.int64)
+    return {member: tokens for member, tokens in wanted.items() if (tokens != IGNORED).any()}
+
+
+def _score_gap(subject: Subject, baseline: Baseline) -> Gap:
+    wanted = _scored_tokens(subject)
+    with baseline.precision():
+        scores = score(subject.model, None, subject.rows(wanted, labelled=subject.rules.encoder_decoder))
+    gaps, size = {}, 0.0
+    for (member, tokens), ours in zip(wanted.items(), scores, strict=True):
+        places = (tokens != IGNORED).nonzero()[:, 0]
+        if ours.token_ids != tokens[places].tolist():
+            return baseline.no_result(f"score reads other tokens than those of example {subject.numbers[member]}.")
+        alone = baseline.alone[member].log_softmax(-1)[places, tokens[places]]
+        gaps[member], size = differences(ours.token_logprobs[:, None], alone[:, None]), max(size, size_of([alone]))
+    # A log-probability is a logit less a soft maximum of all. Both move, and the result is rounded to float32.
+    return Gap.among(gaps, 2 * baseline.tolerance + 8 * torch.finfo(torch.float32).eps * size)
+
+
+def check_unpad(bench: Bench[Subject]) -> Case:
+    """Batches that are padded by hand on either side, with a mask and no positions."""
+    subject, rules = bench.subject, bench.subject.rules
+    if not subject.reads_text:
+        return skipped("unpad", "unpad takes models that read token ids.")
+    # Every single run is made before `unpad` is on.
+    benches, baselines = _benches(bench), () if why_no_loss(subject) else {bench.native, bench.finest}
+    losses = {baseline: SingleLosses(subject, baseline) for baseline in baselines}
+
+    def loss_gap(batch: PlacedBatch, baseline: Baseline) -> Gap:
+        return losses[baseline].compare(batch)[0]
+
+    try:
+        handle = unpad(subject.model)
+    except PadkitError as refusal:
+        cause = rules.equal.cause or rules.right.cause or "unknown"
+        finding = Finding(cause, str(refusal), rules.advice("right"))
+        return replace(case_of(bench, "unpad", bench.native.no_result(), finding), status="unsupported")
+    gaps = []
+    with handle:
+        for side in _SIDES:
+            for one in benches:
+                if not (gap := one.measure(_padded(one, side))).ok:
+                    return _unpad_fails(one, gap if one is bench else _remarked(gap, _ALIKE), side)
+                gaps.append((one, gap))
+            if not losses or (side == "left" and subject.task.labels == "span"):  # a span's labels count from column 0
+                continue
+            if not (gap := bench.measure(partial(loss_gap, _padded(bench, side, labelled=True)))).ok:
+                reason = f"With {KIND_NAMES[side]} under unpad the logits are right, but the loss is not."
+                fix = "Compute the loss from the logits, over the labels that a real token predicts."
+                return case_of(bench, "unpad", gap, Finding("wrong_loss_scale", reason, fix))
+    return _passed("unpad", gaps)
+
+
+def _padded(bench: Bench[Subject], side: Kind, *, labelled: bool = False) -> PlacedBatch:
+    batch = by_hand(bench.subject, bench.members, side, labelled=labelled)
+    return batch if "attention_mask" in batch.inputs else batch.changed(attention_mask=batch.real.long())
+
+
+def _unpad_fails(bench: Bench[Subject], gap: Gap, side: Kind) -> Case:
+    reason = f"Under unpad, a batch with {KIND_NAMES[side]} gives other results than its rows alone."
+    fix = "Leave unpad off, and make the batches with UnifiedCollator."
+    return case_of(bench, "unpad", gap, Finding("non_finite" if math.isnan(gap.value) else "unknown", reason, fix))
+
+
+def _benches(bench: Bench[Subject]) -> list[Bench[Subject]]:
+    """The examples seldom begin alike, so variants of the longest that do are checked as well."""
+    subject, longest = bench.subject, max(bench.subject.examples, key=lambda example: example.length)
+    if subject.rules.encoder_decoder or subject.task.has_choices or longest.length < 6:
+        return [bench]
+    # They part at two depths, and share more than the half that a GPU asks for.
+    length = min(longest.length, 32)
+    variants = [_variant(longest, kept) for kept in (length - 2, length - 3, length - 3 - length // 6)]
+    with suppress(PadkitError):  # some models pool more tokens than these have
+        return [bench, Bench(replace(subject, examples=variants))]
+    return [bench]
+
+
+def _variant(example: CheckedExample, kept: int) -> CheckedExample:
+    """Its first `kept` tokens and its last two, of which a head may look for the EOS."""
+    places = np.r_[:kept, -2, -1]
+    inputs = {
+        name: cell[places] if cell.shape[:1] == (example.length,) else cell for name, cell in example.inputs.items()
+    }
+    return replace(example, inputs=inputs, length=len(places), labels={})
+
+
+def _remarked(gap: Gap, remark: str) -> Gap:
+    return replace(gap, remark=f"{gap.remark} {remark}".strip())
+
+
+def _passed(name: str, gaps: list[tuple[Bench[Subject], Gap]]) -> Case:
+    bench, gap = max(gaps, key=lambda measured: measured[1].value)
+    return case_of(bench, name, gap)
