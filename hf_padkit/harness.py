@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -13,7 +13,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.inference.generation.generating import generate
+from hf_padkit.inference.generation.generating import Generation, generate
 from hf_padkit.inference.scoring import scores_of, scoring_rules
 from hf_padkit.models.anatomy import is_encoder_decoder, unwrap
 from hf_padkit.models.probe.laboratory import can_run_alone
@@ -61,7 +61,7 @@ class PadkitLM(HFLM):  # type: ignore[misc]
             return list(super().loglikelihood_rolling(requests, disable_tqdm))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        fits, texts = self._model_fits(), {}
+        fits, texts = self._model_fits(), dict[int, str]()
         groups: dict[bool, list[int]] = defaultdict(list)
         for number, request in enumerate(requests):
             groups[fits and self._takes_options(request.args[1])].append(number)
@@ -176,7 +176,7 @@ class PadkitLM(HFLM):  # type: ignore[misc]
             )
         first = options.get("decoder_start_token_id", defaults.decoder_start_token_id)
         start = [] if causal else [defaults.bos_token_id if first is None else first]
-        return [start + result.token_ids for result in results]
+        return [start + result.token_ids for result in cast(list[Generation], results)]
 
     def _new_tokens_by_hflm(
         self, prompt: torch.Tensor, most: int, stop: list[str], options: dict[str, Any]

@@ -21,10 +21,10 @@ def word_tokenizer(pad_token="<pad>"):
     return PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
-def false_alarms(model_type, head):
+def false_alarms(model_type, head, also=("score", "unpad")):
     """What the checker says against this model that a batch by hand does not bear out."""
     model = tiny_model(model_type, head)
-    report = check_consistency(model, cases=[*USUAL_CASES, "score", "unpad"])
+    report = check_consistency(model, cases=[*USUAL_CASES, *also])
     problems = [f"{case.name} fails ({case.cause}): {case.reason}" for case in report.cases if case.status == "fail"]
     for case in report.cases:
         if case.status == "unsupported" and not (case.cause and case.fix and case.first_module):
