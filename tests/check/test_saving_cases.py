@@ -32,7 +32,11 @@ def trusting(gpt2, monkeypatch):
 
 @pytest.mark.parametrize(
     ("model_type", "head", "statuses"),
-    [("t5", "seq2seq", ["pass", "pass"]), ("bert", "seq_cls", ["skipped", "pass"])],
+    [
+        ("t5", "seq2seq", ["pass", "pass"]),
+        ("fsmt", "seq2seq", ["pass", "unsupported"]),
+        ("bert", "seq_cls", ["skipped", "pass"]),
+    ],
 )
 def test_sound_models_pass_and_keep_their_forward(model_type, head, statuses):
     model = tiny_model(model_type, head)

@@ -60,10 +60,17 @@ def _score_gap(subject: Subject, baseline: Baseline) -> Gap:
         places = (tokens != IGNORED).nonzero()[:, 0]
         if ours.token_ids != tokens[places].tolist():
             return baseline.no_result(f"score reads other tokens than those of example {subject.numbers[member]}.")
-        alone = baseline.alone[member].log_softmax(-1)[places, tokens[places]]
+        alone = _logits_alone(subject, baseline, member).log_softmax(-1)[places, tokens[places]]
         gaps[member], size = differences(ours.token_logprobs[:, None], alone[:, None]), max(size, size_of([alone]))
     # A log-probability is a logit less a soft maximum of all. Both move, and the result is rounded to float32.
     return Gap.among(gaps, 2 * baseline.tolerance + 8 * torch.finfo(torch.float32).eps * size)
+
+
+def _logits_alone(subject: Subject, baseline: Baseline, member: int) -> torch.Tensor:
+    if not (subject.rules.encoder_decoder and subject.rules.takes_use_cache):
+        return baseline.alone[member]
+    with baseline.precision():  # with its cache on, FSMT's decoder sees the targets that come later
+        return subject.run({**subject.single(member), "use_cache": False})[0]
 
 
 def check_unpad(bench: Bench[Subject]) -> Case:
