@@ -5,6 +5,8 @@ import sys
 import traceback
 from pathlib import Path
 
+SLOW_CASES_EVERY = 8  # of the architectures, unless they are named
+
 
 def main():
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -18,9 +20,10 @@ def main():
     only = set(sys.argv[1:])
     pairs = [(name, head) for head in CONFIGS for name in CONFIGS[head] if not only or name in only]
     failed = 0
-    for name, head in pairs:
+    for number, (name, head) in enumerate(pairs):
+        slow_cases = ("score", "unpad") if only or number % SLOW_CASES_EVERY == 0 else ()
         try:
-            problems = false_alarms(name, head)
+            problems = false_alarms(name, head, slow_cases)
         except Exception:
             problems = [traceback.format_exc(limit=-4)]
         for problem in problems:

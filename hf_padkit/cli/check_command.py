@@ -53,7 +53,7 @@ def check_consistency(
         typer.Option(
             metavar="NAME",
             help="Run only this case; repeat for more. right_padding, left_padding, padding_free, generate, loss, "
-            "collator, trainer or accelerate.",
+            "collator, score, unpad, trainer or accelerate.",
         ),
     ] = None,
     trainer: Annotated[

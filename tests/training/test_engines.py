@@ -11,6 +11,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from peft import LoraConfig, get_peft_model
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -147,7 +148,7 @@ def under_torch(folder):
     every_feature(folder, **ddp)
     exact_steps(folder, *llama(count=17), evaluates_first=True, runs=2, **ddp)
     exact_steps(folder, *llama(count=17), ddp_static_graph=True, **ddp)
-    assert isinstance(every_feature(folder, **fsdp).lm_head.weight, DTensor)
+    assert isinstance(every_feature(folder, **fsdp), FSDPModule)
     resumes(folder, **fsdp)
 
     (model, rows), sharded = llama(count=16), []
