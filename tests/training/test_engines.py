@@ -170,8 +170,9 @@ def under_deepspeed(folder):
         assert hasattr(every_feature(folder, **zero(stage)).lm_head.weight, "ds_id") == (stage == 3)
         resumes(folder / str(stage), **zero(stage))
 
-    (oracle, rows), saved = llama(count=17), folder / f"model-{os.environ['RANK']}"
+    (oracle, rows), saved = llama(count=17), folder / "model"
     oracle.save_pretrained(saved)
+    torch.distributed.barrier()
     args, before = settings(folder, **zero(3)), weights(oracle)
     model = type(oracle).from_pretrained(saved)
     assert model.lm_head.weight.numel() == 0
