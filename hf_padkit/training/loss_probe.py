@@ -122,7 +122,7 @@ class _Trial:
         return "does not add up"
 
     def sparse_loss_agrees(self, probe: Probe) -> bool:
-        one = self.batches(None)[2]
+        one = self.batches(None)[0]
         if not takes_the_sparse_loss(one):
             return False
         expected = probe.specimen.reference(lambda: self._losses(probe, [one]), probe.rounding, least_size=True)

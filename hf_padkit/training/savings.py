@@ -64,22 +64,20 @@ def why_not_sparse(trainer: Trainer, planner: RowPlanner, examples: Sequence[Exa
     return verdict.reason or "its loss is not the mean cross-entropy of its labels"
 
 
-def least_share(
-    trainer: Trainer, planner: RowPlanner, examples: Sequence[Example], not_sparse: str | None, *, training: bool
-) -> float | None:
+def least_share(trainer: Trainer, planner: RowPlanner, examples: Sequence[Example], *, training: bool) -> float | None:
     """The share of a step's tokens from which on it runs as prefix trees. None for never."""
     model, insists = trainer.model, trainer.share_prefixes is True
     least = 0 if insists else least_worth_sharing(model, trainer.args.device)
     if not (insists or (trainer.share_prefixes and is_worth_sharing(examples, least))):
         return None
-    if cause := not_sparse or _why_no_tree(trainer, planner):
+    if cause := _why_no_tree(trainer, planner):
         if insists and training:
             raise refusal_to_share(trainer, cause)
         return None
     return None if training and not insists and _draws_noise(trainer, planner) else least
 
 
-def refusal_to_share(trainer: Trainer, cause: str) -> PadkitError:
+def refusal_to_share(trainer: Trainer, cause: str | None) -> PadkitError:
     name = type(core_of(trainer.model)).__name__
     return PadkitError(f'{name} cannot be trained on shared beginnings: {cause}. Use share_prefixes="auto".')
 

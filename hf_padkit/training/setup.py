@@ -242,16 +242,19 @@ def _must_not_pad(trainer: Trainer, rules: ModelRules, *, training: bool) -> boo
 def _fit(
     trainer: Trainer, setup: Setup, rows: list[object], numbers: list[int], *, training: bool, reads_logits: bool
 ) -> None:
-    _fit_to_the_loss(trainer, setup, rows, numbers, training=training)
-    planner = setup.planner
-    if isinstance(planner, RowPlanner) and planner.regroups and not reads_logits:
+    planner, examples = setup.planner, []
+    not_sparse: str | None = "its collator or its metrics need all logits"
+    if isinstance(planner, RowPlanner) and not reads_logits:
         examples = planner.prepare(rows, numbers)
         not_sparse = why_not_sparse(trainer, planner, examples, training=training)
-        setup.sparse = not_sparse is None
-        least = least_share(trainer, planner, examples, not_sparse, training=training)
-        setup.planner = replace(planner, shares_from=least)
+    setup.sparse = not_sparse is None
+    # A loss that has proved to be the mean over its labels adds up.
+    if not (setup.sparse and fit_a_flat_row(examples)):
+        _fit_to_the_loss(trainer, setup, rows, numbers, training=training)
+    if isinstance(planner := setup.planner, RowPlanner) and setup.sparse:
+        setup.planner = replace(planner, shares_from=least_share(trainer, planner, examples, training=training))
     elif training and trainer.share_prefixes is True:
-        raise refusal_to_share(trainer, "its collator or its loss needs the stock batches")
+        raise refusal_to_share(trainer, not_sparse)
 
 
 def _fit_to_the_loss(trainer: Trainer, setup: Setup, rows: list[object], numbers: list[int], *, training: bool) -> None:

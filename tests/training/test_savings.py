@@ -46,8 +46,8 @@ def label_count(rows, first=1):
 
 
 def computed_positions(batches):
-    """In the Trainer's own passes. The probe's have a mask, and the oracle's have labels."""
-    return sum(batch["input_ids"].numel() for batch in batches if not batch.keys() & {"attention_mask", "labels"})
+    """In the Trainer's own passes. The single runs of the probe and of the oracle are given no positions."""
+    return sum(batch["input_ids"].numel() for batch in batches if "position_ids" in batch)
 
 
 @pytest.mark.parametrize(
