@@ -75,7 +75,7 @@ def run_trial(model_type, head):
 def _try_savings(model, head, trial):
     rules = rules_for(model, [sparse_head, *[prefix_tree] * (head == "causal_lm")])
     trial.savings["sparse head"] = "yes" if rules.sparse_head.safe else "no"
-    if head != "causal_lm":
+    if head != "causal_lm" or not rules.task.generates:  # XLM loads as a causal LM, and is a masked one
         return
     trial.savings["prefix tree"] = "yes" if rules.prefix_tree.safe and not flat_row_fault(model) else "no"
     stem, *ends = token_rows((11, 2, 5, 3), seed=3)

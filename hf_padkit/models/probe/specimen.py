@@ -166,6 +166,8 @@ class SingleRuns:
     def _each_alone(self) -> Results:
         self.tables = PositionTables(self._lengths[-1])
         outputs = [self.run(0, **{"use_cache": False} if self._takes_use_cache else {}), self.run(1)]
+        if self.targets:  # FSMT's decoder gives other results without a cache
+            outputs[0] = self.run(0)
         with self.tables:
             outputs.append(self.run(2))
         self._pooled_alone = outputs[0].get("pooler_output") if isinstance(outputs[0], Mapping) else None
