@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,21 @@ def race(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dict[s
             run()
             seconds[name].append(_now() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most that torch had allocated at once."""
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        call()
+    changes = sorted(
+        (e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    return int(torch.tensor([size for _, size in changes]).cumsum(0).max())
 
 
 def print_ratios(title: str, seconds: Mapping[str, float], targets: Mapping[str, float], ours: str = "padkit") -> None:

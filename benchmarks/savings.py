@@ -21,8 +21,7 @@ from transformers import (
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks.attention import small_llama
-from benchmarks.harness import Settings, print_figure, print_ratios
-from benchmarks.training import peak_bytes
+from benchmarks.harness import Settings, peak_bytes, print_figure, print_ratios
 from hf_padkit import PadkitTrainer, encode
 
 Rows = list[dict[str, list[int]]]

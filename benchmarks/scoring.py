@@ -1,18 +1,15 @@
 """`score` beside lm-eval's HFLM, and the memory of `predict(pooling="last")` on logits."""
 
-import json
 import logging
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from benchmarks.harness import Settings, print_figure, print_ratios, race
+from benchmarks.harness import Settings, peak_bytes, print_figure, print_ratios, race
 from hf_padkit import predict, score
 
 MODEL = "distilbert/distilgpt2"
@@ -104,18 +101,7 @@ def _memory_of_last_logits(settings: Settings) -> None:
         rows = torch.randint(VOCABULARY, (ROWS, length)).tolist()
         call = partial(predict, model, None, rows, pooling="last", max_batch_tokens=ROWS * length)
         call()  # the probe's memory is not the call's
-        peaks.append(_peak_bytes(call))
+        peaks.append(peak_bytes(call))
         print_figure(f"MiB at {ROWS * length:,} tokens", peaks[-1] / 2**20)
     all_logits = ROWS * (LENGTHS[1] - LENGTHS[0]) * VOCABULARY * 4
     print_figure("growth, as a share of all logits'", (peaks[1] - peaks[0]) / all_logits, at_most=0.05)
-
-
-def _peak_bytes(call: Callable[[], object]) -> int:
-    """The most that torch's allocators held at once for this call. The process's own peak would never come down."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        call()
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(str(trace := Path(folder) / "trace.json"))
-        events = [event for event in json.loads(trace.read_text())["traceEvents"] if event.get("name") == "[memory]"]
-    changes = [event["args"]["Bytes"] for event in sorted(events, key=lambda event: event["ts"])]
-    return int(torch.tensor(changes).cumsum(0).max())

@@ -6,9 +6,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-import torch
 from datasets import Dataset
-from torch.profiler import ProfilerActivity, profile
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -22,7 +20,7 @@ from transformers import (
 )
 
 from benchmarks.attention import small_llama
-from benchmarks.harness import Settings, print_figure, print_ratios, race
+from benchmarks.harness import Settings, peak_bytes, print_figure, print_ratios, race
 from hf_padkit import PadkitTrainer
 
 TARGETS = {"default": 3, "batch_rebalance": 1.3, "flattening on SDPA": 1.4, "group_by_length": 1}
@@ -114,17 +112,3 @@ def _classifier(settings: Settings) -> None:
     )
     seconds = race(_contenders(train, DataCollatorWithPadding(tokenizer)), settings.repeats if settings.on_gpu else 1)
     print_ratios(f"Training a MiniLM classifier: {len(rows)} rows, batch {batch_size} x 4", seconds, {})
-
-
-def peak_bytes(train: Callable[[], None]) -> int:
-    """The most that torch had allocated at once."""
-    if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
-        train()
-        return torch.cuda.max_memory_allocated()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        train()
-    changes = sorted(
-        (e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"
-    )
-    return int(torch.tensor([size for _, size in changes]).cumsum(0).max())

@@ -394,6 +394,18 @@ def test_the_decoding_loops_take_what_generate_prepares(sampling_loop_of, beam_s
         assert torch.equal(model.generate(IDS, custom_generate=decode, **options), model.generate(IDS, **options))
 
 
+@contract("transformers_internals", "transformers", "CHECKPOINT_FUNCTIONS")
+def test_checkpoint_functions(names):
+    model, calls = tiny_model("gpt2").train(), []
+    model.gradient_checkpointing_enable()
+    layer = model.transformer.h[0]
+    [name] = [name for name in names if name in vars(layer)]
+    stock = getattr(layer, name)
+    setattr(layer, name, lambda *given, **options: calls.append(given[0]) or stock(*given, **options))
+    model(IDS, use_cache=False)
+    assert len(calls) == 1 and callable(calls[0])
+
+
 @contract("transformers_internals", "transformers", "supports_sdpa")
 def test_supports_sdpa(supports_sdpa):
     assert supports_sdpa(transformers.LlamaForCausalLM) and not supports_sdpa(transformers.RwkvForCausalLM)
