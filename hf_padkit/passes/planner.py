@@ -24,6 +24,8 @@ from hf_padkit.rows.field_table import Example
 
 # Audio samples or feature frames that take about the compute of one token.
 _POSITIONS_PER_TOKEN = {"input_values": 320, "input_features": 8}
+# So few shared tokens pay neither for a tree nor for its trial.
+_SHARED_BY_CHANCE = 4
 
 
 @dataclass(frozen=True)
@@ -216,7 +218,8 @@ def is_worth_sharing(examples: Sequence[Example], least: float) -> bool:
     """Tokens are the same only where nothing but the ids tells them apart."""
     if not all(example.keys() <= {"input_ids", "labels"} and not example.schema.choices for example in examples):
         return False
-    return shared_fraction([example["input_ids"] for example in examples]) > least
+    ids = [example["input_ids"] for example in examples]
+    return shared_fraction(ids) > max(least, _SHARED_BY_CHANCE / max(1, sum(map(len, ids))) if least else 0)
 
 
 def inference_planner(
