@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
-import torch
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.fields import INPUT_NAMES, Row
@@ -22,12 +21,8 @@ def is_a_table(data: object, names: Collection[str]) -> bool:
     if not isinstance(data, Mapping):
         return holds_columns(data)
     cells = (data[name] for name in data if name in names or name in INPUT_NAMES)
-    return any(
-        isinstance(column, list | tuple | np.ndarray | torch.Tensor)
-        and len(column)
-        and not isinstance(column[0], Mapping)
-        for column in cells
-    )
+    arrays = (column for column in cells if isinstance(column, list | tuple) or getattr(column, "ndim", 0))
+    return any(not holds_columns(column) and len(column) and not isinstance(column[0], Mapping) for column in arrays)
 
 
 def listed_rows(data: Cell) -> list[object]:
