@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, WatermarkingConfig
 
 from hf_padkit import PadkitError, generate
@@ -84,6 +85,9 @@ def assert_as_alone(model, options, **own):
 def test_each_prompt_gets_what_it_gets_alone(model, name):
     if name == "guidance" and model.config.is_encoder_decoder:  # stock generate fails on a single prompt
         with pytest.raises(PadkitError, match=r"Prompt \d cannot be generated with these options.*input_ids"):
+            generate(model, None, PROMPTS, **OPTIONS[name])
+    elif name == "lookup" and model._is_stateful and transformers.__version__ == "5.2.0":  # as does that version's
+        with pytest.raises(PadkitError, match=r"cannot be generated with these options.*stateful"):
             generate(model, None, PROMPTS, **OPTIONS[name])
     else:
         assert_as_alone(model, OPTIONS[name])
