@@ -21,7 +21,7 @@ def is_a_table(data: object, names: Collection[str]) -> bool:
     if not isinstance(data, Mapping):
         return holds_columns(data)
     cells = (data[name] for name in data if name in names or name in INPUT_NAMES)
-    arrays = (column for column in cells if isinstance(column, list | tuple) or getattr(column, "ndim", 0))
+    arrays = (column for column in cells if isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0)
     return any(not holds_columns(column) and len(column) and not isinstance(column[0], Mapping) for column in arrays)
 
 

@@ -255,7 +255,10 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(options):
         generate(build("gpt2"), None, PROMPTS, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"max_time": 60}, {"prompt_lookup_num_tokens": 2}])
+LOOKUP = pytest.param({"prompt_lookup_num_tokens": 2}, marks=pytest.mark.newest)  # it used to need an end token
+
+
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"max_time": 60}, LOOKUP])
 def test_the_hard_limit(options):
     model, prompts = tiny_model("gpt2", n_positions=40), token_rows([5, 38, 41])
     model.generation_config.eos_token_id = None

@@ -46,7 +46,11 @@ def _scored_tokens(subject: Subject) -> dict[int, torch.Tensor]:
     """For each example that has any, the token that each position's logits score."""
     wanted = {}
     for member, example in enumerate(subject.examples):
-        tokens = example.labels.get("labels", []) if subject.rules.encoder_decoder else example.inputs["input_ids"][1:]
+        tokens = (
+            example.labels.get("labels", np.zeros(0))
+            if subject.rules.encoder_decoder
+            else example.inputs["input_ids"][1:]
+        )
         wanted[member] = torch.tensor(tokens, dtype=torch.int64)
     return {member: tokens for member, tokens in wanted.items() if (tokens != IGNORED).any()}
 
