@@ -149,7 +149,7 @@ def under_torch(folder):
     exact_steps(folder, *llama(count=17), evaluates_first=True, runs=2, **ddp)
     exact_steps(folder, *llama(count=17), ddp_static_graph=True, **ddp)
     assert isinstance(every_feature(folder, **fsdp), FSDPModule)
-    resumes(folder, **fsdp)
+    resumes(folder, optim="adamw_torch", **fsdp)  # torch cannot restore an optimizer without a state
 
     (model, rows), sharded = llama(count=16), []
     trainer = trainer_for(folder, model, rows, **fsdp)
