@@ -80,8 +80,8 @@ def memory(settings: Settings) -> None:
 def _encoded(settings: Settings, name: str, file: str, count: int) -> tuple[Any, Rows]:
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    rows = encode(settings.rows(file)[:count], tokenizer, max_length=700, truncation=True)
-    return tokenizer, [{field: list(row[field]) for field in ("input_ids", "labels")} for row in rows]
+    rows = encode(settings.rows(file)[:count], tokenizer)
+    return tokenizer, [{field: list(row[field][:700]) for field in ("input_ids", "labels")} for row in rows]
 
 
 def _compare(settings: Settings, title: str, model: Any, tokenizer: Any, rows: Rows, step: int, target: float) -> None:
