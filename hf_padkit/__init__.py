@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from hf_padkit.check.report import Report
     from hf_padkit.collate.collator import UnifiedCollator
     from hf_padkit.collate.pad_token import ensure_pad_token
-    from hf_padkit.inference.generation.generating import Generation, generate
+    from hf_padkit.inference.generation.generating import Generation, generate, generate_iter
     from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
     from hf_padkit.inference.prediction import predict
     from hf_padkit.inference.scoring import Score, score
@@ -43,6 +43,7 @@ __all__ = [
     "encode",
     "ensure_pad_token",
     "generate",
+    "generate_iter",
     "left_pad",
     "make_compute_metrics",
     "pool",
@@ -70,6 +71,7 @@ _HOMES = {
     "encode": "rows.encoding",
     "ensure_pad_token": "collate.pad_token",
     "generate": "inference.generation.generating",
+    "generate_iter": "inference.generation.generating",
     "left_pad": "inference.left_padding",
     "make_compute_metrics": "training.metrics",
     "pool": "layout.pooling",

@@ -13,6 +13,7 @@ __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
 _Item = TypeVar("_Item")
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+without_interceptors = torch._C.DisableTorchFunction
 
 
 def tables_of(module: nn.Module) -> list[dict[Any, Any]]:

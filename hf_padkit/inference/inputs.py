@@ -10,7 +10,13 @@ from hf_padkit.rows.field_table import Example
 
 
 def prepare_inputs(
-    collation: Collation, rows: Sequence[object], *, truncation: bool, max_input_length: int | None, room: int = 0
+    collation: Collation,
+    rows: Sequence[object],
+    *,
+    truncation: bool,
+    max_input_length: int | None,
+    room: int = 0,
+    numbers: Sequence[int] | None = None,
 ) -> list[Example]:
     """Unpadded examples. A cut to the model's hard limit leaves `room` for new tokens."""
     for name, size in {
@@ -24,12 +30,13 @@ def prepare_inputs(
         usable = hard_limit - room if hard_limit and room < hard_limit else hard_limit
         cut_at = min(filter(None, (max_input_length, usable)), default=None)
         collation = replace(collation, truncation=True, max_length=cut_at)
-    examples = collation.prepare(rows)
+    numbers = range(len(rows)) if numbers is None else numbers
+    examples = collation.prepare(rows, numbers=numbers)
     if max_input_length is not None:
         lengths = collation.lengths(examples)[:, 0]
         if (too_long := lengths > max_input_length).any():
             raise PadkitError(
-                f"Input {too_long.argmax()} has {lengths[too_long.argmax()]} tokens, more than max_input_length "
-                f"({max_input_length}). Shorten it, or pass truncation=True to have it cut."
+                f"Input {numbers[int(too_long.argmax())]} has {lengths[too_long.argmax()]} tokens, more than "
+                f"max_input_length ({max_input_length}). Shorten it, or pass truncation=True to have it cut."
             )
     return examples

@@ -9,7 +9,7 @@ from transformers import BatchEncoding
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.inference.generation.routes import stock_generate_takes_left_padding
+from hf_padkit.inference.generation.route_trials import stock_generate_takes_left_padding
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.anatomy import device_of

@@ -11,7 +11,7 @@ from torch import nn
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import prepare_inputs
-from hf_padkit.layout.pooling import Pooling, require_pooling
+from hf_padkit.layout.pooling import Pooling, checked_pooling
 from hf_padkit.models.anatomy import unwrap
 from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.saving_trials import sparse_head
@@ -28,6 +28,8 @@ def predict(
     *,
     output: Output = "logits",
     pooling: Pooling | None = None,
+    normalize: bool = False,
+    bitwise: bool = False,
     max_batch_tokens: int | None = None,
     accelerator: Accelerator | None = None,
     truncation: bool = False,
@@ -41,8 +43,7 @@ def predict(
     """
     if output not in get_args(Output):
         raise PadkitError(f'There is no output called {output!r}. Use "logits" or "hidden_states".')
-    if pooling is not None:
-        require_pooling(pooling)
+    pooling = None if pooling is None else checked_pooling(pooling)
     if not (rows := shared_inputs(inputs, accelerator)):
         return []
     model = unwrap(model)
@@ -56,7 +57,9 @@ def predict(
         )
     if pooling and output == "logits" and rules.task.scores == "vocabulary":
         rules_for(model, [sparse_head])
-    planner = inference_planner(model, collation, examples, max_batch_tokens)
+    planner = inference_planner(model, collation, examples, max_batch_tokens, bitwise=bitwise)
     work = planner.workload(examples, range(len(examples)))
     readout = Outputs(model, rules, output, pooling, alone=lambda number: work.lay_out(np.array([number])))
-    return Runner(model, rules, infers=True).results_in_order(work, readout, accelerator)
+    runner = Runner(model, rules, infers=True, bitwise=planner.bitwise == "steadied")
+    results = runner.results_in_order(work, readout, accelerator)
+    return [nn.functional.normalize(one.float(), dim=-1).to(one.dtype) for one in results] if normalize else results

@@ -51,6 +51,7 @@ def score(
     *,
     stride: int | None = None,
     requires_grad: bool = False,
+    bitwise: bool = False,
     max_batch_tokens: int | None = None,
     accelerator: Accelerator | None = None,
     truncation: bool = False,
@@ -88,9 +89,8 @@ def score(
         limit = limit or setting_of(model, "max_position_embeddings") or length_limit(collation.reader.tokenizer)
         owners, examples = _in_windows(collation, rules, rows, limit, stride)
     parts: list[list[Score]] = [[] for _ in rows]
-    for owner, part in zip(
-        owners, scores_of(model, collation, examples, max_batch_tokens, accelerator, requires_grad), strict=True
-    ):
+    scores = scores_of(model, collation, examples, max_batch_tokens, accelerator, requires_grad, bitwise=bitwise)
+    for owner, part in zip(owners, scores, strict=True):
         parts[owner].append(part)
     return [_joined(own) for own in parts]
 
@@ -115,9 +115,12 @@ def scores_of(
     requires_grad: bool = False,
     *,
     without_last: bool = False,
+    bitwise: bool = False,
 ) -> list[Score]:
     """With `without_last`, a decoder-only model never reads an example's last token, even if it could look ahead."""
-    planner = inference_planner(model, collation, examples, max_batch_tokens)
+    planner = inference_planner(
+        model, collation, examples, max_batch_tokens, bitwise=bitwise, requires_grad=requires_grad
+    )
     rules = planner.rules
     if not rules.encoder_decoder:
         # No label is scored at the last token. Only a model that is proven causal gives the same without it.
@@ -134,7 +137,8 @@ def scores_of(
             return [_score(own.clone(), tokens.tolist(), bool(greedy.all())) for own, tokens, greedy in parts]
 
     work = planner.workload(examples, range(len(examples)))
-    return Runner(model, rules, infers=True).results_in_order(work, read, accelerator)
+    runner = Runner(model, rules, infers=True, bitwise=planner.bitwise == "steadied")
+    return runner.results_in_order(work, read, accelerator)
 
 
 def _shifted(example: Example, spares_last: bool) -> Example:

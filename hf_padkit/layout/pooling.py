@@ -6,17 +6,19 @@ import torch
 
 from hf_padkit.errors import PadkitError
 
-Pooling = Literal["mean", "max", "first", "last"]
+Pooling = Literal["mean", "max", "first", "last", "cls"]
 
 
-def require_pooling(mode: str) -> None:
+def checked_pooling(mode: Pooling) -> Pooling:
+    """Also gives "cls" its other name."""
     if mode not in get_args(Pooling):
         raise PadkitError(f"There is no pooling called {mode!r}. Use one of {', '.join(get_args(Pooling))}.")
+    return "first" if mode == "cls" else mode
 
 
 def pool(hidden_states: torch.Tensor, attention_mask: torch.Tensor, mode: Pooling) -> torch.Tensor:
     """Pools `[rows, tokens, ...]` over the tokens that the mask marks, whichever side the padding is on."""
-    require_pooling(mode)
+    mode = checked_pooling(mode)
     real = torch.as_tensor(attention_mask, device=hidden_states.device) != 0
     if real.ndim != 2 or real.shape != hidden_states.shape[:2]:
         raise PadkitError(

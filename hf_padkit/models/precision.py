@@ -40,6 +40,12 @@ def is_half(model: nn.Module) -> bool:
     return any(weight.dtype in HALF_DTYPES for weight in model.parameters())
 
 
+def computes_in(model: nn.Module) -> torch.dtype | None:
+    """The half precision to which quantised layers cast their inputs, whatever the other weights have."""
+    dtypes = (vars(module).get("compute_dtype") for module in model.modules())
+    return next((dtype for dtype in dtypes if dtype in HALF_DTYPES), None)
+
+
 @contextmanager
 def in_float32(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:

@@ -60,14 +60,15 @@ def lock_of(model: nn.Module) -> AbstractContextManager[bool]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients. Afterwards each module has the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
+    training = [module for module in model.modules() if module.training]
     try:
-        model.eval()
+        if training:
+            model.eval()
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for module in training:
+            module.training = True
 
 
 def writes_to_a_weight(function: TorchFunction, arguments: Sequence[object]) -> bool:

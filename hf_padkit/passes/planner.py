@@ -1,7 +1,9 @@
 """Plans padkit's own passes: the fastest safe layout, which examples share a pass, and its tensors."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,17 +11,19 @@ from torch import nn
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.transformers_internals import attention_of
+from hf_padkit.errors import PadkitWarning
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
 from hf_padkit.models.anatomy import config_of, device_of
 from hf_padkit.models.precision import is_half
 from hf_padkit.models.probe import trials
+from hf_padkit.models.probe.bit_trial import same_bits_equal, same_bits_flat
 from hf_padkit.models.probe.length_faults import length_faults_of
-from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.probe.measuring import rules_for, verdict_as_it_runs
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.probe.saving_trials import prefix_tree
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_fraction, shared_lengths, split_sharing
-from hf_padkit.planning.splitting import split_cheapest
+from hf_padkit.planning.splitting import split_cheapest, split_further
 from hf_padkit.rows.field_table import Example
 
 # Audio samples or feature frames that take about the compute of one token.
@@ -70,6 +74,9 @@ class Workload:
             groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
         return (self.lay_out(members[group]) for group in groups)
 
+    def halve(self, one: Pass) -> Iterator[Pass]:
+        return map(self.lay_out, split_further([np.array(one.numbers)], self.lengths, 2))
+
 
 @dataclass(frozen=True)
 class Pace:
@@ -99,6 +106,9 @@ class Planner:
     shares_from: float | None = None
     """Examples run as prefix trees where that spares at least this share of their tokens."""
 
+    bitwise: Literal["steadied", "alone"] | None = None
+    """How each example's bits are kept from depending on the others."""
+
     def prepare(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Example]:
         seeds = None
         if self.collation.task.masks_tokens:  # so that neither the grouping nor a resume changes the masks
@@ -113,11 +123,16 @@ class Planner:
         return list(self.workload(self.prepare(rows, numbers, epoch), numbers).passes())
 
     def workload(self, examples: Sequence[Example], numbers: Sequence[int]) -> Workload:
-        kind = self.kind if self.kind != "flat" or fit_a_flat_row(examples) else self.rules.padded_kind()
+        fits = self.kind != "flat" or self.bitwise or fit_a_flat_row(examples)
+        kind = self.kind if fits else self.rules.padded_kind()
         lengths = sizes = self.collation.lengths(examples)
         classes = self.rules.classes(kind, lengths, traceable=self.traceable)
         if self.never_pads and (classes is None or self.rules.equal.safe):
             classes = np.unique(lengths, axis=0, return_inverse=True)[1].reshape(-1)
+        alone = np.full(len(examples), self.bitwise == "alone")
+        if self.bitwise:
+            alone |= [not fit_a_flat_row([one]) for one in examples]
+            classes = np.where(alone, -1 - np.arange(len(alone)), 0 if classes is None else classes)
         if self.collation.padding == "max_length":
             sizes = np.maximum(lengths, self.collation.cut_at or 0)
         sizes = Budget(multiple=self.collation.pad_to_multiple_of).rounded(sizes)
@@ -128,7 +143,8 @@ class Planner:
 
         def lay_out(members: Ints) -> Pass:
             members = members[np.argsort(-lengths[members, 0], kind="stable")]  # equal lengths share a kernel
-            return self.lay_out([examples[at] for at in members], [numbers[at] for at in members], kind)
+            own_kind = "right" if alone[members[0]] else kind
+            return self.lay_out([examples[at] for at in members], [numbers[at] for at in members], own_kind)
 
         budget = Budget(
             max_tokens=most if self.max_batch_tokens is None else self.max_batch_tokens, padding_free=kind == "flat"
@@ -206,6 +222,7 @@ def flat_is_fast(
     # On a GPU, a kernel launch per example costs more than the padding. The single kernel needs half precision.
     half = kind == "cuda" and (autocast or is_half(model) or torch.is_autocast_enabled(kind))
     settings = getattr(config, "__dict__", {}).items()
+    half = half and attention_of(config) != "eager"  # such a model may have terms that the kernel lacks
     return half and not (training and any("att" in name and "drop" in name and value for name, value in settings))
 
 
@@ -223,9 +240,19 @@ def is_worth_sharing(examples: Sequence[Example], least: float) -> bool:
 
 
 def inference_planner(
-    model: nn.Module, collation: Collation, examples: Sequence[Example], max_batch_tokens: int | None
+    model: nn.Module,
+    collation: Collation,
+    examples: Sequence[Example],
+    max_batch_tokens: int | None,
+    *,
+    bitwise: bool = False,
+    requires_grad: bool = False,
 ) -> Planner:
     """The fastest safe way to run these examples. It tries on the model only what they could use."""
+    if bitwise:
+        return _bitwise_planner(
+            model, collation, max_batch_tokens, "gradients are asked for" if requires_grad else None
+        )
     rules, kind = choose_layout(model, flat=flat_is_fast(model) and fit_a_flat_row(examples))
     least = least_worth_sharing(model)
     shares = (
@@ -242,6 +269,32 @@ def inference_planner(
         traceable=True,
         shares_from=least if shares else None,
     )
+
+
+def _bitwise_planner(
+    model: nn.Module, collation: Collation, max_batch_tokens: int | None, obstacle: str | None
+) -> Planner:
+    """Passes without padding or sharing, laid out alike for any inputs. They hold one input where bits would differ."""
+    rules, kind = choose_layout(model, flat=True)
+    is_flat = kind == "flat" and rules.flat_on_padkit.safe
+    rules = rules_for(model, () if is_flat else trials.PADDING)
+    obstacle = obstacle or (None if is_flat else rules.equal.reason)
+    if obstacle := obstacle or verdict_as_it_runs(model, same_bits_flat if is_flat else same_bits_equal).reason:
+        say_one_at_a_time(rules, obstacle)
+    return Planner(
+        collation=collation,
+        rules=rules,
+        kind="flat" if is_flat and not obstacle else "right",
+        pace=pace_of(model, rules),
+        max_batch_tokens=max_batch_tokens,
+        never_pads=not is_flat,
+        bitwise="alone" if obstacle else "steadied",
+    )
+
+
+def say_one_at_a_time(rules: ModelRules, cause: str) -> None:
+    message = f"With bitwise=True, {rules.name} runs one input at a time, which is slower, since {cause}."
+    warnings.warn(message, PadkitWarning, stacklevel=2)
 
 
 def fit_a_flat_row(examples: Iterable[Example]) -> bool:

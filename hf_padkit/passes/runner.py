@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from itertools import zip_longest
+from itertools import chain, count, zip_longest
 from typing import TypeVar
 
 import numpy as np
@@ -22,8 +22,10 @@ from hf_padkit.models.attention.prefix_tree import running_tree
 from hf_padkit.models.probe.laboratory import is_sharded
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.restoring import calls_go_unchanged, evaluating, forgetting_lengths, lock_of, setting
+from hf_padkit.models.steady_kernels import steady_kernels
 from hf_padkit.passes.planner import Pass, Workload
-from hf_padkit.planning.splitting import deal_examples, split_further
+from hf_padkit.planning.budget import Ints
+from hf_padkit.planning.splitting import deal_examples
 from hf_padkit.rows.tables import listed_rows
 
 Result = TypeVar("Result")
@@ -37,6 +39,7 @@ class Runner:
     rules: ModelRules
     infers: bool = False
     """Each pass runs in eval mode without gradients. Between passes, the model is as its owner left it."""
+    bitwise: bool = False
     _too_large: float = np.inf
 
     def run(
@@ -51,7 +54,7 @@ class Runner:
                 try:
                     result = self._read(one, readout)
                 except (RuntimeError, MemoryError) as error:
-                    if halve is None or not _ran_out_of_memory(error):
+                    if halve is None or not ran_out_of_memory(error):
                         raise
                     if len(one.numbers) == 1:
                         raise PadkitError(
@@ -68,42 +71,18 @@ class Runner:
             assert halve is not None
             yield from self.run(halve(one), readout, halve)
 
-    def results(
-        self, work: Workload, readout: Callable[[Pass], Sequence[Result]], processes: int = 1, rank: int = 0
-    ) -> Iterator[tuple[int, Result]]:
-        """Yields `(index, result)` for this process's share of the examples, as they are ready."""
-
-        def halve(one: Pass) -> Iterator[Pass]:
-            return map(work.lay_out, split_further([np.array(one.numbers)], work.lengths, 2))
-
-        mine = deal_examples(work.lengths, processes)[rank] if processes > 1 else np.arange(len(work.lengths))
-        silent = rank > 0 or not is_progress_bar_enabled()
-        with tqdm(total=len(mine), unit="input", delay=_SECONDS_BEFORE_PROGRESS, disable=silent, leave=False) as bar:
-            for one, results in self.run(work.passes(mine), readout, halve):
-                bar.update(len(one.numbers))
-                yield from zip(one.numbers, results, strict=True)
-
     def results_in_order(
         self, work: Workload, readout: Callable[[Pass], Sequence[Result]], accelerator: Accelerator | None
     ) -> list[Result]:
-        """Every process gets all results. One that fails still joins the others, so that none waits."""
-        processes, rank = (accelerator.num_processes, accelerator.process_index) if accelerator else (1, 0)
-        if processes > 1 and is_sharded(self.model):
-            raise PadkitError(
-                "The model is sharded, so every process must run every batch and the inputs cannot be shared out. "
-                "Leave out accelerator=, or give each process a whole copy of the model."
-            )
-        gather = gather_object if processes > 1 else list
-        try:
-            own = dict(self.results(work, readout, processes, rank))
-        except Exception as error:
-            gather([f"Process {rank} failed with {type(error).__name__}: {error}"])
-            raise
-        for share in gather([own]):
-            if isinstance(share, str):
-                raise PadkitError(share)
-            own |= share
-        return [own[index] for index in range(len(work.lengths))]
+        def results() -> Iterator[tuple[int, Result]]:
+            mine = own_share(self.model, work.lengths, accelerator)
+            with progress_bar(len(mine), accelerator) as bar:
+                for one, own in self.run(work.passes(mine), readout, work.halve):
+                    bar.update(len(one.numbers))
+                    yield from zip(one.numbers, own, strict=True)
+
+        by_number = dict(from_all_processes(results(), accelerator))
+        return [by_number[number] for number in range(len(work.lengths))]
 
     def _read(self, one: Pass, readout: Callable[[Pass], Result]) -> Result:
         """A backward pass belongs in the readout too, since gradient checkpointing needs the same attention."""
@@ -118,18 +97,58 @@ class Runner:
                 stack.enter_context(padkit_attention(self.model))
             if one.layout is not None and one.layout.shared is not None:
                 stack.enter_context(setting(running_tree, one.layout))
+            if self.bitwise:
+                stack.enter_context(steady_kernels())
             return readout(one)
 
 
-def shared_inputs(inputs: Iterable[object], accelerator: Accelerator | None) -> list[object]:
+def progress_bar(total: int | None, accelerator: Accelerator | None) -> tqdm:
+    silent = bool(accelerator and accelerator.process_index) or not is_progress_bar_enabled()
+    return tqdm(total=total, unit="input", delay=_SECONDS_BEFORE_PROGRESS, disable=silent, leave=False)
+
+
+def own_share(model: nn.Module, lengths: Ints, accelerator: Accelerator | None) -> Ints:
+    """The examples that this process runs for all."""
+    if accelerator is None or accelerator.num_processes == 1:
+        return np.arange(len(lengths))
+    if is_sharded(model):
+        raise PadkitError(
+            "The model is sharded, so every process must run every batch and the inputs cannot be shared out. "
+            "Leave out accelerator=, or give each process a whole copy of the model."
+        )
+    share: Ints = deal_examples(lengths, accelerator.num_processes)[accelerator.process_index]
+    return share
+
+
+def from_all_processes(results: Iterable[Result], accelerator: Accelerator | None) -> Iterator[Result]:
+    """On one process they come as they are ready. Of several, one that fails still joins the others, so none waits."""
+    if accelerator is None or accelerator.num_processes == 1:
+        yield from results
+        return
+    own: list[Result] = []
+    failure = None
+    try:
+        own.extend(results)
+    except Exception as error:
+        failure = error
+    note = failure and f"Process {accelerator.process_index} failed with {type(failure).__name__}: {failure}"
+    shares, notes = zip(*gather_object([(own, note)]), strict=True)
+    yield from chain.from_iterable(shares)
+    if any(notes):
+        raise failure or PadkitError(next(filter(None, notes)))
+
+
+def shared_inputs(
+    inputs: Iterable[object], accelerator: Accelerator | None, numbers: Sequence[int] | None = None
+) -> list[object]:
     """The inputs as rows. Each process runs a share of them for all, so all must have been given the same."""
     rows = listed_rows(inputs)
     if accelerator is not None and accelerator.num_processes > 1:
-        own = [sha256(b"".join(_bytes_of(row))).digest()[:8] for row in rows]
-        first, *others = gather_object([own])
+        digests = (sha256(b"".join(_bytes_of(row))).digest()[:8] for row in rows)
+        first, *others = gather_object([list(zip(numbers or count(), digests, strict=False))])
         for rank, other in enumerate(others, 1):
             if other != first:
-                number = next(at for at, (a, b) in enumerate(zip_longest(first, other)) if a != b)
+                number = next(min(filter(None, pair))[0] for pair in zip_longest(first, other) if pair[0] != pair[1])
                 raise PadkitError(
                     f"Input {number} differs between process 0 ({len(first)} inputs) and process {rank} "
                     f"({len(other)}). With accelerator=, pass all inputs on every process, and padkit shares them "
@@ -152,12 +171,12 @@ def _bytes_of(value: object) -> Iterator[bytes]:
         yield ascii(value if isinstance(value, str | bytes | int | float) else type(value)).encode() + b","
 
 
-def filled_up(passes: Sequence[Pass], count: int, spares: Sequence[Pass]) -> list[Pass]:
-    """At least `count` passes, for when each is a collective. The cheapest of `spares` makes up the number."""
+def filled_up(passes: Sequence[Pass], least: int, spares: Sequence[Pass]) -> list[Pass]:
+    """At least so many passes, for when each is a collective. The cheapest of `spares` makes up the number."""
     spare = replace(min(spares, key=lambda one: one.positions), idle=True)
-    return [*passes, *[spare] * (count - len(passes))]
+    return [*passes, *[spare] * (least - len(passes))]
 
 
-def _ran_out_of_memory(error: BaseException) -> bool:
+def ran_out_of_memory(error: BaseException) -> bool:
     words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(part in str(error) for part in words)

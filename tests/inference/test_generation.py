@@ -1,14 +1,16 @@
 import mmap
 from collections import Counter
 
+import pandas as pd
 import pytest
 import torch
 import transformers
+from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, WatermarkingConfig
 
 from hf_padkit import PadkitError, generate
 from hf_padkit.errors import PadkitWarning
-from hf_padkit.inference.generation.routes import route_is_safe
+from hf_padkit.inference.generation.route_trials import route_is_safe
 from tests.support.zoo import tiny_model, token_rows
 
 PROMPTS = token_rows([3, 14, 7, 7, 1, 10])
@@ -86,7 +88,7 @@ def test_each_prompt_gets_what_it_gets_alone(model, name):
     if name == "guidance" and model.config.is_encoder_decoder:  # stock generate fails on a single prompt
         with pytest.raises(PadkitError, match=r"Prompt \d cannot be generated with these options.*input_ids"):
             generate(model, None, PROMPTS, **OPTIONS[name])
-    elif name == "lookup" and model._is_stateful and transformers.__version__ == "5.2.0":  # as does that version's
+    elif name == "lookup" and transformers.__version__ == "5.2.0" and model._is_stateful:  # as does that version's
         with pytest.raises(PadkitError, match=r"cannot be generated with these options.*stateful"):
             generate(model, None, PROMPTS, **OPTIONS[name])
     else:
@@ -170,27 +172,151 @@ def test_a_static_cache_and_a_window_beyond_the_probe():
 
 
 @pytest.mark.parametrize(
-    ("name", "routes"),
-    [("llama", (True, True)), ("gpt2", (True, True)), ("jamba", (False, True)), ("rwkv", (False, False))],
+    ("name", "fastest"),
+    {"llama": 0, "gpt2": 0, "mistral": 0, "gemma2": 0, "bloom": 1, "jamba": 2, "bart": 3, "rwkv": 4}.items(),
 )
-def test_models_take_the_fastest_route_that_they_can(name, routes):
+def test_models_take_the_fastest_route_that_they_can(name, fastest):
     model = tiny_model(name)
-    assert (route_is_safe(model, "shrinking"), route_is_safe(model, "padded")) == routes
+    safe = [route_is_safe(model, route) for route in ("ragged", "shrinking", "padded", "equal")]
+    assert [*safe, True].index(True) == fastest
 
 
-def test_finished_rows_leave_the_batch_and_the_budget_holds():
-    model, shapes = build("gpt2"), []
+@pytest.mark.parametrize("name", ["repetition", "criterion", "several_samples", "tied_samples", "max_length"])
+def test_the_route_of_a_gpu(name):
+    assert_as_alone(build("bloom"), OPTIONS[name])
 
-    def record(module, inputs, options):
-        shapes.append((*options["input_ids"].shape, options.get("attention_mask")))
 
-    model.register_forward_pre_hook(record, with_kwargs=True)
-    generate(model, None, PROMPTS, **NEW)
-    shapes.clear()
-    results = generate(model, None, PROMPTS[:4], max_batch_tokens=50, **NEW)
-    assert max(mask.numel() for *_, mask in shapes) <= 50
-    computed = sum(rows for rows, width, _ in shapes if width == 1)
+def steps_of(model, prompts, **options):
+    """The inputs of each forward pass, once the model has been measured."""
+    steps = []
+    model.register_forward_pre_hook(lambda _, __, inputs: steps.append(inputs), with_kwargs=True)
+    generate(model, None, prompts, **options)
+    steps.clear()
+    return steps, generate(model, None, prompts, **options)
+
+
+def test_finished_rows_leave_a_padded_batch_and_the_budget_holds():
+    steps, results = steps_of(build("bloom"), PROMPTS[:4], max_batch_tokens=50, **NEW)
+    assert max(step["attention_mask"].numel() for step in steps) <= 50
+    computed = sum(len(step["input_ids"]) for step in steps if step["input_ids"].shape[1] == 1)
     assert computed == sum(len(result.token_ids) for result in results) < 9 * 4
+
+
+def test_a_waiting_prompt_takes_a_finished_ones_place_at_once():
+    model = tiny_model("llama")
+    model.generation_config.eos_token_id = None
+    rows = [{"input_ids": [11 + at] * 4, "max_new_tokens": most} for at, most in enumerate([12, 2, 2, 2, 2, 2, 2])]
+    steps, results = steps_of(model, rows, max_batch_tokens=22)
+    assert [len(result.token_ids) for result in results] == [12, 2, 2, 2, 2, 2, 2]
+    assert [step["input_ids"].shape for step in steps] == [(1, 8), (1, 2), *[(1, 5), (1, 2)] * 5]
+
+
+def test_each_distinct_beginning_is_computed_once():
+    a, b, c, d = token_rows([9, 8, 7, 6], seed=4)
+    prompts = [a + b + c, d + c, a + c, a + b + d, d + a]
+    model = build("mistral")
+    steps, results = steps_of(model, prompts, max_new_tokens=1)
+    assert sum(step["input_ids"].numel() for step in steps) == len(
+        {tuple(p[: at + 1]) for p in prompts for at in range(len(p))}
+    )
+    assert [[result.token_ids] for result in results] == [alone(model, prompt, max_new_tokens=1) for prompt in prompts]
+
+
+def test_a_hybrid_cache_among_the_defaults_keeps_the_fast_route():
+    model = build("gemma2")
+    model.generation_config.cache_implementation = "hybrid"
+    assert {len(step["input_ids"]) for step in steps_of(model, PROMPTS, **NEW)[0]} == {1}
+    assert_as_alone(model, NEW)
+
+
+def test_an_encoder_decoder_with_a_chunked_prefill():
+    assert_as_alone(build("t5"), NEW | {"prefill_chunk_size": 4})
+
+
+@pytest.mark.newest
+def test_beams_with_every_token_suppressed():
+    assert_as_alone(build("gpt2"), NEW | {"num_beams": 2, "suppress_tokens": list(range(128))})
+
+
+@pytest.mark.parametrize("name", ["repetition", "several_samples", "several_beams", "no_cache", "sampled_beams"])
+def test_logprobs_are_the_models_own(model, name):
+    for prompt, own in zip(
+        PROMPTS, generate(model, None, PROMPTS, seed=0, logprobs=True, **OPTIONS[name]), strict=True
+    ):
+        for result in own if isinstance(own, list) else [own]:
+            new = torch.tensor([result.token_ids])
+            if model.config.is_encoder_decoder:
+                logits = model(torch.tensor([prompt]), labels=new).logits[0]
+            else:
+                logits = model(torch.tensor([prompt + result.token_ids])).logits[0, len(prompt) - 1 : -1]
+            expected = logits.log_softmax(-1).gather(1, new.T)[:, 0].tolist()
+            assert result.logprobs == pytest.approx(expected, abs=1e-3)
+    assert generate(model, None, PROMPTS[:1], **NEW)[0].logprobs is None
+
+
+@pytest.mark.parametrize("holder", [list, Dataset.from_list, pd.DataFrame])
+def test_rows_bring_their_own_options(model, holder):
+    own = [
+        None,
+        {"do_sample": True, "top_k": 5},
+        {"num_beams": 2},
+        {"repetition_penalty": 2.0},
+        None,
+        {"max_new_tokens": 3},
+    ]
+    limits = [2, None, 5, 12, None, None]
+    rows = [
+        {"input_ids": prompt, "max_new_tokens": most, "generation_kwargs": options}
+        for prompt, most, options in zip(PROMPTS, limits, own, strict=True)
+    ]
+    expected = [
+        alone(model, prompt, 4, **{"max_new_tokens": most or 9} | (options or {}))
+        for prompt, most, options in zip(PROMPTS, limits, own, strict=True)
+    ]
+    assert [[one.token_ids] for one in generate(model, None, holder(rows), seed=[4] * 6, **NEW)] == expected
+
+
+@pytest.mark.parametrize(
+    "own", [{"max_new_tokens": 0}, {"generation_kwargs": "hot"}, {"generation_kwargs": {"streamer": 1}}]
+)
+def test_a_rows_bad_option_is_named(own):
+    with pytest.raises(
+        PadkitError, match=r"Prompt 1 has options of its own.*(max_new_tokens|generation_kwargs|streamer)"
+    ):
+        generate(build("gpt2"), None, [{"input_ids": [11]}, {"input_ids": [12]} | own])
+
+
+class Counting:
+    count = 0
+
+    def __call__(self, input_ids, scores):
+        self.count += 1
+        return scores.index_fill(1, torch.tensor([10 + self.count]), 1e9)
+
+
+class Outer:
+    def __init__(self):
+        self.parts = [Counting()]
+
+    def __call__(self, input_ids, scores):
+        return self.parts[0](input_ids, scores)
+
+
+def counting_closure():
+    count = 0
+
+    def force(input_ids, scores):
+        nonlocal count
+        count += 1
+        return scores.index_fill(1, torch.tensor([10 + count]), 1e9)
+
+    return force
+
+
+@pytest.mark.parametrize("make", [Outer, counting_closure])
+def test_a_state_inside_a_processor_is_kept_for_each_prompt(model, make):
+    results = generate(model, None, PROMPTS[:2], max_new_tokens=3, logits_processor=[make()])
+    assert [result.token_ids for result in results] == [[11, 12, 13]] * 2
 
 
 def test_one_seed_gives_the_same_samples_at_any_budget_and_leaves_the_global_generator(model):
@@ -224,19 +350,20 @@ def test_running_out_of_memory_loses_nothing():
     expected = generate(model, None, PROMPTS, **options)
 
     def run_out(module, inputs, options):
-        if len(options["input_ids"]) > 2 and options["input_ids"].shape[1] == 1 and armed:
+        if armed and options["input_ids"].shape[1] > 14:
+            failures.append(1)
             raise torch.OutOfMemoryError
 
-    armed = False
+    armed, failures = False, []
     model.train().register_forward_pre_hook(run_out, with_kwargs=True)
     generate(model, None, PROMPTS, **options)
     armed = True
     assert generate(model, None, PROMPTS, **options) == expected
-    assert model.training
+    assert model.training and failures
 
 
 def test_a_cache_that_cannot_be_mapped_halves_the_batch(monkeypatch):
-    model, real_mmap, refusals = build("gpt2"), mmap.mmap, [OSError("Cannot allocate memory")]
+    model, real_mmap, refusals = build("bloom"), mmap.mmap, [OSError("Cannot allocate memory")]
     assert route_is_safe(model, "shrinking")
 
     def refuse_once(*arguments, **options):

@@ -17,7 +17,7 @@ from hf_padkit.check.inputs.subject import Fields, Subject, at_its_best
 from hf_padkit.check.report import Case
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.inference.generation.generating import generate
-from hf_padkit.inference.generation.routes import stock_generate_takes_left_padding
+from hf_padkit.inference.generation.route_trials import stock_generate_takes_left_padding
 from hf_padkit.inference.left_padding import left_pad
 from hf_padkit.models.anatomy import core_of
 

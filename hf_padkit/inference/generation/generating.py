@@ -1,8 +1,12 @@
-"""`generate`: for each prompt what stock `generate` gives it alone, in batches planned by length."""
+"""`generate` and `generate_iter`: for each prompt what stock `generate` gives it alone."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from numbers import Integral
 from typing import Any, Literal, overload
 
@@ -14,39 +18,53 @@ from torch import nn
 from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.inference.generation.engine import decode
+from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.options import Options
-from hf_padkit.inference.generation.requests import Request, capture_requests
-from hf_padkit.inference.generation.routes import PROBED_LENGTH, route_is_safe
-from hf_padkit.inference.generation.shrinking_cache import cache_budget
-from hf_padkit.inference.generation.shrinking_loop import cache_window, generate_shrinking
-from hf_padkit.inference.generation.stock_loops import Samples, generate_alone, generate_padded
+from hf_padkit.inference.generation.requests import STOCK_NEW_TOKENS, Request
+from hf_padkit.inference.generation.routes import Router
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.models.anatomy import input_name_of, unwrap
 from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.restoring import evaluating, lock_of
-from hf_padkit.passes.planner import Pass, Workload, pace_of
-from hf_padkit.passes.runner import Runner, shared_inputs
-from hf_padkit.planning.budget import Budget, Ints, require_whole_number
+from hf_padkit.passes.runner import Runner, from_all_processes, own_share, progress_bar, shared_inputs
+from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.chats.templates import ChatSettings
+from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
-from hf_padkit.rows.tokenizing import Tokenizer
+from hf_padkit.rows.tables import holds_columns, listed_rows
+from hf_padkit.rows.tokenizing import Tokenizer, text_part
 
-_STOCK_NEW_TOKENS = 20
+# How many prompts are read ahead, and so can share a batch or a beginning. Processes exchange results after each lot.
+_PROMPTS_AT_A_TIME, _PROMPTS_FOR_EACH_PROCESS = 4096, 256
+# After so many, the cause is hardly in the prompts.
+_MOST_FAILURES_IN_A_ROW = 64
 
 
 @pickled_as_part_of("hf_padkit")
 @dataclass(frozen=True)
 class Generation:
-    """What one prompt got."""
+    """What one prompt got.
+
+    Attributes:
+        text: The new tokens decoded, without special tokens. None where there is no tokenizer.
+        token_ids: The new tokens, with the EOS if there was one.
+        finish_reason: "eos" for an end token, "stop" for a stop string or criterion, or "length".
+        logprobs: With `logprobs=True`, the model's own log-probability of each token, before any processor.
+
+    Example:
+        >>> [result] = generate(model, tokenizer, ["The baker opened the"], max_new_tokens=2)
+        >>> result.text, result.token_ids, result.finish_reason
+        (' door to', [3420, 284], 'length')
+    """
 
     text: str | None
-    """The new tokens decoded, without special tokens. None where there is no tokenizer."""
     token_ids: list[int]
-    """The new tokens, with the EOS if there was one."""
     finish_reason: Literal["eos", "stop", "length"]
-    """An end token, a stop string or stopping criterion, or the limit on length."""
+    logprobs: list[float] | None = None
+
+
+Result = Generation | list[Generation]
 
 
 @overload
@@ -75,165 +93,247 @@ def generate(
     columns: Mapping[str, str] | None = None,
     continue_final_message: bool = False,
     chat_template_kwargs: Mapping[str, object] | None = None,
+    logprobs: bool = False,
+    bitwise: bool = False,
     **generate_kwargs: Any,
-) -> list[Generation] | list[list[Generation]]:
-    """Continues strings, chats or token ids, and returns one `Generation` for each, in order.
+) -> list[Any]:
+    """Continues each prompt as `model.generate` would continue it alone.
 
-    With `num_return_sequences` above 1, each prompt gets a list of them. Other keywords are those of
-    `model.generate`. `seed` is one integer, or one per prompt; a sample never depends on its batch.
+    Args:
+        model: A causal or encoder-decoder language model, a vision-language model, or a speech model like Whisper.
+        tokenizer: Its tokenizer or processor. May be None for token ids.
+        prompts: Texts, chats, token ids, clips or rows. A row may bring `max_new_tokens` and `generation_kwargs`.
+        max_batch_tokens: The most prompt and new tokens that run at once. By default, what fits the device.
+        seed: One integer, or one for each prompt. A sample never depends on its batch.
+        accelerator: Shares the prompts between its processes. Each must pass them all, and each gets all results.
+        truncation: Cuts a prompt that is too long, and leaves room for the new tokens.
+        max_input_length: The most tokens that a prompt may have.
+        columns: Your own name for each usual column, as in `{"prompt": "question"}`.
+        continue_final_message: Continues a chat's last message, which must be the assistant's.
+        chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
+        logprobs: Fills in each result's `logprobs`.
+        bitwise: Makes each result the same to the last bit in any batch, also in half precision.
+        **generate_kwargs: The options of `model.generate`.
+
+    Returns:
+        A `Generation` for each prompt, in order. With `num_return_sequences` above 1, a list of them for each.
+
+    Raises:
+        PadkitError: For an option that cannot be honoured, or a prompt that is empty, too long or fails.
+
+    Example:
+        >>> results = generate(model, tokenizer, ["The baker opened the", "Hi"], max_new_tokens=9, stop_strings=["kit"])
+        >>> results[0].text
+        ' door to the kitchen'
     """
-    model = unwrap(model)
-    options = Options(model, tokenizer, generate_kwargs)
-    if max_batch_tokens is not None:
-        require_whole_number("max_batch_tokens", max_batch_tokens, least=1)
-    if input_name_of(model) != "input_ids":
-        raise PadkitError(
-            f"generate takes text, but this model reads {input_name_of(model)}. Batch its inputs with "
-            "UnifiedCollator(processor), and call model.generate."
-        )
-    if not (rows := shared_inputs(prompts, accelerator)):
-        return []
-    rules = rules_for(model, (*trials.PADDING, trials.left))
-    room = 0 if rules.encoder_decoder else options["max_new_tokens"] or _STOCK_NEW_TOKENS
     chats = ChatSettings(continue_final_message=continue_final_message, template_kwargs=chat_template_kwargs)
-    collation = Collation(tokenizer=tokenizer, use="prompt", columns=columns, chats=chats).bound_to(model, rules)
-    examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length, room=room)
-    inputs = [{"input_ids": row["input_ids"]} if _is_plain(row) else row for row in examples]
-    seeds = _seeds(seed, len(inputs), samples=bool(options["do_sample"]))
-    runner = Runner(model, rules, infers=True)
-    if options.one_at_a_time or any(len(row) > 1 for row in inputs):
-        allowed = [_new_tokens_allowed(rules, row, options) for row in inputs]
-        limits = [rules.most_new_tokens(len(row["input_ids"]), most) for row, most in zip(inputs, allowed, strict=True)]
-        cuts = [limit if limit < most else None for limit, most in zip(limits, allowed, strict=True)]
-        results = _one_at_a_time(runner, inputs, seeds, cuts, options, accelerator)
-    else:
-        with lock_of(model), evaluating(model):
-            requests = capture_requests(model, rules, [row["input_ids"].tolist() for row in inputs], seeds, options)
-        allowed = [request.criteria.max_length - len(request.start) for request in requests]
-        limits = [request.most_new_tokens for request in requests]
-        results = _in_batches(runner, requests, options, max_batch_tokens, accelerator)
-    ends = options.end_tokens
-    generations = [
-        [_generation(tokens, limit, ends, tokenizer) for tokens in samples]
-        for samples, limit in zip(results, limits, strict=True)
-    ]
-    _warn_of_hard_limit(generations, limits, allowed)
-    return generations if (options["num_return_sequences"] or 1) > 1 else [samples[0] for samples in generations]
+    collation = Collation(tokenizer=tokenizer, use="prompt", columns=columns, chats=chats)
+    settings = max_batch_tokens, seed, accelerator, truncation, max_input_length, logprobs, bitwise
+    results = dict(_Call(unwrap(model), collation, generate_kwargs, *settings).results(prompts, (), streams=False))
+    return [results[number] for number in range(len(results))]
 
 
-def _is_plain(row: Row) -> bool:
-    """Whether a row holds nothing but its ids, a full mask and the token types that a single text gets."""
-    defaults = {"attention_mask": 1, "token_type_ids": 0}
-    return all(name == "input_ids" or (name in defaults and (row[name] == defaults[name]).all()) for name in row)
+def generate_iter(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    prompts: Iterable[object],
+    *,
+    skip: Iterable[int] = (),
+    max_batch_tokens: int | None = None,
+    seed: int | Sequence[int] | None = None,
+    accelerator: Accelerator | None = None,
+    truncation: bool = False,
+    max_input_length: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    continue_final_message: bool = False,
+    chat_template_kwargs: Mapping[str, object] | None = None,
+    logprobs: bool = False,
+    bitwise: bool = False,
+    **generate_kwargs: Any,
+) -> Iterator[tuple[int, Any]]:
+    """As `generate`, but hands over each result as soon as it is finished, and reads the prompts a few thousand ahead.
+
+    Args:
+        model: As for `generate`, like all arguments but `skip`.
+        skip: The indices of prompts that are done already. The others keep their indices and their seeded samples.
+
+    Returns:
+        An iterator of `(index, result)`, in the order of finishing. Between results the model is as you left it.
+
+    Raises:
+        PadkitError: As `generate`. A prompt that fails while generating is named after the others have been yielded.
+
+    Example:
+        >>> prompts = ["Hi", "The baker opened the"]
+        >>> for index, result in generate_iter(model, tokenizer, prompts, skip={0}, max_new_tokens=1):
+        ...     print(index, result.text)
+        1  door
+    """
+    chats = ChatSettings(continue_final_message=continue_final_message, template_kwargs=chat_template_kwargs)
+    collation = Collation(tokenizer=tokenizer, use="prompt", columns=columns, chats=chats)
+    settings = max_batch_tokens, seed, accelerator, truncation, max_input_length, logprobs, bitwise
+    return _Call(unwrap(model), collation, generate_kwargs, *settings).results(prompts, _indices(skip), streams=True)
 
 
-def _seeds(seed: int | Sequence[int] | None, count: int, *, samples: bool) -> list[int | None]:
-    if seed is None and not samples:
-        return [None] * count
-    given: Any = int(torch.randint(2**62, ())) if seed is None else seed
-    if isinstance(given, Integral):
-        streams = (np.random.SeedSequence([int(given) % 2**64, index]) for index in range(count))
-        return [int(stream.generate_state(1, np.uint64)[0]) for stream in streams]
-    own = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(own, Sequence) or len(own) != count or not all(isinstance(one, Integral) for one in own):
-        raise PadkitError(f"seed must be one integer, or a list of one integer for each of the {count} prompts.")
-    return [int(one) for one in own]
+@dataclass
+class _Call:
+    model: nn.Module
+    collation: Collation
+    given: Row
+    max_batch_tokens: int | None
+    seed: Any
+    accelerator: Accelerator | None
+    truncation: bool
+    max_input_length: int | None
+    logprobs: bool
+    bitwise: bool
 
+    def __post_init__(self) -> None:
+        self.tokenizer = text_part(self.collation.tokenizer)
+        self.options = Options(self.model, self.tokenizer, self.given)
+        if self.max_batch_tokens is not None:
+            require_whole_number("max_batch_tokens", self.max_batch_tokens, least=1)
+        if input_name_of(self.model) != "input_ids":
+            raise PadkitError(f"generate takes text, but this model reads {input_name_of(self.model)}.")
+        self.seed = self.seed.tolist() if hasattr(self.seed, "tolist") else self.seed
+        self.errors: dict[int, Exception] = {}
+        self.warned = False
 
-def _one_at_a_time(
-    runner: Runner,
-    rows: Sequence[Row],
-    seeds: list[int | None],
-    cuts: list[int | None],
-    options: Options,
-    accelerator: Accelerator | None,
-) -> list[Samples]:
-    def decode(one: Pass) -> list[Samples]:
-        [number] = one.numbers
-        with options.user_state.one_prompt():
-            try:
-                return [generate_alone(runner.model, rows[number], seeds[number], options, cuts[number])]
-            except ValueError as error:
-                raise PadkitError(f"Prompt {number} cannot be generated with these options: {error}") from error
+    def results(
+        self, prompts: Iterable[object], skip: Container[int], *, streams: bool
+    ) -> Iterator[tuple[int, Result]]:
+        if not streams or isinstance(prompts, str) or holds_columns(prompts):
+            prompts = listed_rows(prompts)
+        total = len(prompts) if isinstance(prompts, Sized) else None
+        if not isinstance(self.seed, Integral | None):
+            is_a_list = isinstance(self.seed, Sequence) and all(isinstance(one, Integral) for one in self.seed)
+            if not is_a_list or total not in (None, len(self.seed)):
+                raise PadkitError(
+                    f"seed must be one integer, or a list of one integer for each of the {total} prompts."
+                )
+        processes = self.accelerator.num_processes if self.accelerator else 1
+        size = _PROMPTS_AT_A_TIME if processes == 1 else _PROMPTS_FOR_EACH_PROCESS * processes
+        left = ((number, row) for number, row in enumerate(prompts) if number not in skip)
+        total = total and sum(number not in skip for number in range(total))
+        return self._each_lot(left, size if streams else None, total and total // processes)
 
-    work = _workload(np.array([len(row["input_ids"]) for row in rows]), Budget(batch_size=1), 0)
-    return runner.results_in_order(work, decode, accelerator)
+    def _each_lot(
+        self, left: Iterator[tuple[int, object]], size: int | None, total: int | None
+    ) -> Iterator[tuple[int, Result]]:
+        failures, in_a_row = dict[int, str](), 0
+        with progress_bar(total, self.accelerator) as self.bar:
+            while True:
+                lot = dict(islice(left, size))
+                if not shared_inputs(list(lot.values()), self.accelerator, list(lot)):
+                    break
+                requests = self._router.ready(self._requests(lot))
+                for number, result in from_all_processes(self._own_results(requests), self.accelerator):
+                    if not isinstance(result, str):
+                        in_a_row = 0
+                        yield number, result
+                        continue
+                    failures[number], in_a_row = result, in_a_row + 1
+                    if size is None or in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                        raise self._error_for(failures)
+        if failures:
+            raise self._error_for(failures)
 
+    @cached_property
+    def _router(self) -> Router:
+        # Reading the prompts needs the model's limits, which any trial shows. Each route asks for its own.
+        rules = rules_for(self.model, [trials.positions])
+        self.collation = self.collation.bound_to(self.model, rules)
+        return Router(Runner(self.model, rules, infers=True), self.max_batch_tokens, self.bitwise)
 
-def _workload(lengths: Ints, budget: Budget, batch_cost: float, classes: Ints | None = None) -> Workload:
-    """Its passes hold no tensors, since the decoding loops lay out each step themselves."""
-    return Workload(
-        lengths, budget, batch_cost, lambda group: Pass(group.tolist(), budget.positions(lengths[group])), classes
-    )
-
-
-def _in_batches(
-    runner: Runner,
-    requests: list[Request],
-    options: Options,
-    max_batch_tokens: int | None,
-    accelerator: Accelerator | None,
-) -> list[Samples]:
-    model, rules = runner.model, runner.rules
-    lengths = np.array([(len(request.prompt), request.most_new_tokens) for request in requests])
-    several = len(requests) > 1
-    shrinks = several and not options.needs_stock_loop and route_is_safe(model, "shrinking")
-    # Past a window that the probe did not reach, only the model's own cache is known to be right.
-    window = cache_window(model) if cache_window(model) >= PROBED_LENGTH else np.inf
-    fast_until = min([window, *(fault.threshold for fault in rules.length_faults)]) if shrinks else 0
-    fast = lengths[:, 0] + lengths[:, 1].max() <= fast_until
-    classes = np.where(
-        fast, -1, _stock_loop_classes(model, rules, lengths, options) if several and not fast.all() else 0
-    )
-
-    def decode(one: Pass) -> list[Samples]:
-        members = [requests[index].starting(options.user_state) for index in one.numbers]
-        if fast[one.numbers[0]]:
-            return generate_shrinking(model, rules, members)
-        return generate_padded(model, rules, members, options)
-
-    default, rows = cache_budget(model), requests[0].rows
-    positions, batch_cost = default.positions, default.batch_cost
-    if not fast.all():  # the stock loop prefills the padding too, and decodes finished rows
-        pace = pace_of(model, rules)
-        positions, batch_cost = min(positions, 8 * pace.tokens), 8 * pace.pass_cost
-    budget = Budget(batch_size=max(1, default.rows // rows), max_tokens=max_batch_tokens or positions)
-    return runner.results_in_order(_workload(lengths * rows, budget, batch_cost, classes), decode, accelerator)
-
-
-def _stock_loop_classes(model: nn.Module, rules: ModelRules, lengths: Ints, options: Options) -> Ints:
-    prompts, new_tokens = lengths.T
-    pads = route_is_safe(model, "padded")
-    if not (pads or route_is_safe(model, "equal")) or any(fault.across_rows for fault in rules.length_faults):
-        return np.arange(len(lengths))
-    # Finished rows keep decoding here, so every row may grow by the batch's largest allowance.
-    limits = [fault.threshold for fault in rules.length_faults]
-    limits += [] if rules.encoder_decoder or rules.hard_limit is None else [rules.hard_limit]
-    unpadded = (not pads) | (prompts + new_tokens.max() > min(limits, default=np.inf))
-    beams = (options["num_beams"] or 1) > 1
-    keys = np.stack([np.where(unpadded, prompts, 0), new_tokens * beams], axis=1)
-    return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
-
-
-def _new_tokens_allowed(rules: ModelRules, row: Row, options: Options) -> int:
-    start = 1 if rules.encoder_decoder else len(row["input_ids"])
-    return int(options["max_new_tokens"] or (options["max_length"] or start + _STOCK_NEW_TOKENS) - start)
-
-
-def _warn_of_hard_limit(generations: list[list[Generation]], limits: list[int], allowed: list[int]) -> None:
-    for number, (samples, limit, most) in enumerate(zip(generations, limits, allowed, strict=True)):
-        if limit < most and any(sample.finish_reason == "length" for sample in samples):
-            warnings.warn(
-                f"Prompt {number} reached the model's hard limit after {limit} of {most} new tokens, and ends with "
-                'finish_reason "length". Shorten it, or pass truncation=True to leave room.',
-                PadkitWarning,
-                stacklevel=3,
+    def _requests(self, lot: dict[int, object]) -> list[Request]:
+        own = {number: self.options.split_off(row, number) for number, row in lot.items()}
+        by_room, requests = defaultdict(list), []
+        for number, (_, options, most) in own.items():
+            needs_room = self.truncation and not self._router.runner.rules.encoder_decoder
+            by_room[most or options["max_new_tokens"] or STOCK_NEW_TOKENS if needs_room else 0].append(number)
+        for room, numbers in by_room.items():
+            examples = prepare_inputs(
+                self.collation,
+                [own[number][0] for number in numbers],
+                truncation=self.truncation,
+                max_input_length=self.max_input_length,
+                room=room,
+                numbers=numbers,
             )
-            return
+            for number, example in zip(numbers, examples, strict=True):
+                _, options, most = own[number]
+                seed, prompt = self._seed_of(number, options), example["input_ids"].tolist()
+                requests.append(Request(number, prompt, options, most, _extras_of(example), seed, self.logprobs))
+        return requests
+
+    def _seed_of(self, number: int, options: Options) -> int | None:
+        if self.seed is None and options["do_sample"]:
+            self.seed = int(torch.randint(2**62, ()))
+        if self.seed is None:
+            return None
+        if isinstance(self.seed, Integral):
+            return int(np.random.SeedSequence([int(self.seed) % 2**64, number]).generate_state(1, np.uint64)[0])
+        if number >= len(self.seed):
+            raise PadkitError(f"Prompt {number} has no seed. Pass one integer, or one for each prompt.")
+        return int(self.seed[number])
+
+    def _own_results(self, requests: list[Request]) -> Iterator[tuple[int, Result | str]]:
+        """A failure is a text, since not every exception can be sent to the other processes."""
+        lengths = np.array([request.positions for request in requests])
+        mine = [requests[at] for at in own_share(self.model, lengths, self.accelerator)]
+        for route, group in self._router.routes(mine):
+            for job in decode(route, group):
+                self.bar.update()
+                if error := job.error:
+                    if len(self.errors) < _MOST_FAILURES_IN_A_ROW:
+                        self.errors[job.request.number] = error
+                    yield job.request.number, f"{type(error).__name__}: {error}"
+                else:
+                    samples = [self._generation(job, *own) for own in zip(job.tokens, job.logprobs, strict=True)]
+                    yield job.request.number, samples if job.request.options.samples > 1 else samples[0]
+
+    def _generation(self, job: Job, tokens: list[int], logprobs: list[float]) -> Generation:
+        request, reason = job.request, "length" if len(tokens) >= job.request.most_new_tokens else "stop"
+        reason = "eos" if tokens and tokens[-1] in request.options.end_tokens else reason
+        if reason == "length" and request.most_new_tokens < request.allowed and not self.warned:
+            self.warned = True
+            warnings.warn(
+                f"Prompt {request.number} reached the model's hard limit after {request.most_new_tokens} of "
+                f'{request.allowed} new tokens, and ends with finish_reason "length". Shorten it, or pass '
+                "truncation=True to leave room.",
+                PadkitWarning,
+                stacklevel=5,
+            )
+        text = None if self.tokenizer is None else self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return Generation(text, tokens, reason, logprobs if self.logprobs else None)  # type: ignore[arg-type]
+
+    def _error_for(self, failures: dict[int, str]) -> PadkitError:
+        (number, cause), *others = failures.items()
+        message = f"Prompt {number} cannot be generated with these options: {cause}"
+        if others:
+            message += f" ({len(others)} more failed, such as {sorted(dict(others))[:10]}.)"
+        kind, original = PadkitError, self.errors.get(number)
+        if original and not isinstance(original, PadkitError | StopIteration) and type(original) is not ValueError:
+            with suppress(TypeError):  # so that a handler for the user's own exception still catches it
+                plain = {"__init__": ValueError.__init__, "__str__": ValueError.__str__}
+                plain["__reduce__"] = lambda error: (PadkitError, error.args)
+                kind = type("PadkitError", (PadkitError, type(original)), plain)
+        error = kind(message)
+        error.__cause__ = original
+        return error
 
 
-def _generation(tokens: list[int], limit: int, ends: set[int], tokenizer: Tokenizer) -> Generation:
-    text = None if tokenizer is None else tokenizer.decode(tokens, skip_special_tokens=True)
-    if tokens and tokens[-1] in ends:
-        return Generation(text, tokens, "eos")
-    return Generation(text, tokens, "length" if len(tokens) >= limit else "stop")
+def _indices(skip: Iterable[int]) -> Container[int]:
+    try:
+        return skip if isinstance(skip, range) else {number.__index__() for number in skip}
+    except (TypeError, AttributeError):
+        raise PadkitError(f"skip is {skip!r:.60}. Give it the indices of prompts, such as range(100).") from None
+
+
+def _extras_of(example: Example) -> Row:
+    """All but the ids, a full mask and the token types that a single text gets. As a batch of one."""
+    defaults = {"attention_mask": 1, "token_type_ids": 0}
+    plain = all(
+        name == "input_ids" or (name in defaults and (example[name] == defaults[name]).all()) for name in example
+    )
+    return {} if plain else {name: np.asarray(cell)[None] for name, cell in example.items() if name != "input_ids"}

@@ -1,6 +1,10 @@
 """Sorts the options of `generate`: those that can be batched, those that need one prompt at a time, and refusals."""
 
+import json
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -10,6 +14,7 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.inference.generation.user_state import UserState
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import core_of, takes
+from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.tokenizing import Tokenizer
 
 _OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states")
@@ -33,13 +38,18 @@ _ONE_AT_A_TIME = (
     "prompt_lookup_num_tokens",
     "use_mtp",
 )
+_ROW_OPTIONS = {"max_new_tokens", "generation_kwargs"}
 _FOR_TEMPLATES = ("enable_thinking", "reasoning_effort", "tools", "documents", "chat_template")
 _ARGUMENTS = ("generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 
 class Options:
-    def __init__(self, model: nn.Module, tokenizer: Tokenizer, given: Batch) -> None:
-        self._core = core_of(model)
+    """Those of a call, or of the rows that change some of the call's in the same way."""
+
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer, given: Batch, call: "Options | None" = None) -> None:
+        self._core, self._made_from = core_of(model), (model, tokenizer, given)
+        self._of_rows: dict[str, Options] = {}
+        self._stop_criteria: dict[str, StopStringCriteria] = call._stop_criteria if call else {}
         if not isinstance(self._core, GenerationMixin):
             raise PadkitError(
                 f"{type(self._core).__name__} cannot generate. Load the model with AutoModelForCausalLM or "
@@ -59,14 +69,16 @@ class Options:
         if self["cache_implementation"] == "paged":
             raise PadkitError('generate does not take cache_implementation="paged", which ignores some options.')
         self._own_steps = [*(given.get("logits_processor") or []), *(given.get("stopping_criteria") or [])]
-        self.user_state = UserState(self._own_steps)
+        self.user_state = UserState([*self._own_steps, given.get("prefix_allowed_tokens_fn")], call and call.user_state)
         # The model's own defaults may ask for outputs that nobody would receive.
         self._given |= {name: False for name in _OUTPUTS if self[name]}
         if stop_strings := self["stop_strings"]:
             if tokenizer is None:
                 raise PadkitError("stop_strings need a tokenizer. Pass one, or stop on token ids with eos_token_id.")
             # Built here because Transformers hands no tokenizer to a custom decoding function.
-            criteria = [*(given.get("stopping_criteria") or []), StopStringCriteria(tokenizer, stop_strings)]
+            if repr(stop_strings) not in self._stop_criteria:
+                self._stop_criteria[repr(stop_strings)] = StopStringCriteria(tokenizer, stop_strings)
+            criteria = [*(given.get("stopping_criteria") or []), self._stop_criteria[repr(stop_strings)]]
             self._given |= {"stop_strings": None, "stopping_criteria": StoppingCriteriaList(criteria)}
         if "assistant_tokenizer" in given:
             self._given["tokenizer"] = tokenizer
@@ -81,17 +93,38 @@ class Options:
         )
         return next((value for value in values if value is not None), None)
 
+    def split_off(self, row: object, number: int) -> tuple[object, "Options", int | None]:
+        """The row without its own options, the options that hold for it, and its own `max_new_tokens`."""
+        if not isinstance(row, Mapping) or not row.keys() & _ROW_OPTIONS:
+            return row, self, None
+        try:
+            own = _options_in(row.get("generation_kwargs"))
+            most = own.pop("max_new_tokens", None) if row.get("max_new_tokens") is None else row["max_new_tokens"]
+            most = most.item() if hasattr(most, "item") else most
+            most = int(most) if isinstance(most, float) and most.is_integer() else most  # a column with gaps
+            if most is not None:
+                require_whole_number("max_new_tokens", most, least=1)
+                own.pop("max_new_tokens", None)
+            if own and (key := json.dumps(own, sort_keys=True, default=id)) not in self._of_rows:
+                model, tokenizer, given = self._made_from
+                overruled = {"max_new_tokens": None} if "max_length" in own else {}
+                self._of_rows[key] = Options(model, tokenizer, given | overruled | own, self)
+        except (ValueError, TypeError) as error:
+            raise PadkitError(f"Prompt {number} has options of its own that cannot be used: {error}") from error
+        prompt = {name: cell for name, cell in row.items() if name not in _ROW_OPTIONS}
+        return prompt, self._of_rows[key] if own else self, most
+
     @property
     def arguments(self) -> Batch:
         return dict(self._given)
 
-    @property
+    @cached_property
     def end_tokens(self) -> set[int]:
         ends = self["eos_token_id"]
         ends = ends.tolist() if hasattr(ends, "tolist") else ends
         return set() if ends is None else {ends} if isinstance(ends, int) else set(ends)
 
-    @property
+    @cached_property
     def one_at_a_time(self) -> bool:
         """Whether only stock `generate` on a single prompt can honour these options."""
         known = {*vars(GenerationConfig()), *_ARGUMENTS}
@@ -101,24 +134,59 @@ class Options:
             or self["guidance_scale"] not in (None, 1)
             or (self["num_beam_groups"] or 1) > 1
             or ((self["num_beams"] or 1) > 1 and bool(self["do_sample"]))
+            or bool(self["prefill_chunk_size"] and self._core.config.is_encoder_decoder)
             or type(self._core).generate is not GenerationMixin.generate
         )
 
-    @property
+    @cached_property
     def needs_stock_loop(self) -> bool:
         """Whether the options choose a search or a cache that only Transformers' own loops have."""
-        # These may hold something for each of a prompt's samples, so none of them can leave the batch early.
-        ties_samples_together = (
-            self._own_steps or self["prefix_allowed_tokens_fn"] or self["encoder_repetition_penalty"] not in (None, 1)
+        # Transformers builds a plain cache where a model's own defaults say "hybrid".
+        plain_cache = self["cache_implementation"] in (None, "dynamic") or (
+            self["cache_implementation"] == "hybrid" and "cache_implementation" not in self._given
         )
         return bool(
-            (self["num_beams"] or 1) > 1
-            or self["cache_implementation"]
+            self.beams > 1
+            or not plain_cache
             or self["prefill_chunk_size"]
             or self._given.get("use_cache") is False
             or self["watermarking_config"]
-            or ((self["num_return_sequences"] or 1) > 1 and ties_samples_together)
         )
+
+    @cached_property
+    def ties_samples_together(self) -> bool:
+        """These may hold something for each of a prompt's samples, so none of them can leave the batch early."""
+        penalty = self["encoder_repetition_penalty"] not in (None, 1)
+        return bool(self._own_steps or self["prefix_allowed_tokens_fn"] or penalty or self["watermarking_config"])
+
+    @cached_property
+    def beams(self) -> int:
+        return int(self["num_beams"] or 1)
+
+    @cached_property
+    def samples(self) -> int:
+        return int(self["num_return_sequences"] or 1)
+
+
+def _options_in(cell: object) -> Batch:
+    """A Dataset gives a null for each option that only other rows have."""
+    if isinstance(cell, str):
+        with suppress(ValueError):
+            cell = json.loads(cell or "{}")
+    if cell is not None and not isinstance(cell, Mapping):
+        raise PadkitError(f'`generation_kwargs` is {cell!r:.60}. Give it a dict, such as {{"temperature": 0.7}}.')
+    given = {name: value for name, value in (cell or {}).items() if value is not None}
+    # Transformers insists on floats, and JSON writes 2.0 as 2. pandas writes the 2 of a column with gaps as 2.0.
+    return {
+        name: value
+        if type(value) not in (int, float)
+        else float(value)
+        if re.search("temperature|penalty|_p$|cutoff|scale", name)
+        else int(value)
+        if value % 1 == 0
+        else value
+        for name, value in given.items()
+    }
 
 
 def _template_reads(tokenizer: Tokenizer, name: str) -> bool:

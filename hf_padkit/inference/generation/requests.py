@@ -1,90 +1,109 @@
 """What stock `generate` would do for each prompt alone, captured before it starts to decode."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.modeling_outputs import BaseModelOutput
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.generation.options import Options
-from hf_padkit.inference.generation.user_state import UserState
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.probe.laboratory import quietly
 from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.rows.fields import Row
+
+STOCK_NEW_TOKENS = 20
 
 
 @dataclass(frozen=True)
 class Request:
+    number: int
     prompt: list[int]
-    seed: int | None
-    start: list[int]
+    options: Options
+    own_limit: int | None = None
+    """The row's own `max_new_tokens`."""
+    extras: Row = field(default_factory=dict)
+    """The model's other inputs."""
+    seed: int | None = None
+    logprobs: bool = False
+    start: list[int] = field(default_factory=list)
     """What the decoder begins from: the prompt, or the start token of an encoder-decoder model."""
-    most_new_tokens: int
-    processors: LogitsProcessorList
-    criteria: StoppingCriteriaList
-    config: GenerationConfig
+    allowed: int = 0
+    """How many new tokens the options allow."""
+    most_new_tokens: int = 0
+    """How many of those the model has room for."""
+    processors: LogitsProcessorList = field(default_factory=LogitsProcessorList)
+    criteria: StoppingCriteriaList = field(default_factory=StoppingCriteriaList)
 
     @property
     def rows(self) -> int:
-        return int(max(self.config.num_beams or 1, self.config.num_return_sequences or 1))
+        return max(self.options.beams, self.options.samples)
 
-    def starting(self, state: UserState) -> "Request":
-        return replace(self, processors=state.anew(self.processors), criteria=state.anew(self.criteria))
+    @property
+    def positions(self) -> int:
+        """The most that its caches can come to hold."""
+        return self.rows * (len(self.prompt) + self.most_new_tokens)
+
+    @property
+    def arguments(self) -> Batch:
+        return self.options.arguments | ({"max_new_tokens": self.own_limit} if self.own_limit else {})
+
+    def for_stock_generate(self, rules: ModelRules) -> "Request":
+        """With its limits alone, since Transformers builds the rest itself."""
+        start, options = 1 if rules.encoder_decoder else len(self.prompt), self.options
+        most = (
+            self.own_limit or options["max_new_tokens"] or (options["max_length"] or start + STOCK_NEW_TOKENS) - start
+        )
+        return replace(self, allowed=most, most_new_tokens=rules.most_new_tokens(start, most))
 
 
-def capture_requests(
-    model: PreTrainedModel,
-    rules: ModelRules,
-    prompts: Sequence[list[int]],
-    seeds: Sequence[int | None],
-    options: Options,
-) -> list[Request]:
-    """Each prompt's own logits processors and stopping criteria, built by Transformers from the unpadded prompt."""
-    requests: list[Request] = []
-    by_length: dict[int, Request] = {}
+def captured(model: PreTrainedModel, rules: ModelRules, requests: Sequence[Request]) -> list[Request]:
+    """With their own logits processors and stopping criteria, built by Transformers from each unpadded prompt."""
+    results: list[Request] = []
+    known: dict[Hashable, Batch] = {}
     with ExitStack() as stack:
-        for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
-            if (alike := by_length.get(len(prompt))) is None:
-                alike = _capture(model, rules, number, prompt, options)
-                if not _reads_the_prompt(alike.config):
-                    by_length[len(prompt)] = alike
-            requests.append(
-                replace(alike, prompt=prompt, seed=seed, start=alike.start if rules.encoder_decoder else prompt)
+        for request in requests:
+            key = request.options, request.own_limit, len(request.prompt)
+            if key not in known or _reads_the_prompt(request.options):
+                known[key] = _capture(model, rules, request)
+            results.append(
+                replace(request, **known[key] | ({} if rules.encoder_decoder else {"start": request.prompt}))
             )
-            if number == 0:
+            if len(results) == 1:
                 stack.enter_context(quietly())  # its remarks on the options have been heard once
-    return requests
+    return results
 
 
-def _capture(model: PreTrainedModel, rules: ModelRules, number: int, prompt: list[int], options: Options) -> Request:
+def _capture(model: PreTrainedModel, rules: ModelRules, request: Request) -> Batch:
     def instead_of_decoding(
         model: nn.Module,
         input_ids: torch.Tensor,
         logits_processor: LogitsProcessorList,
         stopping_criteria: StoppingCriteriaList,
-        **model_kwargs: GenerationConfig,
-    ) -> Request:
-        config, start = model_kwargs["generation_config"], input_ids[0].tolist()
-        most = rules.most_new_tokens(len(start), (stopping_criteria.max_length or config.max_length) - len(start))
-        return Request(prompt, None, start, most, logits_processor, stopping_criteria, config)
+        **others: PreTrainedModel,
+    ) -> Batch:
+        start = input_ids[0].tolist()
+        allowed = (stopping_criteria.max_length or others["generation_config"].max_length) - len(start)
+        limits = {"allowed": allowed, "most_new_tokens": rules.most_new_tokens(len(start), allowed)}
+        return {"start": start, "processors": logits_processor, "criteria": stopping_criteria, **limits}
 
-    ids = torch.tensor([prompt], device=device_of(model))
+    ids = torch.tensor([request.prompt], device=device_of(model))
     inputs: Batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if rules.encoder_decoder:
         inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=ids[..., None].float())  # spares the encoder
     try:
-        request: Request = model.generate(**inputs, **options.arguments, custom_generate=instead_of_decoding)
+        fields: Batch = model.generate(**inputs, **request.arguments, custom_generate=instead_of_decoding)
     except ValueError as error:
-        raise PadkitError(f"Prompt {number} cannot be generated with these options: {error}") from error
-    return request
+        raise PadkitError(f"Prompt {request.number} cannot be generated with these options: {error}") from error
+    return fields
 
 
-def _reads_the_prompt(config: GenerationConfig) -> bool:
+def _reads_the_prompt(options: Options) -> bool:
     """Whether the processors hold more of a prompt than its length, or a state."""
-    penalty = config.encoder_repetition_penalty not in (None, 1)
-    return bool(penalty or config.encoder_no_repeat_ngram_size or config.watermarking_config)
+    penalty = options["encoder_repetition_penalty"] not in (None, 1)
+    return bool(penalty or options["encoder_no_repeat_ngram_size"] or options["watermarking_config"])

@@ -1,92 +1,101 @@
-"""The trials of generation: which ways of batching give a model the scores that each prompt gets alone."""
+"""Gives each prompt the fastest route that is safe for its model, its options and its length."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
-import torch
-from torch import nn
-from transformers import LogitsProcessorList
+import numpy as np
 
-from hf_padkit.errors import describe
-from hf_padkit.inference.generation.options import Options
-from hf_padkit.inference.generation.requests import Request, capture_requests
-from hf_padkit.inference.generation.shrinking_loop import cache_window, generate_shrinking
-from hf_padkit.inference.generation.stock_loops import generate_alone, generate_padded
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.laboratory import Probe
-from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.models.probe.rules import Verdict
-from hf_padkit.models.tolerance import Results
+from hf_padkit.inference.generation.engine import Route
+from hf_padkit.inference.generation.padded_batch import PaddedBatch
+from hf_padkit.inference.generation.padded_cache import cache_budget
+from hf_padkit.inference.generation.ragged_batch import RaggedBatch, cache_windows
+from hf_padkit.inference.generation.requests import Request, captured
+from hf_padkit.inference.generation.route_trials import PROBED_LENGTH, route_is_safe, why_bits_would_differ
+from hf_padkit.inference.generation.stock_loops import OneAtATime, StockLoop
+from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.restoring import evaluating, lock_of
+from hf_padkit.passes.planner import pace_of, say_one_at_a_time
+from hf_padkit.passes.runner import Runner
+from hf_padkit.planning.budget import Budget
 
-Route = Literal["shrinking", "padded", "equal"]
-
-PROBED_LENGTH = 12
-_STEPS = 3
-_GREEDY = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "max_new_tokens": _STEPS, "use_cache": True}
-_GREEDY_TO_THE_END = _GREEDY | dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings"))
+Choice = tuple[type[Route], Hashable]
+"""A route, and what prompts must have in common to share one of its batches."""
 
 
-def route_is_safe(model: nn.Module, route: Route) -> bool:
-    rules = rules_for(model, (trials.left, trials.equal) if route != "shrinking" else (trials.left, *trials.PADDING))
-    pads = rules.verdict(rules.padded_kind() if rules.encoder_decoder else "left").safe
-    if not rules.equal.safe or (route != "equal" and not pads):
-        return False
-    if route == "shrinking" and (rules.encoder_decoder or not rules.right.safe or not cache_window(model)):
-        return False
-    trial = {"shrinking": shrinking_batch, "padded": padded_batch, "equal": equal_prompts}[route]
-    return rules_for(model, [trial]).verdict(trial.__name__).safe
+@dataclass
+class Router:
+    runner: Runner
+    max_batch_tokens: int | None
+    bitwise: bool
+
+    def __post_init__(self) -> None:
+        model = self.runner.model
+        self._is_safe, self._say_why = (
+            cache(partial(route_is_safe, model)),
+            cache(partial(say_one_at_a_time, self.runner.rules)),
+        )
+        self._bits_differ, self._on_cpu = cache(partial(why_bits_would_differ, model)), device_of(model).type == "cpu"
+        # Past a window that the probe did not reach, only the model's own cache is known to be right.
+        window = min((cache_windows(model) or {}).values(), default=np.inf)
+        self._padded_until = window if window >= PROBED_LENGTH else np.inf
+        self._first_fault = min((fault.threshold for fault in self.runner.rules.length_faults), default=np.inf)
+
+    def ready(self, requests: Sequence[Request]) -> list[Request]:
+        """With all that their routes need. Options that a prompt cannot meet raise here, before any work."""
+        model, rules = self.runner.model, self.runner.rules
+        alone = [one.for_stock_generate(rules) for one in requests if _needs_stock_generate(one)]
+        with lock_of(model), evaluating(model):
+            return alone + captured(model, rules, [one for one in requests if not _needs_stock_generate(one)])
+
+    def routes(self, requests: Sequence[Request]) -> Iterator[tuple[Route, list[Request]]]:
+        groups: dict[Choice, list[Request]] = defaultdict(list)
+        several = sum(request.options.samples for request in requests) > 1
+        most = max((request.most_new_tokens for request in requests), default=0)
+        for request in requests:
+            groups[self._to_the_bit(request) if self.bitwise else self._fastest(request, most, several)].append(request)
+        for (kind, _), group in groups.items():
+            yield self._route(kind), group
+
+    def _to_the_bit(self, request: Request) -> Choice:
+        """It must not depend on the other prompts."""
+        cause = "its inputs or options need Transformers' own loop"
+        if not (_needs_stock_generate(request) or request.options.needs_stock_loop):
+            too_long = len(request.prompt) + request.most_new_tokens > self._first_fault
+            cause = "a long prompt would change its batch mates" if too_long else self._bits_differ()
+        if cause:
+            self._say_why(cause)
+        return OneAtATime if cause else RaggedBatch, None
+
+    def _fastest(self, request: Request, most_new_tokens: int, several: bool) -> Choice:
+        rules, options, length = self.runner.rules, request.options, len(request.prompt)
+        if _needs_stock_generate(request):
+            return OneAtATime, None
+        if not several:  # a trial would cost more than it could save
+            return StockLoop, None
+        if not options.needs_stock_loop:
+            if self._on_cpu and length + request.most_new_tokens <= self._first_fault and self._is_safe("ragged"):
+                return RaggedBatch, None
+            if length + most_new_tokens <= min(self._first_fault, self._padded_until) and self._is_safe("shrinking"):
+                return PaddedBatch, request.rows
+        pads = self._is_safe("padded")
+        if not (pads or self._is_safe("equal")) or any(fault.across_rows for fault in rules.length_faults):
+            return StockLoop, request.number
+        # Finished rows keep decoding here, so every row may grow by the batch's largest allowance.
+        limit = min(self._first_fault, np.inf if rules.encoder_decoder else rules.hard_limit or np.inf)
+        unpadded = not pads or length + most_new_tokens > limit
+        alike_to_the_end = options.beams > 1 or length + most_new_tokens > limit
+        return StockLoop, (options, length * unpadded, request.most_new_tokens * alike_to_the_end)
+
+    def _route(self, kind: type[Route]) -> Route:
+        runner = replace(self.runner, bitwise=self.bitwise and kind is RaggedBatch)
+        default, pace = cache_budget(runner.model), pace_of(runner.model, runner.rules)
+        positions, batch_cost = default.positions, default.batch_cost
+        if kind is StockLoop:  # it prefills the padding too, and decodes finished rows
+            positions, batch_cost = min(positions, 8 * pace.tokens), 8 * pace.pass_cost
+        return kind(runner, Budget(default.rows, self.max_batch_tokens or positions), batch_cost)
 
 
-def stock_generate_takes_left_padding(model: nn.Module) -> bool:
-    """False only where a left-padded batch was seen to fail although prompts of equal length work."""
-    return route_is_safe(model, "padded") or not route_is_safe(model, "equal")
-
-
-def shrinking_batch(probe: Probe) -> Verdict:
-    return _decodes_alike(
-        probe, lambda requests, _: generate_shrinking(probe.model, probe.rules, requests, always_shares=True)
-    )
-
-
-def padded_batch(probe: Probe, lengths: tuple[int, ...] = (3, 7, PROBED_LENGTH)) -> Verdict:
-    return _decodes_alike(probe, partial(generate_padded, probe.model, probe.rules), lengths)
-
-
-def equal_prompts(probe: Probe) -> Verdict:
-    return padded_batch(probe, (7, 7))
-
-
-def _decodes_alike(
-    probe: Probe, decode: Callable[[list[Request], Options], object], lengths: tuple[int, ...] = (3, 7, PROBED_LENGTH)
-) -> Verdict:
-    model, rules, specimen = probe.model, probe.rules, probe.specimen
-    beginning = specimen.tokens(2).tolist()
-    prompts = [beginning + specimen.example(length - 2).tolist() for length in lengths]
-    script = specimen.tokens(_STEPS).tolist()
-    seen: list[torch.Tensor] = []
-
-    def record_and_steer(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """Every run takes the same tokens, so that a near tie cannot set two runs apart."""
-        seen.append(scores[0].clone())
-        offset = 1 if rules.encoder_decoder else max(len(p) for p in prompts if input_ids[0, : len(p)].tolist() == p)
-        token = script[input_ids.shape[1] - offset]
-        return torch.zeros_like(scores).index_fill_(1, input_ids.new_tensor([token]), 1)
-
-    def options() -> Options:
-        return Options(model, None, _GREEDY_TO_THE_END | {"logits_processor": LogitsProcessorList([record_and_steer])})
-
-    def alone() -> Results:
-        seen.clear()
-        for prompt in prompts:
-            generate_alone(model, {"input_ids": prompt}, None, options())
-        # A batch goes step by step, and the single runs went prompt by prompt.
-        return [scores for step in range(_STEPS) for scores in seen[step::_STEPS]]
-
-    reference = specimen.reference(alone, probe.rounding)
-    seen.clear()
-    try:
-        decode(capture_requests(model, rules, prompts, [None] * len(prompts), options()), options())
-    except Exception as error:
-        return Verdict("unknown", f"a batch fails with {describe(error)}")
-    return Verdict() if reference.agrees(list(seen)) else Verdict("examples_leak", "a batch gets other scores")
+def _needs_stock_generate(request: Request) -> bool:
+    return bool(request.options.one_at_a_time or request.extras)

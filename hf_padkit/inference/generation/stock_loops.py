@@ -1,4 +1,4 @@
-"""Generation by Transformers' own loops: for one prompt untouched, or for a batch with each prompt's own rules."""
+"""The routes through Transformers' own loops: one prompt untouched, or a batch with each prompt's own rules."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -7,44 +7,58 @@ import numpy as np
 import torch
 from torch import nn
 from transformers import LogitsProcessorList, MaxLengthCriteria, PreTrainedModel, StoppingCriteriaList
+from transformers.utils import ModelOutput
 
 from hf_padkit.compat.transformers_internals import beam_search_of, sampling_loop_of
-from hf_padkit.inference.generation.chooser import Chooser
+from hf_padkit.errors import PadkitError
+from hf_padkit.inference.generation.engine import Route
+from hf_padkit.inference.generation.jobs import Job, advance
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
 from hf_padkit.models.anatomy import device_of, is_encoder_decoder, setting_of
 from hf_padkit.models.probe.laboratory import quietly
-from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.restoring import keeping_rng, seed_rng
-from hf_padkit.rows.fields import Row
 
 Samples = list[list[int]]
 
 
-def generate_alone(
-    model: PreTrainedModel, row: Row, seed: int | None, options: Options, cut: int | None = None
-) -> Samples:
-    """The plain path that is always right: stock `generate` on one prompt, ended after `cut` tokens."""
-    inputs = {name: torch.as_tensor(np.asarray(value)[None], device=device_of(model)) for name, value in row.items()}
-    inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-    arguments = inputs | options.arguments
-    if cut is not None:
-        arguments |= {"max_new_tokens": cut, "forced_eos_token_id": None}
+class OneAtATime(Route):
+    def queue(self, requests: Sequence[Request]) -> list[Request]:
+        return list(requests)
+
+    def has_room(self, running: Sequence[Job], request: Request) -> bool:
+        return False
+
+    def step(self, jobs: Sequence[Job]) -> None:
+        [job] = jobs
+        with job.turn():
+            job.end_with(*generate_alone(self.runner.model, job.request))
+
+
+def generate_alone(model: PreTrainedModel, request: Request) -> tuple[Samples, list[list[float]]]:
+    """The plain path that is always right: stock `generate` on one prompt."""
+    row, options = {"input_ids": [request.prompt], "attention_mask": [[1] * len(request.prompt)]}, request.options
+    arguments = as_tensors({name: np.array(row[name]) for name in row} | request.extras, device_of(model))
+    arguments |= request.arguments
+    if request.most_new_tokens < request.allowed:
+        arguments |= {"max_new_tokens": request.most_new_tokens, "forced_eos_token_id": None}
+    if request.logprobs:
+        arguments |= {"return_dict_in_generate": True, "output_logits": True}
     with ExitStack() as stack:
-        if seed is not None:
+        if request.seed is not None:
             stack.enter_context(keeping_rng(model))
-            seed_rng(model, seed)
+            seed_rng(model, request.seed)
         output = model.generate(**arguments)
-    sequences = getattr(output, "sequences", output).tolist()
-    start = len(row["input_ids"])
+    sequences, start = getattr(output, "sequences", output).tolist(), len(request.prompt)
     if is_encoder_decoder(model):
         given = arguments["decoder_input_ids"][0].tolist() if "decoder_input_ids" in arguments else []
         start = len(given) + (sequences[0][: len(given)] != given or not given)
-    if len(sequences) == 1:
-        return [sequences[0][start:]]
     filler = options["pad_token_id"] if options["pad_token_id"] is not None else setting_of(model, "pad_token_id")
-    return [_until_it_stopped(sequence, start, filler, options) for sequence in sequences]
+    samples = [sequences[0][start:]]
+    if len(sequences) > 1:
+        samples = [_until_it_stopped(sequence, start, filler, options) for sequence in sequences]
+    return samples, _logprobs_of(samples, output, request)
 
 
 def _until_it_stopped(sequence: list[int], start: int, filler: int | None, options: Options) -> list[int]:
@@ -57,74 +71,81 @@ def _until_it_stopped(sequence: list[int], start: int, filler: int | None, optio
     return sequence[start:]
 
 
-def generate_padded(
-    model: PreTrainedModel, rules: ModelRules, requests: Sequence[Request], options: Options
-) -> list[Samples]:
+def _logprobs_of(samples: Samples, output: ModelOutput, request: Request) -> list[list[float]]:
+    if not request.logprobs:
+        return [[] for _ in samples]
+    if getattr(output, "logits", None) is None:
+        raise PadkitError("This way of generating returns no logits. Leave out logprobs=True, and use score instead.")
+    beams = getattr(output, "beam_indices", None)
+    return [
+        [
+            float(output.logits[step][row if beams is None else beams[row, step]].float().log_softmax(-1)[token])
+            for step, token in enumerate(tokens)
+        ]
+        for row, tokens in enumerate(samples)
+    ]
+
+
+class StockLoop(Route):
     """Stock `generate` on a padded batch, with its processors and criteria replaced by those of each prompt."""
-    kind: Kind = rules.padded_kind() if rules.encoder_decoder else "left"
-    layout = Layout.of(kind, [len(request.prompt) for request in requests])
-    batch = {"input_ids": layout.place(np.concatenate([request.prompt for request in requests]), rules.filler(None))}
-    batch |= rules.arguments(layout) if layout.has_padding else {"attention_mask": layout.real.astype(np.int64)}
-    most = max(request.most_new_tokens for request in requests)
 
-    def decode(core: nn.Module, input_ids: torch.Tensor, **arguments: object) -> list[Samples]:
-        search = _search_beams if (requests[0].config.num_beams or 1) > 1 else _choose_tokens
-        return search(core, requests, input_ids, arguments)
+    def step(self, jobs: Sequence[Job]) -> None:
+        model, rules, requests = self.runner.model, self.runner.rules, [job.request for job in jobs]
+        kind: Kind = rules.padded_kind() if rules.encoder_decoder else "left"
+        layout = Layout.of(kind, [len(request.prompt) for request in requests])
+        batch = {"input_ids": layout.place(np.concatenate([one.prompt for one in requests]), rules.filler(None))}
+        batch |= rules.arguments(layout) if layout.has_padding else {"attention_mask": layout.real.astype(np.int64)}
+        options, most = requests[0].options, max(request.most_new_tokens for request in requests)
 
-    with quietly():
-        results: list[Samples] = model.generate(
-            **as_tensors(batch, device_of(model)),
-            **options.arguments | {"max_new_tokens": most},
-            custom_generate=decode,
-        )
-    return results
+        def decode(core: nn.Module, input_ids: torch.Tensor, **arguments: object) -> None:
+            (_search_beams if options.beams > 1 else _choose_tokens)(core, jobs, input_ids, arguments)
+
+        with quietly():
+            arguments = as_tensors(batch, device_of(model)) | options.arguments | {"max_new_tokens": most}
+            model.generate(**arguments, custom_generate=decode)
 
 
-def _choose_tokens(
-    core: PreTrainedModel, requests: Sequence[Request], ids: torch.Tensor, arguments: Batch
-) -> list[Samples]:
-    chooser, rows, config = Chooser(requests, ids.device), list(range(len(ids))), arguments["generation_config"]
+def _choose_tokens(core: PreTrainedModel, jobs: Sequence[Job], ids: torch.Tensor, arguments: Batch) -> None:
+    config, samples = arguments["generation_config"], jobs[0].request.rows
 
     def leave_one_choice(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if all(chooser.finished):  # on a GPU the loop learns of the end a step late
-            return scores
-        chosen = chooser.advance(scores, rows)
-        return torch.zeros_like(scores).scatter_(1, chosen[:, None], 1)
+        if rows := [at * samples + row for at, job in enumerate(jobs) for row in job.rows]:
+            advance([job for job in jobs if job.rows], scores[rows])
+        chosen = input_ids.new_tensor(np.concatenate([job.ids[:, -1:] for job in jobs]))
+        return torch.zeros_like(scores).scatter_(1, chosen, 1)
 
     def finished(input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        return torch.tensor(chooser.finished, device=input_ids.device)
+        return torch.tensor([row not in job.rows for job in jobs for row in range(samples)], device=input_ids.device)
 
     config.do_sample = False
     arguments["logits_processor"] = LogitsProcessorList([leave_one_choice])
     arguments["stopping_criteria"] = StoppingCriteriaList([MaxLengthCriteria(config.max_length), finished])
     sampling_loop_of(core)(ids, **arguments)
-    return chooser.results()
 
 
-def _search_beams(
-    core: PreTrainedModel, requests: Sequence[Request], ids: torch.Tensor, arguments: Batch
-) -> list[Samples]:
-    """All requests must allow the same number of new tokens, since the search ranks its beams by that."""
-    width, config = ids.shape[1], arguments["generation_config"]
+def _search_beams(core: PreTrainedModel, jobs: Sequence[Job], ids: torch.Tensor, arguments: Batch) -> None:
+    """All prompts must allow the same number of new tokens, since the search ranks its beams by that."""
+    width, config, first = ids.shape[1], arguments["generation_config"], jobs[0].request
 
-    def unpadded(input_ids: torch.Tensor) -> list[torch.Tensor]:
-        beams = zip(requests, input_ids.chunk(len(requests)), strict=True)
-        return [own[:, width - len(request.start) :] for request, own in beams]
+    def each_alone(steps: str, input_ids: torch.Tensor, scores: Sequence[object]) -> torch.Tensor:
+        results = []
+        for job, own, own_scores in zip(jobs, input_ids.chunk(len(jobs)), scores, strict=True):
+            with job.turn():
+                results.append(getattr(job.request, steps)(own[:, width - len(job.request.start) :], own_scores))
+        return torch.cat(results)
 
     def process(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        parts = zip(requests, unpadded(input_ids), scores.chunk(len(requests)), strict=True)
-        return torch.cat([request.processors(own, own_scores) for request, own, own_scores in parts])
+        return each_alone("processors", input_ids, scores.chunk(len(jobs)))
 
     def finished(input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        return torch.cat(
-            [request.criteria(own, None) for request, own in zip(requests, unpadded(input_ids), strict=True)]
-        )
+        return each_alone("criteria", input_ids, [None] * len(jobs))
 
-    config.return_dict_in_generate = True
-    arguments["logits_processor"] = LogitsProcessorList([process] if requests[0].processors else [])
+    config.return_dict_in_generate, config.output_logits = True, first.logprobs
+    arguments["logits_processor"] = LogitsProcessorList([process] * any(job.request.processors for job in jobs))
     arguments["stopping_criteria"] = StoppingCriteriaList([MaxLengthCriteria(config.max_length), finished])
     output = beam_search_of(core)(ids, **arguments)
     counts = (output.beam_indices >= 0).sum(1).tolist()
-    sequences = [row[width : width + count] for row, count in zip(output.sequences.tolist(), counts, strict=True)]
-    each = len(sequences) // len(requests)
-    return [sequences[first : first + each] for first in range(0, len(sequences), each)]
+    samples = [row[width : width + count] for row, count in zip(output.sequences.tolist(), counts, strict=True)]
+    logprobs, each = _logprobs_of(samples, output, first), first.options.samples
+    for at, job in enumerate(jobs):
+        job.end_with(samples[at * each : (at + 1) * each], logprobs[at * each : (at + 1) * each])

@@ -1,64 +1,80 @@
 """Lets prompts take turns on a user's processor or criterion that keeps a state, such as the prompt's length."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
 
-from torch import Tensor
+from hf_padkit.rows.fields import Row
 
-Step = Callable[[Tensor, Tensor], object]
+Changes = dict[tuple[int, str], tuple[object, object]]
+"""By the id of an object and the name of an attribute: that object, and the value."""
+
 _ABSENT = object()
+_LIBRARIES = ("transformers.", "torch", "tokenizers", "threading", "logging", "_pytest")
+# More than this is data, such as a grammar or a vocabulary, and looking through it at every step would be slow.
+_MOST_HOLDERS = 64
 
 
 class UserState:
-    """Each prompt finds the attributes as its own calls left them.
+    """Each prompt finds the attributes as its own calls left them, also in the objects that a processor refers to.
 
     The objects are not copied, since their owners may read them afterwards.
     """
 
-    def __init__(self, steps: Iterable[Step]) -> None:
-        own = (step for step in steps if not type(step).__module__.startswith("transformers."))
-        self._steps = {id(step): _SharedStep(step) for step in own}
-
-    @contextmanager
-    def one_prompt(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for step in self._steps.values():
-                stack.enter_context(step.turn({}))
-            yield
-
-    def anew(self, steps: list[Step]) -> list[Step]:
-        """These processors or criteria, as if they had not been called yet."""
-        return type(steps)(self._steps[id(step)].anew() if id(step) in self._steps else step for step in steps)
-
-
-class _SharedStep:
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._attributes: dict[str, object] = getattr(getattr(step, "__self__", step), "__dict__", {})
+    def __init__(self, steps: Iterable[object], shared_with: "UserState | None" = None) -> None:
+        self._holders = _holders_within(steps)
         # Only what some call has set. A flag that another thread sets must reach every prompt.
-        self._at_first: dict[str, object] = {}
-
-    def anew(self) -> Step:
-        own: dict[str, object] = {}
-
-        def call(input_ids: Tensor, scores: Tensor) -> object:
-            with self.turn(own):
-                return self._step(input_ids, scores)
-
-        return call
+        self._at_first: Changes = shared_with._at_first if shared_with else {}
 
     @contextmanager
-    def turn(self, own: dict[str, object]) -> Iterator[None]:
-        for name, value in (self._at_first | own).items():
-            if value is _ABSENT:
-                self._attributes.pop(name, None)
-            else:
-                self._attributes[name] = value
-        before = dict(self._attributes)
+    def turn(self, own: Changes) -> Iterator[None]:
+        for (_, name), (holder, value) in (self._at_first | own).items():
+            _write(holder, name, value)
+        states = [(holder, _read(holder)) for holder in self._holders]
         try:
             yield
         finally:
-            for name, value in list(self._attributes.items()):
-                if value is not before.get(name, _ABSENT):
-                    self._at_first.setdefault(name, before.get(name, _ABSENT))
-                    own[name] = value
+            for holder, before in states:
+                for name, value in _read(holder).items():
+                    if value is not before.get(name, _ABSENT):
+                        self._at_first.setdefault((id(holder), name), (holder, before.get(name, _ABSENT)))
+                        own[id(holder), name] = holder, value
+
+
+def _holders_within(steps: Iterable[object]) -> list[object]:
+    """The user's objects and closure variables that can be reached from these, nearest first."""
+    queue, seen, holders = list(steps), set(), list[object]()
+    for one in queue:
+        if id(one) in seen or len(holders) >= _MOST_HOLDERS or isinstance(one, type | ModuleType):
+            continue
+        seen.add(id(one))
+        if isinstance(one, list | tuple | dict) and len(one) <= _MOST_HOLDERS:
+            queue += one.values() if isinstance(one, dict) else one
+        elif isinstance(one, MethodType):
+            queue.append(one.__self__)
+        elif isinstance(one, partial):
+            queue += [one.func, one.args, one.keywords]
+        elif isinstance(one, CellType) or (
+            hasattr(one, "__dict__") and not type(one).__module__.startswith(_LIBRARIES)
+        ):
+            holders.append(one)
+            queue += [*_read(one).values(), *((one.__closure__ or ()) if isinstance(one, FunctionType) else ())]
+    return holders
+
+
+def _read(holder: object) -> Row:
+    if not isinstance(holder, CellType):
+        return dict(vars(holder))
+    with suppress(ValueError):  # the variable has no value yet
+        return {"cell_contents": holder.cell_contents}
+    return {}
+
+
+def _write(holder: object, name: str, value: object) -> None:
+    if isinstance(holder, CellType):
+        delattr(holder, name) if value is _ABSENT else setattr(holder, name, value)
+    elif value is _ABSENT:
+        vars(holder).pop(name, None)
+    else:
+        vars(holder)[name] = value

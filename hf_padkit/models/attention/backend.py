@@ -1,10 +1,10 @@
 """`attn_implementation="padkit"`: attention per example in a flat row, and stock SDPA for everything else."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -20,12 +20,14 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import configs_of
 from hf_padkit.models.attention import NAME
+from hf_padkit.models.attention.kernels import Attention, Kernel, additive_mask
 from hf_padkit.models.attention.masks import Block, DeferredMask, blocks_of
+from hf_padkit.models.attention.own_caches import running_step
 from hf_padkit.models.attention.prefix_tree import attend_in_tree
 from hf_padkit.models.attention.varlen import varlen_attention
 from hf_padkit.models.restoring import overriding, setting
+from hf_padkit.models.steady_kernels import keeps_bits
 
-_BEYOND_SDPA = ("softcap", "s_aux", "position_bias", "indices", "block_indices")
 _lengths_by_tensor = WeakIdKeyDictionary()
 _routes: ContextVar[set[str] | None] = ContextVar("routes", default=None)
 
@@ -41,61 +43,50 @@ def attend(
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes `[rows, heads, tokens, size]` and returns `[rows, tokens, heads, size]`, like Transformers' own."""
-    beyond_sdpa = any(options.get(name) is not None for name in _BEYOND_SDPA)
-    if isinstance(attention_mask, DeferredMask) and attention_mask.recipe.tree is not None and not beyond_sdpa:
+    kernel = Kernel(module, dropout, scaling, options)
+    attention, recipe = kernel.for_this_layer(), getattr(attention_mask, "recipe", None)
+    if (step := running_step.get()) is not None:
+        if kernel.needs_the_whole_row or (recipe is None and attention_mask is not None):
+            raise PadkitError("Its attention needs a mask or a bias over all tokens.")
+        _note("with a cache")
+        return step.attend(attention, module, query, key, value, recipe and recipe.sees), None
+    if recipe and recipe.tree is not None and not kernel.needs_the_whole_row:
         _note("in a tree")
-        return attend_in_tree(
-            query, *_for_every_head(query, key, value), attention_mask.recipe.branches, dropout, scaling
-        ), None
+        return attend_in_tree(attention, query, key, value, recipe.branches), None
     lengths = _example_lengths(query, key, attention_mask, options)
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
-    if beyond_sdpa:
+    if lengths is None and kernel.is_sdpa:
         _note("whole row")
-        mask = _additive_mask(query, key, attention_mask, lengths, causal)
-        return _eager_attention_of(module)(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
-    if lengths is None:
-        _note("whole row")
+        mask = recipe.dense.to(query.device) if recipe else attention_mask
         return sdpa_attention_forward(  # type: ignore[no-any-return]
-            module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **options
+            module, query, key, value, mask, dropout=dropout, scaling=scaling, **options
         )
+    if lengths is None or kernel.needs_the_whole_row:
+        _note("whole row")
+        mask = additive_mask(query, key, attention_mask, causal)
+        if lengths is not None:
+            example = torch.repeat_interleave(torch.tensor(lengths, device=query.device))
+            mask = mask.masked_fill(example[:, None] != example, torch.finfo(query.dtype).min)
+        return attention(query, key, value, mask, False), None
     _note("per example")
     blocks = _blocks(attention_mask, lengths, causal)
-
-    def by_blocks() -> torch.Tensor:
-        return _attend_by_blocks(query, key, value, blocks, dropout, scaling)
-
-    if query.is_cuda and not dropout and len(blocks) > 1:
+    by_blocks = partial(_attend_by_blocks, attention, query, key, value, blocks)
+    if query.is_cuda and kernel.is_sdpa and not dropout and len(blocks) > 1 and not keeps_bits.get():
         return varlen_attention(query, key, value, blocks, lengths, scaling, by_blocks), None
     return by_blocks(), None
 
 
-def _for_every_head(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Most CUDA kernels have no grouped heads, and SDPA would fall back to its slowest."""
-    if (groups := query.shape[1] // key.shape[1]) > 1 and query.is_cuda:
-        return key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    return key, value
-
-
 def _attend_by_blocks(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    blocks: list[Block],
-    dropout: float,
-    scaling: float | None,
+    attention: Attention, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: list[Block]
 ) -> torch.Tensor:
-    key, value = _for_every_head(query, key, value)
     # One split, not a slice per block: the backward pass of each slice would fill a tensor as long as the row.
     sizes = [block.count * block.length for block in blocks]
     pieces = zip(*(states.squeeze(0).transpose(0, 1).split(sizes) for states in (query, key, value)), strict=True)
     outputs = []
     for block, states in zip(blocks, pieces, strict=True):
         q, k, v = (part.unflatten(0, (block.count, block.length)).transpose(1, 2) for part in states)
-        output = nn.functional.scaled_dot_product_attention(
-            q, k, v, block.mask, dropout, block.causal, scale=scaling, enable_gqa=q.shape[1] > k.shape[1]
-        )
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
+        outputs.append(attention(q, k, v, block.mask, block.causal).flatten(0, 1))
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()).unsqueeze(0)
 
 
@@ -104,7 +95,7 @@ def _example_lengths(
 ) -> tuple[int, ...] | None:
     """The lengths of the examples in a flat row, or None for any other batch."""
     width = query.shape[2]
-    if len(query) != 1 or key.shape[2] != width or width == 1:
+    if len(query) != 1 or key.shape[2] != width:
         return None
     edges, positions = options.get("cu_seq_lens_q"), options.get("position_ids")
     if edges is not None:
@@ -143,35 +134,13 @@ def _blocks(mask: torch.Tensor | None, lengths: tuple[int, ...], causal: bool) -
     return blocks
 
 
-def _additive_mask(
-    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, lengths: tuple[int, ...] | None, causal: bool
-) -> torch.Tensor:
-    if mask is None:
-        mask = torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
-        mask = mask.tril() if causal and query.shape[2] > 1 else mask
-    lowest = torch.finfo(query.dtype).min
-    if mask.dtype == torch.bool:
-        mask = torch.where(mask, query.new_zeros(()), lowest)
-    if lengths is not None:
-        example = torch.repeat_interleave(torch.tensor(lengths, device=query.device))
-        mask = mask.masked_fill(example[:, None] != example, lowest)
-    return mask
-
-
-def _eager_attention_of(module: nn.Module) -> Callable[..., tuple[torch.Tensor, torch.Tensor | None]]:
-    for kind in type(module).__mro__:
-        if eager := getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None):
-            return eager  # type: ignore[no-any-return]
-    raise PadkitError(f'{type(module).__name__} needs more than SDPA. Load the model with attn_implementation="eager".')
-
-
 def _note(route: str) -> None:
     if (routes := _routes.get()) is not None:
         routes.add(route)
 
 
 def routes_taken() -> AbstractContextManager[set[str] | None]:
-    """Collects how attention was computed meanwhile: "per example", "in a tree" or "whole row"."""
+    """Collects how attention was computed meanwhile: "per example", "in a tree", "with a cache" or "whole row"."""
     return setting(_routes, set())
 
 

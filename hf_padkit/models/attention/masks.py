@@ -12,7 +12,9 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from hf_padkit.compat.torch_internals import as_plain_tensors, tree_map_only
 from hf_padkit.compat.transformers_internals import mask_device, mask_query_length, supports_sdpa
+from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
+from hf_padkit.models.attention.own_caches import running_step
 from hf_padkit.models.attention.prefix_tree import Branches, branches_of, rule_in, running_tree
 
 _METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "size", "dim", "__len__"}
@@ -40,25 +42,36 @@ def blocks_of(lengths: tuple[int, ...], *, causal: bool = False) -> list[Block]:
 class MaskRecipe:
     """Transformers' own rule for which query sees which key, with the arguments to build it from."""
 
-    def __init__(self, arguments: Batch, width: int, device: torch.device) -> None:
-        self.arguments, self.width, self.device = arguments, width, device
+    def __init__(self, arguments: Batch, width: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.arguments, self.width, self.device, self.dtype = arguments, width, device, dtype
         self._blocks: dict[tuple[int, ...], list[Block]] = {}
         self.tree = _tree_of(width)
+
+    def on(self, device: torch.device) -> "DeferredMask":
+        """The mask for a layer on this device. Its blocks move there only when they are used."""
+        shape = (1, 1, self.width, self.width)
+        mask = torch.ones((), dtype=self.dtype, device=device).expand(shape).as_subclass(DeferredMask)
+        mask.recipe = self
+        return mask
 
     @cached_property
     def branches(self) -> list[Branches]:
         assert self.tree is not None
-        return branches_of(self.tree, rule_in(self.tree, self._sees, self.device), self.device)
+        return branches_of(self.tree, rule_in(self.tree, self.sees, self.device), self.device)
 
     @cached_property
     def dense(self) -> torch.Tensor:
+        if running_step.get() is not None:
+            raise PadkitError("It reads the mask itself, which would have to span the cached tokens too.")
+        mask: torch.Tensor
         if self.tree is not None:
             columns = torch.arange(self.width, device=self.device)
-            return rule_in(self.tree, self._sees, self.device)(columns[:, None], columns[None])[None, None]
-        mask: torch.Tensor = sdpa_mask(
-            **self.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        )
-        return mask
+            mask = rule_in(self.tree, self.sees, self.device)(columns[:, None], columns[None])[None, None]
+        else:
+            mask = sdpa_mask(**self.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+        if self.dtype == torch.bool:
+            return mask
+        return torch.where(mask, mask.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
 
     def blocks(self, lengths: tuple[int, ...]) -> list[Block]:
         """Worked out once, and shared by all layers."""
@@ -72,8 +85,8 @@ class MaskRecipe:
         last = (sizes.cumsum(0) - 1).repeat_interleave(sizes, output_size=self.width)
         first = last - sizes.repeat_interleave(sizes, output_size=self.width) + 1
         query = torch.arange(self.width, device=self.device)
-        sees_first, sees_last = self._sees(query, first), self._sees(query, last)
-        sees_next = self._sees(query, torch.minimum(query + 1, last)) & (query < last)
+        sees_first, sees_last = self.sees(query, first), self.sees(query, last)
+        sees_next = self.sees(query, torch.minimum(query + 1, last)) & (query < last)
         causal, full = torch.stack([sees_first & ~sees_next, sees_first & sees_last]).cpu().numpy()
         blocks = []
         for block in blocks_of(lengths):
@@ -82,11 +95,11 @@ class MaskRecipe:
                 blocks.append(Block(block.start, block.count, block.length, causal=bool(causal[span].all())))
             else:
                 index = query[span].view(block.count, 1, block.length)
-                mask = self._sees(index[..., None], index[..., None, :])
+                mask = self.sees(index[..., None], index[..., None, :])
                 blocks.append(Block(block.start, block.count, block.length, mask=mask))
         return blocks
 
-    def _sees(self, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    def sees(self, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         zero = query.new_zeros(())
         seen: torch.Tensor = self.arguments["mask_function"](zero, zero, query, key)
         return seen.expand(torch.broadcast_shapes(query.shape, key.shape))
@@ -104,34 +117,34 @@ class DeferredMask(torch.Tensor):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
         if name == "detach":  # gradient checkpointing does this to every argument
             return args[0]
+        places = [one for one in (*args[1:], *(kwargs or {}).values()) if not isinstance(one, bool)]
+        if name == "to" and len(places) == 1 and isinstance(places[0], torch.device | str | int):
+            return args[0].recipe.on(torch.device(places[0]))  # as the hooks of `device_map` do to every argument
         if name not in _METADATA:
-            args, kwargs = tree_map_only(cls, lambda mask: mask.recipe.dense, (args, kwargs))
+            args, kwargs = tree_map_only(cls, lambda mask: mask.recipe.dense.to(mask.device), (args, kwargs))
         with as_plain_tensors():
             return func(*args, **(kwargs or {}))
 
 
 def build_mask(**arguments: Any) -> torch.Tensor | None:
     """The mask function of `attn_implementation="padkit"`."""
-    mask: torch.Tensor | None
     config_class: type = type(arguments.get("config"))
-    if not _written_for_sdpa(config_class):
-        # Such a model may add the mask to its scores itself, or rely on it for causality.
-        mask = eager_mask(**arguments)
-        return mask
-    width, device = arguments["kv_length"], mask_device(arguments)
+    # Any other model may add the mask to its scores itself, or rely on it for causality.
+    boolean = _written_for_sdpa(config_class)
+    width, device, decodes = arguments["kv_length"], mask_device(arguments), running_step.get() is not None
     one_whole_row = (
         arguments["batch_size"] == 1
-        and (arguments.get("attention_mask") is None or _tree_of(width) is not None)
-        and mask_query_length(arguments) == width > 1
+        and (arguments.get("attention_mask") is None or _tree_of(width) is not None or decodes)
+        and mask_query_length(arguments) == width
+        and (width > 1 or decodes)
         and not arguments.get("kv_offset")
     )
     # Patterns that need vmap are the model's own, and may have holes.
     if not one_whole_row or arguments.get("use_vmap") or "mask_function" not in arguments:
-        mask = sdpa_mask(**arguments)
+        mask: torch.Tensor | None = (sdpa_mask if boolean else eager_mask)(**arguments)
         return mask
-    deferred = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, width, width).as_subclass(DeferredMask)
-    deferred.recipe = MaskRecipe(arguments, width, device)
-    return deferred
+    dtype = torch.bool if boolean else arguments.get("dtype", torch.float32)
+    return MaskRecipe(arguments, width, device, dtype).on(device)
 
 
 def _tree_of(width: int) -> Layout | None:

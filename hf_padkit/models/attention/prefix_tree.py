@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
 
 from hf_padkit.layout.record import Layout
+from hf_padkit.models.attention.kernels import Attention
 
 # Short branches share one call of SDPA up to this many tokens, which spares copying their ancestors for each.
 _TOKENS_PER_CALL = 128
@@ -62,16 +62,11 @@ def branches_of(tree: Layout, rule: Sees, device: torch.device) -> list[Branches
 
 
 def attend_in_tree(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    branches: list[Branches],
-    dropout: float,
-    scaling: float | None,
+    attention: Attention, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: list[Branches]
 ) -> torch.Tensor:
     """Takes `[1, heads, tokens, size]` and returns `[1, tokens, heads, size]`."""
     sizes, counts = [one.size for one in branches], [len(one.ancestors) for one in branches]
-    ancestors = torch.cat([one.ancestors for one in branches])
+    ancestors = torch.cat([one.ancestors for one in branches]).to(query.device)
 
     def with_ancestors(states: torch.Tensor) -> Iterator[torch.Tensor]:
         # One gather and one split: the backward pass of each would otherwise fill a tensor as long as the row.
@@ -79,9 +74,7 @@ def attend_in_tree(
         return (torch.cat([before, own], 2) if before.shape[2] else own for before, own in parts)
 
     outputs = [
-        nn.functional.scaled_dot_product_attention(
-            q, k, v, one.mask, dropout, one.mask is None, scale=scaling, enable_gqa=q.shape[1] > k.shape[1]
-        ).transpose(1, 2)
+        attention(q, k, v, one.mask, one.mask is None)
         for one, q, k, v in zip(
             branches, query.split(sizes, 2), with_ancestors(key), with_ancestors(value), strict=True
         )

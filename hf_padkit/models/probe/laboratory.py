@@ -3,8 +3,10 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
@@ -15,15 +17,16 @@ from transformers import PreTrainedConfig
 
 from hf_padkit.compat.accelerate_internals import is_partitioned
 from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention_of
-from hf_padkit.models.anatomy import core_of
+from hf_padkit.models.anatomy import config_of, configs_of, core_of, device_of
 from hf_padkit.models.attention import NAME
-from hf_padkit.models.precision import in_float32, is_half
+from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.models.precision import HALF_DTYPES, computes_in, in_float32, is_half
 from hf_padkit.models.probe.rules import ModelRules, Verdict
 from hf_padkit.models.probe.specimen import CannotRunError, SingleRuns, Specimen
 from hf_padkit.models.restoring import as_if_fresh, calls_go_unchanged, evaluating, keeping_rng, seed_rng, setting
 
 Result = TypeVar("Result")
-_MOST_WEIGHTS = 300_000_000
+_LARGE, _MOST_WEIGHTS = 20_000_000, 300_000_000
 _DEPTHS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
 _INNER_WIDTHS = ("intermediate_size", "moe_intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim")
 
@@ -45,19 +48,48 @@ class Probe:
         return SingleRuns(self.specimen, self.rules, self.rounding)
 
 
-def examine(model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result]) -> Result:
+@dataclass
+class Workplace:
+    """Where and how a Trainer will run a model that it has not readied yet."""
+
+    device: torch.device
+    autocast: torch.dtype | None
+    shards: bool
+    twins: dict[nn.Module, nn.Module] = field(default_factory=dict)
+
+
+workplace: ContextVar[Workplace | None] = ContextVar("workplace", default=None)
+
+
+def conditions_of(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:
+    """The device on which the model will run, and the dtype of its autocast."""
+    if place := workplace.get():
+        return place.device, place.autocast
+    kind = (device := device_of(model)).type
+    return device, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def examine(
+    model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result], *, as_it_runs: bool = False
+) -> Result:
     """Calls `experiment` without leaving a trace and without any collective.
 
-    The model runs in float32 where its kernels allow. One that cannot run alone is replaced by a small twin.
+    It runs in float32 where the kernels allow, or with `as_it_runs` on the real device and at the real precision.
+    A small twin stands in for a model that cannot run alone, or that is large and waits on the CPU to be sharded.
     """
+    run = _examine_as_it_runs if as_it_runs else _examine_in_float32
     with keeping_rng(model), quietly(), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
-        if can_run_alone(model):
-            return _examine_runnable(model, rules, experiment)
-        for config in shrunken_twins(model):
-            seed_rng(model, 0)
-            if (twin := build_twin(model, config)) is not None:
-                with suppress(CannotRunError), torch.device("cpu"):
-                    return _examine_runnable(twin, rules, experiment)
+        place, alone = workplace.get(), can_run_alone(model)
+        elsewhere = place is not None and device_of(model).type != place.device.type
+        waits = place is not None and place.shards and device_of(model).type == "cpu" and _is_large(model)
+        for twin in _twins_of(model) if not alone or waits or (as_it_runs and elsewhere) else ():
+            with suppress(CannotRunError), torch.device("cpu"):
+                result = run(_as_it_will_run(twin, model) if as_it_runs else twin, rules, experiment)
+                if place:
+                    place.twins[model] = twin
+                return result
+        if alone:
+            return run(model, rules, experiment)
     raise CannotRunError("its weights are sharded or absent, and no small twin could be built from its config")
 
 
@@ -73,17 +105,36 @@ def quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _examine_runnable(model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result]) -> Result:
-    with as_if_fresh(model), evaluating(model), _woken(model), setting(calls_go_unchanged, True):
+def _examine_in_float32(model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result]) -> Result:
+    """Flash attention has no float32 kernel, so padkit's stands in for it. Quantised layers have no stand-in."""
+    for stands_in in () if computes_in(model) else (False, True) if has_own_kernel(rules) else (False,):
         try:
-            with in_float32(model):
+            with _isolated(model), in_float32(model), padkit_attention(model) if stands_in else nullcontext():
                 return experiment(Probe(model, rules, torch.finfo(torch.float32).eps))
         except CannotRunError:
-            if not is_half(model):
+            if not (is_half(model) or has_own_kernel(rules)):
                 raise
-        # Flash attention and quantised layers have no float32 kernels.
-        coarsest = max(torch.finfo(weight.dtype).eps for weight in model.parameters() if weight.element_size() == 2)
-        return experiment(Probe(model, rules, coarsest))
+    return _examine_as_it_runs(model, rules, experiment)
+
+
+def _examine_as_it_runs(model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result]) -> Result:
+    autocast, device = conditions_of(model)[1], device_of(model).type
+    if autocast is None and "flash" in (rules.attention or "") and not is_half(model):
+        autocast = torch.bfloat16  # it can only ever run under some autocast
+    dtypes = {autocast, computes_in(model), *(weight.dtype for weight in model.parameters())} & {*HALF_DTYPES}
+    rounding = max(torch.finfo(dtype).eps for dtype in (torch.float32, *filter(None, dtypes)))
+    with _isolated(model), torch.autocast(device, autocast, enabled=autocast is not None, cache_enabled=False):
+        return experiment(Probe(model, rules, rounding))
+
+
+def has_own_kernel(rules: ModelRules) -> bool:
+    return rules.attention not in ("eager", "sdpa", NAME, None)
+
+
+@contextmanager
+def _isolated(model: nn.Module) -> Iterator[None]:
+    with as_if_fresh(model), evaluating(model), _woken(model), setting(calls_go_unchanged, True):
+        yield
 
 
 @contextmanager
@@ -116,29 +167,38 @@ def can_run_alone(model: nn.Module) -> bool:
     return not is_sharded(model) and not any(weight.is_meta for weight in model.parameters())
 
 
-def shrunken_twins(model: nn.Module) -> list[PreTrainedConfig]:
-    """Configs for the twin, smallest first. Shrinking a setting can break a rule that ties it to another."""
-    twins = []
-    for narrow, shallow in ((True, False), (True, True), (False, True), (False, False)):
-        with suppress(Exception):
-            config = deepcopy(core_of(model).config)
-            _shrink(config, narrow=narrow, shallow=shallow)
-            twins.append(config)
-    return twins
+def _is_large(model: nn.Module) -> bool:
+    return sum(weight.numel() for weight in model.parameters()) > _LARGE
 
 
-def build_twin(model: nn.Module, config: PreTrainedConfig) -> nn.Module | None:
-    core = core_of(model)
+def _twins_of(model: nn.Module) -> Iterator[nn.Module]:
+    """Smallest first. Shrinking a setting can break a rule that ties it to another."""
+    if (place := workplace.get()) and model in place.twins:
+        yield place.twins[model]
+        return
     # FSDP swaps the model's class for a subclass of its own.
-    kind = next(kind for kind in type(core).__mro__ if not kind.__name__.startswith("FSDP"))
-    with suppress(Exception):
-        with torch.device("meta"):
-            size = sum(weight.numel() for weight in kind(deepcopy(config)).parameters())
-        if size <= _MOST_WEIGHTS:
+    kind = next(kind for kind in type(core_of(model)).__mro__ if not kind.__name__.startswith("FSDP"))
+    for narrow, shallow in ((True, False), (True, True), (False, True), (False, False)):
+        twin = None
+        with suppress(Exception):
+            _shrink(config := deepcopy(core_of(model).config), narrow=narrow, shallow=shallow)
+            with torch.device("meta"):
+                size = sum(weight.numel() for weight in kind(deepcopy(config)).parameters())
+            seed_rng(model, 0)
             with torch.device("cpu"):
-                twin: nn.Module = kind(config).float()
-            return twin
-    return None
+                twin = kind(config).float() if size <= _MOST_WEIGHTS else None
+        yield from [twin] if twin is not None else []
+
+
+def _as_it_will_run(twin: nn.Module, model: nn.Module) -> nn.Module:
+    """A copy of the twin with the model's own device, dtype and attention."""
+    dtype = next((weight.dtype for weight in model.parameters() if weight.dtype in HALF_DTYPES), torch.float32)
+    twin = deepcopy(twin).to(conditions_of(model)[0])
+    for weight in twin.parameters():
+        weight.data = weight.data.to(dtype)
+    for config in configs_of(twin):
+        vars(config)[ATTENTION_SETTING] = attention_of(config_of(model))
+    return twin
 
 
 def _shrink(config: PreTrainedConfig, *, narrow: bool, shallow: bool) -> None:

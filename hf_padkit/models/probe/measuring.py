@@ -1,18 +1,25 @@
 """Runs the trials that a call needs, and remembers their verdicts for as long as the model stays the same."""
 
+import warnings
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from hf_padkit.compat.torch_internals import hooks_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES, attention_of
+from hf_padkit.errors import PadkitWarning
 from hf_padkit.models import anatomy
-from hf_padkit.models.probe.laboratory import Probe, examine
+from hf_padkit.models.precision import is_half
+from hf_padkit.models.probe.laboratory import Probe, conditions_of, examine, has_own_kernel
 from hf_padkit.models.probe.length_faults import length_faults_of
 from hf_padkit.models.probe.rules import ModelRules, Verdict
+from hf_padkit.models.probe.saving_trials import prefix_tree
 from hf_padkit.models.probe.specimen import CannotRunError
-from hf_padkit.models.probe.trials import EVERY_TRIAL, FALLBACKS, Trial
+from hf_padkit.models.probe.trials import EVERY_TRIAL, FALLBACKS, Trial, flat, flat_on_padkit, left, right
 from hf_padkit.models.restoring import lock_of
 
 # Ordinary use changes these, and no layout depends on them.
@@ -33,6 +40,7 @@ def rules_for(model: nn.Module, trials: Iterable[Trial] = EVERY_TRIAL) -> ModelR
             _known[model] = fingerprint, _unmeasured_rules(model)
         rules = _known[model][1]
         if missing := [trial for trial in trials if trial.__name__ not in rules.verdicts]:
+            before = set(rules.verdicts)
             try:
                 examine(model, rules, lambda probe: _run_trials(probe, missing))
             except CannotRunError as error:
@@ -40,7 +48,42 @@ def rules_for(model: nn.Module, trials: Iterable[Trial] = EVERY_TRIAL) -> ModelR
                 given_up = missing if rules.measured else [*missing, *EVERY_TRIAL]
                 assumed = {} if rules.measured else _assumed_verdicts(model)
                 rules.verdicts = {trial.__name__: unknown for trial in given_up} | assumed | rules.verdicts
+            for trial in _with_other_kernels(model, rules):
+                if trial.__name__ not in before and rules.verdict(trial.__name__).safe:
+                    _confirm(model, rules, trial)
         return rules
+
+
+def verdict_as_it_runs(model: nn.Module, trial: Trial) -> Verdict:
+    """Of a trial that is about the real kernels alone. Some of those go by the number of threads."""
+    with lock_of(model):
+        rules, name = rules_for(model, ()), f"{trial.__name__} on {torch.get_num_threads()} threads"
+        if name not in rules.verdicts:
+            try:
+                rules.verdicts[name] = examine(model, rules, trial, as_it_runs=True)
+            except CannotRunError as error:
+                rules.verdicts[name] = Verdict("unknown", f"it could not be measured, since {error}")
+        return rules.verdicts[name]
+
+
+def _with_other_kernels(model: nn.Module, rules: ModelRules) -> tuple[Trial, ...]:
+    """The trials whose passes will really run on other kernels than those that they were judged on."""
+    device, autocast = conditions_of(model)
+    if has_own_kernel(rules):
+        return (right, left, flat)
+    differs = autocast or is_half(model) or device.type != anatomy.device_of(model).type
+    return (flat_on_padkit, prefix_tree) if differs else ()
+
+
+def _confirm(model: nn.Module, rules: ModelRules, trial: Trial) -> None:
+    """The same trial again, to show that the real kernels run and agree. A single run that fails shows nothing."""
+    with suppress(CannotRunError):
+        second = examine(model, replace(rules, verdicts=dict(rules.verdicts)), trial, as_it_runs=True)
+        if not second.safe:
+            reason = f"on its own device and at its own precision, {second.reason}"
+            rules.verdicts[trial.__name__] = replace(second, reason=reason)
+            warnings.warn(f"{rules.name} takes a slower path, since {reason}.", PadkitWarning, stacklevel=2)
+            rules_for(model, FALLBACKS.get(trial, ()))
 
 
 def _run_trials(probe: Probe, trials: Iterable[Trial]) -> None:
@@ -75,7 +118,7 @@ def _assumed_verdicts(model: nn.Module) -> dict[str, Verdict]:
 
 
 def _fingerprint(model: nn.Module) -> Hashable:
-    parts: list[Hashable] = []
+    parts: list[Hashable] = [*conditions_of(model)]
     for module in model.modules():
         own = vars(module)
         # Transformers adds its own hooks the first time that hidden states are asked for.

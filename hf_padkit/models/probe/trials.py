@@ -13,7 +13,7 @@ from hf_padkit.errors import describe
 from hf_padkit.layout.record import Kind, Layout
 from hf_padkit.models.anatomy import main_output
 from hf_padkit.models.attention.backend import can_switch_attention, padkit_attention, routes_taken
-from hf_padkit.models.probe.laboratory import Probe
+from hf_padkit.models.probe.laboratory import Probe, has_own_kernel
 from hf_padkit.models.probe.rules import Verdict
 from hf_padkit.models.probe.specimen import SingleRuns
 from hf_padkit.models.tolerance import largest_gap
@@ -54,7 +54,7 @@ def flat(probe: Probe) -> Verdict:
 
 def flat_on_padkit(probe: Probe) -> Verdict:
     """A padding-free row once padkit's attention is switched on."""
-    if can_switch_attention(probe.model):
+    if can_switch_attention(probe.model) and not has_own_kernel(probe.rules):
         return _flat(probe, switches_attention=True)
     return Verdict("unknown", "its attention cannot be switched") if probe.verdict(flat).safe else probe.rules.flat
 

@@ -1,23 +1,21 @@
-"""The fast path: prompts are prefilled by length, decoded together, and leave the batch as they finish."""
+"""The route for a GPU: prompts are prefilled by length, decoded together, and leave the batch as they finish."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
 import numpy as np
 import torch
-from torch import nn
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.utils import ModelOutput
 
 from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
-from hf_padkit.inference.generation.chooser import Chooser
-from hf_padkit.inference.generation.requests import Request
-from hf_padkit.inference.generation.shrinking_cache import ShrinkingCache
+from hf_padkit.inference.generation.engine import Route
+from hf_padkit.inference.generation.jobs import Job, advance
+from hf_padkit.inference.generation.padded_cache import ShrinkingCache
 from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models import anatomy
-from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.passes.planner import Pass, Workload, pace_of
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget, Ints
@@ -25,47 +23,54 @@ from hf_padkit.planning.budget import Budget, Ints
 Forward = Callable[[Batch, Cache], ModelOutput]
 
 
-def cache_window(model: nn.Module) -> float:
-    """How many tokens the model's own cache keeps. 0 where it holds anything but keys and values."""
-    with suppress(Exception):
-        layers = DynamicCache(config=anatomy.config_of(model)).layers
-        if all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
-            return min((getattr(layer, "sliding_window", np.inf) for layer in layers), default=np.inf)
-    return 0
+@dataclass(eq=False)
+class PaddedBatch(Route):
+    always_shares: bool = False
 
+    def __post_init__(self) -> None:
+        model = self.runner.model
+        self._device, self._constant = anatomy.device_of(model), dict[str, object](use_cache=True, return_dict=True)
+        self._constant |= {"logits_to_keep": 1} if anatomy.takes(model, "logits_to_keep") else {}
+        self.forget()
 
-def generate_shrinking(
-    model: nn.Module, rules: ModelRules, requests: Sequence[Request], *, always_shares: bool = False
-) -> list[list[list[int]]]:
-    """For each request, the new tokens of each of its samples."""
-    device = anatomy.device_of(model)
-    constant: Batch = {"use_cache": True, "return_dict": True}
-    constant |= {"logits_to_keep": 1} if anatomy.takes(model, "logits_to_keep") else {}
+    def forget(self) -> None:
+        self._cache, self._rows = ShrinkingCache(0, 0, 0, 0), list[tuple[Job, int]]()
 
-    def forward(batch: Batch, cache: Cache) -> ModelOutput:
-        return model(**as_tensors(batch, device), **constant, **{CACHE_ARGUMENT: cache})
-
-    chooser, samples = Chooser(requests, device), requests[0].rows
-    prompts, room = [request.prompt for request in requests], max(request.most_new_tokens for request in requests)
-    cache = prefill(Runner(model, rules), forward, prompts, samples=samples, room=room, always_shares=always_shares)
-    rows = list(range(len(prompts) * samples))
-    lengths = np.repeat([len(prompt) for prompt in prompts], samples)
-    tokens = torch.tensor([prompt[-1] for prompt in prompts], device=device).repeat_interleave(samples)
-    while True:
-        step = {"input_ids": tokens[:, None], "attention_mask": Layout.of("left", lengths).real.astype(np.int64)}
+    def step(self, jobs: Sequence[Job]) -> None:
+        rules, wanted = self.runner.rules, [(job, row) for job in jobs for row in job.rows]
+        if not jobs[0].steps:
+            prompts, room = [job.request.prompt for job in jobs], max(job.request.most_new_tokens for job in jobs)
+            runner, samples = Runner(self.runner.model, rules), jobs[0].request.rows
+            self._cache = prefill(
+                runner, self._forward, prompts, samples=samples, room=room, always_shares=self.always_shares
+            )
+            self._rows = wanted
+        elif len(wanted) < len(self._rows):
+            self._drop_all_but(set(wanted))
+        lengths = np.array([job.ids.shape[1] for job, _ in self._rows])
+        step = {
+            "input_ids": np.array([job.ids[row, -1:] for job, row in self._rows]),
+            "attention_mask": Layout.of("left", lengths).real.astype(np.int64),
+        }
         if rules.left.positions:
             step["position_ids"] = lengths[:, None] - 1 + rules.first_position
-        tokens = chooser.advance(forward(step, cache).logits[:, -1].to(device, torch.float32), rows)
-        running = [place for place, row in enumerate(rows) if not chooser.finished[row]]
-        if not running:
-            return chooser.results()
-        if len(running) < len(rows):
-            holes = [place for place in range(len(running)) if chooser.finished[rows[place]]]
-            movers, order = running[len(running) - len(holes) :], np.arange(len(running))
-            order[holes] = movers
-            cache.shrink(holes, movers, len(running), int(lengths.max() - lengths[order].max()))
-            rows, lengths, tokens = [rows[place] for place in order], lengths[order], tokens[order.tolist()]
-        lengths = lengths + 1
+        logits, places = self._forward(step, self._cache).logits, {row: at for at, row in enumerate(self._rows)}
+        advance(jobs, logits[[places[row] for row in wanted], -1].to(self._device, torch.float32))
+        if not any(job.rows for job in jobs):
+            self.forget()
+
+    def _forward(self, batch: Batch, cache: Cache) -> ModelOutput:
+        return self.runner.model(**as_tensors(batch, self._device), **self._constant, **{CACHE_ARGUMENT: cache})
+
+    def _drop_all_but(self, wanted: set[tuple[Job, int]]) -> None:
+        rows, count = self._rows, len(wanted)
+        holes = [place for place in range(count) if rows[place] not in wanted]
+        movers = [place for place in range(count, len(rows)) if rows[place] in wanted]
+        for hole, mover in zip(holes, movers, strict=True):
+            rows[hole] = rows[mover]
+        del rows[count:]
+        needed = max(job.ids.shape[1] for job, _ in rows) - 1
+        self._cache.shrink(holes, movers, count, self._cache.get_seq_length() - needed)
 
 
 def prefill(

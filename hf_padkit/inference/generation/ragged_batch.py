@@ -1,0 +1,108 @@
+"""The fastest route: each step is one flat row, and each sample has a cache of its own length."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from hf_padkit.inference.generation.engine import Route
+from hf_padkit.inference.generation.jobs import Job, advance
+from hf_padkit.inference.generation.requests import Request
+from hf_padkit.layout.record import Batch, as_tensors
+from hf_padkit.models.anatomy import config_of, device_of
+from hf_padkit.models.attention.own_caches import DecodingStep, OwnCache, Span, running_step
+from hf_padkit.models.restoring import setting
+from hf_padkit.models.sparse_head import read_logits
+from hf_padkit.passes.planner import pace_of
+from hf_padkit.planning.budget import Ints
+from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
+
+
+def cache_windows(model: nn.Module) -> dict[int, int] | None:
+    """By layer, how many tokens the model's own cache keeps. None where it holds anything but keys and values."""
+    with suppress(Exception):
+        layers = DynamicCache(config=config_of(model)).layers
+        if all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
+            return {at: layer.sliding_window for at, layer in enumerate(layers) if hasattr(layer, "sliding_window")}
+    return None
+
+
+@dataclass(eq=False)
+class RaggedBatch(Route):
+    """A step holds the whole of each new prompt, less what it shares with the one before, and a token of the others.
+
+    tokens     c d e | x | y z         a new prompt a b c d e, one that is running, and one with two samples
+    positions  2 3 4 | 9 | 6 6
+    """
+
+    is_flat = True
+
+    def __post_init__(self) -> None:
+        model = self.runner.model
+        self._windows, self._device = cache_windows(model) or {}, device_of(model)
+        self._most_fresh_tokens = pace_of(model, self.runner.rules).tokens
+        self.forget()
+
+    def forget(self) -> None:
+        self._caches: dict[Job, dict[int, OwnCache]] = {}
+        self._latest: tuple[Ints, OwnCache] | None = None
+
+    def queue(self, requests: Sequence[Request]) -> list[Request]:
+        prompts = [np.array(request.prompt) for request in requests]
+        order = alphabetical_order(prompts)
+        shared = shared_lengths([prompts[at] for at in order]) * (not self.runner.bitwise)
+        self._fresh = {requests[at].number: len(prompts[at]) - int(own) for at, own in zip(order, shared, strict=True)}
+        return [requests[at] for at in order]
+
+    def has_room(self, running: Sequence[Job], request: Request) -> bool:
+        fresh = [self._fresh[job.request.number] for job in running if not job.steps]
+        return (
+            (not fresh or sum(fresh) + self._fresh[request.number] <= self._most_fresh_tokens)
+            and sum(len(job.rows) for job in running) + request.rows <= self.budget.max_rows
+            and sum(job.request.positions for job in running) + request.positions <= self.budget.room()
+        )
+
+    def step(self, jobs: Sequence[Job]) -> None:
+        spans, tokens, read = list[Span](), list[int](), list[int]()
+        for job in jobs:
+            if job.steps:
+                own, past = self._caches[job], job.ids.shape[1] - 1
+                spans += [Span(own[row], past, 1, decodes=True) for row in job.rows]
+                read += range(len(tokens), len(tokens) + len(job.rows))
+                tokens += job.ids[job.rows, -1].tolist()
+            else:
+                spans += (starts := self._start(job))
+                tokens += job.request.prompt[starts[0].past :]
+                read += [len(tokens) - 1] * len(job.rows)
+        advance(jobs, self._logits(spans, tokens, read))
+        self._caches = {job: {row: self._caches[job][row] for row in job.rows} for job in jobs if job.rows}
+
+    def _start(self, job: Job) -> list[Span]:
+        """The first sample computes the prompt, and the others copy it."""
+        prompt, shared, donor = job.ids[0], 0, None
+        if self._latest and not self.runner.bitwise:  # where a prompt is split would change its bits
+            shared, donor = min(int(shared_lengths([self._latest[0], prompt])[1]), len(prompt) - 1), self._latest[1]
+        first, *others = caches = [OwnCache(len(prompt) + job.request.most_new_tokens) for _ in job.rows]
+        self._caches[job], self._latest = dict(enumerate(caches)), (prompt, first)
+        return [Span(first, shared, len(prompt) - shared, donor), *(Span(own, len(prompt), 0, first) for own in others)]
+
+    def _logits(self, spans: list[Span], tokens: list[int], read: list[int]) -> torch.Tensor:
+        model, rules = self.runner.model, self.runner.rules
+        positions = [place for span in spans for place in range(span.past, span.past + span.size)]
+        inputs: Batch = {"input_ids": np.array([tokens]), "position_ids": np.array([positions]) + rules.first_position}
+        # The full mask stops Transformers from taking each jump in the positions for a new example.
+        inputs["attention_mask"] = np.ones_like(inputs["input_ids"])
+        distinct = sorted(set(read))
+        with setting(running_step, DecodingStep(spans, self._windows, self._device)):
+            logits = read_logits(
+                model,
+                rules,
+                as_tensors(inputs, self._device),
+                lambda head, states: head.logits_of(states[distinct]).to(self._device),
+                sparse=rules.sparse_head.safe,
+            )
+        return logits if len(distinct) == len(read) else logits[np.searchsorted(distinct, read)]
