@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 HEADS = {"causal_lm": "Causal LM", "masked_lm": "Masked LM", "seq_cls": "Classifiers", "seq2seq": "Seq2seq"}
+WITH_IMAGES = "Vision-language models, on rows with and without images"
 COLUMNS = "| Model type | Right | Left | Padding-free | `generate` | Sparse head | Prefix tree |"
 INTRODUCTION = """# Model table
 
@@ -23,11 +24,12 @@ down to batches of equal length. "fails alone" means that stock `generate` raise
 def try_pair(pair):
     import transformers
 
+    from tests.support.vision_trial import run_vision_trial
     from tests.support.zoo_trial import Trial, run_trial
 
     transformers.logging.set_verbosity_error()
     try:
-        return run_trial(pair[1], pair[0])
+        return run_vision_trial(pair[1]) if pair[0] == WITH_IMAGES else run_trial(pair[1], pair[0])
     except Exception:
         return Trial(problems=[traceback.format_exc(limit=-4)])
 
@@ -37,10 +39,12 @@ def main():
     sys.path.insert(0, str(ROOT))
     import transformers
 
+    from tests.support.vision import FAMILIES
     from tests.support.zoo import CONFIGS
 
     only = set(sys.argv[1:])
-    pairs = [(head, name) for head in HEADS for name in CONFIGS[head] if not only or name in only]
+    names = {head: CONFIGS[head] for head in HEADS} | {WITH_IMAGES: FAMILIES}
+    pairs = [(head, name) for head in names for name in names[head] if not only or name in only]
     lines, problems, current = [INTRODUCTION.format(version=transformers.__version__, count=len(pairs))], 0, None
     with ProcessPoolExecutor(int(os.environ.get("ZOO_PROCESSES", "2"))) as pool:
         for (head, name), trial in zip(pairs, pool.map(try_pair, pairs), strict=True):
@@ -48,7 +52,7 @@ def main():
                 print(f"{name} {head}: {problem}", flush=True)
             problems += bool(trial.problems)
             if head != current:
-                lines += [f"\n## {HEADS[head]}\n" if current else f"## {HEADS[head]}\n"]
+                lines += ["\n" * bool(current) + f"## {HEADS.get(head, head)}\n"]
                 lines += [COLUMNS, "|---" * 7 + "|"]
                 current = head
             cells = [name, *trial.offered.values(), trial.generation, *trial.savings.values()]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Literal, Self
 
@@ -24,6 +24,8 @@ from hf_padkit.rows.field_table import Example, FieldTable, table_of
 from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, Row
 from hf_padkit.rows.labels import Head, Labeller
 from hf_padkit.rows.lengths import LengthColumns, measure_rows
+from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
+from hf_padkit.rows.media.images import IMAGES, Images, has_pixels, joined_images, with_token_types
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.shapes import Use
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit, text_part
@@ -35,6 +37,7 @@ _UNDER_A_TRAINER = (
     "Trainer removes the columns that the model does not take, so pass remove_unused_columns=False, use "
     "PadkitTrainer, or call encode first."
 )
+_IMAGE_NAMES = frozenset({*IMAGE_COLUMNS, "pixel_values", "image_patches", "pixel_values_videos"})
 _ONLY_FOR_LABELS = {*SPAN_FIELDS, *LOSS_MASKS, "special_tokens_mask", "loss_weights", "loss_mask"}
 
 
@@ -95,7 +98,20 @@ class Collation:
         self, rows: Sequence[object], *, seeds: Sequence[int] | None = None, numbers: Sequence[int] | None = None
     ) -> list[Example]:
         """Encodes, checks, cuts and labels each row. `seeds` decide the masking, and errors name `numbers`."""
-        return self.table(rows, seeds=seeds, numbers=numbers).examples() if len(rows) else []
+        numbers = range(len(rows)) if numbers is None else numbers
+        read = self.reader.read(rows, numbers) if len(rows) else []
+        # Apart, so that a row of text gets none of the fields that a batch with images would need of it.
+        shown, examples = (
+            [not _IMAGE_NAMES.isdisjoint(row) and _holds_images(row) for row in read],
+            dict[int, Example](),
+        )
+        for kind in sorted(set(shown)):
+            own = [at for at, one in enumerate(shown) if one == kind]
+            table = self._finished(
+                [read[at] for at in own], seeds and [seeds[at] for at in own], [numbers[at] for at in own]
+            )
+            examples.update(zip(own, table.examples(), strict=True))
+        return [examples[at] for at in range(len(read))]
 
     def lengths(self, examples: Sequence[Example]) -> Ints:
         """`[examples, parts]`, with a part for each choice, or for a decoder's targets."""
@@ -107,7 +123,10 @@ class Collation:
     ) -> FieldTable:
         """What `prepare` gives, before it is split into examples."""
         numbers = range(len(rows)) if numbers is None else numbers
-        table = self._read(self.reader.read(rows, numbers), numbers)
+        return self._finished(self.reader.read(rows, numbers), seeds, numbers)
+
+    def _finished(self, rows: Sequence[Row], seeds: Sequence[int] | None, numbers: Sequence[int]) -> FieldTable:
+        table = self._read(rows, numbers)
         if self.use == "learn":
             self._labeller.finish(table)
         if self.padding_free or not self.keep_own_padding:
@@ -122,6 +141,15 @@ class Collation:
         if self.whole_word_mask:
             table.tokens.pop("offset_mapping", None)
         return table
+
+    def for_images(self, table: FieldTable) -> Self:
+        """With the rules for this table. What plain text does not allow holds too, if some row is just that."""
+        if self.rules is None:
+            return self
+        rules = self.rules.for_images()
+        if not all(table.images):
+            rules.verdicts |= {name: verdict for name, verdict in self.rules.verdicts.items() if not verdict.safe}
+        return replace(self, rules=rules)
 
     def joined(self, examples: Sequence[Example]) -> FieldTable:
         return table_of(examples) or self._read(examples, range(len(examples)))
@@ -148,6 +176,8 @@ class Collation:
         first_position = self.rules.first_position if self.rules else 0
         assembly = Assembly(self._fills(), self.shifts(table), first_position, self.head.shift)
         batch = assembly.inputs(table, layout, self._arguments(table, layout)) | assembly.targets(table, targets)
+        if table.images:
+            batch |= joined_images(table.images, partial(layout.place, fill=0))
         return batch, layout, targets.get("decoder_input_ids") or targets.get("labels")
 
     def shifts(self, table: FieldTable) -> bool:
@@ -157,10 +187,15 @@ class Collation:
         return self.rules.shifts_labels if self.rules and self.rules.task.known else table.labels == "causal"
 
     def _read(self, rows: Sequence[Row], numbers: Sequence[int]) -> FieldTable:
+        names, learns, images = dict.fromkeys(chain.from_iterable(rows)), self.use == "learn", []
+        if "input_ids" in names and (not _IMAGE_NAMES.isdisjoint(names) or self.reader.vision.is_on):
+            rows = with_token_types(self.reader.vision.of_encoded_rows(rows, numbers, self.reader.advice))
+            names, images = dict.fromkeys(chain.from_iterable(rows)), [row.get(IMAGES) for row in rows]
         table = read_inputs(rows, numbers, fixed_frames=self.reader.speech.fixed_frames(rows[0]) is not None)
+        if any(isinstance(one, Images) for one in images):
+            table.images = images
         if table.input_name == "input_ids":
             self._require_known_ids(table)
-        names, learns = dict.fromkeys(chain.from_iterable(rows)), self.use == "learn"
         if learns or self.task.feeds_a_decoder:
             self._labeller.read(table, rows, names, self._vocab_size)
         done = {table.input_name, "attention_mask", *LABEL_NAMES, *(() if learns else _ONLY_FOR_LABELS)}
@@ -178,7 +213,8 @@ class Collation:
         if ids.max() < self._vocab_size:
             return
         del vars(self)["_vocab_size"]  # tokens may have been added since it was counted
-        if (unknown := ids >= self._vocab_size).any():
+        # A model may swap its image token for another before it embeds it.
+        if (unknown := (ids >= self._vocab_size) & ~np.isin(ids, self.head.image_tokens if table.images else ())).any():
             at = unknown.argmax()
             owner = self.rules.name if self.rules and self.rules.vocab_size else "the tokenizer"
             raise PadkitError(
@@ -200,13 +236,18 @@ class Collation:
         if not table.tokens:
             return {}
         if self.rules is not None:
-            arguments = self.rules.arguments(layout)
-            if "attention_mask" in table.tokens and self.rules.left.positions and table.own_padding()[0].any():
-                arguments["position_ids"] = layout.positions(self.rules.first_position)
+            rules = self.rules.for_images() if table.images else self.rules
+            arguments = rules.arguments(layout)
+            if "attention_mask" in table.tokens and rules.left.positions and table.own_padding()[0].any():
+                arguments["position_ids"] = layout.positions(rules.first_position)
             return arguments
         if table.input_name != "input_ids":
             return layout_arguments(layout, Verdict(), mask=self.reader.speech.takes_mask)
-        if layout.kind == "left" and (self.seems_an_encoder or table.targets or self.task.feeds_a_decoder):
+        if layout.kind == "flat" and table.images:
+            raise PadkitError("Whether images allow a padding-free row depends on the model. Pass model=.")
+        if layout.kind == "left" and (
+            self.seems_an_encoder or table.images or table.targets or self.task.feeds_a_decoder
+        ):
             return layout_arguments(layout, Verdict())
         return layout_arguments(layout, ASSUMED_VERDICTS[layout.kind])
 
@@ -268,3 +309,9 @@ class Collation:
     @cached_property
     def _masker(self) -> Masker:
         return Masker.of(self._text, self.rules.vocab_size if self.rules else None, self.whole_word_mask)
+
+
+def _holds_images(row: Row) -> bool:
+    return has_pixels(row) or any(
+        np.size(cell) if hasattr(cell, "ndim") else cell for cell in map(row.get, IMAGE_COLUMNS)
+    )

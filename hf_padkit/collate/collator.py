@@ -12,6 +12,7 @@ from transformers import BatchEncoding
 
 from hf_padkit.collate import stored_collators
 from hf_padkit.collate.collation import Collation, Side
+from hf_padkit.collate.image_trials import measure_with_images
 from hf_padkit.collate.masking import MaskSeeds
 from hf_padkit.compat.pickling import PickledState, pickled_as_part_of, restored_values, versioned_state
 from hf_padkit.errors import PadkitError, PadkitWarning
@@ -113,8 +114,9 @@ class UnifiedCollator:
         collation = self._measure()
         seeds = self._seeds.draw(len(rows)) if self._seeds and collation.task.masks_tokens else None
         table = collation.table(rows, seeds=seeds)
+        collation = collation.for_images(table) if table.images else collation
         batch, layout, targets = collation.lay_out(table, "flat" if collation.padding_free else collation.side)
-        self._check_batch(table, layout, targets)
+        self._check_batch(collation, table, layout, targets)
         self._warn_without_labels(batch, table)
         return BatchEncoding(as_tensors(batch) if collation.return_tensors == "pt" else batch)
 
@@ -134,6 +136,9 @@ class UnifiedCollator:
             flat = (trials.flat, trials.flat_on_padkit) if self._collation.padding_free else ()
             rules = rules_for(model, (*trials.PADDING, trials.left, trials.first_label_unused, *flat))
             self._collation, self._unmeasured = self._collation.bound_to(model, rules), None
+            if self._collation.head.image_tokens:
+                rules_for(model, [trials.left_without_positions])
+                measure_with_images(model, self._collation, "flat" if flat else self._collation.side)
         return self._collation
 
     def _check_layout(self) -> None:
@@ -155,8 +160,8 @@ class UnifiedCollator:
                 'cost grows with the square of the whole row. Load the model with attn_implementation="padkit".'
             )
 
-    def _check_batch(self, table: FieldTable, layout: Layout, targets: Layout | None) -> None:
-        collation, rules = self._collation, self._collation.rules
+    def _check_batch(self, collation: Collation, table: FieldTable, layout: Layout, targets: Layout | None) -> None:
+        rules = collation.rules
         if layout.kind == "flat" and (table.labels == "example" or "start_positions" in table.fixed):
             raise PadkitError(
                 "These rows have one label or answer each, but a model scores a padding-free row as one example. "

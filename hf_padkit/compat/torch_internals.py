@@ -38,6 +38,17 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
+def is_compiled(model: nn.Module) -> bool:
+    """In any of the three ways: wrapped, in place, or by its `forward`."""
+    tables = (vars(module) for module in model.modules())
+    return any(
+        "_orig_mod" in own["_modules"]
+        or own.get("_compiled_call_impl")
+        or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
+        for own in tables
+    )
+
+
 def writes_so_far(tensor: torch.Tensor) -> int | None:
     """How often a tensor was changed in place. None for one made in inference mode, which keeps no count."""
     return None if tensor.is_inference() else tensor._version

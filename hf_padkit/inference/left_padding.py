@@ -8,6 +8,7 @@ from torch import nn
 from transformers import BatchEncoding
 
 from hf_padkit.collate.collation import Collation
+from hf_padkit.collate.image_trials import measure_with_images
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.generation.route_trials import stock_generate_takes_left_padding
 from hf_padkit.inference.inputs import prepare_inputs
@@ -49,7 +50,12 @@ def left_pad(
     if model is not None:
         collation = collation.bound_to(model, rules_for(model, (trials.left, trials.padded_targets, trials.equal)))
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
-    (batch, layout, targets), rules = collation.lay_out(collation.joined(examples), "left"), collation.rules
+    if (table := collation.joined(examples)).images:
+        if model is not None and len(examples) > 1:
+            rules_for(model, [trials.left_without_positions])
+            measure_with_images(model, collation, "left", examples)
+        collation = collation.for_images(table)
+    (batch, layout, targets), rules = collation.lay_out(table, "left"), collation.rules
     if model is not None and rules is not None:
         rules.require(layout, targets if rules.encoder_decoder else None)
         if layout.has_padding and rules.task.is_causal and not stock_generate_takes_left_padding(model):

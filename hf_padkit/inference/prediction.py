@@ -46,7 +46,7 @@ def predict(
     pooling = None if pooling is None else checked_pooling(pooling)
     if not (rows := shared_inputs(inputs, accelerator)):
         return []
-    model = unwrap(model)
+    model = unwrap(model, keep_compiled=not bitwise)
     rules, _ = choose_layout(model, flat=flat_is_fast(model))
     collation = Collation(tokenizer=tokenizer, use="run", columns=columns).bound_to(model, rules)
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -25,6 +26,8 @@ from hf_padkit.rows.answers import encode_continuations
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import IGNORED, LOSS_MASKS
+from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
+from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.shapes import is_chat
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit
@@ -77,7 +80,7 @@ def score(
         )
     if not (rows := shared_inputs(inputs, accelerator)):
         return []
-    model = unwrap(model)
+    model = unwrap(model, keep_compiled=not bitwise)
     rules = scoring_rules(model)
     collation = Collation(tokenizer=tokenizer, columns=columns, chats=ChatSettings(train_on)).bound_to(model, rules)
     limit = min(filter(None, (max_input_length, rules.hard_limit)), default=None)
@@ -165,6 +168,7 @@ def _labelled(collation: Collation, rows: list[object], limit: int | None) -> li
     pairs = {number: row for number, row in enumerate(rows) if _is_a_pair(row)}
     encoded = encode_continuations(reader.tokenizer, pairs, limit, as_targets=has_decoder)
     taken, labelled = {"input_ids", "attention_mask", "labels", *LOSS_MASKS, *collation.head.arguments}, list[object]()
+    taken |= {*IMAGE_COLUMNS}
     for number, row in enumerate(reader.read([encoded.get(at, row) for at, row in enumerate(rows)], range(len(rows)))):
         if "labels" not in row and has_decoder:
             raise PadkitError(f"Input {number} has no target to score. Pass a pair, or a row that holds both texts.")
@@ -198,6 +202,9 @@ def _in_windows(
         for number, example in enumerate(unlimited.prepare(rows))
         for window in _windows_of(example, size, stride)
     ]
+    for (number, window), (following, _) in pairwise(windows):
+        if IMAGES in window and number == following:
+            raise PadkitError(f"Input {number} holds an image, which a window could split. Leave out stride.")
     return [number for number, _ in windows], [window for _, window in windows]
 
 

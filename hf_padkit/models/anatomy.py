@@ -1,6 +1,7 @@
 """What can be read off a model without running it: its wrappers, config, task and main output."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,12 +18,12 @@ from hf_padkit.rows.labels import DecoderShift, Head
 from hf_padkit.tasks import CAUSAL_LM, MASKED_LM, SEQ2SEQ, TASKS, UNKNOWN_TASK, Task
 
 
-def unwrap(model: nn.Module) -> PreTrainedModel:
+def unwrap(model: nn.Module, *, keep_compiled: bool = False) -> PreTrainedModel:
     """The model without the wrappers that only distribute or compile it. Adapters stay on."""
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
-        elif (original := uncompiled(model)) is not None:
+        elif not keep_compiled and (original := uncompiled(model)) is not None:
             model = original
         else:
             return model
@@ -123,6 +124,32 @@ def head_of(model: nn.Module) -> Head:
         decoder_start=getattr(config, "decoder_start_token_id", None),
         arguments=frozenset(arguments),
         input_name=input_name_of(model),
+        image_tokens=image_tokens_of(model),
+    )
+
+
+def image_tokens_of(model: nn.Module) -> tuple[int, ...]:
+    """Empty for a model that takes no images among its tokens."""
+    if not isinstance(main := setting_of(model, "image_token_id", "image_token_index"), int):
+        return ()
+    settings = vars(config_of(model)).items()
+    marks = (value for name, value in settings if re.fullmatch(r"(image|vision|boi|eoi).*_token_(id|index)", name))
+    return tuple(dict.fromkeys([main, *(token for token in marks if isinstance(token, int))]))
+
+
+def is_a_vision_config(config: object) -> bool:
+    is_named = getattr(config, "base_config_key", "") == "vision_config" or type(config).__name__.endswith(
+        "VisionConfig"
+    )
+    return is_named and not hasattr(config, "vocab_size") and not hasattr(config, "text_config")
+
+
+def has_fixed_frames(model: nn.Module) -> bool:
+    """Whisper's features always span 30 seconds, with time as their last axis."""
+    return (
+        input_name_of(model) == "input_features"
+        and hasattr(config_of(model), "num_mel_bins")
+        and hasattr(config_of(model), "max_source_positions")
     )
 
 

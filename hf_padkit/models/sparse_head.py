@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import core_of, main_output
 from hf_padkit.models.probe.rules import ModelRules
@@ -51,7 +52,7 @@ def read_logits(
     if rules.task.generates and rules.takes_use_cache:
         inputs = inputs | {"use_cache": False}
     head, results = head_module_of(model), []
-    if not sparse or head is None:
+    if not sparse or head is None or is_compiled(model):
         logits = main_output((caller or model)(**inputs)).flatten(0, -2)
         return read(Projection(torch.Tensor.float, [], _rows_at_a_time(logits.shape[1], logits)), logits)
     forward, core = head.forward, core_of(model)

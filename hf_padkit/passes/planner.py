@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from hf_padkit.collate.collation import Collation
+from hf_padkit.collate.image_trials import measure_with_images
+from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
@@ -25,6 +27,7 @@ from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_fraction, shared_lengths, split_sharing
 from hf_padkit.planning.splitting import split_cheapest, split_further
 from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.media.images import IMAGES, has_pixels
 
 # Audio samples or feature frames that take about the compute of one token.
 _POSITIONS_PER_TOKEN = {"input_values": 320, "input_features": 8}
@@ -45,8 +48,14 @@ class Pass:
     targets: Layout | None = None
     own_flat_row: bool = False
     """Whether padkit made it padding-free, and so must ready the model for it."""
+    images_are_tokens: bool = False
+    """Its images have their places among the ids, so the model's outputs are as long as those."""
     idle: bool = False
     """It runs only so that other processes do not wait, and counts for nothing."""
+
+    @property
+    def has_images(self) -> bool:
+        return has_pixels(self.inputs)
 
 
 @dataclass(frozen=True)
@@ -125,13 +134,22 @@ class Planner:
     def workload(self, examples: Sequence[Example], numbers: Sequence[int]) -> Workload:
         fits = self.kind != "flat" or self.bitwise or fit_a_flat_row(examples)
         kind = self.kind if fits else self.rules.padded_kind()
+        shown = np.array([IMAGES in one for one in examples])
+        alone = shown.copy()
+        if shown.any() and not self.bitwise:
+            trial = image_trial_for(self.rules, kind)
+            kind = kind if self.rules.with_images(trial).safe or not self.rules.with_images("right").safe else "right"
+            alone &= not self.rules.with_images(image_trial_for(self.rules, kind)).safe
         lengths = sizes = self.collation.lengths(examples)
         classes = self.rules.classes(kind, lengths, traceable=self.traceable)
+        if classes is not None and shown.any() and not alone.any() and kind != "flat":  # their rules may allow more
+            own = self.rules.for_images().classes(kind, lengths, traceable=self.traceable)
+            classes = np.where(shown, len(examples) + (0 if own is None else own), classes)
         if self.never_pads and (classes is None or self.rules.equal.safe):
             classes = np.unique(lengths, axis=0, return_inverse=True)[1].reshape(-1)
-        alone = np.full(len(examples), self.bitwise == "alone")
         if self.bitwise:
-            alone |= [not fit_a_flat_row([one]) for one in examples]
+            alone |= [self.bitwise == "alone" or not fit_a_flat_row([one]) for one in examples]
+        if alone.any():
             classes = np.where(alone, -1 - np.arange(len(alone)), 0 if classes is None else classes)
         if self.collation.padding == "max_length":
             sizes = np.maximum(lengths, self.collation.cut_at or 0)
@@ -186,7 +204,12 @@ class Planner:
             layout=layout,
             targets=targets,
             own_flat_row=kind == "flat",
+            images_are_tokens=bool(self.collation.head.image_tokens),
         )
+
+
+def image_trial_for(rules: ModelRules, kind: Kind) -> str:
+    return "flat_on_padkit" if kind == "flat" and rules.flat_on_padkit.safe else kind
 
 
 def pace_of(model: nn.Module, rules: ModelRules, device: torch.device | None = None) -> Pace:
@@ -204,6 +227,9 @@ def choose_layout(model: nn.Module, *, flat: bool, also: Iterable[trials.Trial] 
         if rules.flat_on_padkit.safe or (rules.flat.safe and "flash" in (rules.attention or "")):
             return rules, "flat"
     rules = rules_for(model, [*trials.PADDING, *also])
+    if not rules.measured and rules.input_name == "input_ids":
+        message = f"{rules.name} gets only rows of equal length in a batch, which is much slower: {rules.right.reason}."
+        warnings.warn(message, PadkitWarning, stacklevel=2)
     return rules, rules.padded_kind()
 
 
@@ -217,6 +243,8 @@ def flat_is_fast(
     model: nn.Module, *, training: bool = False, autocast: bool = False, device: torch.device | None = None
 ) -> bool:
     kind, config = (device or device_of(model)).type, config_of(model)
+    if is_compiled(model):  # attention for each example would be traced anew for every set of lengths
+        return False
     if kind == "cpu" or "flash" in (attention_of(config) or ""):
         return True
     # On a GPU, a kernel launch per example costs more than the padding. The single kernel needs half precision.
@@ -250,13 +278,18 @@ def inference_planner(
 ) -> Planner:
     """The fastest safe way to run these examples. It tries on the model only what they could use."""
     if bitwise:
+        if any(IMAGES in one for one in examples):
+            say_one_at_a_time(rules_for(model, ()), "the inputs hold images")
         return _bitwise_planner(
             model, collation, max_batch_tokens, "gradients are asked for" if requires_grad else None
         )
     rules, kind = choose_layout(model, flat=flat_is_fast(model) and fit_a_flat_row(examples))
+    if len(examples) > 1 and any(IMAGES in one for one in examples):
+        measure_with_images(model, collation, image_trial_for(rules, kind), examples)
     least = least_worth_sharing(model)
     shares = (
         is_worth_sharing(examples, least)
+        and not is_compiled(model)
         and not flat_row_fault(model)
         and rules_for(model, [prefix_tree]).prefix_tree.safe
     )
@@ -298,5 +331,7 @@ def say_one_at_a_time(rules: ModelRules, cause: str) -> None:
 
 
 def fit_a_flat_row(examples: Iterable[Example]) -> bool:
-    """False where an example has holes in its mask, or positions of its own that would hide its boundaries."""
-    return not any("position_ids" in row or not np.all(row.get("attention_mask", 1)) for row in examples)
+    """False where an example has holes in its mask, positions of its own, or pixels that belong to a whole row."""
+    return not any(
+        "position_ids" in row or "pixel_values" in row or not np.all(row.get("attention_mask", 1)) for row in examples
+    )

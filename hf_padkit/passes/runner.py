@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import chain, count, zip_longest
+from os import PathLike, fsencode
 from typing import TypeVar
 
 import numpy as np
@@ -21,7 +22,7 @@ from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.attention.prefix_tree import running_tree
 from hf_padkit.models.probe.laboratory import is_sharded
 from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.restoring import calls_go_unchanged, evaluating, forgetting_lengths, lock_of, setting
+from hf_padkit.models.restoring import calls_go_unchanged, eagerly, evaluating, forgetting_lengths, lock_of, setting
 from hf_padkit.models.steady_kernels import steady_kernels
 from hf_padkit.passes.planner import Pass, Workload
 from hf_padkit.planning.budget import Ints
@@ -99,6 +100,8 @@ class Runner:
                 stack.enter_context(setting(running_tree, one.layout))
             if self.bitwise:
                 stack.enter_context(steady_kernels())
+            if self.bitwise or (self.infers and one.own_flat_row):
+                stack.enter_context(eagerly())
             return readout(one)
 
 
@@ -165,16 +168,32 @@ def _bytes_of(value: object) -> Iterator[bytes]:
         value = value.detach().cpu().double().numpy()
     if isinstance(value, list | tuple):
         yield from (b"[", *(part for item in value for part in _bytes_of(item)), b"]")
+    elif isinstance(value, PathLike):
+        yield fsencode(value)
     elif hasattr(value, "__array_interface__") and np.asarray(value).dtype != object:
         yield np.asarray(value).tobytes()
     else:
         yield ascii(value if isinstance(value, str | bytes | int | float) else type(value)).encode() + b","
 
 
-def filled_up(passes: Sequence[Pass], least: int, spares: Sequence[Pass]) -> list[Pass]:
-    """At least so many passes, for when each is a collective. The cheapest of `spares` makes up the number."""
-    spare = replace(min(spares, key=lambda one: one.positions), idle=True)
-    return [*passes, *[spare] * (least - len(passes))]
+def counts_by_kind(passes: Sequence[Pass]) -> list[int]:
+    """How many are without images, and how many with."""
+    return [sum(one.has_images == kind for one in passes) for kind in (False, True)]
+
+
+def in_lockstep(passes: Sequence[Pass], counts: Ints, spares: Sequence[Pass]) -> list[Pass]:
+    """For when each pass is a collective: every process runs the same modules in the same order.
+
+    `counts` has each process's `counts_by_kind`. The cheapest pass of a kind makes up the number, without counting.
+    """
+    ordered: list[Pass] = []
+    for kind, of_ranks in enumerate(counts.T):
+        own, like = ([one for one in some if one.has_images == kind] for some in (passes, spares))
+        like = sorted(like, key=lambda one: one.positions)[:1]
+        if counts[:, 1].any() and of_ranks.min() == 0 < of_ranks.max():  # some process may have no spare of this kind
+            like = [*like, *gather_object(like)][:1]
+        ordered += own + [replace(one, idle=True) for one in like] * (of_ranks.max() - len(own))
+    return ordered
 
 
 def ran_out_of_memory(error: BaseException) -> bool:

@@ -37,6 +37,12 @@ class Cut:
             kept[start : start + excess] = False
         return kept
 
+    def kept_around(self, ids: Sequence[int] | Array, spared: npt.NDArray[np.bool_]) -> npt.NDArray[np.bool_]:
+        """The cut passes over the `spared` tokens."""
+        kept = spared.copy()
+        kept[~spared] = replace(self, limit=self.limit - int(spared.sum())).kept(np.asarray(ids)[~spared])
+        return kept
+
     def kept_in(self, rows: Ragged) -> npt.NDArray[np.bool_]:
         return np.concatenate([self.kept(row) for row in rows.rows()])
 
@@ -59,7 +65,8 @@ class Cutter:
         if self._exceeds(table.lengths, table.input_name, table.numbers):
             # An end token after a cut would teach a causal model to stop in mid-sentence.
             frame = replace(self._frame, closing=()) if table.labels == "causal" else self._frame
-            table = table.keeping(self.cut(frame).kept_in(table.inputs))
+            cut = self.cut(frame)
+            table = table.keeping(self._around_images(cut, table) if table.images else cut.kept_in(table.inputs))
         for name in ("labels", "decoder_input_ids") if table.input_name == "input_ids" else ():
             if (whole := table.targets.get(name)) and self._exceeds(whole.lengths, name, table.numbers):
                 kept = self.cut(self._target_frame).kept_in(whole)
@@ -70,6 +77,18 @@ class Cutter:
 
     def cut(self, frame: Frame) -> Cut:
         return Cut(self.limit, getattr(self.tokenizer, "truncation_side", "right"), frame)
+
+    def _around_images(self, cut: Cut, table: FieldTable) -> npt.NDArray[np.bool_]:
+        kept = []
+        for ids, images, number in zip(table.inputs.rows(), table.images, table.numbers, strict=True):
+            spared = images.spared(ids) if images and len(ids) > self.limit else np.zeros(len(ids), dtype=np.bool_)
+            if spared.sum() >= self.limit:
+                raise PadkitError(
+                    f"Row {number} cannot be cut to {self.limit} tokens, since its images alone take {spared.sum()}. "
+                    f"Raise {self.limit_name}, or have the processor make fewer tokens of an image."
+                )
+            kept.append(cut.kept_around(ids, spared))
+        return np.concatenate(kept)
 
     def _exceeds(self, lengths: Ints, name: str, numbers: Sequence[int]) -> bool:
         if (longer := lengths > self.limit).any() and not self.may_cut:

@@ -16,6 +16,8 @@ from hf_padkit.rows.field_reading import cells_of, read_aligned
 from hf_padkit.rows.field_table import FieldTable
 from hf_padkit.rows.fields import IGNORED, LOSS_MASKS, PER_TOKEN_FIELDS, SPAN_FIELDS, Row, label_name_in
 from hf_padkit.rows.labels import Head, Labeller
+from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS, stored
+from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES, Images, has_pixels
 from hf_padkit.rows.ragged import Cell, is_nested, is_single, numbers_in, read_ragged
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.tables import listed_rows, rows_of
@@ -27,11 +29,11 @@ if TYPE_CHECKING:
 
 Flags = Sequence[bool]
 
-_BATCH_ROWS = 1000
+_BATCH_ROWS, _BATCH_ROWS_WITH_IMAGES = 1000, 32
 # The counts are stored with the rows, so that a result from the cache reports them too.
 _CUT, _NO_LABEL = "__padkit_cut", "__padkit_no_label"
 # Part of the cache's key. Raise it with any change to what a row is encoded as.
-_FORMAT = 2
+_FORMAT = 3
 _ALIGNED = {"input_ids", "attention_mask", "offset_mapping", "word_ids", *PER_TOKEN_FIELDS}
 
 
@@ -102,7 +104,20 @@ class Finisher:
     def finish(self, rows: Sequence[object], numbers: Sequence[int]) -> list[FinalRow]:
         raws = [self.reader.as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
         encoded = self.reader.read(raws, numbers)
-        return [self._finish(raw, dict(row), number) for raw, row, number in zip(raws, encoded, numbers, strict=True)]
+        for row, number in zip(encoded, numbers, strict=True):
+            if self.cutter and has_pixels(row) and len(row["input_ids"]) > self.cutter.limit:
+                raise PadkitError(
+                    f"Row {number} has pixels, so give max_length and truncation=True to the collator instead."
+                )
+        done = [self._finish(raw, dict(row), number) for raw, row, number in zip(raws, encoded, numbers, strict=True)]
+        for raw, row in zip(raws, done, strict=True):
+            if self.reader.vision.is_on and "input_ids" not in raw:
+                _store_images(row.fields)
+        return done
+
+    @property
+    def batch_rows(self) -> int:
+        return _BATCH_ROWS_WITH_IMAGES if self.reader.vision.is_on else _BATCH_ROWS
 
     def _finish(self, raw: Row, row: Row, number: int) -> FinalRow:
         shape, task = self.reader.shape_of(raw), self.reader.task
@@ -116,7 +131,7 @@ class Finisher:
             labeller = replace(labeller, task=CAUSAL_LM)
         limit = self.cutter.limit if self.cutter else np.inf
         was_cut = len(row["input_ids"]) > limit
-        if was_cut and shape and self.reader.form_of(shape) in ("text", "extraction"):
+        if was_cut and shape and IMAGES not in row and self.reader.form_of(shape) in ("text", "extraction"):
             shorter = replace(self.reader, limit=int(limit)).read([raw], [number])[0]
             row |= {name: cell for name, cell in shorter.items() if name in row and name != "labels"}
         if not (was_cut or labeller.task.is_causal or _has_label_ids(row)):
@@ -157,10 +172,14 @@ def _encode_table(dataset: "Dataset", finisher: Finisher, num_proc: int | None) 
         # Here, since other processes would each say it, and the cache would not.
         first_rows = rows_of((dataset if style == "custom" else dataset.with_format(None))[:16])
         reader.warn_of_unread_text([reader.as_row(row, number) for number, row in enumerate(first_rows)])
-    result = (dataset if style == "custom" else dataset.with_format(None)).map(
+    source, features = dataset if style == "custom" else dataset.with_format(None), None
+    if reader.vision.is_on and "input_ids" not in dataset.column_names:
+        source, features = _with_image_files(source, finisher)
+    result = source.map(
         _encode_batch,
         batched=True,
-        batch_size=_BATCH_ROWS,
+        batch_size=finisher.batch_rows,
+        features=features,
         with_indices=True,
         remove_columns=dataset.column_names,
         fn_kwargs={"finisher": finisher, "version": _FORMAT},
@@ -173,10 +192,34 @@ def _encode_table(dataset: "Dataset", finisher: Finisher, num_proc: int | None) 
     return result if style == "custom" else result.with_format(style), cut, no_label
 
 
+def _with_image_files(dataset: "Dataset", finisher: Finisher) -> tuple["Dataset", object]:
+    """Its images as they are stored, and the result's features, which Arrow cannot infer from rows without images."""
+    from datasets import Dataset, Image, List
+
+    for name in dataset.features.keys() & IMAGE_COLUMNS if dataset.format["type"] != "custom" else ():
+        if isinstance(kind := dataset.features[name], Image) or isinstance(getattr(kind, "feature", None), Image):
+            dataset = dataset.cast_column(
+                name, Image(decode=False) if isinstance(kind, Image) else List(Image(decode=False))
+            )
+    first = _encode_batch(dataset[:1], [0], finisher, _FORMAT)
+    features = Dataset.from_dict(first | {IMAGES: [[]]}).features
+    features.update({name: dataset.features[name] for name in features.keys() & dataset.features.keys() - {"labels"}})
+    features[IMAGES] = List(Image(decode=False))
+    return dataset, features
+
+
+def _store_images(row: Row) -> None:
+    """Pixels and token types are made again for each batch."""
+    images = row.get(IMAGES)
+    for name in (*IMAGE_COLUMNS, *TOKEN_TYPES):
+        row.pop(name, None)
+    row[IMAGES] = [stored(source) for source in images.sources] if isinstance(images, Images) else []
+
+
 def _encode_stream(dataset: "IterableDataset", finisher: Finisher) -> "IterableDataset":
     dataset = dataset.with_format(None)
     raw = dataset.column_names or list(next(iter(dataset), []))
-    batches = {"batched": True, "batch_size": _BATCH_ROWS, "with_indices": True}
+    batches = {"batched": True, "batch_size": finisher.batch_rows, "with_indices": True}
     return dataset.map(_encode_and_report, fn_kwargs={"finisher": finisher}, remove_columns=raw, **batches)
 
 
@@ -270,6 +313,7 @@ def _labelled_table(row: Row, labeller: Labeller, number: int) -> FieldTable:
     """Mask columns are used up here, since the stock Trainer removes them before any collator can honour them."""
     ids = read_ragged([row["input_ids"]], "input_ids", [number])
     table = FieldTable("input_ids", ids.lengths, [number], tokens={"input_ids": ids.values})
+    table.images = [row[IMAGES]] if isinstance(row.get(IMAGES), Images) else []
     if "attention_mask" in row and 0 in row["attention_mask"]:
         table.tokens["attention_mask"] = read_aligned(table, [row["attention_mask"]], "attention_mask")
     for name in row.keys() & LOSS_MASKS if labeller.task.is_causal else ():
@@ -290,7 +334,7 @@ def _cut(row: Row, table: FieldTable, cutter: Cutter) -> FieldTable:
     table.fixed = {name: np.array([row[name]]) for name in SPAN_FIELDS if name in row}
     table = cutter.apply(table)
     for name, cell in row.items():
-        as_long = name != "labels" and not is_single(cell) and len(cell) == length
+        as_long = name not in ("labels", IMAGES) and not is_single(cell) and len(cell) == length
         if as_long and (name in _ALIGNED or numbers_in(cell) is not None):
             values = cell.tolist() if hasattr(cell, "tolist") else cell
             row[name] = [values[place] for place in table.tokens["places"].tolist()]

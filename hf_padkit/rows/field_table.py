@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import SPAN_FIELDS, Row
+from hf_padkit.rows.media.images import IMAGES, Images
 from hf_padkit.rows.ragged import Array, Ragged, join
 from hf_padkit.tasks import LabelKind
 
@@ -25,7 +26,7 @@ class Schema:
 
 
 class Example(Row):
-    """One prepared row: NumPy arrays under the names that the model takes."""
+    """One prepared row: NumPy arrays under the names that the model takes, and its `Images` if it has any."""
 
     schema: Schema
 
@@ -50,6 +51,8 @@ class FieldTable:
     """Fields that run along the decoder's tokens."""
     fixed: dict[str, Array] = field(default_factory=dict)
     """Fields of one shape, a row for each example."""
+    images: list[Images | None] = field(default_factory=list)
+    """For each row. Empty where no row has any."""
 
     @property
     def inputs(self) -> Ragged:
@@ -89,7 +92,8 @@ class FieldTable:
             starts, ends = (fixed[name] for name in SPAN_FIELDS)
             spans = [_moved_span(*span) for span in zip(rows, starts.ravel(), ends.ravel(), strict=True)]
             fixed |= dict(zip(SPAN_FIELDS, np.array(spans).T.reshape(2, *starts.shape), strict=True))
-        return replace(self, lengths=np.array([row.sum() for row in rows]), tokens=tokens, fixed=fixed)
+        images = [one and one.keeping(row) for one, row in zip(self.images, rows, strict=False)]
+        return replace(self, lengths=np.array([row.sum() for row in rows]), tokens=tokens, fixed=fixed, images=images)
 
     def examples(self) -> list[Example]:
         fields: Row = {name: Ragged(values, self.lengths).rows() for name, values in self.tokens.items()}
@@ -102,6 +106,8 @@ class FieldTable:
         examples = [Example(zip(fields, cells, strict=True)) for cells in zip(*fields.values(), strict=True)]
         for example in examples:
             example.schema = schema
+        for example, images in zip(examples, self.images, strict=False):
+            example.update({IMAGES: images} if images else {})
         return examples
 
 
@@ -111,7 +117,7 @@ def table_of(examples: Sequence[Row]) -> FieldTable | None:
     if schema is None:
         return None
     names = {*schema.tokens, *schema.targets, *schema.fixed}
-    if any(getattr(example, "schema", None) != schema or example.keys() != names for example in examples):
+    if any(getattr(example, "schema", None) != schema or example.keys() - {IMAGES} != names for example in examples):
         return None
 
     def sequences(name: str) -> list[Array]:
@@ -132,6 +138,7 @@ def table_of(examples: Sequence[Row]) -> FieldTable | None:
         tokens,
         {name: join([example[name] for example in examples]) for name in schema.targets},
         {name: np.array([example[name] for example in examples]) for name in schema.fixed},
+        images if any(images := [example.get(IMAGES) for example in examples]) else [],
     )
 
 

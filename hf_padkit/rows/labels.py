@@ -45,6 +45,8 @@ class Head:
     arguments: frozenset[str] = frozenset()
     """What `forward` takes by name."""
     input_name: str = "input_ids"
+    image_tokens: tuple[int, ...] = ()
+    """The id that stands for a piece of an image, and then those that mark one."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ class Labeller:
             for name in LOSS_MASKS:
                 if name in tokens:
                     tokens["labels"][tokens.pop(name) == 0] = self.ignored
+            if images := next(filter(None, table.images), None):
+                tokens["labels"][np.isin(tokens["input_ids"], images.token_ids)] = self.ignored
         # With no task, labels that look like tags may be targets that were padded to the width of their source.
         if "labels" in tokens and "attention_mask" in tokens and (self.task.known or table.labels == "causal"):
             tokens["labels"][~table.within_own_padding()] = self.ignored

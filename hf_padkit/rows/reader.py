@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,10 @@ from hf_padkit.rows.chats.messages import BareChat
 from hf_padkit.rows.chats.templates import ChatSettings, Conversation
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, Row, label_name_in
 from hf_padkit.rows.labels import Head
+from hf_padkit.rows.media.image_sources import with_listed_images
+from hf_padkit.rows.media.images import IMAGES, is_image_field
+from hf_padkit.rows.media.speech import Speech
+from hf_padkit.rows.media.vision import Vision
 from hf_padkit.rows.ragged import is_single, numbers_in
 from hf_padkit.rows.shapes import (
     BESIDE_A_CHAT,
@@ -27,7 +31,6 @@ from hf_padkit.rows.shapes import (
     tags_words,
     unread_columns,
 )
-from hf_padkit.rows.speech import Speech
 from hf_padkit.rows.tokenizing import Tokenizer, require_text, require_tokenizer, text_part, tokenize, tokenize_texts
 from hf_padkit.rows.words import encode_words
 from hf_padkit.tasks import UNKNOWN_TASK, Task
@@ -69,8 +72,10 @@ class RowReader:
             return rows  # type: ignore[return-value]
         results = [self.as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
         groups: dict[Shape, list[int]] = defaultdict(list)
+        self.vision.begin_reading()
         for at, row in enumerate(results):
             if shape := self.shape_of(row):
+                results[at] = with_listed_images(row, numbers[at], has_processor=self.vision.is_on)
                 groups[shape].append(at)
             elif self._is_speech(row):
                 transcribe = self.use == "learn" and self.task.labels != "example"
@@ -93,7 +98,8 @@ class RowReader:
     def as_row(self, row: Any, number: int) -> Row:
         """A dict, also for a bare text, pair, chat, list of ids or clip."""
         if isinstance(row, Mapping):
-            return _without_batch_axis(self._with_named_columns(dict(row), number) if self.columns else dict(row))
+            row = self._with_named_columns(dict(row), number) if self.columns else dict(row)
+            return _without_batch_axis(row, but_images=self.vision.joins_images)
         if self.head.input_name != "input_ids":
             return {"audio" if self.speech.extractor else self.head.input_name: row}
         if isinstance(row, str):
@@ -150,11 +156,15 @@ class RowReader:
 
     @cached_property
     def speech(self) -> Speech:
-        return Speech.of(self.processor, self.head.decoder_start, self.truncation)
+        return Speech.of(self.processor, self.head.decoder_start, self.truncation, any_length=self.use == "prompt")
+
+    @cached_property
+    def vision(self) -> Vision:
+        return Vision(self.processor, self.head, self.ignored)
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer)
+        return ChatEncoder(self.tokenizer, self.vision.placeholders if self.vision.is_on else None)
 
     def _encode(self, shape: Shape, rows: Sequence[Row], numbers: Sequence[int]) -> list[Row]:
         form, tokenizer, names = self.form_of(shape), self.tokenizer, list(shape.columns.values())
@@ -165,8 +175,14 @@ class RowReader:
                 f'alone, pass columns={{"completion": "{names[0]}"}}, or {{"messages": "{names[0]}"}} for whole chats.'
             )
         if form == "instruction":
-            prompts = [self._as_a_prompt(shape.parts_of(row), row, at) for row, at in zip(rows, numbers, strict=True)]
+            prompts = [
+                self._as_a_prompt(shape.parts_of(row), row, at) | {IMAGES: row.get(IMAGES)}
+                for row, at in zip(rows, numbers, strict=True)
+            ]
             return self._encode(next(shapes_of(prompts[0], self.task, self.use)), prompts, numbers)
+        shown = [at for at, row in enumerate(rows) if self.vision.is_on and row.get(IMAGES)]
+        if shown and (form in ("extraction", "words") or (form == "text" and len(names) > 1)):
+            raise PadkitError(f"Row {numbers[shown[0]]} has an image, which goes with a chat, a text or a prompt only.")
         if form == "extraction":
             wanted = [name for name in shape.columns if name != "answers" or self.use == "learn"]
             parts = [{name: row[shape.columns[name]] for name in wanted} for row in rows]
@@ -178,16 +194,20 @@ class RowReader:
         if form == "chat":
             # Unless the task says otherwise, a chat with a class or a score is there to be classified.
             scored = not self.task.known and is_single(rows[0].get(label_name_in(rows[0]) or "", []))
-            chats = [
-                Conversation.of(shape.parts_of(row), row, at, self.chats) for row, at in zip(rows, numbers, strict=True)
-            ]
-            if self.use == "prompt":
-                return self._chat_encoder.prompts(chats, self.limit)
-            return self._chat_encoder.whole(chats, None if scored else ignored)
+            return self._encode_chats(shape, rows, numbers, None if scored else ignored)
         names = names[:1] if self.use == "prompt" and shape.form != "text" else names
         texts = [[require_text(row[name], name, at) for row, at in zip(rows, numbers, strict=True)] for name in names]
+        encoded = self._encode_texts(form, texts, ignored)
+        for at in shown:
+            text = self.vision.text_of(*(part[at] for part in texts[: 1 + (form == "completion")]))
+            targets = {"labels": encoded[at].pop("labels")} if form == "translation" and len(texts) > 1 else {}
+            encoded[at] = self.vision.expanded(encoded[at], text, rows[at][IMAGES], numbers[at]) | targets
+        return encoded
+
+    def _encode_texts(self, form: Form, texts: list[list[str]], ignored: int | None) -> list[Row]:
+        tokenizer = self.tokenizer
         options: Row = {"return_offsets_mapping": True} if self.offsets and tokenizer.is_fast else {}
-        if len(names) == 1:
+        if len(texts) == 1:
             return tokenize_texts(tokenizer, texts[0], **options)
         if form == "completion":
             return encode_completions(tokenizer, texts[0], texts[1], ignored)
@@ -196,6 +216,29 @@ class RowReader:
             return [source | {"labels": target} for source, target in zip(sources, targets["input_ids"], strict=True)]
         options |= {"truncation": True, "max_length": self.limit} if self.limit else {}
         return tokenize_texts(tokenizer, list(zip(texts[0], texts[1], strict=True)), **options)
+
+    def _encode_chats(
+        self, shape: Shape, rows: Sequence[Row], numbers: Sequence[int], ignored: int | None
+    ) -> list[Row]:
+        encoder, vision = self._chat_encoder, self.vision
+        chats = [
+            Conversation.of(shape.parts_of(row), row, at, self.chats) for row, at in zip(rows, numbers, strict=True)
+        ]
+        if not vision.is_on:
+            return encoder.prompts(chats, self.limit) if self.use == "prompt" else encoder.whole(chats, ignored)
+
+        def expanded(chat: Conversation, sources: list[object], limit: int | None = None) -> Row:
+            [plain] = encoder.prompts([chat], limit) if self.use == "prompt" else encoder.whole([chat], ignored)
+            row = vision.expanded(plain, vision.text_of_a_chat(plain["rendered"]), sources, chat.number)
+            room = (self.limit or 0) - len(row["input_ids"]) + len(plain["input_ids"])
+            too_long = self.use == "prompt" and limit is None and 3 * len(sources) < room < len(plain["input_ids"])
+            return expanded(chat, sources, room) if too_long else row
+
+        chats = [replace(chat, options=vision.template_options | chat.options) for chat in chats]
+        images = [list(row.get(IMAGES) or ()) for row in rows]
+        return [
+            expanded(chat.showing(len(own), vision.placeholders), own) for chat, own in zip(chats, images, strict=True)
+        ]
 
     def _as_a_prompt(self, parts: Row, row: Row, number: int) -> Row:
         """An instruction and its input as a chat, where the model is one for chats, and otherwise as paragraphs."""
@@ -209,7 +252,8 @@ class RowReader:
         )
         texts = [require_text(cell, name, number) for name, cell in given.items() if name != "output"]
         system = [require_text(row["system"], "system", number)] if row.get("system") else []
-        if getattr(self.tokenizer, "chat_template", None) and (self.task.is_causal or not self.task.known):
+        has_template = getattr(self.tokenizer, "chat_template", None) or self.vision.template_options
+        if has_template and (self.task.is_causal or not self.task.known):
             chat = [
                 *({"role": "system", "content": text} for text in system),
                 {"role": "user", "content": "\n\n".join(texts)},
@@ -272,7 +316,7 @@ def _hold_flat_ids(rows: Sequence[Any]) -> bool:
         return False
 
 
-def _without_batch_axis(row: Row) -> Row:
+def _without_batch_axis(row: Row, *, but_images: bool = False) -> Row:
     """A tokenizer or processor that returns tensors gives a single example a first axis of size 1."""
     name = next((name for name in INPUT_NAMES if name in row), None)
     if name is None or is_single(row[name]) or len(row[name]) != 1:
@@ -280,7 +324,7 @@ def _without_batch_axis(row: Row) -> Row:
     inputs = numbers_in(row[name])
     if inputs is None or inputs.ndim != (3 if name == "input_features" else 2):
         return row
-    arrays = {name: numbers_in(cell) for name, cell in row.items()}
+    arrays = {name: numbers_in(cell) for name, cell in row.items() if not (but_images and is_image_field(name))}
     return row | {
         name: cell[0] for name, cell in arrays.items() if cell is not None and cell.ndim > 1 and len(cell) == 1
     }

@@ -130,7 +130,7 @@ SHAPES: tuple[Shape, ...] = (
     *(Shape("words", {"tokens": words}, last_resort=True) for words in ("tokens", "words")),
 )
 SHAPE_COLUMNS = frozenset(column for shape in SHAPES for column in shape.columns.values()) - {"labels"}
-_OTHER_COLUMNS = ("label", "labels", "input_ids", "audio", *BESIDE_A_CHAT)
+_OTHER_COLUMNS = ("label", "labels", "input_ids", "audio", "images", *BESIDE_A_CHAT)
 
 
 def shapes_of(row: Row, task: Task, use: Use, named: Mapping[str, str] | None = None) -> Iterator[Shape]:

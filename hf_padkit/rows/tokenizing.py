@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.fields import Row
@@ -42,7 +42,7 @@ def length_limit(tokenizer: Tokenizer) -> int | None:
 
 def tokenize(tokenizer: Tokenizer, *texts: object, **options: object) -> BatchEncoding:
     """`tokenizer(*texts, **options)`, which on its own overwrites the back end's padding and truncation."""
-    with _settings_restored(getattr(tokenizer, "backend_tokenizer", None)):
+    with keeping_settings(tokenizer):
         return tokenizer(*texts, verbose=False, **options)
 
 
@@ -92,8 +92,8 @@ def require_text(value: object, name: str, number: int) -> str:
 
 
 @contextmanager
-def _settings_restored(backend: Any) -> Iterator[None]:
-    if backend is None:
+def keeping_settings(tokenizer: Tokenizer) -> Iterator[None]:
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         yield
         return
     padding, truncation, splits_special = backend.padding, backend.truncation, backend.encode_special_tokens

@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import torch
+from accelerate.utils import gather_object
 from torch import nn
 from transformers import Trainer
 
 from hf_padkit.compat.accelerate_internals import forget_preparation
-from hf_padkit.models.probe.laboratory import is_sharded
+from hf_padkit.models.probe.laboratory import Workplace, is_sharded, workplace
+from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.restoring import setting
 
 
 class Engine:
@@ -61,3 +65,22 @@ def allow_wrapping(trainer: Trainer) -> None:
     ):
         forget_preparation(trainer.model)
         trainer.model_wrapped = trainer.model
+
+
+@contextmanager
+def at_its_workplace(trainer: Trainer) -> Iterator[None]:
+    """Meanwhile the model is measured for the device and the autocast that the Trainer will give it."""
+    autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
+    shards = bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+    with setting(workplace, Workplace(trainer.args.device, autocast, shards, trainer.twins)):
+        yield
+
+
+def agreed(trainer: Trainer, rules: ModelRules) -> bool:
+    """What has failed on any process is given up on all. False where some process had to learn of that."""
+    if trainer.args.world_size == 1:
+        return True
+    of_ranks = gather_object([rules.verdicts])
+    failed = {name: verdict for own in reversed(of_ranks) for name, verdict in own.items() if not verdict.safe}
+    rules.verdicts.update(failed)
+    return not any(own[name].safe for own in of_ranks for name in own.keys() & failed.keys())

@@ -18,7 +18,7 @@ from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.readouts import for_each_example
-from hf_padkit.passes.runner import Runner, filled_up
+from hf_padkit.passes.runner import Runner, counts_by_kind, in_lockstep
 from hf_padkit.rows.fields import IGNORED, Row
 from hf_padkit.rows.ragged import Array
 from hf_padkit.training.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options
@@ -30,7 +30,7 @@ from hf_padkit.training.stepping import weighted
 from hf_padkit.training.weighting import items_per_row
 
 # Rows that one process holds and sorts at a time.
-_WINDOW = {"input_ids": 4096}
+_WINDOW_OF_TEXT = 4096
 _WINDOW_OF_OTHER_INPUTS = 128
 # Each tensor that a worker hands over holds a file open.
 _MOST_BATCHES_FROM_A_WORKER = 16
@@ -131,7 +131,8 @@ class Evaluation:
 
     def _windows(self) -> Iterator[_Window]:
         args, setup, batch_size = self.args, self.setup, self.args.per_device_eval_batch_size
-        batches = -(-_WINDOW.get(setup.rules.input_name, _WINDOW_OF_OTHER_INPUTS) // batch_size)
+        reads_text = setup.rules.input_name == "input_ids" and not setup.sees_images
+        batches = -(-(_WINDOW_OF_TEXT if reads_text else _WINDOW_OF_OTHER_INPUTS) // batch_size)
         if args.dataloader_num_workers:
             batches = min(batches, _MOST_BATCHES_FROM_A_WORKER)
         size = (1 if args.batch_eval_metrics else batches) * batch_size * args.world_size
@@ -159,12 +160,11 @@ class Evaluation:
     def _run_window(self, window: _Window) -> list[_RowResult]:
         processes, passes = self.args.world_size, window.step.passes
         # All processes run equally many passes, since a sharded model or a compute_loss may hold a collective.
-        most = max(gather_object([len(passes)])) if processes > 1 else len(passes)
+        own = [] if window.step.idle else passes
+        own = in_lockstep(own, np.array(gather_object([counts_by_kind(own)])), passes) if processes > 1 else own
         trainer, results, reported = self.trainer, [], 0
         runner = Runner(trainer.model, self.setup.rules)
-        for done, (_, outcome) in enumerate(
-            runner.run(filled_up([] if window.step.idle else passes, most, passes), self._read), 1
-        ):
+        for done, (_, outcome) in enumerate(runner.run(own, self._read), 1):
             results += outcome
             # The progress bar counts the batches that the stock Trainer would have run.
             due = -(-window.size // self.args.eval_batch_size) * done // len(passes)

@@ -25,6 +25,7 @@ from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.runner import Runner
 from hf_padkit.rows.field_table import Example, FieldTable
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
+from hf_padkit.rows.media.images import TOKEN_TYPES
 from hf_padkit.rows.ragged import Array, Ragged
 from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.tasks import Reduction
@@ -323,6 +324,11 @@ def _vary(rows: Sequence[Batch], classes: int | None, rules: ModelRules) -> None
 
 def _shortened(table: FieldTable, length: int, target_length: int) -> Example:
     """The tokens up to the last label, or the last ones. Whole rows in float32 might not fit in memory."""
+    if images := next(filter(None, table.images), None):  # no loss reads the pixels, and their tokens are many
+        table = table.keeping(~np.isin(table.tokens["input_ids"], images.token_ids))
+        table = replace(
+            table, tokens={name: table.tokens[name] for name in table.tokens if name not in TOKEN_TYPES}, images=[]
+        )
     ends = table.lengths
     if "labels" in table.tokens and len(scored := np.nonzero(table.tokens["labels"] != IGNORED)[0]):
         ends = np.maximum(scored[-1:] + 1, np.minimum(length, ends))

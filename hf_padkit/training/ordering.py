@@ -35,7 +35,7 @@ from hf_padkit.training.overrides import overrides_of
 from hf_padkit.training.schedule import Schedule, Team, batched, is_one_ranks
 from hf_padkit.training.setup import Setup
 
-_ROWS_ENCODED_AT_ONCE = 1000
+_ROWS_ENCODED_AT_ONCE, _ROWS_WITH_IMAGES_AT_ONCE = 1000, 32
 _MARK = "PadkitLengthGrouping"
 _MakeLoader = Callable[[bool, Row], TrainingLoader]
 
@@ -193,5 +193,5 @@ def _lengths(trainer: Trainer, setup: Setup) -> Ints:
     first = fetch(rows, [0])[0]
     if not isinstance(planner, Planner) or not isinstance(first, Mapping) or setup.rules.input_name in first:
         return part_lengths(rows)
-    chunks = batched(range(len(rows)), _ROWS_ENCODED_AT_ONCE)
+    chunks = batched(range(len(rows)), _ROWS_WITH_IMAGES_AT_ONCE if setup.sees_images else _ROWS_ENCODED_AT_ONCE)
     return np.concatenate([planner.lengths(fetch(rows, ids), ids) for ids in chunks])

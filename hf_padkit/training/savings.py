@@ -6,7 +6,7 @@ import torch
 from accelerate.utils import gather_object
 from transformers import Trainer
 
-from hf_padkit.compat.torch_internals import output_hooks_of
+from hf_padkit.compat.torch_internals import is_compiled, output_hooks_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import core_of
 from hf_padkit.models.probe.laboratory import examine
@@ -16,6 +16,7 @@ from hf_padkit.models.probe.specimen import CannotRunError
 from hf_padkit.models.sparse_head import head_module_of
 from hf_padkit.passes.planner import flat_row_fault, is_worth_sharing, least_worth_sharing
 from hf_padkit.rows.field_table import Example
+from hf_padkit.training.engines import agreed
 from hf_padkit.training.loss_probe import made_batches, sparse_loss_agrees
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_router_loss, overrides_of, package_of
 from hf_padkit.training.step_planners import RowPlanner
@@ -37,7 +38,7 @@ def need_of_full_logits(trainer: Trainer, *, training: bool) -> str | None:
         # The head's gradient is taken before the loss is scaled.
         "float16 would lose small gradients": trainer.accelerator.mixed_precision == "fp16"
         or any(w.dtype == torch.float16 for w in model.parameters()),
-        "it is compiled": args.torch_compile,
+        "it is compiled": args.torch_compile or is_compiled(model),
         "DataParallel runs replicas of it": args.n_gpu > 1,
         "FSDP 1 hides the head's weights": fsdp is not None and fsdp.fsdp_version == 1,
         # Each chunk would gather the adapter's weights, and the processes have unequally many chunks.
@@ -87,7 +88,10 @@ def _why_no_tree(trainer: Trainer, planner: RowPlanner) -> str | None:
         return "padded batches were asked for"
     if not planner.rules.shifts_labels:
         return "its tokens see those that follow them"
-    return flat_row_fault(trainer.model) or rules_for(trainer.model, [prefix_tree]).prefix_tree.reason or None
+    if fault := flat_row_fault(trainer.model):
+        return fault
+    agreed(trainer, rules := rules_for(trainer.model, [prefix_tree]))
+    return rules.prefix_tree.reason or None
 
 
 def _draws_noise(trainer: Trainer, planner: RowPlanner) -> bool:

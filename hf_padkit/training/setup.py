@@ -12,6 +12,8 @@ from transformers import Trainer
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.collate.collator import collation_of
+from hf_padkit.collate.image_trials import measure_with_images
+from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.compat.trainer_internals import (
     PRIVATE_HOOKS,
     columns_taken_by,
@@ -21,16 +23,26 @@ from hf_padkit.compat.trainer_internals import (
 )
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Kind
-from hf_padkit.models.anatomy import task_of
+from hf_padkit.models.anatomy import image_tokens_of, task_of
 from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.probe.saving_trials import sparse_head
-from hf_padkit.passes.planner import choose_layout, fit_a_flat_row, flat_is_fast, flat_row_fault, pace_of
+from hf_padkit.passes.planner import (
+    choose_layout,
+    fit_a_flat_row,
+    flat_is_fast,
+    flat_row_fault,
+    image_trial_for,
+    pace_of,
+)
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
+from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
+from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.tasks import Reduction
+from hf_padkit.training.engines import agreed, at_its_workplace
 from hf_padkit.training.loaders import Rows, fetch, is_stream
 from hf_padkit.training.loss_probe import Finding, collated_batches, made_batches, measure_loss
 from hf_padkit.training.overrides import (
@@ -52,7 +64,9 @@ from hf_padkit.training.step_planners import ForeignPlanner, RowPlanner, StepPla
 from hf_padkit.training.weighting import LAYOUT_FIELDS, usual_reduction
 
 _SAMPLE_ROWS = 16
+_WIDTHS_OF_A_COMPILED_MODEL = 32
 _READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, *TAG_COLUMNS, "special_tokens_mask"}
+_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS}
 
 
 @dataclass
@@ -66,6 +80,7 @@ class Setup:
     """Measures the loss on some rows, and chooses the passes by it. None once that is done."""
     sparse: bool = False
     """Whether the loss comes through the sparse head."""
+    sees_images: bool = False
 
     def planner_for(self, rows: list[object], numbers: list[int]) -> StepPlanner:
         """The planner, fitted to the first rows that it is asked about."""
@@ -98,15 +113,17 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
     if training:
         _warn_of_inexact_losses(trainer)
     collation, columns = _collation_for(trainer, dataset)
-    if collation is None:
-        setup = _foreign_setup(trainer, dataset, training=training)
-    else:
-        setup = _own_setup(trainer, dataset, collation, columns, training=training)
+    with at_its_workplace(trainer):
+        if collation is None:
+            setup = _foreign_setup(trainer, dataset, training=training)
+        else:
+            setup = _own_setup(trainer, dataset, collation, columns, training=training)
+    setup.sees_images = bool(image_tokens_of(trainer.model))
     if training:
         own_order = trainer.batch_sampler is not None or overrides_of(trainer, PRIVATE_HOOKS.train_sampler)
         reads_all = not own_order or isinstance(trainer.batch_sampler, LengthGroupedBatchSampler)
         check_rows(trainer, setup, dataset, "train_dataset", surely_read=reads_all)
-    setup.fit = partial(_fit, trainer, training=training, reads_logits=reads_logits)
+    setup.fit = partial(at_its_workplace(trainer)(_fit), trainer, training=training, reads_logits=reads_logits)
     if not is_stream(setup.rows) and (size := len(setup.rows)):
         numbers = np.unique(np.linspace(0, size - 1, min(size, _SAMPLE_ROWS), dtype=int)).tolist()
         skips = isinstance(setup.planner, ForeignPlanner) and has_library_loss(trainer)
@@ -163,12 +180,16 @@ def _own_setup(
     # Evaluation runs on one device, also under DataParallel.
     batch_size = train_batch_size_of(trainer) if training else args.per_device_eval_batch_size
     rules, kind = _layout(trainer, collation, training=training)
+    while not agreed(trainer, rules):
+        rules, kind = _layout(trainer, collation, training=training)
     collation, never_pads = collation.bound_to(model, rules), _must_not_pad(trainer, rules, training=training)
     stock = trls_text_collator(trainer) or collation
     least = (collation.cut_at or 0) if collation.padding == "max_length" else 0
     stock_width = StockWidth(stock.padding_free, stock.pad_to_multiple_of, least)
     if never_pads or rules.length_faults or kind == "flat" or not rules.verdict(kind).safe or rules.output == "other":
         collation = replace(collation, padding="longest", pad_to_multiple_of=None)
+    elif _is_compiled(trainer) and not collation.pad_to_multiple_of:
+        collation = replace(collation, pad_to_multiple_of=_WIDTHS_OF_A_COMPILED_MODEL)
     fields = None
     if args.remove_unused_columns:
         named = {*columns_taken_by(trainer), *collation.head.arguments, *(collation.pad_values or ())}
@@ -206,7 +227,7 @@ def _layout(trainer: Trainer, collation: Collation, *, training: bool) -> tuple[
             raise PadkitError(f'{rules.name} cannot be trained padding-free: {reason}. Use padding_free="auto".')
         return rules, "flat"
     # Compiled or fixed shapes must not vary freely.
-    shapes_are_free = not (args.torch_compile or collation.padding == "max_length" or args.n_gpu > 1)
+    shapes_are_free = not (_is_compiled(trainer) or collation.padding == "max_length" or args.n_gpu > 1)
     # A loss of the user's own may expect a row per example, also for what it only logs.
     flat = training and trainer.flat_rows is not False and per_token and shapes_are_free and not has_users_loss(trainer)
     asked_of_trl = getattr(trls_text_collator(trainer), "padding_free", False)
@@ -216,6 +237,10 @@ def _layout(trainer: Trainer, collation: Collation, *, training: bool) -> tuple[
     # One sitting is cheaper than two.
     sparse = training and task_of(model).scores == "vocabulary" and not need_of_full_logits(trainer, training=True)
     return choose_layout(model, flat=flat, also=[trials.first_label_unused, *[sparse_head] * sparse])
+
+
+def _is_compiled(trainer: Trainer) -> bool:
+    return bool(trainer.args.torch_compile or is_compiled(trainer.model))
 
 
 def _why_not_flat(trainer: Trainer, rules: ModelRules) -> str | None:
@@ -244,8 +269,14 @@ def _fit(
 ) -> None:
     planner, examples = setup.planner, []
     not_sparse: str | None = "its collator or its metrics need all logits"
-    if isinstance(planner, RowPlanner) and not reads_logits:
+    if isinstance(planner, RowPlanner) and (setup.sees_images or not reads_logits):
         examples = planner.prepare(rows, numbers)
+        if any(IMAGES in one for one in examples):
+            measure_with_images(
+                trainer.model, planner.collation, image_trial_for(planner.rules, planner.kind), examples
+            )
+            agreed(trainer, planner.rules)
+    if isinstance(planner, RowPlanner) and not reads_logits:
         not_sparse = why_not_sparse(trainer, planner, examples, training=training)
     setup.sparse = not_sparse is None
     # A loss that has proved to be the mean over its labels adds up.

@@ -3,18 +3,19 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.planner import Pass
-from hf_padkit.passes.runner import Runner, filled_up
+from hf_padkit.passes.runner import Runner, counts_by_kind, in_lockstep
 from hf_padkit.planning.budget import Ints
 from hf_padkit.training.engines import engine_of
 from hf_padkit.training.loaders import Step
@@ -101,16 +102,19 @@ def run_step(
     if not step.passes:
         return loss
     work = [one for one in step.passes if not step.idle and _items_in(one, setup)]
-    own = [sum(_items_in(one, setup) for one in work), len(work)]
-    figures = torch.tensor([[*own, sum(one.real_tokens for one in work), sum(map(_slots_in, work))]])
+    own = [sum(_items_in(one, setup) for one in work), sum(one.real_tokens for one in work), sum(map(_slots_in, work))]
+    figures = torch.tensor([[*own, *counts_by_kind(work)]])
     if accelerator.num_processes > 1:
         figures = accelerator.gather(figures.to(trainer.args.device)).cpu()
-    total, _, real_tokens, positions = figures.sum(0).tolist()
+    total, real_tokens, positions = figures[:, :3].sum(0).tolist()
     throughput.count(real_tokens, positions)
 
     # Code of the user's may gather statistics in every pass.
     lockstep = engine.syncs_every_pass or has_own_loss(trainer) or own_step
-    passes = filled_up(work, max(1, int(figures[:, 1].max()) if lockstep else 0), work or step.passes)
+    counts, idle = figures[:, 3:].numpy(), [replace(min(step.passes, key=lambda one: one.positions), idle=True)]
+    if lockstep and not counts.any():  # no row has a label, and the step still needs a backward pass
+        work, counts = idle, np.array(gather_object([counts_by_kind(idle)]))
+    passes = in_lockstep(work, counts, work or idle) if lockstep else work or idle
     divisor = engine.divisor
     still_to_come = iter(reversed(range(len(passes))))
 
@@ -149,13 +153,21 @@ def weighted(trainer: Trainer, setup: Setup, model: nn.Module, one: Pass, weight
         loss = result[0] if isinstance(result, tuple) else result
         if loss.ndim and replicas > 1 and setup.reduction:
             loss = mean_over_replicas(loss, items_per_row(one.inputs, setup.reduction), replicas, setup.reduction)
-        return (loss * weight, *result[1:]) if isinstance(result, tuple) else loss * weight
+        loss = loss * weight + _through_every_weight(model) if setup.sees_images else loss * weight
+        return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     with (
         loss_of_one_pass(trainer, setup.rules, model, one.inputs) as compute_loss,
         overriding(trainer, compute_loss=compute_weighted_loss),
     ):
         yield
+
+
+def _through_every_weight(model: nn.Module) -> torch.Tensor | int:
+    """Zero. Unless DDP looks for unused weights, it would wait for the vision tower's after a pass without images."""
+    if not isinstance(model, nn.parallel.DistributedDataParallel) or model.find_unused_parameters:
+        return 0
+    return sum(weight.flatten()[:0].sum() for weight in model.parameters() if weight.requires_grad)
 
 
 @contextmanager

@@ -81,6 +81,7 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         self._training_setup: Setup | None = None
         self._throughput, self._order_mark, self._runs_steps = Throughput(), OrderMark(), False
         self._said: set[str] = set()
+        self.twins: dict[nn.Module, nn.Module] = {}
         self.add_callback(self._throughput)
         self.add_callback(self._order_mark)
 
@@ -149,9 +150,10 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         self._throughput.start_step()
         if not self._runs_steps:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
-        # Empty slots are not counted, since workers may hand them over out of turn.
-        step = next((step for step in epoch_iterator if step.passes), None)
-        steps = [] if step is None else [*[Step()] * (num_batches - 1), step]
+        slots, step = next(((at, step) for at, step in enumerate(epoch_iterator, 1) if step.passes), (0, None))
+        # Older Trainers ask for too many at the end of a resumed epoch. Workers may hand over empty slots out of turn.
+        slots = min(slots, num_batches) if getattr(self.args, "dataloader_in_order", True) else num_batches
+        steps = [] if step is None else [*[Step()] * (slots - 1), step]
         return [Slot(step, getattr(self.model, "main_input_name", "input_ids")) for step in steps], None
 
     def get_eval_dataloader(self, eval_dataset: Rows = None) -> DataLoader[object]:

@@ -152,12 +152,12 @@ def class_weighted(outputs, labels, num_items_in_batch=None):
     return torch.nn.functional.cross_entropy(logits, labels.flatten(), weight=weights)
 
 
-def numeral_tokenizer():
+def numeral_tokenizer(**options):
     """The words "10" to "99" are those ids. Its chat template marks the assistant's tokens."""
     vocabulary = {"<pad>": 0, "<unk>": 1, "<eos>": 2} | {str(number): number for number in range(3, 100)}
     words = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>", **options)
     tokenizer.chat_template = (
         "{% for m in messages %}{% if m.role == 'assistant' %}4 {% generation %}{{ m.content }} <eos>"
         "{% endgeneration %} {% else %}3 {{ m.content }} {% endif %}{% endfor %}"

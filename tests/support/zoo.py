@@ -30,16 +30,19 @@ def tiny_model(model_type, head="causal_lm", *, redraw=True, attention=None, see
     model = getattr(transformers, AUTO_CLASSES[head]).from_config(config, **options).float().eval()
     if hasattr(model, "set_default_language"):
         model.set_default_language(config.languages[0])
-    if redraw:
-        # Stock initialisation starts biases, gates and the pad embedding at zero, which hides leaks.
-        with torch.no_grad():
-            for name, weight in model.named_parameters():
-                if not weight.requires_grad:
-                    continue
-                if weight.ndim > 1 and "norm" not in name.lower() and "A_log" not in name:
-                    weight.normal_(0, 0.2)
-                else:
-                    weight.add_(torch.randn_like(weight) * 0.1)
+    return redrawn(model) if redraw else model
+
+
+@torch.no_grad()
+def redrawn(model):
+    """Stock initialisation starts biases, gates and the pad embedding at zero, which hides leaks."""
+    for name, weight in model.named_parameters():
+        if not weight.requires_grad:
+            continue
+        if weight.ndim > 1 and "norm" not in name.lower() and "A_log" not in name:
+            weight.normal_(0, 0.2)
+        else:
+            weight.add_(torch.randn_like(weight) * 0.1)
     return model
 
 

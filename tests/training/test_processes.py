@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import Trainer
@@ -30,7 +29,6 @@ from tests.support.training import (
 
 
 @pytest.mark.processes
-@pytest.mark.xfail(transformers.__version__ == "5.2.0", reason="a resumed run ends with other weights; cause unknown")
 def test_two_processes(tmp_path):
     assert run_on_processes(2, __file__, tmp_path).stdout.count("finished in a world of 2") == 2
 

@@ -19,15 +19,22 @@ from hf_padkit.check.inputs.subject import (
     Forward,
     Preprocessor,
     Subject,
-    has_fixed_frames,
 )
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.models.anatomy import config_of, core_of, head_of, input_name_of, setting_of, takes, vocab_size_of
+from hf_padkit.models.anatomy import (
+    config_of,
+    core_of,
+    has_fixed_frames,
+    head_of,
+    setting_of,
+    takes,
+    vocab_size_of,
+)
 from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.specimen import Specimen
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, SPAN_FIELDS
+from hf_padkit.rows.media.speech import Speech
 from hf_padkit.rows.reader import RowReader
-from hf_padkit.rows.speech import Speech
 from hf_padkit.rows.tokenizing import text_part
 from hf_padkit.tasks import Task
 
@@ -148,7 +155,7 @@ class Preparation:
         remarks = []
         if len(lengths) < count:
             remarks.append(f"The cases run {len(lengths)} of the {count:,} inputs, from the shortest to the longest.")
-        if len(set(lengths)) == 1 and not has_fixed_frames(self.model, input_name_of(self.model)):
+        if len(set(lengths)) == 1 and not has_fixed_frames(self.model):
             remarks.append("All inputs have the same length, so no padding is tested. Add a shorter or longer one.")
         return remarks
 

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_padkit.layout.record import Kind
-from hf_padkit.models.anatomy import config_of, device_of, main_output, setting_of, takes
+from hf_padkit.models.anatomy import device_of, has_fixed_frames, main_output, setting_of, takes
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.restoring import as_if_fresh
 from hf_padkit.rows.fields import IGNORED
@@ -83,7 +83,7 @@ class Subject:
 
     @property
     def fixed_frames(self) -> bool:
-        return has_fixed_frames(self.model, self.rules.input_name)
+        return has_fixed_frames(self.model)
 
     def time_axis(self, name: str) -> int:
         return -2 if name == "input_features" and not self.fixed_frames else -1
@@ -279,8 +279,3 @@ def filler_of(subject: Subject) -> int:
 
 def dtype_of(model: nn.Module) -> torch.dtype:
     return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
-
-
-def has_fixed_frames(model: nn.Module, input_name: str) -> bool:
-    """Whisper's features always span 30 seconds, with time as their last axis."""
-    return input_name == "input_features" and hasattr(config_of(model), "max_source_positions")

@@ -28,7 +28,7 @@ class Route(ABC):
     is_flat = False
 
     def queue(self, requests: Sequence[Request]) -> list[Request]:
-        lengths = [(len(one.prompt) * one.rows, one.most_new_tokens * one.rows) for one in requests]
+        lengths = [(max(1, len(one.prompt)) * one.rows, one.most_new_tokens * one.rows) for one in requests]
         rows = max(1, self.budget.max_rows // requests[0].rows)
         batches = split_cheapest(lengths, Budget(rows, self.budget.max_tokens), pass_cost=self.batch_cost)
         self._batch_of = {requests[at].number: index for index, batch in enumerate(batches) for at in batch}

@@ -31,11 +31,13 @@ from hf_padkit.passes.runner import Runner, from_all_processes, own_share, progr
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import Row
+from hf_padkit.rows.fields import INPUT_NAMES, Row
+from hf_padkit.rows.media.vision import reads_images
 from hf_padkit.rows.tables import holds_columns, listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer, text_part
 
-# How many prompts are read ahead, and so can share a batch or a beginning. Processes exchange results after each lot.
+# How many prompts are read ahead, and so can share a batch or a beginning. The smaller number is for images and
+# sound, and for processes, which exchange their results after each lot.
 _PROMPTS_AT_A_TIME, _PROMPTS_FOR_EACH_PROCESS = 4096, 256
 # After so many, the cause is hardly in the prompts.
 _MOST_FAILURES_IN_A_ROW = 64
@@ -193,8 +195,9 @@ class _Call:
         self.options = Options(self.model, self.tokenizer, self.given)
         if self.max_batch_tokens is not None:
             require_whole_number("max_batch_tokens", self.max_batch_tokens, least=1)
-        if input_name_of(self.model) != "input_ids":
-            raise PadkitError(f"generate takes text, but this model reads {input_name_of(self.model)}.")
+        self.reads_text = input_name_of(self.model) == "input_ids"
+        if input_name_of(self.model) not in INPUT_NAMES:
+            raise PadkitError(f"generate takes text or sound, but this model reads {input_name_of(self.model)}.")
         self.seed = self.seed.tolist() if hasattr(self.seed, "tolist") else self.seed
         self.errors: dict[int, Exception] = {}
         self.warned = False
@@ -212,7 +215,8 @@ class _Call:
                     f"seed must be one integer, or a list of one integer for each of the {total} prompts."
                 )
         processes = self.accelerator.num_processes if self.accelerator else 1
-        size = _PROMPTS_AT_A_TIME if processes == 1 else _PROMPTS_FOR_EACH_PROCESS * processes
+        is_small = processes == 1 and self.reads_text and not reads_images(self.collation.tokenizer)
+        size = _PROMPTS_AT_A_TIME if is_small else _PROMPTS_FOR_EACH_PROCESS * processes
         left = ((number, row) for number, row in enumerate(prompts) if number not in skip)
         total = total and sum(number not in skip for number in range(total))
         return self._each_lot(left, size if streams else None, total and total // processes)
@@ -243,15 +247,16 @@ class _Call:
         # Reading the prompts needs the model's limits, which any trial shows. Each route asks for its own.
         rules = rules_for(self.model, [trials.positions])
         self.collation = self.collation.bound_to(self.model, rules)
-        return Router(Runner(self.model, rules, infers=True), self.max_batch_tokens, self.bitwise)
+        return Router(Runner(self.model, rules, infers=True), self.collation, self.max_batch_tokens, self.bitwise)
 
     def _requests(self, lot: dict[int, object]) -> list[Request]:
         own = {number: self.options.split_off(row, number) for number, row in lot.items()}
         by_room, requests = defaultdict(list), []
         for number, (_, options, most) in own.items():
             needs_room = self.truncation and not self._router.runner.rules.encoder_decoder
-            by_room[most or options["max_new_tokens"] or STOCK_NEW_TOKENS if needs_room else 0].append(number)
-        for room, numbers in by_room.items():
+            room = most or options["max_new_tokens"] or STOCK_NEW_TOKENS if needs_room else 0
+            by_room[room, None if self.reads_text else number].append(number)  # clips may differ in their shapes
+        for (room, _), numbers in by_room.items():
             examples = prepare_inputs(
                 self.collation,
                 [own[number][0] for number in numbers],
@@ -262,7 +267,7 @@ class _Call:
             )
             for number, example in zip(numbers, examples, strict=True):
                 _, options, most = own[number]
-                seed, prompt = self._seed_of(number, options), example["input_ids"].tolist()
+                seed, prompt = self._seed_of(number, options), example["input_ids"].tolist() if self.reads_text else []
                 requests.append(Request(number, prompt, options, most, _extras_of(example), seed, self.logprobs))
         return requests
 
@@ -331,9 +336,9 @@ def _indices(skip: Iterable[int]) -> Container[int]:
 
 
 def _extras_of(example: Example) -> Row:
-    """All but the ids, a full mask and the token types that a single text gets. As a batch of one."""
+    """Nothing where it holds only ids, a full mask and the token types that a single text gets."""
     defaults = {"attention_mask": 1, "token_type_ids": 0}
     plain = all(
         name == "input_ids" or (name in defaults and (example[name] == defaults[name]).all()) for name in example
     )
-    return {} if plain else {name: np.asarray(cell)[None] for name, cell in example.items() if name != "input_ids"}
+    return {} if plain else example

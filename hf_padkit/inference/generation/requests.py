@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
@@ -16,8 +17,11 @@ from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.probe.laboratory import quietly
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.rows.fields import Row
+from hf_padkit.rows.media.images import IMAGES
 
 STOCK_NEW_TOKENS = 20
+# After its start token, a speech model's decoder may be given the language, the task and whether to mark times.
+_MOST_TASK_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Request:
     own_limit: int | None = None
     """The row's own `max_new_tokens`."""
     extras: Row = field(default_factory=dict)
-    """The model's other inputs."""
+    """The whole example, where it holds more than ids."""
     seed: int | None = None
     logprobs: bool = False
     start: list[int] = field(default_factory=list)
@@ -53,12 +57,20 @@ class Request:
     def arguments(self) -> Batch:
         return self.options.arguments | ({"max_new_tokens": self.own_limit} if self.own_limit else {})
 
+    def inputs(self) -> Batch:
+        """As a batch of one."""
+        row = {"input_ids": self.prompt, "attention_mask": [1] * len(self.prompt)} if self.prompt else {}
+        arrays = {name: np.asarray(cell)[None] for name, cell in (row | self.extras).items() if name != IMAGES}
+        return arrays | (self.extras[IMAGES].load() if IMAGES in self.extras else {})
+
     def for_stock_generate(self, rules: ModelRules) -> "Request":
         """With its limits alone, since Transformers builds the rest itself."""
         start, options = 1 if rules.encoder_decoder else len(self.prompt), self.options
         most = (
             self.own_limit or options["max_new_tokens"] or (options["max_length"] or start + STOCK_NEW_TOKENS) - start
         )
+        if not self.prompt and not (self.own_limit or options["max_new_tokens"]):
+            most -= _MOST_TASK_TOKENS
         return replace(self, allowed=most, most_new_tokens=rules.most_new_tokens(start, most))
 
 

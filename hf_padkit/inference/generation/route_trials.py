@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from transformers import LogitsProcessorList
 
+from hf_padkit.collate.collation import Collation
+from hf_padkit.collate.image_trials import ImageTrial
 from hf_padkit.errors import describe
 from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job
@@ -29,6 +31,8 @@ from hf_padkit.models.tolerance import Results, largest_gap
 from hf_padkit.passes.planner import flat_row_fault
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
+from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.fields import Row
 
 RouteName = Literal["ragged", "shrinking", "padded", "equal"]
 
@@ -82,6 +86,17 @@ def equal_prompts(probe: Probe) -> Verdict:
     return _decodes_alike(probe, StockLoop(Runner(probe.model, probe.rules), Budget()), (7, 7))
 
 
+def takes_padded_images(model: nn.Module, collation: Collation, examples: Sequence[Example]) -> bool:
+    if not (images := ImageTrial.of(collation, examples)):
+        return False
+    of_text = (5,) if route_is_safe(model, "padded") else ()
+
+    def trial(probe: Probe) -> Verdict:
+        return _decodes_alike(probe, StockLoop(Runner(probe.model, probe.rules), Budget()), of_text, images.samples())
+
+    return rules_for(model, [images.named("decoding", trial)]).with_images("decoding").safe
+
+
 def same_bits_decoding(probe: Probe) -> Verdict:
     script, route = (
         _Script(probe, (3, 4, 7, 19, 37)),
@@ -96,8 +111,10 @@ def same_bits_decoding(probe: Probe) -> Verdict:
     return Verdict("unknown", cause) if cause else Verdict()
 
 
-def _decodes_alike(probe: Probe, route: Route, lengths: Sequence[int] = (3, 7, PROBED_LENGTH)) -> Verdict:
-    script = _Script(probe, lengths)
+def _decodes_alike(
+    probe: Probe, route: Route, lengths: Sequence[int] = (3, 7, PROBED_LENGTH), images: Sequence[Example] = ()
+) -> Verdict:
+    script = _Script(probe, lengths, images)
     alone = partial(script.scores, OneAtATime(route.runner, Budget()), together=False)
     reference = probe.specimen.reference(alone, probe.rounding)
     try:
@@ -110,11 +127,13 @@ def _decodes_alike(probe: Probe, route: Route, lengths: Sequence[int] = (3, 7, P
 class _Script:
     """Prompts that begin alike. Every run is made to take the same tokens, so that a near tie cannot set two apart."""
 
-    def __init__(self, probe: Probe, lengths: Sequence[int]) -> None:
+    def __init__(self, probe: Probe, lengths: Sequence[int], images: Sequence[Example] = ()) -> None:
         self.model, self.rules, specimen = probe.model, probe.rules, probe.specimen
         beginning, self.tokens = specimen.tokens(2).tolist(), specimen.tokens(_STEPS).tolist()
-        longest = (self.rules.hard_limit or max(lengths) + _STEPS) - _STEPS
+        longest = self.rules.hard_limit - _STEPS if self.rules.hard_limit else max(lengths, default=0)
         self.prompts = [beginning + specimen.example(min(length, longest) - 2).tolist() for length in lengths]
+        self.extras: list[Row] = [*[{}] * len(lengths), *images]
+        self.prompts += [example["input_ids"].tolist() for example in images]
 
     def scores(self, route: Route, *, together: bool) -> Results:
         seen: list[list[torch.Tensor]] = [[] for _ in self.prompts]
@@ -125,7 +144,10 @@ class _Script:
 
         steering = ({"logits_processor": LogitsProcessorList([partial(record_and_steer, own)])} for own in seen)
         options = [Options(self.model, None, _GREEDY_TO_THE_END | own) for own in steering]
-        requests = [Request(number, prompt, options[number]) for number, prompt in enumerate(self.prompts)]
+        requests = [
+            Request(number, prompt, options[number], extras=self.extras[number])
+            for number, prompt in enumerate(self.prompts)
+        ]
         if not isinstance(route, OneAtATime):
             requests = captured(self.model, self.rules, requests)
         jobs = [Job(request, device_of(self.model)) for request in requests]

@@ -4,21 +4,35 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
+from hf_padkit.collate.collation import Collation
+from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.padded_batch import PaddedBatch
 from hf_padkit.inference.generation.padded_cache import cache_budget
 from hf_padkit.inference.generation.ragged_batch import RaggedBatch, cache_windows
 from hf_padkit.inference.generation.requests import Request, captured
-from hf_padkit.inference.generation.route_trials import PROBED_LENGTH, route_is_safe, why_bits_would_differ
+from hf_padkit.inference.generation.route_trials import (
+    PROBED_LENGTH,
+    route_is_safe,
+    takes_padded_images,
+    why_bits_would_differ,
+)
 from hf_padkit.inference.generation.stock_loops import OneAtATime, StockLoop
-from hf_padkit.models.anatomy import device_of
+from hf_padkit.inference.generation.transcribing import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
+from hf_padkit.models.anatomy import device_of, has_fixed_frames
+from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.restoring import evaluating, lock_of
 from hf_padkit.passes.planner import pace_of, say_one_at_a_time
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
+from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
+
+# On a CPU, and elsewhere. Each holds keys and values for all 1,500 frames of its encoder.
+_CLIPS_AT_A_TIME = {True: 16, False: 64}
 
 Choice = tuple[type[Route], Hashable]
 """A route, and what prompts must have in common to share one of its batches."""
@@ -27,6 +41,7 @@ Choice = tuple[type[Route], Hashable]
 @dataclass
 class Router:
     runner: Runner
+    collation: Collation
     max_batch_tokens: int | None
     bitwise: bool
 
@@ -36,7 +51,11 @@ class Router:
             cache(partial(route_is_safe, model)),
             cache(partial(say_one_at_a_time, self.runner.rules)),
         )
-        self._bits_differ, self._on_cpu = cache(partial(why_bits_would_differ, model)), device_of(model).type == "cpu"
+        self._bits_differ, self._on_cpu = (
+            cache(partial(why_bits_would_differ, model)),
+            device_of(model).type == "cpu" and not is_compiled(model),
+        )
+        self._pads_images = False
         # Past a window that the probe did not reach, only the model's own cache is known to be right.
         window = min((cache_windows(model) or {}).values(), default=np.inf)
         self._padded_until = window if window >= PROBED_LENGTH else np.inf
@@ -53,15 +72,33 @@ class Router:
         groups: dict[Choice, list[Request]] = defaultdict(list)
         several = sum(request.options.samples for request in requests) > 1
         most = max((request.most_new_tokens for request in requests), default=0)
+        shown: list[Any] = [one.extras for one in requests if IMAGES in one.extras and not _needs_stock_generate(one)]
+        if shown and len(requests) > 1 and not self.bitwise:
+            self._pads_images = takes_padded_images(self.runner.model, self.collation, shown)
         for request in requests:
-            groups[self._to_the_bit(request) if self.bitwise else self._fastest(request, most, several)].append(request)
+            if not request.prompt and has_fixed_frames(self.runner.model):
+                groups[self._for_a_clip(request, several)].append(request)
+            else:
+                groups[self._to_the_bit(request) if self.bitwise else self._fastest(request, most, several)].append(
+                    request
+                )
         for (kind, _), group in groups.items():
             yield self._route(kind), group
+
+    def _for_a_clip(self, request: Request, several: bool) -> Choice:
+        model = self.runner.model
+        if self.bitwise:
+            self._say_why("its inputs are clips")
+        elif (
+            several and can_share_a_batch(model, request) and rules_for(model, [clip_batch]).verdict("clip_batch").safe
+        ):
+            return ClipBatch, (request.options, request.own_limit)
+        return OneClipAtATime, None
 
     def _to_the_bit(self, request: Request) -> Choice:
         """It must not depend on the other prompts."""
         cause = "its inputs or options need Transformers' own loop"
-        if not (_needs_stock_generate(request) or request.options.needs_stock_loop):
+        if not (_needs_stock_generate(request) or request.extras or request.options.needs_stock_loop):
             too_long = len(request.prompt) + request.most_new_tokens > self._first_fault
             cause = "a long prompt would change its batch mates" if too_long else self._bits_differ()
         if cause:
@@ -70,23 +107,23 @@ class Router:
 
     def _fastest(self, request: Request, most_new_tokens: int, several: bool) -> Choice:
         rules, options, length = self.runner.rules, request.options, len(request.prompt)
-        if _needs_stock_generate(request):
+        if _needs_stock_generate(request) or (request.extras and not self._pads_images):
             return OneAtATime, None
         if not several:  # a trial would cost more than it could save
             return StockLoop, None
-        if not options.needs_stock_loop:
+        if not (options.needs_stock_loop or request.extras):
             if self._on_cpu and length + request.most_new_tokens <= self._first_fault and self._is_safe("ragged"):
                 return RaggedBatch, None
             if length + most_new_tokens <= min(self._first_fault, self._padded_until) and self._is_safe("shrinking"):
                 return PaddedBatch, request.rows
-        pads = self._is_safe("padded")
+        pads = bool(request.extras) or self._is_safe("padded")
         if not (pads or self._is_safe("equal")) or any(fault.across_rows for fault in rules.length_faults):
             return StockLoop, request.number
         # Finished rows keep decoding here, so every row may grow by the batch's largest allowance.
         limit = min(self._first_fault, np.inf if rules.encoder_decoder else rules.hard_limit or np.inf)
         unpadded = not pads or length + most_new_tokens > limit
         alike_to_the_end = options.beams > 1 or length + most_new_tokens > limit
-        return StockLoop, (options, length * unpadded, request.most_new_tokens * alike_to_the_end)
+        return StockLoop, (options, length * unpadded, request.most_new_tokens * alike_to_the_end, pads)
 
     def _route(self, kind: type[Route]) -> Route:
         runner = replace(self.runner, bitwise=self.bitwise and kind is RaggedBatch)
@@ -94,8 +131,11 @@ class Router:
         positions, batch_cost = default.positions, default.batch_cost
         if kind is StockLoop:  # it prefills the padding too, and decodes finished rows
             positions, batch_cost = min(positions, 8 * pace.tokens), 8 * pace.pass_cost
+        if kind is ClipBatch:
+            return kind(runner, Budget(_CLIPS_AT_A_TIME[self._on_cpu], self.max_batch_tokens), batch_cost)
         return kind(runner, Budget(default.rows, self.max_batch_tokens or positions), batch_cost)
 
 
 def _needs_stock_generate(request: Request) -> bool:
-    return bool(request.options.one_at_a_time or request.extras)
+    plain_images = IMAGES in request.extras and request.extras.keys() <= {"input_ids", IMAGES, *TOKEN_TYPES}
+    return bool(request.options.one_at_a_time or (request.extras and not plain_images))

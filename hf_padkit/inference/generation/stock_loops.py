@@ -1,7 +1,7 @@
 """The routes through Transformers' own loops: one prompt untouched, or a batch with each prompt's own rules."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 from transformers import LogitsProcessorList, MaxLengthCriteria, PreTrainedModel, StoppingCriteriaList
 from transformers.utils import ModelOutput
 
+from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.transformers_internals import beam_search_of, sampling_loop_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.generation.engine import Route
@@ -16,7 +17,7 @@ from hf_padkit.inference.generation.jobs import Job, advance
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
-from hf_padkit.models.anatomy import device_of, is_encoder_decoder, setting_of
+from hf_padkit.models.anatomy import device_of, has_fixed_frames, head_of, input_name_of, is_encoder_decoder, setting_of
 from hf_padkit.models.probe.laboratory import quietly
 from hf_padkit.models.restoring import keeping_rng, seed_rng
 
@@ -36,24 +37,35 @@ class OneAtATime(Route):
             job.end_with(*generate_alone(self.runner.model, job.request))
 
 
+def as_inputs_of(model: nn.Module, batch: Batch) -> Batch:
+    """On the model's device, and sound at its precision."""
+    inputs, name = as_tensors(batch, device_of(model)), input_name_of(model)
+    return inputs if name == "input_ids" else inputs | {name: inputs[name].to(next(model.parameters()).dtype)}
+
+
+@contextmanager
+def seeded_for(model: nn.Module, request: Request) -> Iterator[None]:
+    with nullcontext() if request.seed is None else keeping_rng(model):
+        if request.seed is not None:
+            seed_rng(model, request.seed)
+        yield
+
+
 def generate_alone(model: PreTrainedModel, request: Request) -> tuple[Samples, list[list[float]]]:
     """The plain path that is always right: stock `generate` on one prompt."""
-    row, options = {"input_ids": [request.prompt], "attention_mask": [[1] * len(request.prompt)]}, request.options
-    arguments = as_tensors({name: np.array(row[name]) for name in row} | request.extras, device_of(model))
-    arguments |= request.arguments
+    options, arguments = request.options, as_inputs_of(model, request.inputs()) | request.arguments
     if request.most_new_tokens < request.allowed:
         arguments |= {"max_new_tokens": request.most_new_tokens, "forced_eos_token_id": None}
     if request.logprobs:
         arguments |= {"return_dict_in_generate": True, "output_logits": True}
-    with ExitStack() as stack:
-        if request.seed is not None:
-            stack.enter_context(keeping_rng(model))
-            seed_rng(model, request.seed)
+    with seeded_for(model, request):
         output = model.generate(**arguments)
     sequences, start = getattr(output, "sequences", output).tolist(), len(request.prompt)
     if is_encoder_decoder(model):
         given = arguments["decoder_input_ids"][0].tolist() if "decoder_input_ids" in arguments else []
         start = len(given) + (sequences[0][: len(given)] != given or not given)
+        if has_fixed_frames(model) and getattr(output, "logits", None):  # Whisper begins with its language and task
+            start = len(sequences[0]) - len(output.logits)
     filler = options["pad_token_id"] if options["pad_token_id"] is not None else setting_of(model, "pad_token_id")
     samples = [sequences[0][start:]]
     if len(sequences) > 1:
@@ -95,6 +107,12 @@ class StockLoop(Route):
         layout = Layout.of(kind, [len(request.prompt) for request in requests])
         batch = {"input_ids": layout.place(np.concatenate([one.prompt for one in requests]), rules.filler(None))}
         batch |= rules.arguments(layout) if layout.has_padding else {"attention_mask": layout.real.astype(np.int64)}
+        if any(request.extras for request in requests):
+            collation = Collation(rules=rules, task=rules.task, head=head_of(model), use="prompt")
+            batch = collation.lay_out(
+                collation.table([one.extras or {"input_ids": one.prompt} for one in requests]), kind
+            )[0]
+            batch.pop("position_ids", None)  # `generate` makes them from the mask, also for images
         options, most = requests[0].options, max(request.most_new_tokens for request in requests)
 
         def decode(core: nn.Module, input_ids: torch.Tensor, **arguments: object) -> None:

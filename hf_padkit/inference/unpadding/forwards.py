@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -33,9 +34,14 @@ from hf_padkit.passes.planner import flat_is_fast, least_worth_sharing
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
 from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.media.images import CROSS_MASK, has_pixels, is_image_field
 
 Mask = npt.NDArray[np.bool_]
 _CACHES = ("past_key_values", "cache", "cache_params", "mems")
+# What a language model is given of images that have become embeddings. Any other field may bear on its attention.
+_FIELDS_AFTER_IMAGES = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks"}
+_padded_on_the_right = ContextVar("padded_on_the_right", default=False)
+"""Set during a call with images, which is right even where the backbone cannot take its padding off."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,7 @@ class StandIn:
         padded = mask.ndim > 3 or not mask.all()
         if (
             padded
+            and not _padded_on_the_right.get()
             and not self.warned
             and not any(frame.f_code.co_name == "generate" for frame, _ in traceback.walk_stack(None))
         ):
@@ -109,8 +116,8 @@ class StandIn:
             call.get("output_attentions") is None and self.module.config.output_attentions
         ):
             return "it asks for the attention weights"
-        if any(name.startswith("pixel_values") and value is not None for name, value in call.items()):
-            return "it holds images"
+        if call.get("pixel_values_videos") is not None:
+            return "it holds video"
         if mask.ndim != 2 + self.rules.task.has_choices or sequences.shape[: mask.ndim] != mask.shape:
             return f"its mask has the shape {list(mask.shape)}, and not one value for each token"
         return None if mask.max() == 1 and mask.min() >= 0 else "its mask holds other values than 0 and 1, or no 1"
@@ -126,6 +133,9 @@ class HeadStandIn(StandIn):
         if self.rules.takes_use_cache and not self.rules.encoder_decoder and not self.rules.task.has_choices:
             call["use_cache"] = False  # or the config's default would reach the backbone as a request
         shape, real = real.shape[:-1], real.reshape(-1, real.shape[-1])
+        if has_pixels(call):
+            with setting(_padded_on_the_right, True):
+                return self._with_images(call, real, shape)
         after_padding = real & ~np.roll(real, 1, 1)
         after_padding[:, 0] = False
         scores_the_next = self.rules.shifts_labels and call.get("labels") is not None
@@ -142,11 +152,24 @@ class HeadStandIn(StandIn):
             return self._repadded(call, real, shape, self.plan.head_side)
         return self.__wrapped__(**call)
 
+    def _with_images(self, call: Batch, real: Mask, rows: tuple[int, ...]) -> object:
+        """The model itself gives images their positions and masks, and under right padding those are as alone."""
+        if call.get(CROSS_MASK) is not None and len(real) > 1:
+            raise PadkitError(f"{self.rules.name} lets each row see the padding of its images. Use one row in a batch.")
+        if not self.plan.rules.right.safe:
+            raise PadkitError(f"{self.rules.name} cannot be unpadded with images: {self.plan.rules.right.reason}.")
+        return self._repadded(call, real, rows, "right")
+
     def _repadded(self, call: Batch, real: Mask, rows: tuple[int, ...], side: Kind) -> object:
         move = Relayout(real, np.arange(len(real)), Layout.of(side, real.sum(1), width=real.shape[1]))
         fills = {"input_ids": pad_id_of(self.module) or 0, "labels": IGNORED, "shift_labels": IGNORED}
         for name, value in call.items():
+            if is_image_field(name) and name != CROSS_MASK:
+                continue
             if name == "position_ids" and value is not None:
+                if value.ndim > len(rows) + 1:
+                    call[name] = move.forth_on_each_axis(value)
+                    continue
                 value = value.expand(*rows, -1)
             belongs_to_the_tokens = not name.startswith("decoder_") and (name != "labels" or self.rules.shifts_labels)
             if belongs_to_the_tokens and getattr(value, "shape", ())[: len(rows) + 1] == (*rows, real.shape[1]):
@@ -163,6 +186,9 @@ class BackboneStandIn(StandIn):
     def _why_not(self, call: Batch, mask: torch.Tensor, sequences: torch.Tensor) -> str | None:
         for name, value in call.items():
             shape = getattr(value, "shape", ())
+            shape = shape[-2:] if name == "position_ids" else shape  # images may have positions on several axes
+            if len(shape) and _padded_on_the_right.get() and name not in _FIELDS_AFTER_IMAGES:
+                return f"`{name}` comes with images"
             if len(shape) and shape[:2] != mask.shape and (name != "position_ids" or shape != (1, mask.shape[-1])):
                 return f"`{name}` has no value for each token"
             if len(shape) and name.startswith("encoder_"):
@@ -174,8 +200,11 @@ class BackboneStandIn(StandIn):
         own_positions = None
         if (positions := fields.pop("position_ids", None)) is not None:
             usual = real.cumsum(1) - 1 + self.rules.first_position
-            own_positions = None if (positions.cpu().numpy() == usual)[real].all() else positions.expand(real.shape)
+            positions = positions.expand(*positions.shape[:-2], *real.shape)
+            own_positions = None if (positions.cpu().numpy() == usual)[..., real].all() else positions
         moves = list(self._moves(real, fields, own_positions is not None, call))
+        if len(moves) > 1 and _padded_on_the_right.get():
+            raise PadkitError(f"{self.rules.name} treats long rows differently. With images, use one row in a batch.")
         if real.all() and len(moves) == 1 and moves[0].layout.width * moves[0].layout.shape[0] == real.size:
             return self.__wrapped__(**call)
         if len(moves) > 1 and is_sharded(self.module):
@@ -193,7 +222,7 @@ class BackboneStandIn(StandIn):
                 name: move.forth(value, self.rules.filler(None) * (name == "input_ids"))
                 for name, value in fields.items()
             }
-            inputs |= {} if own_positions is None else {"position_ids": move.forth(own_positions)}
+            inputs |= {} if own_positions is None else {"position_ids": move.forth_on_each_axis(own_positions)}
             with self._readied(move):
                 outputs.append(tree_map(move.back, self.__wrapped__(**options | inputs)))
         return outputs[0] if len(outputs) == 1 else tree_map(_sum_of_tensors, *outputs)

@@ -23,6 +23,10 @@ class Relayout:
         """From `[rows, tokens, ...]` as the caller has it."""
         return _moved(values.flatten(0, 1), self._callers_slots, self.layout.slots, self.layout.shape, fill)
 
+    def forth_on_each_axis(self, positions: torch.Tensor) -> torch.Tensor:
+        """From `[rows, tokens]`, or from `[axes, rows, tokens]`."""
+        return self.forth(positions) if positions.ndim == 2 else torch.stack([self.forth(axis) for axis in positions])
+
     def back(self, output: object) -> object:
         """One tensor of the model's output in the caller's shape, with zeros wherever these rows have no token."""
         if not isinstance(output, torch.Tensor) or output.ndim == 0:

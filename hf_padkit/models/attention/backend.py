@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from hf_padkit.compat.torch_internals import writes_so_far
 from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.anatomy import configs_of
+from hf_padkit.models.anatomy import configs_of, is_a_vision_config
 from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.kernels import Attention, Kernel, additive_mask
 from hf_padkit.models.attention.masks import Block, DeferredMask, blocks_of
@@ -53,7 +53,9 @@ def attend(
     if recipe and recipe.tree is not None and not kernel.needs_the_whole_row:
         _note("in a tree")
         return attend_in_tree(attention, query, key, value, recipe.branches), None
-    lengths = _example_lengths(query, key, attention_mask, options)
+    # Some models hand the text's boundaries to their vision tower too.
+    sees_patches = is_a_vision_config(vars(module).get("config"))
+    lengths = None if sees_patches else _example_lengths(query, key, attention_mask, options)
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     if lengths is None and kernel.is_sdpa:
@@ -154,6 +156,6 @@ def can_switch_attention(model: nn.Module) -> bool:
 def padkit_attention(model: nn.Module) -> Iterator[None]:
     """Switches the back end on for some passes. Under gradient checkpointing, keep it on for the backward pass."""
     with ExitStack() as stack:
-        for config in configs_of(model):
+        for config in filterfalse(is_a_vision_config, configs_of(model)):
             stack.enter_context(overriding(config, **{ATTENTION_SETTING: NAME}))
         yield

@@ -23,7 +23,15 @@ from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.precision import HALF_DTYPES, computes_in, in_float32, is_half
 from hf_padkit.models.probe.rules import ModelRules, Verdict
 from hf_padkit.models.probe.specimen import CannotRunError, SingleRuns, Specimen
-from hf_padkit.models.restoring import as_if_fresh, calls_go_unchanged, evaluating, keeping_rng, seed_rng, setting
+from hf_padkit.models.restoring import (
+    as_if_fresh,
+    calls_go_unchanged,
+    eagerly,
+    evaluating,
+    keeping_rng,
+    seed_rng,
+    setting,
+)
 
 Result = TypeVar("Result")
 _LARGE, _MOST_WEIGHTS = 20_000_000, 300_000_000
@@ -133,7 +141,7 @@ def has_own_kernel(rules: ModelRules) -> bool:
 
 @contextmanager
 def _isolated(model: nn.Module) -> Iterator[None]:
-    with as_if_fresh(model), evaluating(model), _woken(model), setting(calls_go_unchanged, True):
+    with as_if_fresh(model), evaluating(model), _woken(model), setting(calls_go_unchanged, True), eagerly():
         yield
 
 

@@ -111,14 +111,12 @@ def _unmeasured_rules(model: nn.Module) -> ModelRules:
 
 def _assumed_verdicts(model: nn.Module) -> dict[str, Verdict]:
     """For a model that cannot be measured. Whisper's inputs are never padded, and its decoder is causal."""
-    whisper = anatomy.input_name_of(model) == "input_features" and hasattr(
-        anatomy.config_of(model), "max_source_positions"
-    )
-    return dict.fromkeys(["equal", "padded_targets"] if whisper else ["equal"], Verdict())
+    return dict.fromkeys(["equal", "padded_targets"] if anatomy.has_fixed_frames(model) else ["equal"], Verdict())
 
 
 def _fingerprint(model: nn.Module) -> Hashable:
-    parts: list[Hashable] = [*conditions_of(model)]
+    device, autocast = conditions_of(model)
+    parts: list[Hashable] = [device.type, autocast]
     for module in model.modules():
         own = vars(module)
         # Transformers adds its own hooks the first time that hidden states are asked for.

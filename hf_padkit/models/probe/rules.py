@@ -1,7 +1,7 @@
 """What one model allows, as plain values that hold no reference to it."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -77,6 +77,18 @@ class ModelRules:
 
     def verdict(self, trial: str) -> Verdict:
         return self.verdicts.get(trial, _NOT_TRIED)
+
+    def with_images(self, trial: str) -> Verdict:
+        return self.verdict(f"{trial} with images")
+
+    def for_images(self) -> "ModelRules":
+        """The rules of a batch that holds images. Until one has been tried, the model numbers its positions itself."""
+        untried = Verdict("unknown", "it was not measured with images, for which it needs the model's processor")
+        assumed = dict.fromkeys(("flat", "flat_on_padkit", "prefix_tree"), untried)
+        assumed |= {"right": replace(self.right, positions=False), "left": self.verdict("left_without_positions")}
+        tried = {name: self.with_images(name) for name in assumed if self.with_images(name).cause != "unknown"}
+        verdicts = self.verdicts | assumed | tried
+        return replace(self, verdicts=verdicts | {"equal": verdicts["right"]})
 
     def filler(self, preferred: int | None) -> int:
         """The id to pad with: `preferred` (the tokenizer's), unless the model needs its own or cannot embed it."""

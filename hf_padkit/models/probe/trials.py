@@ -31,6 +31,16 @@ def left(probe: Probe) -> Verdict:
     return _padded(probe, "left")
 
 
+def left_without_positions(probe: Probe) -> Verdict:
+    """Rotary positions are relative, so a shift of a whole row only changes its rounding."""
+    if not (verdict := probe.verdict(left)).positions:
+        return verdict
+    singles = probe.singles
+    if verdict.safe and singles.reference.agrees(singles.together("left", singles.examples, Verdict())):
+        return Verdict()
+    return Verdict("wrong_position_ids", "it needs position_ids, and those of its images are not known")
+
+
 def equal(probe: Probe) -> Verdict:
     """Examples of one length, unpadded. It fails only where the rows of a batch affect each other."""
     if probe.rules.right.safe or probe.rules.left.safe:

@@ -26,14 +26,15 @@ _MOST_MARKUPS = 64
 class ChatEncoder:
     """Remembers what it has learnt of the template, and which warnings it has given."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, placeholders: Sequence[str] | None = None) -> None:
+        """With `placeholders` for images, each row also gets its text, under `rendered`."""
+        self._tokenizer, self._placeholders = tokenizer, placeholders
         self._markups: dict[str, Markup] = {}
         self._said: set[str] = set()
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Tokenizer]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         """What it remembers must not change the key of a Dataset's cache."""
-        return type(self), (self._tokenizer,)
+        return type(self), (self._tokenizer, self._placeholders)
 
     def whole(self, chats: Sequence[Conversation], ignored: int | None) -> list[Row]:
         """Without `ignored`, the rows get no labels."""
@@ -48,13 +49,13 @@ class ChatEncoder:
                 self._marked(chat, text, markup)
         encoded = self._tokenize(texts)
         if ignored is None:
-            return [token_row(ids, None) for ids in encoded["input_ids"]]
+            return [self._row(ids, None, text) for ids, text in zip(encoded["input_ids"], texts, strict=True)]
         results = []
         for at, ids in enumerate(encoded["input_ids"]):
             labels = [ignored] * len(ids)
             for start, end in self._token_spans(encoded, at, texts[at], answers[at]):
                 labels[start:end] = ids[start:end]
-            results.append(token_row(ids, labels))
+            results.append(self._row(ids, labels, texts[at]))
         return results
 
     def prompts(self, chats: Sequence[Conversation], limit: int | None) -> list[Row]:
@@ -67,8 +68,12 @@ class ChatEncoder:
             if limit is not None and too_long:
                 tails = [(start, len(text)) for start in self._cue_starts(chat, text, marked)]
                 ids = self._cut(ids, [start for start, _ in self._token_spans(encoded, at, text, tails)], limit, chat)
-            results.append(token_row(ids, None))
+                text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            results.append(self._row(ids, None, text))
         return results
+
+    def _row(self, ids: list[int], labels: list[int] | None, text: str) -> Row:
+        return token_row(ids, labels) | ({} if self._placeholders is None else {"rendered": text})
 
     def _markup(self, chat: Conversation) -> Markup:
         template = getattr(self._tokenizer, "chat_template", None)
@@ -82,7 +87,7 @@ class ChatEncoder:
         if key not in self._markups:
             if len(self._markups) == _MOST_MARKUPS:
                 self._markups.clear()
-            self._markups[key] = Markup(self._tokenizer, chat.options)
+            self._markups[key] = Markup(self._tokenizer, chat.options, *(self._placeholders or ())[:1])
         return self._markups[key]
 
     def _marked(self, chat: Conversation, text: str, markup: Markup) -> MarkedChat | None:
@@ -150,7 +155,9 @@ class ChatEncoder:
             return ids[-limit:]
         opening = ids[:1] if ids[0] == self._tokenizer.bos_token_id else []
         cut = Cut(limit, self._tokenizer.truncation_side, Frame(tuple(opening), tuple(cue or ())))
-        return [token for token, kept in zip(ids, cut.kept(ids), strict=True) if kept]
+        images = np.isin(ids, self._tokenizer.convert_tokens_to_ids(list(self._placeholders or ())))
+        beside = np.convolve(images, np.ones(3))[1:-1] > 0  # some templates put marks around a placeholder
+        return [token for token, kept in zip(ids, cut.kept_around(ids, beside), strict=True) if kept]
 
     def _warn(self, cause: str, first: str, advice: str) -> None:
         if cause not in self._said:

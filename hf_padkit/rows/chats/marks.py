@@ -127,6 +127,8 @@ class MarkedChat:
     def _part(self, part: Row, piece: Piece, may_vanish: bool) -> Row:
         if part["type"] == "text":
             return part | {"text": self._content(part["text"], piece, may_vanish)}
+        if part["type"] == "image":
+            return part
         name = part["type"] if part.get(part["type"]) else "text"
         return part | {name: self._reasoning(part[name], piece.turn)}
 

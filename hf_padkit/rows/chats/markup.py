@@ -24,6 +24,8 @@ class Markup:
 
     tokenizer: Tokenizer
     options: Row
+    placeholder: str = ""
+    """What stands for an image, for a template that takes no parts."""
     _forms: dict[str, tuple[bool, bool]] = field(default_factory=dict)
 
     def fitted(self, chat: Conversation) -> tuple[Conversation, str]:
@@ -151,7 +153,8 @@ class Markup:
         if isinstance(content, str) and self._reads(message["role"]) == (False, True):
             return message | {"content": [{"type": "text", "text": content}]}
         if (is_parts(content) or content == []) and not self._reads(message["role"])[1]:
-            parts = message["content"]
+            as_text = {"type": "text", "text": self.placeholder}
+            parts = [as_text if part["type"] == "image" else part for part in message["content"]]
             thought = "".join(part.get(part["type"]) or part["text"] for part in parts if part["type"] != "text")
             text = "".join(part["text"] for part in parts if part["type"] == "text")
             return message | {"content": text} | ({"reasoning_content": thought} if thought else {})

@@ -52,7 +52,7 @@ def from_sharegpt(message: Row) -> Row:
 
 
 def read_message(message: object, turn: int, number: int) -> Row:
-    """A checked message. Its content is None, a text or a list of text parts, or data where a tool gave it."""
+    """A checked message. Its content is None, a text or a list of parts, or data where a tool gave it."""
     try:
         fields = from_sharegpt(message) if isinstance(message, dict) else {}
         # Templates test for a key's presence.
@@ -147,9 +147,11 @@ def _text_part(part: object) -> Row:
     kind = fields.get("type") or "text"
     if kind in _TEXT_PARTS and isinstance(fields.get("text"), str):
         return {key: cell for key, cell in fields.items() if cell is not None} | {"type": "text"}
+    if fields == {"type": "image"}:  # the reader has taken the image itself out
+        return fields
     if kind in ("thinking", "reasoning") and isinstance(fields.get(kind) or fields.get("text"), str):
         return fields
     raise PadkitError(
-        f"the part {part!r:.60} is not text, and a tokenizer would lose it. Encode the row with the model's "
-        "processor, or take the part out"
+        f"the part {part!r:.60} is of the type `{kind}`, and padkit batches only text and images in a chat. Take the "
+        "part out"
     )

@@ -1,6 +1,6 @@
 """A row's chat, with all that its template takes and all that the caller asks of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -103,6 +103,17 @@ class Conversation:
         """The turns that get labels."""
         turns = self.answers[-1:] if self.settings.train_on == "last" else self.answers
         return [turn for turn in turns if turn >= (self.prompt_length or 0) and self.messages[turn].get("weight") != 0]
+
+    def showing(self, count: int, placeholders: Sequence[str]) -> Self:
+        """Where no message says where the row's images go, they open the first one of the user's."""
+        contents = [str(message.get("content")) for message in self.messages]
+        if not count or any(mark in text for text in contents for mark in (str({"type": "image"}), *placeholders)):
+            return self
+        turn = next((turn for turn, message in enumerate(self.messages) if message["role"] == "user"), 0)
+        messages, content = list(self.messages), self.messages[turn]["content"]
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        messages[turn] = messages[turn] | {"content": [{"type": "image"}] * count + parts}
+        return replace(self, messages=messages)
 
     def as_prompt(self) -> Self:
         """What the model is asked."""

@@ -25,15 +25,19 @@ class Speech:
     tokenizer: Tokenizer = None
     decoder_start: int | None = None
     truncation: bool = False
+    any_length: bool = False
+    """Whisper transcribes a long clip window by window."""
 
     @classmethod
-    def of(cls, processor: object, decoder_start: int | None = None, truncation: bool = False) -> Self:
+    def of(
+        cls, processor: object, decoder_start: int | None = None, truncation: bool = False, any_length: bool = False
+    ) -> Self:
         extractor, tokenizer = getattr(processor, "feature_extractor", processor), text_part(processor)
         if not hasattr(extractor, "sampling_rate"):
             extractor = None
         if decoder_start is None and getattr(tokenizer, "prefix_tokens", None) and hasattr(extractor, "nb_max_frames"):
             decoder_start = tokenizer.prefix_tokens[0]
-        return cls(extractor, tokenizer, decoder_start, truncation)
+        return cls(extractor, tokenizer, decoder_start, truncation, any_length)
 
     @property
     def takes_mask(self) -> bool:
@@ -97,6 +101,8 @@ class Speech:
                 f"Row {number}: `input_features` has the shape {list(features.shape)}, not [bins, frames]."
             )
         if features.shape[1] > frames and not self.truncation:
+            if self.any_length:
+                return features
             raise PadkitError(
                 f"Row {number}: `input_features` has {features.shape[1]} frames, but the model takes {frames}. "
                 "Split the clip, or pass truncation=True to cut it."
