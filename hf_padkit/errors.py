@@ -2,11 +2,29 @@
 
 
 class PadkitError(ValueError):
-    """Bad input, or a layout under which the model would give other results than it gives alone."""
+    """Bad input, or a layout under which the model would give other results than it gives alone.
+
+    It is a `ValueError`. Its message names the row, the cause and the fix.
+
+    Example:
+        >>> try:
+        ...     generate(model, tokenizer, ["Hi", ""])
+        ... except PadkitError as error:
+        ...     print(error)
+        Prompt 1 has no tokens. Give it some text or a BOS token, or drop it.
+    """
 
 
 class PadkitWarning(UserWarning):
-    """Something that padkit went on with, but that the caller should know."""
+    """Something that padkit went on with, but that the caller should know.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True, action="always", category=PadkitWarning) as caught:
+        ...     rows = encode([{"text": "One two three"}], tokenizer, max_length=2)
+        >>> print(caught[0].message)
+        1 of 1 rows ... cut to 2 tokens...
+    """
 
 
 def describe(error: BaseException) -> str:

@@ -41,8 +41,20 @@ _REQUESTS_AT_A_TIME = 2048
 class PadkitLM(HFLM):  # type: ignore[misc]
     """lm-eval's `HFLM` with the same arguments. It gives what `HFLM` gives at batch size 1, in padkit's batches.
 
-    `max_batch_tokens` bounds a pass. `batch_size` counts only for what is left to HFLM's own code: sharded and
-    prompt-tuned models, a `softmax_dtype` other than float32, beam search, and `max_length` among a task's options.
+    Args:
+        max_batch_tokens: The most positions in one pass.
+        *arguments, **options: Those of `HFLM`. `batch_size` counts only for what is left to HFLM's own code: sharded
+            and prompt-tuned models, a `softmax_dtype` other than float32, beam search, and a task's `max_length`.
+
+    Raises:
+        ImportError: On import, without the extra `lm-eval`.
+
+    Example:
+        >>> from lm_eval.api.instance import Instance
+        >>> request = Instance("loglikelihood", {}, ("The baker opened the", " door"), 0)
+        >>> [(logprob, is_greedy)] = PadkitLM(pretrained=model, tokenizer=tokenizer).loglikelihood([request])
+        >>> is_greedy
+        True
     """
 
     def __init__(self, *arguments: Any, max_batch_tokens: int | None = None, **options: Any) -> None:

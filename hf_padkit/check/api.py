@@ -3,7 +3,7 @@
 import platform
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, cast
 
 import torch
@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import hf_padkit
+from hf_padkit.check.cases.bitwise_case import check_bitwise
 from hf_padkit.check.cases.collator_case import check_collator
 from hf_padkit.check.cases.forward_cases import KINDS, check_layout, check_loss
 from hf_padkit.check.cases.generate_case import check_generate
@@ -24,9 +25,10 @@ from hf_padkit.check.processes.launching import launched_world_size, run_on_work
 from hf_padkit.check.report import CASE_NAMES, USUAL_CASES, Report, Results
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.anatomy import config_of, core_of, device_of, unwrap
+from hf_padkit.models.anatomy import config_of, core_of, device_of, image_tokens_of, unwrap
 from hf_padkit.models.probe.laboratory import can_run_alone, quietly
 from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, seed_rng
+from hf_padkit.models.vision_tower import shortened_vision_tower
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.reader import RowReader
@@ -43,6 +45,7 @@ _CHECKS = {
     "loss": check_loss,
     "score": check_score,
     "unpad": check_unpad,
+    "bitwise": check_bitwise,
     "collator": check_collator,
 }
 
@@ -66,17 +69,17 @@ def check_consistency(
     progress: Progress | None = None,
     columns: Mapping[str, str] | None = None,
     train_on: Literal["all", "last"] = "all",
+    bitwise: bool = False,
 ) -> Report:
     """Compares each example alone with the same example in batches, and names the cause of any difference.
 
     Args:
         model: It is left as it was found. A module that is not of Transformers needs `collator` and `forward`.
-        tokenizer: Or a processor, for speech. Without one, the inputs are token ids.
+        tokenizer: Or a processor, for images or speech. Without one, the inputs are token ids.
         inputs: Texts, pairs, chats, token ids, audio or rows. By default a few built-in ones.
-        collator: Your own, from a list of rows to a batch. Adds the `collator` case.
+        collator: Your own, from a list of tokenized or raw rows to a batch. Adds the `collator` case.
         forward: From the model and a batch to a tensor with a row for each example.
-        cases: The names of the cases to run. By default all that the other arguments allow, but for
-            `score` and `unpad`.
+        cases: The names of the cases to run. By default all that the other arguments allow.
         num_processes: Starts this many processes for `accelerate` and `trainer`. Under a launcher, any number above 1
             uses the launcher's processes, and all of them must make the call.
         trainer: Adds the `trainer` case, the only one that computes gradients.
@@ -88,6 +91,18 @@ def check_consistency(
         timeout: The seconds without any progress after which workers count as hung.
         progress: Is called with the name of each step as it begins.
         columns, train_on: How raw rows are read, as in `encode`.
+        bitwise: Adds the `bitwise` case, which allows no difference at all under `bitwise=True`.
+
+    Returns:
+        A `Report`. A failed case does not raise.
+
+    Raises:
+        PadkitError: Where nothing could be checked: a bad argument, a model that cannot run one example, a lost worker.
+
+    Example:
+        >>> report = check_consistency(model, tokenizer, cases=["left_padding"])
+        >>> report.ok, report.hazards[0].name
+        (True, 'left_without_positions')
     """
     _check_arguments(model, tokenizer, collator, forward, timeout)
     for name, value, least in (("num_processes", num_processes, 1), ("max_examples", max_examples, 2)):
@@ -98,7 +113,7 @@ def check_consistency(
     listed, named = _listed(inputs), task_named(task)
     reader = RowReader(tokenizer, columns=columns, chats=ChatSettings(train_on))
     preparation = Preparation(model, tokenizer, listed, collator, forward, named, max_examples, max_length, reader)
-    with without_a_trace(model):
+    with without_a_trace(model), nullcontext(False) if metric else shortened_vision_tower(model) as shortened:
         progress("single runs")
         bench = _single_runs(preparation, layers)
         subject, usable = bench.subject, fault_without_a_batch(bench) is None
@@ -111,11 +126,11 @@ def check_consistency(
             progress("metric")
             scores = metric_scores(subject, preparation.all_examples, metric)
         wanted = {*(asked or _usual_cases(subject)), *["collator"] * (collator is not None and not asked)}
-        wanted |= {*["trainer"] * trainer, *["accelerate"] * (num_processes > 1)}
+        wanted |= {*["trainer"] * trainer, *["accelerate"] * (num_processes > 1), *["bitwise"] * bitwise}
         names = [name for name in CASE_NAMES if name in wanted]
         shared = [name for name in names if name in _SHARED_CASES and num_processes > 1 and usable]
         results, hazards = run_cases(bench, [name for name in names if name not in shared], progress)
-        if usable and isinstance(subject, Subject) and forward is None and set(names) - {"collator", *_SHARED_CASES}:
+        if usable and isinstance(subject, Subject) and forward is None and set(names) & {*USUAL_CASES}:
             progress("hazards")
             hazards = find_hazards(cast(Bench[Subject], bench)) + hazards
         if shared:
@@ -127,11 +142,28 @@ def check_consistency(
             results, hazards = results + more[0], hazards + more[1]
     name = getattr(config_of(model), "name_or_path", None) or type(model).__name__
     notes = preparation.notes + _notes_on_precision(bench)
+    if shortened and isinstance(subject, Subject) and subject.sees_images:
+        notes.append("The vision tower treats each image alone, so only its first layer is run.")
     return Report(name, _environment(bench), results, hazards, bench.native.noise, notes, scores)
 
 
 def assert_consistent(model: nn.Module, tokenizer: Preprocessor = None, **options: Any) -> Report:
-    """`check_consistency` for a test suite: raises AssertionError, with the causes and fixes, unless it is `ok`."""
+    """`check_consistency` for a test suite.
+
+    Args:
+        model, tokenizer, **options: As for `check_consistency`.
+
+    Returns:
+        The `Report`, which is `ok`.
+
+    Raises:
+        AssertionError: With the causes and fixes, unless the report is `ok`.
+        PadkitError: As `check_consistency`.
+
+    Example:
+        >>> assert_consistent(model, inputs=[[464, 46412], [3260, 257, 890]], cases=["loss"]).ok
+        True
+    """
     __tracebackhide__ = True
     report = check_consistency(model, tokenizer, **options)
     if not report.ok:
@@ -199,7 +231,7 @@ def _notes_on_precision(bench: AnyBench) -> list[str]:
 
 
 def _environment(bench: AnyBench) -> dict[str, object]:
-    model = bench.subject.model
+    model, examples = bench.subject.model, bench.subject.examples if isinstance(bench.subject, Subject) else []
     return {
         "architecture": type(core_of(model)).__name__,
         "task": bench.subject.task.name if isinstance(bench.subject, Subject) else None,
@@ -207,6 +239,8 @@ def _environment(bench: AnyBench) -> dict[str, object]:
         "device": str(device_of(model)),
         "attention": attention_of(config_of(model)),
         "examples": len(bench.members),
+        "longest": max((one.length for one in examples if "input_ids" in one.inputs), default=None),
+        "with_images": sum(bool(one.images) for one in examples) if image_tokens_of(model) else None,
         "padkit": hf_padkit.__version__,
         "transformers": transformers.__version__,
         "torch": str(torch.__version__),
@@ -250,6 +284,6 @@ def _why_not(subject: Subject | CustomSubject, name: str, together: bool) -> str
         return "There is only one process. Ask for more with num_processes."
     if isinstance(subject, CustomSubject) and name not in ("collator", "accelerate"):
         return "Only the collator knows how to batch for this module."
-    if subject.forward is not None and name in ("generate", "loss", "score", "unpad", "trainer"):
+    if subject.forward is not None and name in ("generate", "loss", "score", "unpad", "bitwise", "trainer"):
         return "With forward=, only its output is checked."
     return None

@@ -6,9 +6,17 @@ from dataclasses import dataclass, field, fields
 from html import escape
 from typing import Any, Literal
 
+from hf_padkit.compat.pickling import pickled_as_part_of
+
 FORMAT = 1
-USUAL_CASES = ("right_padding", "left_padding", "padding_free", "generate", "loss")
-CASE_NAMES = (*USUAL_CASES, "score", "unpad", "collator", "trainer", "accelerate")
+USUAL_CASES = ("right_padding", "left_padding", "padding_free", "generate", "loss", "score", "unpad")
+CASE_NAMES = (*USUAL_CASES, "bitwise", "collator", "trainer", "accelerate")
+_ON_REQUEST = {
+    "bitwise": "equal bits (--bitwise)",
+    "collator": "a collator of your own (--collator)",
+    "trainer": "gradients (--trainer)",
+    "accelerate": "several processes (--num-processes)",
+}
 
 COLUMNS = ("Case", "Status", "Difference", "Tolerance", "Cause")
 HAZARDS_TITLE = "Hazards: hand-written recipes that are wrong for this model"
@@ -48,6 +56,8 @@ class Case:
     worst_token_text: str | None = None
     first_difference: dict[str, float] | None = None
     profile: Profile | None = field(default=None, repr=False)
+    engine: str | None = None
+    """What shared the gradient between the processes, such as "FSDP2"."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +75,28 @@ class Hazard:
 Results = tuple[list[Case], list[Hazard]]
 
 
+@pickled_as_part_of("hf_padkit")
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `check_consistency` found. It prints as text, and shows as a table in a notebook.
+
+    Attributes:
+        ok: False if a case fails, or if neither padding side works.
+        verdict: The outcome in words, with what was checked and what was not.
+        model: The model's name.
+        environment: The task, dtype, device, attention and library versions.
+        cases: One for each way of batching, with its `name`, `status`, `max_abs_diff`, `cause` and `fix`.
+        hazards: The common hand-written recipes that are wrong for this model.
+        noise_floor: How far rounding alone moves the model's outputs.
+        notes: Remarks on the inputs and the precision.
+        metric: The scores of `metric=`, alone and batched.
+
+    Example:
+        >>> report = check_consistency(model, tokenizer, cases=["right_padding"])
+        >>> report.ok, report.to_dict()["cases"][0]["status"]
+        (True, 'pass')
+    """
+
     model: str
     environment: dict[str, Any]
     cases: list[Case]
@@ -81,7 +111,17 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """The outcome in one sentence."""
+        return " ".join([self.outcome, *coverage(self)])
+
+    @property
+    def faults(self) -> list[Case]:
+        """The cases that keep it from being `ok`."""
+        sides = ("right_padding", "left_padding") if self._no_side_works else ()
+        return [case for case in self.cases if case.status == "fail" or case.name in sides]
+
+    @property
+    def outcome(self) -> str:
+        """The verdict's first sentence."""
         if failed := [f"{case.name} ({case.cause})" for case in self.cases if case.status == "fail"]:
             return f"Not consistent: {', '.join(failed)}."
         if self._no_side_works:
@@ -97,12 +137,12 @@ class Report:
         return len(sides) == 2 and not {"pass", "skipped"} & set(sides)
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as strict JSON values: a number that is not finite becomes None."""
-        return {"format": FORMAT, "ok": self.ok, **_plain(self)}
+        """The report as strict JSON values. A number that is not finite becomes None."""
+        return {"format": FORMAT, "ok": self.ok, "verdict": self.verdict, **_plain(self)}
 
     def __repr__(self) -> str:
-        lines = [f"{self.model}: {self.verdict}", overview(self), *self.notes]
-        for case in self.cases:
+        lines = [f"{self.model}: {self.outcome}", overview(self), *self.notes]
+        for case in self._faults_first():
             name, status, difference, tolerance, cause = cells(case)
             measured = "" if case.status == "skipped" else f", difference {difference}, tolerance {tolerance}"
             lines.append(f"{name}: {status}{f' ({cause})' if cause else ''}{measured}")
@@ -110,17 +150,22 @@ class Report:
         lines += metric_lines(self.metric)
         for hazard in self.hazards:
             lines.append(f"hazard {hazard.name} ({hazard.cause}): off by {number(hazard.max_abs_diff)}. {hazard.fix}")
+        lines += coverage(self)
         return "\n".join("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line) for line in lines)
+
+    def _faults_first(self) -> list[Case]:
+        return sorted(self.cases, key=lambda case: case not in self.faults)
 
     def _repr_html_(self) -> str:
         rows = [_row(COLUMNS, "th")]
-        for case in self.cases:
+        for case in self._faults_first():
             name, status, *rest = map(escape, cells(case))
             rows.append(_row([name, _coloured(status, case.status), *rest]))
             if said := [f"<b>{label}:</b> {escape(text)}" for label, text in details(case)]:
                 rows.append(f'<tr><td></td><td colspan="4" style="text-align:left">{"<br>".join(said)}</td></tr>')
-        verdict = _coloured(escape(self.verdict), "pass" if self.ok else "fail")
-        remarks = "".join(f"<br>{escape(line)}" for line in [overview(self), *self.notes, *metric_lines(self.metric)])
+        verdict = _coloured(escape(self.outcome), "pass" if self.ok else "fail")
+        lines = [*coverage(self), overview(self), *self.notes, *metric_lines(self.metric)]
+        remarks = "".join(f"<br>{escape(line)}" for line in lines)
         parts = [f"<p><b>{escape(self.model)}</b> {verdict}{remarks}</p>", f"<table>{''.join(rows)}</table>"]
         if self.hazards:
             rows = [_row(("Recipe", "Difference", "Cause", "Fix"), "th")]
@@ -157,8 +202,26 @@ def overview(report: Report) -> str:
     return ", ".join(filter(None, parts))
 
 
+def coverage(report: Report) -> list[str]:
+    """What was checked and what was not, a sentence each."""
+    setting, statuses = report.environment, {case.name: case.status for case in report.cases}
+    checked = [name for name, status in statuses.items() if status != "skipped"]
+    left = [name for name in USUAL_CASES if name not in statuses] + [name for name in statuses if name not in checked]
+    left += [words for name, words in _ON_REQUEST.items() if name not in statuses]
+    inputs = f"{setting['examples']} examples"
+    if longest := setting.get("longest"):
+        inputs += f" of up to {longest:,} tokens"
+        left.append("longer inputs (--data)")
+    if (with_images := setting.get("with_images")) is not None:
+        inputs += f", {with_images} of them with images"
+        left += [] if with_images else ["images"]
+    sentences = [f"Checked on {inputs}: {', '.join(checked)}."] if checked else []
+    return sentences + ([f"Not checked: {', '.join(left)}."] if left else [])
+
+
 def cells(case: Case) -> tuple[str, ...]:
-    name = case.name if case.world_size == 1 else f"{case.name} ({case.world_size} processes)"
+    where = ", ".join(filter(None, [f"{case.world_size} processes" * (case.world_size > 1), case.engine]))
+    name = f"{case.name} ({where})" if where else case.name
     return name, case.status, number(case.max_abs_diff), number(case.tolerance), case.cause or ""
 
 

@@ -1,32 +1,30 @@
 """`padkit check-consistency`: whether batching changes a model's results."""
 
-import inspect
 import json
 import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
-from functools import partial
-from importlib import import_module
 from itertools import islice
-from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from hf_padkit.cli import shared_options as options
+from hf_padkit.cli.own_collator import load_collator
 from hf_padkit.cli.terminal import tell
-from hf_padkit.errors import PadkitError, describe
+from hf_padkit.errors import PadkitError
 from hf_padkit.tasks import TASKS
 
 NOT_CONSISTENT = 1
-_MOST_TEXTS, _MOST_CLIPS = 1000, 32
-_TOKENIZER_NAMES = ("tokenizer", "tok", "processor")
+_MOST_TEXTS, _MOST_WITH_MEDIA = 1000, 32
 
 
 def check_consistency(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a folder.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub name, or the folder of a model, an adapter or a checkpoint.")
+    ],
     data: Annotated[
         str | None, typer.Option(metavar="FILE", help="Your own inputs: a file, a dataset, or - for standard input.")
     ] = None,
@@ -46,14 +44,17 @@ def check_consistency(
     attn: Annotated[str | None, typer.Option(metavar="A", help="The attention: sdpa, eager, padkit ...")] = None,
     collator: Annotated[
         str | None,
-        typer.Option(metavar="MODULE:NAME", help="Also check your own collator, from a module or a .py file."),
+        typer.Option(
+            metavar="MODULE:NAME",
+            help="Also check your collator, from a module or a .py file. NAME may have arguments: 'Mine(mlm=False)'.",
+        ),
     ] = None,
     case: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
             help="Run only this case; repeat for more. right_padding, left_padding, padding_free, generate, loss, "
-            "collator, score, unpad, trainer or accelerate.",
+            "score, unpad, bitwise, collator, trainer or accelerate.",
         ),
     ] = None,
     trainer: Annotated[
@@ -74,6 +75,9 @@ def check_consistency(
     plot: options.Plot = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    bitwise: Annotated[
+        bool, typer.Option("--bitwise", help="Also check that bitwise=True gives the same bits in any batch.")
+    ] = False,
 ) -> None:
     """Compare each example alone with the same example in batches, and name the cause of any difference.
 
@@ -90,27 +94,27 @@ def check_consistency(
     with redirect_stdout(sys.stderr):
         from hf_padkit.check import api
         from hf_padkit.check.processes.launching import launched_world_size
-        from hf_padkit.cli.loading import choose_device, load_model, load_preprocessor
-        from hf_padkit.models.anatomy import input_name_of
+        from hf_padkit.cli.loading import choose_device, load_model, load_preprocessor, newest_checkpoint
 
         api.case_names(case or None)
         processes = launched_world_size() if launched_world_size() > 1 else num_processes
         place = choose_device(device, processes)
-        loaded, notes = load_model(model, task, dtype, attn, revision=revision, trust_remote_code=trust_remote_code)
-        loaded = loaded.to(place)
-        tokenizer = load_preprocessor(model, loaded, revision=revision, trust_remote_code=trust_remote_code)
+        source, notes = newest_checkpoint(model)
+        loaded, remarks = load_model(source, task, dtype, attn, revision=revision, trust_remote_code=trust_remote_code)
+        loaded, notes = loaded.to(place), notes + remarks
+        tokenizer = load_preprocessor(source, loaded, revision=revision, trust_remote_code=trust_remote_code)
         if tokenizer is None:
             notes.append("The folder has no tokenizer or processor, so the built-in inputs are random.")
         inputs = None
         if data is not None:
-            hears = input_name_of(loaded) != "input_ids"
-            inputs, remarks = _read_inputs(data, hears, column, encoding=encoding, split=split, with_label=bool(metric))
+            reading: dict[str, Any] = {"encoding": encoding, "split": split, "with_label": bool(metric)}
+            inputs, remarks = _read_inputs(data, loaded, column, whole_rows=collator is not None, **reading)
             notes += remarks
         report = api.check_consistency(
             loaded,
             tokenizer,
             inputs=inputs,
-            collator=None if collator is None else _load_collator(collator, tokenizer, loaded),
+            collator=None if collator is None else load_collator(collator, tokenizer, loaded, max_length),
             cases=case or None,
             num_processes=processes,
             trainer=trainer,
@@ -121,6 +125,7 @@ def check_consistency(
             layers=plot is not None,
             timeout=timeout,
             progress=progress,
+            bitwise=bitwise,
         )
     # A launcher stops all processes once one fails, so only the one that reports ends with the verdict.
     if not speaks:
@@ -141,39 +146,32 @@ def check_consistency(
 
 
 def _read_inputs(
-    data: str, hears: bool, column: str | None, **reading: Any
+    data: str, model: Any, column: str | None, *, whole_rows: bool, **reading: Any
 ) -> tuple[list[dict[str, object]], list[str]]:
     """The first rows, and what the reader guessed or skipped. For speech, the column holds the paths of sound files."""
     from hf_padkit.cli.files.example_stream import read_examples
+    from hf_padkit.models.anatomy import head_of
+    from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES
+    from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
+    from hf_padkit.rows.shapes import SHAPE_COLUMNS
 
-    most = _MOST_CLIPS if hears else _MOST_TEXTS
-    examples = read_examples(data, column=column or ("audio" if hears else None), **reading)
-    rows = list(islice(examples, most + 1))
+    head = head_of(model)
+    hears, sees = head.input_name != "input_ids", bool(head.image_tokens)
+
+    def keeps(name: str) -> bool:
+        if name in IMAGE_COLUMNS:
+            return sees
+        if name in (*INPUT_NAMES, *SHAPE_COLUMNS, "audio"):  # these would change how the row is read
+            return False
+        if name in ("attention_mask", *LABEL_NAMES):
+            return whole_rows and name == "label"
+        return whole_rows or name in head.arguments
+
+    most = _MOST_WITH_MEDIA if hears or sees else _MOST_TEXTS
+    examples = read_examples(data, column=column or ("audio" if hears else None), keeps=keeps, **reading)
+    rows = [examples.with_found_images(row) if sees else row for row in islice(examples, most + 1)]
     if len(rows) < 2:
         raise examples.source.error("a batch needs at least two examples, and there is one.")
     if hears:
         rows = [{"audio": Path(data).parent / row.pop("text", ""), **row} for row in rows]
     return rows[:most], [*examples.remarks(), *[f"Read the first {most:,} examples."] * (len(rows) > most)]
-
-
-def _load_collator(reference: str, tokenizer: object, model: object) -> Any:
-    """A collator, or a class or function that makes one from its `tokenizer` and `model` arguments."""
-    place, _, name = reference.rpartition(":")
-    if not place or not name:
-        raise PadkitError(
-            f"--collator {reference}: write it as MODULE:NAME, such as train:collate or train.py:collate."
-        )
-    is_file = place.endswith(".py")
-    sys.path.insert(0, str((Path(place).parent if is_file else Path()).resolve()))
-    try:
-        found = attrgetter(name)(import_module(Path(place).stem if is_file else place))
-        if not callable(found):
-            raise TypeError(f"{name} cannot be called")
-        parameters = inspect.signature(found).parameters
-        if not isinstance(found, type) and next(iter(parameters), None) not in _TOKENIZER_NAMES:
-            needs_one = "tokenizer" in parameters and parameters["tokenizer"].default is inspect.Parameter.empty
-            return partial(found, tokenizer=tokenizer) if needs_one else found
-        known = dict.fromkeys(_TOKENIZER_NAMES, tokenizer) | {"model": model}
-        return found(**{name: known[name] for name in parameters if name in known})
-    except (Exception, SystemExit) as error:
-        raise PadkitError(f"--collator {reference}: it cannot be loaded ({describe(error)}).") from error

@@ -3,7 +3,6 @@
 What only a model needs is imported late, which spares `padkit profile` some seconds.
 """
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -12,15 +11,17 @@ from typing import Any
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file, logging
+from transformers.utils import logging
 
+from hf_padkit.cli.adapters import SavedAdapter
 from hf_padkit.cli.terminal import one_line
 from hf_padkit.errors import PadkitError
+from hf_padkit.rows.media.vision import reads_images
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
-# For each task, its auto classes: for text, and then for speech.
+# For each task, its auto classes: for text, and then for images or speech.
 _AUTO_CLASSES = {
-    "causal_lm": ["AutoModelForCausalLM"],
+    "causal_lm": ["AutoModelForCausalLM", "AutoModelForImageTextToText"],
     "masked_lm": ["AutoModelForMaskedLM"],
     "seq2seq": ["AutoModelForSeq2SeqLM", "AutoModelForSpeechSeq2Seq"],
     "sequence_classification": ["AutoModelForSequenceClassification", "AutoModelForAudioClassification"],
@@ -29,11 +30,6 @@ _AUTO_CLASSES = {
     "multiple_choice": ["AutoModelForMultipleChoice"],
     "ctc": ["AutoModelForCTC"],
     "base": ["AutoModel"],
-}
-_ADAPTER_TASKS = {
-    "SEQ_CLS": "sequence_classification",
-    "TOKEN_CLS": "token_classification",
-    "QUESTION_ANS": "question_answering",
 }
 
 
@@ -57,6 +53,23 @@ def load_tokenizer(name: str, **hub: Any) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def with_its_processor(tokenizer: PreTrainedTokenizerBase, name: str, **hub: Any) -> Any:
+    """The processor in place of the tokenizer, for a model that reads images."""
+    is_named = tokenizer.init_kwargs.get("processor_class") or any(Path(name).glob("*processor_config.json"))
+    if not is_named:
+        return tokenizer
+    processor = load_pretrained(transformers.AutoProcessor, name, what="processor", **hub)
+    return processor if reads_images(processor) else tokenizer
+
+
+def newest_checkpoint(name: str) -> tuple[str, list[str]]:
+    """A Trainer's output folder may hold no model but those of its checkpoints."""
+    steps = {int(path.name[11:]): path for path in Path(name).glob("checkpoint-*") if path.name[11:].isdecimal()}
+    if not steps or any((Path(name) / file).exists() for file in ("config.json", "adapter_config.json")):
+        return name, []
+    return str(steps[max(steps)]), [f"Checked the folder's newest checkpoint, {steps[max(steps)].name}."]
+
+
 def load_model(
     name: str, task: str | None, dtype: str, attention: str | None, **hub: Any
 ) -> tuple["transformers.PreTrainedModel", list[str]]:
@@ -72,32 +85,38 @@ def load_model(
     # Weights that the checkpoint lacks must come out the same in every process and every run.
     torch.manual_seed(0)
     with quietly():
-        base, adapter_task = _adapter_base(name, hub.get("revision"))
-        base_hub = hub | {"revision": None} if base else hub
-        config = load_pretrained(transformers.AutoConfig, base or name, what="model", **base_hub)
-        model_class = _class_for(config, task or adapter_task)
-        model, loading = load_pretrained(model_class, name, what="model", output_loading_info=True, **options)
-    if missing := sorted(loading["missing_keys"]):
+        adapter = SavedAdapter.at(name, hub.get("revision"))
+        source, what = (adapter.base, f"base model of the adapter '{name}',") if adapter else (name, "model")
+        own_revision: dict[str, Any] = {"revision": adapter.base_revision} if adapter else {}
+        config = load_pretrained(transformers.AutoConfig, source, what=what, **hub | own_revision)
+        model_class = _class_for(config, task or (adapter.task if adapter else None))
+        options |= own_revision | (adapter.head_settings() if adapter else {})
+        model, loading = load_pretrained(model_class, source, what=what, output_loading_info=True, **options)
+        model = adapter.onto(model) if adapter else model
+    if missing := sorted(key for key in loading["missing_keys"] if not (adapter and adapter.holds(key))):
         return model, [f"The checkpoint lacks {len(missing)} of the weights, such as {missing[0]}, which are random."]
     return model, []
 
 
 def load_preprocessor(name: str, model: torch.nn.Module, **hub: Any) -> object:
     """A tokenizer or a processor. None where a folder holds neither, since the check can make up its inputs."""
-    from hf_padkit.models.anatomy import input_name_of
+    from hf_padkit.models.anatomy import image_tokens_of, input_name_of
     from hf_padkit.models.probe.laboratory import quietly
 
     try:
         with quietly():
             if input_name_of(model) == "input_ids":
-                return load_tokenizer(name, **hub)
+                tokenizer = load_tokenizer(name, **hub)
+                return with_its_processor(tokenizer, name, **hub) if image_tokens_of(model) else tokenizer
             with suppress(PadkitError):
                 return load_pretrained(transformers.AutoProcessor, name, what="processor", **hub)
             return load_pretrained(transformers.AutoFeatureExtractor, name, what="feature extractor", **hub)
     except PadkitError:
-        if base := _adapter_base(name, hub.get("revision"))[0]:
-            return load_preprocessor(base, model, **hub | {"revision": None})
         folder = Path(name)
+        if folder.name.startswith("checkpoint-") and any(folder.parent.glob("tokenizer*")):
+            return load_preprocessor(str(folder.parent), model, **hub)
+        if adapter := SavedAdapter.at(name, hub.get("revision")):
+            return load_preprocessor(adapter.base, model, **hub | {"revision": adapter.base_revision})
         if not folder.is_dir() or any(folder.glob("tokenizer*")) or any(folder.glob("*processor_config.json")):
             raise
         return None
@@ -114,15 +133,6 @@ def choose_device(name: str | None, processes: int) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise PadkitError(f"--device {name}: it cannot be used here ({str(error).splitlines()[0]}).") from error
     return device
-
-
-def _adapter_base(name: str, revision: str | None) -> tuple[str | None, str | None]:
-    """The base model and the task of the PEFT adapter that is saved here. Transformers loads it onto that model."""
-    with suppress(Exception):  # whatever is wrong with the name, loading the model will say
-        adapter = json.loads(Path(find_adapter_config_file(name, revision=revision)).read_text())
-        base = adapter.get("base_model_name_or_path")
-        return None if base == name else base, _ADAPTER_TASKS.get(adapter.get("task_type"))
-    return None, None
 
 
 def _class_for(config: PreTrainedConfig, task: str | None) -> Any:

@@ -89,7 +89,7 @@ def _invoke(arguments: Sequence[str]) -> int:
 def _explain(error: Exception) -> str:
     if isinstance(error, PadkitError):
         return one_line(error)
-    if isinstance(error, typer.TyperException):
+    if hasattr(error, "format_message"):  # a mistake in the arguments; its class moves between versions of Typer
         command = getattr(getattr(error, "ctx", None), "command_path", "padkit")
         return f"{one_line(error.format_message())} See `{command} --help`."
     return f"{type(error).__name__}: {one_line(error)} (set PADKIT_TRACEBACK=1 to see where)"

@@ -40,7 +40,7 @@ def _picture(title: str, height: float, path: Path) -> Iterator[Figure]:
 
 def draw_check(report: Report, path: Path) -> None:
     """The difference at each token, and after each layer."""
-    with _picture(f"{report.model}. {report.verdict}", 6, path) as figure:
+    with _picture(f"{report.model}. {report.outcome}", 6, path) as figure:
         _draw_differences(*figure.subplots(1, 2), report=report)
         figure.legend(loc="outside lower center", ncols=4, frameon=False)
 

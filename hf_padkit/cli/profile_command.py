@@ -45,15 +45,17 @@ def profile(
     from hf_padkit.cli.profile_lengths import LabelTally, measure_lengths
     from hf_padkit.cli.profile_report import build_profile
     from hf_padkit.cli.text_reports import print_profile
+    from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 
-    examples = read_examples(data, column=column, encoding=encoding, split=split)
+    examples = read_examples(data, column=column, encoding=encoding, split=split, keeps=IMAGE_COLUMNS.__contains__)
     # Reading one example first reports a mistake in the data before Transformers has to be imported.
     first = next(examples)
     loaded = None
     if tokenizer is not None:
-        from hf_padkit.cli.loading import load_tokenizer
+        from hf_padkit.cli.loading import load_tokenizer, with_its_processor
 
         loaded = load_tokenizer(tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+        loaded = with_its_processor(loaded, tokenizer, revision=revision, trust_remote_code=trust_remote_code)
     with warnings.catch_warnings(record=True, action="always", category=PadkitWarning) as caught:
         lengths = measure_lengths(first, examples, loaded, labels := LabelTally(show))
     warned = dict.fromkeys(str(warning.message) for warning in caught if warning.category is PadkitWarning)
@@ -63,7 +65,7 @@ def profile(
             batch_size=batch_size,
             max_length=max_length,
             max_batch_tokens=max_batch_tokens,
-            tokenizer_limit=getattr(loaded, "model_max_length", None),
+            tokenizer_limit=getattr(getattr(loaded, "tokenizer", loaded), "model_max_length", None),
         ),
         "data": examples.source.name,
         "tokenizer": tokenizer,

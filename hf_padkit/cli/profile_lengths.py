@@ -19,12 +19,14 @@ from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.encoding import Finisher
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.lengths import LengthColumns, measure_rows
+from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.tokenizing import Tokenizer, tokenize_texts
 
 _CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 500_000
 _FEW_TEXTS = 8
+_IMAGES_UNCOUNTED = "The images are not counted, since this tokenizer has no image processor."
 _LONG_PROMPT, _PROMPT_END = 200, 48
 # No token spans this, and another word lies between it and the completion.
 _WORD_GAP = re.compile(r"(?<=[\w.,]) (?=\w+\W+\w)|(?<=[，。])(?=\w+\W)")
@@ -69,8 +71,9 @@ def measure_lengths(first: FileRow, rest: Examples, tokenizer: Tokenizer, labels
     lengths, rows = array("q"), 0
     with _progress_bar() as progress:
         task = progress.add_task("", total=None if rest.source.fraction_read() is None else 1, rows=0)
-        for chunk, numbers in _chunks(first, rest):
-            left_out = _shorten_prompts(chunk, reader.tokenizer, max(labels.rows_to_show - rows, 0))
+        for chunk, numbers in _chunks(first, rest, sees_images=reader.vision.is_on):
+            whole = len(chunk) if reader.vision.is_on else max(labels.rows_to_show - rows, 0)
+            left_out = _shorten_prompts(chunk, reader.tokenizer, whole)
             encoded = _encoded(reader, chunk, numbers, rest, labels)
             labels.add(encoded, tokenizer, has_targets="target" in first)
             parts = measure_rows(encoded, columns)
@@ -126,7 +129,9 @@ def _shorten_prompts(chunk: list[FileRow], tokenizer: Tokenizer, first: int) -> 
 def _encoded(
     reader: RowReader, chunk: list[FileRow], numbers: list[int], examples: Examples, labels: LabelTally
 ) -> list[FileRow]:
-    if chunk[0].keys() == {"text"}:  # for short texts, recognising each row's shape would be a fifth of the time
+    if (
+        all(len(row) == 1 for row in chunk) and "text" in chunk[0]
+    ):  # for short texts, recognising each row's shape would be a fifth of the time
         return tokenize_texts(reader.tokenizer, [example["text"] for example in chunk])
     try:
         if labels.failed:
@@ -144,10 +149,15 @@ def _encoded(
         raise examples.source.error(str(error)) from error
 
 
-def _chunks(first: FileRow, rest: Examples) -> Iterator[tuple[list[FileRow], list[int]]]:
+def _chunks(first: FileRow, rest: Examples, *, sees_images: bool) -> Iterator[tuple[list[FileRow], list[int]]]:
     """Examples and their line numbers. Long examples come in smaller chunks, which keeps memory flat."""
     chunk, numbers, size = [], [], 0
     for example in chain([first], rest):
+        if sees_images:
+            example = rest.with_found_images(example)
+        elif not example.keys().isdisjoint(IMAGE_COLUMNS):
+            example = {name: cell for name, cell in example.items() if name not in IMAGE_COLUMNS}
+            rest.source.notes += [] if _IMAGES_UNCOUNTED in rest.source.notes else [_IMAGES_UNCOUNTED]
         chunk.append(example)
         numbers.append(rest.number)
         size += sum(map(_size, example.values()))
@@ -158,7 +168,9 @@ def _chunks(first: FileRow, rest: Examples) -> Iterator[tuple[list[FileRow], lis
         yield chunk, numbers
 
 
-def _size(cell: str | list[object]) -> int:
+def _size(cell: object) -> int:
+    if not isinstance(cell, str | list):
+        return 1
     return len(str(cell)) if isinstance(cell, list) and isinstance(cell[0] if cell else None, dict) else len(cell)
 
 

@@ -34,20 +34,33 @@ def _printed(title: str, overview: str, notes: Sequence[str]) -> Iterator[Consol
 
 def print_check(report: Report) -> None:
     with _printed(report.model, page.overview(report), report.notes) as console:
+        _print_details(console, report.faults, "FAILED: ")
         console.print()
         console.print(_cases(report))
-        for (status, details), alike in groupby(report.cases, lambda case: (case.status, page.details(case))):
-            if details:
-                console.print("\n" + ", ".join(case.name for case in alike), style=_STYLES[status])
-                console.print(_labelled(details))
-        if report.hazards:
+        _print_details(console, [case for case in report.cases if case not in report.faults])
+        if report.hazards and report.faults:  # their fixes would bury the one that matters
+            names = ", ".join(hazard.name for hazard in report.hazards)
+            console.print(f"\n{page.HAZARDS_TITLE} (--json has their fixes): {names}", style="dim")
+        elif report.hazards:
             console.print(f"\n{page.HAZARDS_TITLE}", style="bold")
-        for hazard in report.hazards:
-            console.print(f"{hazard.name}: off by {page.number(hazard.max_abs_diff)} ({hazard.cause})", style="yellow")
-            console.print(_labelled([("What", hazard.recipe), ("Fix", hazard.fix)]))
+            for hazard in report.hazards:
+                title = f"{hazard.name}: off by {page.number(hazard.max_abs_diff)} ({hazard.cause})"
+                console.print(title, style="yellow")
+                console.print(_labelled([("What", hazard.recipe), ("Fix", hazard.fix)]))
         if lines := page.metric_lines(report.metric):
             console.print("\n" + "\n".join(map(printable, lines)))
-        console.print(f"\n{report.verdict}", style="bold green" if report.ok else "bold red")
+        console.print("\n" + "\n".join(page.coverage(report)))
+        console.print(report.outcome, style="bold green" if report.ok else "bold red")
+        for fix in dict.fromkeys(case.fix for case in report.faults if case.fix):
+            console.print(f"Fix: {printable(fix)}", style="bold")
+
+
+def _print_details(console: Console, cases: list[page.Case], title: str = "") -> None:
+    for (status, cause, details), alike in groupby(cases, lambda case: (case.status, case.cause, page.details(case))):
+        if details:
+            names = ", ".join(case.name for case in alike) + (f" ({cause})" if title else "")
+            console.print(f"\n{title}{names}", style=_STYLES["fail" if title else status])
+            console.print(_labelled(details))
 
 
 def _cases(report: Report) -> Table:

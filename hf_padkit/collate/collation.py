@@ -313,5 +313,5 @@ class Collation:
 
 def _holds_images(row: Row) -> bool:
     return has_pixels(row) or any(
-        np.size(cell) if hasattr(cell, "ndim") else cell for cell in map(row.get, IMAGE_COLUMNS)
+        np.size(row[name]) if hasattr(row[name], "ndim") else row[name] for name in row.keys() & IMAGE_COLUMNS
     )

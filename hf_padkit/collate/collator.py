@@ -32,7 +32,7 @@ class UnifiedCollator:
     """Turns rows into a batch in which every example gets the result that it gets alone.
 
     Args:
-        tokenizer: A tokenizer, or a processor or feature extractor for speech. It is never changed, and needs no
+        tokenizer: A tokenizer, or a processor for images or speech. It is never changed, and needs no
             pad token. May be None where a model is given and the rows are token ids.
         model: Tells the task, the safe layouts, the positions and the limits. It is measured once, and not kept.
         task: What the labels mean. By default the model's head tells, or else the labels themselves.
@@ -50,6 +50,17 @@ class UnifiedCollator:
         whole_word_mask: Masked language modelling hides whole words, each by mask tokens alone.
         columns: For raw rows, your own name for each usual column, as in `{"prompt": "q", "completion": "a"}`.
         train_on: Which of the assistant's turns in a raw chat get labels: "all" or "last".
+
+    Returns:
+        When it is called with a list of rows, a `BatchEncoding` for `model(**batch)`.
+
+    Raises:
+        PadkitError: For a bad row, or a layout under which the model would give a row another result than alone.
+
+    Example:
+        >>> batch = UnifiedCollator(tokenizer, model=model)([{"input_ids": [5, 6, 50256]}, {"input_ids": [7, 50256]}])
+        >>> batch["labels"].tolist()
+        [[5, 6, 50256], [7, 50256, -100]]
     """
 
     def __init__(

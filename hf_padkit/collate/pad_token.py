@@ -15,6 +15,21 @@ def ensure_pad_token(tokenizer: Tokenizer, model: nn.Module | None = None, *, pa
 
     It takes the first that exists of: `pad_token`, the tokenizer's own, the one in the model's config, a pad token
     in the vocabulary, and the EOS. Failing all, it adds "<pad>". The embeddings grow if the id lies beyond them.
+
+    Args:
+        tokenizer: It is changed in place.
+        model: Its config and generation config get the pad id.
+        pad_token: The token to use, which is added if it is new.
+
+    Returns:
+        The pad id.
+
+    Raises:
+        PadkitError: If `tokenizer` is no tokenizer.
+
+    Example:
+        >>> ensure_pad_token(AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
+        50256
     """
     tokenizer = text_part(tokenizer)
     if tokenizer is None:

@@ -1,6 +1,8 @@
 """What padkit needs of torch and has no public name for."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -65,3 +67,8 @@ def read_as_if_outside_a_worker(source: Iterable[_Item]) -> Iterator[_Item]:
             _worker._worker_info = None
     finally:
         _worker._worker_info = worker
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """Compiled code runs as written meanwhile, so that odd shapes do not use up its allowance of recompilations."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

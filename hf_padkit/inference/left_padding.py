@@ -38,8 +38,22 @@ def left_pad(
         input_ids       . . a a      attention_mask  0 0 1 1      position_ids  0 0 0 1
                         b b b b                      1 1 1 1                    0 1 2 3
 
-    With `model`, the batch is on its device and has positions only where it heeds them. A model that cannot be
-    left-padded raises.
+    Args:
+        tokenizer: A tokenizer or processor. It needs no pad token, and may be None for token ids.
+        prompts: Of a row with an answer, only the prompt is taken.
+        model: Puts the batch on this model's device, with positions only where the model heeds them.
+        pad_to_multiple_of: Rounds the width up.
+        truncation, max_input_length, columns, continue_final_message, chat_template_kwargs: As for `generate`.
+
+    Returns:
+        A `BatchEncoding` for both `model(**batch)` and `model.generate(**batch)`.
+
+    Raises:
+        PadkitError: For an empty or overlong prompt, or a model that cannot be padded on the left.
+
+    Example:
+        >>> left_pad(tokenizer, ["Good morning", "The baker opened the"], model=model)["position_ids"].tolist()
+        [[0, 0, 0, 1], [0, 1, 2, 3]]
     """
     if not (rows := listed_rows(prompts)):
         raise PadkitError("There are no prompts to pad. Pass at least one.")
@@ -78,7 +92,19 @@ def left_pad(
 def position_ids_from_mask(attention_mask: torch.Tensor, model: nn.Module | None = None) -> torch.Tensor:
     """Numbers the tokens that the mask marks as `model` numbers an example alone, from 0 where none is given.
 
-    mask  0 1 1 0 1      GPT-2  0 0 1 0 2      RoBERTa  1 2 3 1 4
+    Args:
+        attention_mask: `[rows, tokens]`, with 1 on real tokens.
+        model: Tells where positions start: at 0 for GPT-2, and at 2 for RoBERTa.
+
+    Returns:
+        The `position_ids`, in the mask's shape.
+
+    Raises:
+        PadkitError: For a mask of four or more dimensions.
+
+    Example:
+        >>> position_ids_from_mask(torch.tensor([[0, 1, 1, 0, 1]]), model)
+        tensor([[0, 0, 1, 0, 2]])
     """
     real = torch.as_tensor(attention_mask) != 0
     if real.ndim not in (1, 2, 3):

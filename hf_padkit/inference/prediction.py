@@ -38,8 +38,30 @@ def predict(
 ) -> list[torch.Tensor]:
     """Runs the model over texts, pairs, chats, token ids or encoded rows, in the fastest safe batches.
 
-    Returns one CPU tensor per input, in order: `[tokens, ...]` for per-token outputs, unless `pooling` reduces
-    them. `output="hidden_states"` gives the last layer's states, which is also what a model without a head gives.
+    Args:
+        model: Any Transformers model of text, images beside text, or speech.
+        tokenizer: Its tokenizer or processor. May be None for token ids.
+        inputs: A list, a Dataset, a DataFrame or a dict of columns.
+        output: "logits", or "hidden_states" for the last layer's states, as a model without a head gives.
+        pooling: Reduces each input's tokens to one vector: "mean", "max", "last", or "first", also called "cls".
+        normalize: Scales each vector to length 1.
+        bitwise: Makes each result the same to the last bit in any batch, also in half precision.
+        max_batch_tokens: The most positions in one pass. By default, what is fastest on the device.
+        accelerator: Shares the inputs between its processes. Each must pass them all, and each gets all results.
+        truncation: Cuts an input that is too long.
+        max_input_length: The most tokens that an input may have.
+        columns: Your own name for each usual column, as in `{"text": "review"}`.
+
+    Returns:
+        One CPU tensor for each input, in order and without padding: `[tokens, ...]`, unless it is pooled or classified.
+
+    Raises:
+        PadkitError: For an input that is empty, too long or unreadable, or one that does not fit in memory alone.
+
+    Example:
+        >>> vectors = predict(model, tokenizer, ["Hi", "The baker opened the"], output="hidden_states", pooling="mean")
+        >>> torch.stack(vectors).shape
+        torch.Size([2, 768])
     """
     if output not in get_args(Output):
         raise PadkitError(f'There is no output called {output!r}. Use "logits" or "hidden_states".')

@@ -36,15 +36,24 @@ from hf_padkit.rows.tokenizing import Tokenizer, length_limit
 @pickled_as_part_of("hf_padkit")
 @dataclass(frozen=True, eq=False)
 class Score:
-    """How likely a model finds the scored tokens of one input."""
+    """How likely a model finds the scored tokens of one input.
+
+    Attributes:
+        logprob: The sum of `token_logprobs`.
+        token_logprobs: A float32 tensor with the log-probability of each of `token_ids`.
+        token_ids: The scored tokens.
+        is_greedy: Whether each of them is the likeliest token at its place.
+
+    Example:
+        >>> [result] = score(model, tokenizer, [("The baker opened the", " door")])
+        >>> result.token_ids, result.is_greedy
+        ([3420], True)
+    """
 
     logprob: float
-    """The sum of `token_logprobs`."""
     token_logprobs: torch.Tensor
-    """In float32, one for each of `token_ids`."""
     token_ids: list[int]
     is_greedy: bool
-    """Whether each of them is the likeliest token at its place."""
 
 
 def score(
@@ -68,10 +77,26 @@ def score(
     or a chat, it scores the tokens that `encode` labels. Of a text or a list of ids, it scores all but the first.
 
     Args:
+        model: A causal or encoder-decoder language model, or a vision-language model.
+        tokenizer: Its tokenizer or processor. May be None for token ids.
+        inputs: Pairs, rows, chats, texts or lists of ids. One call may mix them.
         stride: Scores inputs of any length, in windows as long as the model's limit or `max_input_length` that move
             on by this many tokens. Each token is scored once.
         requires_grad: `token_logprobs` keep their graph, and stay on the model's device.
         truncation: Cuts inputs that are too long. A pair loses the beginning of its context.
+        train_on: Which of the assistant's turns in a chat are scored: "all" or "last".
+        bitwise, max_batch_tokens, accelerator, max_input_length, columns: As for `predict`.
+
+    Returns:
+        A `Score` for each input, in order.
+
+    Raises:
+        PadkitError: For a model that generates no text, an empty context or continuation, or an overlong input.
+
+    Example:
+        >>> door, cloud = score(model, tokenizer, [("The baker opened the", word) for word in (" door", " cloud")])
+        >>> door.logprob > cloud.logprob
+        True
     """
     if requires_grad and (accelerator or is_sharded(model) or isinstance(model, nn.parallel.DistributedDataParallel)):
         raise PadkitError(

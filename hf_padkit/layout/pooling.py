@@ -17,7 +17,23 @@ def checked_pooling(mode: Pooling) -> Pooling:
 
 
 def pool(hidden_states: torch.Tensor, attention_mask: torch.Tensor, mode: Pooling) -> torch.Tensor:
-    """Pools `[rows, tokens, ...]` over the tokens that the mask marks, whichever side the padding is on."""
+    """Pools `[rows, tokens, ...]` over the tokens that the mask marks, whichever side the padding is on.
+
+    Args:
+        hidden_states: A value or a vector for each token.
+        attention_mask: `[rows, tokens]`, with 1 on real tokens.
+        mode: "mean", "max", "last", or "first", which is also called "cls".
+
+    Returns:
+        `[rows, ...]`, with each row as it would be pooled alone.
+
+    Raises:
+        PadkitError: For an unknown mode, a mask of another shape, or a row without a real token.
+
+    Example:
+        >>> pool(torch.tensor([[[9.0], [1.0], [3.0]]]), torch.tensor([[0, 1, 1]]), "mean")
+        tensor([[2.]])
+    """
     mode = checked_pooling(mode)
     real = torch.as_tensor(attention_mask, device=hidden_states.device) != 0
     if real.ndim != 2 or real.shape != hidden_states.shape[:2]:

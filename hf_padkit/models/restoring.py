@@ -1,8 +1,7 @@
 """Runs a model and puts it back as it was found."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from threading import RLock
 from typing import Any, TypeVar
@@ -70,11 +69,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def eagerly() -> AbstractContextManager[object]:
-    """Compiled code runs as written meanwhile, so that odd shapes do not use up its allowance of recompilations."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def writes_to_a_weight(function: TorchFunction, arguments: Sequence[object]) -> bool:

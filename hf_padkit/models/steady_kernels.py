@@ -65,12 +65,12 @@ class SteadyKernels(Interceptor):
 
 @contextmanager
 def steady_kernels() -> Iterator[SteadyKernels]:
-    with setting(keeps_bits, True), SteadyKernels() as kernels:  # type: ignore[no-untyped-call]
+    with setting(keeps_bits, True), SteadyKernels() as kernels:
         yield kernels
 
 
 def _with_weights(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    rows, parts = values.reshape(-1, values.shape[-1]).contiguous(), []
+    rows, parts = values.reshape(-1, values.shape[-1]).contiguous(), list[torch.Tensor]()
     device = weight.device.type
     precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device), weight.dtype, weight.device
     key = weight.shape, weight.stride(), bias is None, precision, torch.get_num_threads()
@@ -137,7 +137,7 @@ def _row_by_row(function: TorchFunction, args: Any, kwargs: dict[str, Any], *, s
     def has_rows(value: object, place: int | str) -> bool:
         return isinstance(value, torch.Tensor) and value.ndim == rank > 2 and not (shared_weights and place != 0)
 
-    given = {**dict(enumerate(args)), **kwargs}
+    given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
     parts: list[Any] = []
     for row in range(max((len(value) for place, value in given.items() if has_rows(value, place)), default=1)):
         # Copied, since a kernel may also go by the strides and by where the memory begins.

@@ -15,14 +15,16 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import nn
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 from transformers.utils.logging import is_progress_bar_enabled
 
+from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.attention.prefix_tree import running_tree
 from hf_padkit.models.probe.laboratory import is_sharded
 from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.restoring import calls_go_unchanged, eagerly, evaluating, forgetting_lengths, lock_of, setting
+from hf_padkit.models.restoring import calls_go_unchanged, evaluating, forgetting_lengths, lock_of, setting
 from hf_padkit.models.steady_kernels import steady_kernels
 from hf_padkit.passes.planner import Pass, Workload
 from hf_padkit.planning.budget import Ints
@@ -36,7 +38,7 @@ _SECONDS_BEFORE_PROGRESS = 3
 
 @dataclass
 class Runner:
-    model: nn.Module
+    model: PreTrainedModel
     rules: ModelRules
     infers: bool = False
     """Each pass runs in eval mode without gradients. Between passes, the model is as its owner left it."""

@@ -80,12 +80,21 @@ def run_rnn(
     """Runs an `nn.LSTM`, `nn.GRU` or `nn.RNN` without reading the padding.
 
     Args:
+        rnn: The module, with any number of layers and directions.
         inputs: `[batch, steps, features]`, padded on the right and in any order, whatever the module's `batch_first`.
         lengths: The real steps of each row, on any device.
         state: The initial state, shaped as the module takes it.
 
     Returns:
         The outputs `[batch, steps, directions * size]`, zero on padding, and the state after each row's last step.
+
+    Raises:
+        PadkitError: For another kind of module, or lengths that do not fit the inputs.
+
+    Example:
+        >>> outputs, state = run_rnn(torch.nn.GRU(3, 8), torch.randn(2, 5, 3), [5, 2])
+        >>> outputs.shape, bool(outputs[1, 2:].any())
+        (torch.Size([2, 5, 8]), False)
     """
     if not isinstance(rnn, nn.RNNBase):
         raise PadkitError(f"run_rnn runs an nn.LSTM, nn.GRU or nn.RNN, but got a {type(rnn).__name__}.")

@@ -19,7 +19,18 @@ from hf_padkit.rows.tables import holds_columns, listed_rows
 
 @pickled_as_part_of("hf_padkit.rnn")
 class SequenceBatch(NamedTuple):
-    """Rows in the order given. `lengths` stays on the CPU, where packing needs it."""
+    """What `SequenceCollator` returns: a named tuple whose rows are in the order given.
+
+    Attributes:
+        inputs: `[batch, steps, ...]`, padded on the right, or a `PackedSequence`.
+        lengths: The real steps of each row. They stay on the CPU, where packing needs them.
+        mask: `[batch, steps]`, true on real steps.
+        labels: One for each row, or for each step, or None.
+
+    Example:
+        >>> SequenceCollator()([[4, 7], [9]]).mask.tolist()
+        [[True, True], [True, False]]
+    """
 
     inputs: Tensor | PackedSequence
     """`[batch, steps, ...]`, or packed."""
@@ -29,6 +40,7 @@ class SequenceBatch(NamedTuple):
     labels: Tensor | None
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SequenceBatch":
+        """The batch on another device, but for `lengths`."""
         labels = None if self.labels is None else self.labels.to(device, non_blocking=non_blocking)
         inputs = self.inputs.to(device, non_blocking=non_blocking)  # type: ignore[arg-type]
         return SequenceBatch(inputs, self.lengths, self.mask.to(device, non_blocking=non_blocking), labels)
@@ -44,12 +56,24 @@ class SequenceCollator:
     """A `collate_fn` for rows of `sequence`, `(sequence, label)` or dicts, where a sequence is `[T]` or `[T, ...]`.
 
     Args:
+        pad_value, label_pad_value: What fills the inputs, and the labels that have one entry for each step.
         per_step_labels: Whether labels have one entry for each step. By default they do when they are as long as
             their sequence in every row of the batch.
         padding: `"longest"`, or `"max_length"` for a fixed width.
-        max_length: A longer sequence is an error unless `truncation` is set, which keeps its first steps.
+        max_length, truncation: A longer sequence is an error unless `truncation` is set, which keeps its first steps.
         packed: Give the inputs as a `PackedSequence`. Everything else stays padded and in order.
         sequence_key, label_key: Where dict rows keep the two, if not under the usual names.
+
+    Returns:
+        When it is called with a list of rows, a `SequenceBatch`.
+
+    Raises:
+        PadkitError: For an empty or overlong sequence, another feature size, or labels that are out of step.
+
+    Example:
+        >>> batch = SequenceCollator()([([4, 7], 0), ([9], 1)])
+        >>> batch.inputs.tolist(), batch.labels.tolist()
+        ([[4, 7], [9, 0]], [0, 1])
     """
 
     pad_value: float = 0

@@ -54,7 +54,7 @@ def encode(
         data: A Dataset, DatasetDict or IterableDataset, which gives one of the same kind, or a list of rows, a
             DataFrame or a dict of columns, which give a list. Rows hold a text, a pair, a prompt and its answer, a
             chat, tagged words, or a question with a span of its context. Other columns are kept.
-        tokenizer: It is not changed.
+        tokenizer: Or a processor, for images and speech. It is not changed.
         task: Needed where the shape does not tell, as for plain text that is to get a causal model's labels.
         max_length: Longer rows are cut on the tokenizer's truncation side.
         label_names: The classes or tags in the order of their numbers, where the data has them as text. By default
@@ -62,6 +62,17 @@ def encode(
         num_proc: The number of processes for a Dataset.
         columns: Your own name for each usual column, as in `{"prompt": "q", "completion": "a"}`.
         train_on: Which of a chat's assistant turns get labels: "all", or only the "last".
+
+    Returns:
+        The rows in the same order, with `input_ids`, `attention_mask` and, where the rows tell, `labels`.
+
+    Raises:
+        PadkitError: For a row of no known shape, a preference row, or a chat whose answers cannot be found.
+
+    Example:
+        >>> [row] = encode([{"prompt": "2 + 2 =", "completion": " 4"}], tokenizer)
+        >>> row["labels"]
+        [-100, -100, -100, -100, 604, 50256]
     """
     reader = RowReader(tokenizer, task_named(task), columns=columns)
     if max_length is not None and (not isinstance(max_length, Integral) or max_length < 1):
@@ -110,9 +121,9 @@ class Finisher:
                     f"Row {number} has pixels, so give max_length and truncation=True to the collator instead."
                 )
         done = [self._finish(raw, dict(row), number) for raw, row, number in zip(raws, encoded, numbers, strict=True)]
-        for raw, row in zip(raws, done, strict=True):
+        for raw, final in zip(raws, done, strict=True):
             if self.reader.vision.is_on and "input_ids" not in raw:
-                _store_images(row.fields)
+                _store_images(final.fields)
         return done
 
     @property

@@ -30,8 +30,19 @@ _TARGET_KEYS = ("decoder_input_ids", *LABEL_NAMES)
 def sequence_lengths(data: object, column: str | None = None) -> Ints:
     """The length of each row: tokens, frames or samples. For seq2seq it is source plus target.
 
-    `data` is a `datasets.Dataset`, a torch dataset or a list. A row is a dict, a sequence or `(sequence, label)`.
-    `column` names a column of sequences or of lengths, and then nothing else is counted.
+    Args:
+        data: A `datasets.Dataset`, a torch dataset or a list. A row is a dict, a sequence or `(sequence, label)`.
+        column: A column of sequences or of lengths. Nothing else is counted then.
+
+    Returns:
+        A NumPy array with one integer for each row.
+
+    Raises:
+        PadkitError: For rows whose length cannot be told, such as raw texts. Call `encode` first.
+
+    Example:
+        >>> sequence_lengths([{"input_ids": [5, 6, 7]}, {"input_ids": [8]}])
+        array([3, 1])
     """
     lengths: Ints = part_lengths(data, column).sum(axis=1)
     return lengths

@@ -94,10 +94,19 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
         max_batch_tokens: The most positions in a batch, padding included. Give either limit, or both.
         padding_free: Count a batch as the sum of its lengths, and fill batches evenly.
         pad_to_multiple_of: What the collator rounds widths up to.
+        shuffle: With False, the order is fixed and runs from long rows to short ones.
+        seed: With the epoch, it decides the order.
         drop_last: Leave out a few rows of each epoch rather than yield short batches or fail to even out the ranks.
         sampler: Draws the rows to group, in place of every row once. Goes with `batch_size`.
         num_replicas: The number of ranks; by default that of the running process group.
         rank: Yield this rank's batches only. Without it, every rank's come in turn, as accelerate expects.
+
+    Raises:
+        PadkitError: For an empty row, a row over `max_batch_tokens`, or ranks that no split of the batches evens out.
+
+    Example:
+        >>> list(LengthGroupedBatchSampler([3, 90, 4, 80], batch_size=2, shuffle=False))
+        [[1, 3], [2, 0]]
     """
 
     def __init__(

@@ -49,12 +49,22 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
     any communication. So `iterable` must yield the same rows in the same order in every process.
 
     Args:
+        iterable: The rows, such as a `datasets.IterableDataset` or a generator.
         buffer_size: The most rows held at once, in each worker.
         column: A column of sequences or lengths, where the rows do not make it plain.
         sharded_by_worker: Whether `iterable` already gives each DataLoader worker other rows. By default, that is
             assumed of a `datasets.IterableDataset` alone.
+        batch_size, max_batch_tokens, padding_free, pad_to_multiple_of: As for `LengthGroupedBatchSampler`.
+        seed, num_replicas, rank: As for `LengthGroupedBatchSampler`.
 
-    The other arguments are those of `LengthGroupedBatchSampler`.
+    Raises:
+        PadkitError: For an empty row, or a row over `max_batch_tokens`.
+
+    Example:
+        >>> rows = ({"input_ids": [7] * length} for length in (3, 90, 4, 80))
+        >>> batches = LengthGroupedStream(rows, batch_size=2)
+        >>> sorted(sorted(len(row["input_ids"]) for row in batch) for batch in batches)
+        [[3, 4], [80, 90]]
     """
 
     _loaded: dict[str, Any] | None = None

@@ -15,6 +15,7 @@ from hf_padkit.compat.torch_internals import tree_flatten, tree_map, tree_map_on
 from hf_padkit.compat.trainer_internals import GPU_COUNT
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
+from hf_padkit.models.anatomy import config_of
 from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.readouts import for_each_example
@@ -90,6 +91,9 @@ class Evaluation:
     ) -> None:
         self.trainer, self.setup, self.args = trainer, setup, trainer.args
         self.loss_only, self.ignore_keys, self.returns_rows = loss_only, ignore_keys, returns_rows
+        if setup.sees_images:  # these come only with images, and have no row for each example
+            usual = getattr(config_of(trainer.model), "keys_to_ignore_at_inference", [])
+            self.ignore_keys = [*(usual if ignore_keys is None else ignore_keys), "rope_deltas", "image_hidden_states"]
         self.generates = getattr(self.args, "predict_with_generate", False)
         self.compute_metrics, self.preprocess = trainer.compute_metrics, trainer.preprocess_logits_for_metrics
         if isinstance(self.compute_metrics, ComputeMetrics):

@@ -29,6 +29,27 @@ def make_compute_metrics(
 
     PadkitTrainer supplies `model` and `tokenizer`. Under another Trainer, pass the model so that causal labels are
     shifted and tags get their names, and the tokenizer for metrics on text.
+
+    Args:
+        *metrics: One or more, such as `"accuracy"` or `("f1", {"average": "micro"})`.
+        model, tokenizer: Needed only under another Trainer than padkit's.
+
+    Returns:
+        A function from an `EvalPrediction` to a dict of scores. It leaves out padding and labels of -100.
+
+    Raises:
+        PadkitError: If no metric is given, or one cannot be loaded.
+
+    Example:
+        >>> import datasets, evaluate, numpy as np
+        >>> class Hits(evaluate.Metric):  # with the Hub in reach, a name such as "accuracy" will do
+        ...     def _info(self):
+        ...         columns = dict.fromkeys(["predictions", "references"], datasets.Value("int32"))
+        ...         return evaluate.MetricInfo("", "", datasets.Features(columns))
+        ...     def _compute(self, predictions, references):
+        ...         return {"hits": int(np.equal(predictions, references).sum())}
+        >>> make_compute_metrics(Hits())(transformers.EvalPrediction(np.eye(3), np.array([0, 1, 0])))
+        {'hits': 2}
     """
     if not metrics:
         raise PadkitError('Pass at least one metric, as in make_compute_metrics("accuracy").')

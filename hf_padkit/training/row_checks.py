@@ -105,7 +105,7 @@ class _ListedColumn:
     def real_sizes(self, limit: float) -> Ints:
         """Counted only where a row is too long or starts masked."""
         sizes = self.sizes.copy()
-        with suppress(TypeError, LookupError):
+        with suppress(TypeError, LookupError, ValueError):
             starts = np.fromiter(map(itemgetter(0), self._cells), np.int64, len(sizes))
             doubtful = np.flatnonzero((sizes > limit) | (starts == 0))
             for at in doubtful[: np.cumsum(sizes[doubtful]).searchsorted(_MOST_LISTED_VALUES)].tolist():

@@ -37,9 +37,10 @@ _MixesInto = Trainer if TYPE_CHECKING else object
 
 
 class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
-    """Put it first: `class MyTrainer(PadkitTrainerMixin, Seq2SeqTrainer)`.
+    """Gives any Trainer exact steps without padding. Put it first among the base classes.
 
     Args:
+        *arguments, **options: Those of the Trainer that it is mixed into.
         max_batch_tokens: The most positions in one pass, padding included. By default what is fastest on the
             device, and never more than a stock batch of the same step could hold.
         batch_sampler: Any sampler of batches, in place of Trainer's own order.
@@ -47,6 +48,14 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         share_prefixes: "auto" computes once what rows begin with, where that changes nothing. True insists, or raises.
         columns: For raw rows, your own name for each usual column, as in `{"prompt": "q", "completion": "a"}`.
         train_on: Which of the assistant's turns in a raw chat get labels: "all" or "last".
+
+    Raises:
+        PadkitError: For a trainer that forms the model's batches itself, tensor or context parallelism, or a bad row.
+
+    Example:
+        >>> class MyTrainer(PadkitTrainerMixin, transformers.Seq2SeqTrainer): ...
+        >>> MyTrainer(model, transformers.Seq2SeqTrainingArguments("run"), max_batch_tokens=512).max_batch_tokens
+        512
     """
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -250,4 +259,14 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
 
 
 class PadkitTrainer(PadkitTrainerMixin, Trainer):  # type: ignore[misc]
-    """`Trainer` with `PadkitTrainerMixin`, which describes the added arguments."""
+    """Takes the steps of `Trainer`, without the padding and with the gradient of one unpadded batch.
+
+    It takes the arguments of `Trainer` and of `PadkitTrainerMixin`, and raises what the mixin raises.
+
+    Example:
+        >>> rows = [{"prompt": "2 + 2 =", "completion": " 4"}, {"prompt": "Hi", "completion": " there"}]
+        >>> args = transformers.TrainingArguments("run", use_cpu=True, report_to=[])
+        >>> trainer = PadkitTrainer(model, args, train_dataset=rows, processing_class=tokenizer)
+        >>> trainer.predict(rows).predictions.shape
+        (2, 6, 50257)
+    """

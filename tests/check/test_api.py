@@ -30,6 +30,8 @@ def test_the_default_report():
         "padding_free",
         "generate",
         "loss",
+        "score",
+        "unpad",
     ]
     for case in plain["cases"]:
         assert case.keys() >= CASE_KEYS and case["status"] == "pass" and case["max_abs_diff"] <= case["tolerance"]
@@ -93,7 +95,7 @@ def test_a_peft_model():
 
     config = LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.5, init_lora_weights=False)
     report = check_consistency(get_peft_model(tiny_model("llama"), config).train(), trainer=True)
-    assert [case.status for case in report.cases] == ["pass"] * 6
+    assert [case.status for case in report.cases] == ["pass"] * 8
 
 
 def speech_model(kind, **changes):
@@ -113,7 +115,11 @@ def test_speech():
     assert report.cases[0].first_module.endswith("conv_layers.0.layer_norm")
     assert check_consistency(speech_model("wav2vec2", feat_extract_norm="layer", do_stable_layer_norm=True)).ok
     report = check_consistency(speech_model("whisper"))
-    assert report.ok and [case.name for case in report.cases if case.status == "pass"] == ["right_padding", "loss"]
+    assert report.ok and [case.name for case in report.cases if case.status == "pass"] == [
+        "right_padding",
+        "generate",
+        "loss",
+    ]
 
 
 def test_many_long_inputs_are_sampled_and_cut_with_a_note():

@@ -42,7 +42,8 @@ def check(capsys, monkeypatch):
 def test_the_table_and_the_plot(check, folder, tmp_path):
     status, out, err = check(folder, "--plot", tmp_path / "plot.svg")
     assert status == 0 and "checking generate" in err
-    assert out.startswith(str(folder)) and out.rstrip().endswith("5 cases pass, and none fails.")
+    assert out.startswith(str(folder)) and out.rstrip().endswith("7 cases pass, and none fails.")
+    assert "Not checked: equal bits" in out
     assert out.index("left_padding") < out.index("left_without_positions")
     assert "h.1" in (tmp_path / "plot.svg").read_text()
 
@@ -124,3 +125,70 @@ def test_distilgpt2(check):
     report = json.loads(out)
     assert status == 0 and {case["status"] for case in report["cases"]} == {"pass"}
     assert report["hazards"][0]["name"] == "left_without_positions" and report["hazards"][0]["max_abs_diff"] > 10
+
+
+def test_a_failure_comes_first_and_its_fix_last(check, folder):
+    status, out, _ = check(folder, "--collator", "tests.support.collators:padding(side='left')")
+    assert status == 1 and out.index("FAILED: collator (wrong_position_ids)") < out.index("Tolerance")
+    assert out.count("Fix") == 2 and "position_ids_from_mask" in out.rpartition("Fix:")[2]
+
+
+@pytest.mark.parametrize("name", ["Padder(side='right')", "collate"])
+def test_a_collator_gets_its_arguments_and_the_columns_of_the_file(check, folder, tmp_path, name):
+    (tmp_path / "needy.py").write_text(
+        "def collate(rows, tok, pad_token_id, side='right'):\n"
+        "    tok.pad_token_id = pad_token_id\n"
+        "    texts = [row['title'] + ' ' + row['words'] for row in rows]\n"
+        "    return tok(texts, padding=True, padding_side=side, return_tensors='pt')\n"
+        "class Padder:\n"
+        "    def __init__(self, tokenizer, pad_token_id, side): self.given = tokenizer, pad_token_id, side\n"
+        "    def __call__(self, rows): return collate(rows, *self.given)\n"
+    )
+    (tmp_path / "data.csv").write_text("title,words\nx,a\ny,a b c d e\n")
+    options = [folder, "--case", "collator", "--data", tmp_path / "data.csv", "--column", "words", "--collator"]
+    assert check(*options, f"{tmp_path / 'needy.py'}:{name}")[0] == 0
+    assert "it needs `side`" in check(*options, f"{tmp_path / 'needy.py'}:Padder")[2]
+
+
+def test_a_classifiers_adapter_in_a_trainers_folder(check, tmp_path):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForSequenceClassification
+
+    from hf_padkit.cli.loading import load_model
+
+    tiny_model("llama").save_pretrained(tmp_path / "base")
+    base = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
+    base.resize_token_embeddings(140)
+    model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)).eval()
+    for step in (9, 10):
+        model.save_pretrained(tmp_path / "run" / f"checkpoint-{step}")
+    word_tokenizer().save_pretrained(tmp_path / "run")
+    loaded, ids = load_model(str(tmp_path / "run" / "checkpoint-9"), None, "auto", None)[0], torch.tensor([[5, 139]])
+    torch.testing.assert_close(loaded(ids).logits, model(ids).logits)
+    status, out, _ = check(tmp_path / "run", "--json", "--case", "trainer")
+    report = json.loads(out)
+    assert status == 0 and report["notes"] == ["Checked the folder's newest checkpoint, checkpoint-10."]
+    assert "gradient " in report["cases"][0]["reason"]
+
+
+@pytest.mark.newest
+def test_both_commands_read_images_beside_the_file(check, capsys, tmp_path):
+    from tests.support.vision import alone, image_rows, tiny_vlm
+
+    (model, processor), rows, lines = tiny_vlm("llava"), image_rows("llava", (1, 0, 2)), []
+    model.save_pretrained(tmp_path / "model")
+    processor.save_pretrained(tmp_path / "model")
+    for number, row in enumerate(rows):
+        *images, question = row["messages"][0]["content"]
+        for at, part in enumerate(images):
+            part["image"].save(tmp_path / f"{number}-{at}.png")
+        chat = [{"role": "user", "content": question["text"]}, row["messages"][1]]
+        lines.append(json.dumps({"messages": chat, "images": [f"{number}-{at}.png" for at in range(len(images))]}))
+    (data := tmp_path / "chats.jsonl").write_text("\n".join(lines))
+    status, out, _ = check(tmp_path / "model", "--json", "--case", "left_padding", "--data", data)
+    assert status == 0 and json.loads(out)["environment"]["with_images"] == 2
+    assert run(["profile", str(data), "--tokenizer", str(tmp_path / "model"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["tokens"] == sum(
+        alone(processor, row)["input_ids"].numel() for row in rows
+    )

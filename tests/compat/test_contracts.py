@@ -461,3 +461,34 @@ def test_every_name_has_a_contract():
                 found = ast.literal_eval(node.value)
             names |= {f"{path.stem}.{name}" for name in found if not name.startswith("_")}
     assert names == COVERED
+
+
+@contract("torch_internals", "torch", "without_interceptors")
+def test_function_modes_can_be_switched_off(without_interceptors):
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, *_, **__):
+            raise LookupError
+
+    with Refusing():
+        with without_interceptors():
+            assert int(torch.ones(2).sum()) == 2
+        with pytest.raises(LookupError):
+            torch.ones(2)
+
+
+@contract("torch_internals", "torch", "is_compiled")
+def test_each_way_of_compiling_shows(is_compiled):
+    in_place, by_forward = nn.Linear(1, 1), nn.Linear(1, 1)
+    assert not is_compiled(in_place)
+    in_place.compile(backend="eager")
+    by_forward.forward = torch.compile(by_forward.forward, backend="eager")
+    assert all(map(is_compiled, [in_place, by_forward, torch.compile(nn.Linear(1, 1), backend="eager")]))
+
+
+@contract("torch_internals", "torch", "eagerly")
+def test_compiled_code_can_be_run_as_written(eagerly):
+    graphs = []
+    double = torch.compile(lambda values: 2 * values, backend=lambda graph, _: graphs.append(graph) or graph)
+    with eagerly():
+        assert double(IDS).equal(2 * IDS) and not graphs
+    assert double(IDS).equal(2 * IDS) and graphs

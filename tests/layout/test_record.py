@@ -43,4 +43,4 @@ def test_pooling_refuses_an_empty_row_and_an_unknown_mode():
     with pytest.raises(PadkitError, match="Row 1 has no real token"):
         pool(torch.ones(2, 2, 3), torch.tensor([[1, 0], [0, 0]]), "mean")
     with pytest.raises(PadkitError, match="mean, max, first, last"):
-        pool(torch.ones(1, 2, 3), torch.ones(1, 2), "cls")
+        pool(torch.ones(1, 2, 3), torch.ones(1, 2), "sum")

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, logsigmoid, normalize
 from transformers import DataCollatorForSeq2Seq, Trainer
 
-from hf_padkit import PadkitError, PadkitWarning, unpad
+from hf_padkit import PadkitError, PadkitWarning, predict, unpad
 from tests.support.processes import run_on_processes
 from tests.support.training import (
     NO_DROPOUT,
@@ -339,3 +339,16 @@ def main():
 
 if __name__ == "__main__":
     main()
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("pooling", ["mean", "cls"])
+def test_predict_gives_the_vectors_of_sentence_transformers(pooling):
+    library = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
+
+    encoder, texts = Transformer("sentence-transformers/all-MiniLM-L6-v2"), ["Hi", "The tide came in late.", "Go on"]
+    modules = [encoder, Pooling(encoder.get_embedding_dimension(), pooling), Normalize()]
+    theirs = library.SentenceTransformer(modules=modules, device="cpu").encode(texts, convert_to_tensor=True)
+    ours = predict(encoder.auto_model, encoder.tokenizer, texts, pooling=pooling, normalize=True)
+    torch.testing.assert_close(torch.stack(ours), theirs, atol=1e-5, rtol=0)

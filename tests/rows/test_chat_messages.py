@@ -80,7 +80,7 @@ def test_content_as_text_or_parts(name, expected):
 
 @pytest.mark.parametrize("kind", ["image", "image_url", "input_audio"])
 def test_a_part_that_is_no_text_is_refused(kind):
-    with pytest.raises(PadkitError, match=f"Row 0(: in message 0, the part .* of the type `| holds an ){kind}"):
+    with pytest.raises(PadkitError, match=f"Row 0(: in message 0, the part .* of the type `{kind}| holds an image)"):
         answers([user([{"type": "text", "text": "x"}, {"type": kind}]), assistant("Hi")])
 
 

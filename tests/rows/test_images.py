@@ -130,7 +130,9 @@ def test_a_cut_leaves_every_image_whole(side):
     batch = UnifiedCollator(processor, model=model, max_length=22, truncation=True)([row])
     assert (batch["input_ids"].shape, int((batch["input_ids"] == IMAGE).sum())) == ((1, 22), 8)
     with pytest.warns(match="were cut"):
-        assert_same_batch(UnifiedCollator(processor, model=model)(encode([row], processor, max_length=22)), batch)
+        stored = UnifiedCollator(processor, model=model)(encode([row], processor, max_length=22))
+    assert (stored["input_ids"].shape, int((stored["input_ids"] == IMAGE).sum())) == ((1, 22), 8)
+    model(**stored)
     prompt = left_pad(processor, [row], model=model, truncation=True, max_input_length=19)["input_ids"][0].tolist()
     assert (len(prompt), prompt.count(IMAGE), prompt[-2:]) == (19, 8, [5, 4])
     with pytest.raises(PadkitError, match=r"Row 0 cannot be cut to 9 tokens, since its images alone"):

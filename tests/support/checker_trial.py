@@ -5,7 +5,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hf_padkit import check_consistency
-from hf_padkit.check.report import USUAL_CASES
 from tests.support.zoo import tiny_model, token_rows
 
 TOLERANCE = 1e-3  # passes reach 1e-4 on these models, and the smallest real fault is 4e-2
@@ -21,10 +20,10 @@ def word_tokenizer(pad_token="<pad>"):
     return PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
-def false_alarms(model_type, head, also=("score", "unpad")):
+def false_alarms(model_type, head):
     """What the checker says against this model that a batch by hand does not bear out."""
     model = tiny_model(model_type, head)
-    report = check_consistency(model, cases=[*USUAL_CASES, *also])
+    report = check_consistency(model)
     problems = [f"{case.name} fails ({case.cause}): {case.reason}" for case in report.cases if case.status == "fail"]
     for case in report.cases:
         if case.status == "unsupported" and not (case.cause and case.fix and case.first_module):

@@ -1,11 +1,13 @@
 """Run as a test, this file starts itself on two processes, which train under one engine."""
 
+import gc
 import os
 import sys
 import warnings
 from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,9 +15,11 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState
 from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+from transformers import Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from hf_padkit import PadkitTrainer
+from hf_padkit import PadkitTrainer, UnifiedCollator, check_consistency
 from tests.support.processes import run_on_processes
 from tests.support.training import (
     arguments,
@@ -86,7 +90,7 @@ def settings(folder, **changes):
 
 
 def trainer_for(folder, model, rows, **changes):
-    return PadkitTrainer(model, settings(folder, **changes), train_dataset=rows, max_batch_tokens=45)
+    return PadkitTrainer(model, settings(folder, **changes), train_dataset=rows, eval_dataset=rows, max_batch_tokens=45)
 
 
 def train_alone(oracle, rows, most_norm=0):
@@ -142,25 +146,82 @@ def resumes(folder, **engine):
     assert relative_error(*finals) < 1e-6
 
 
+def checked_under(engine, **launch):
+    """With the settings that `accelerate launch` puts into the environment."""
+    model = llama()[0]
+    with patch.dict(
+        os.environ,
+        {f"ACCELERATE_{name}" if name.startswith(("USE", "DEEP")) else name: value for name, value in launch.items()},
+    ):
+        case = check_consistency(model, cases=["trainer"], num_processes=2).cases[0]
+        assert (case.status, case.engine, case.world_size) == ("pass", engine, 2), case
+        model.lm_head.register_forward_hook(scale_the_gradient)
+        assert check_consistency(model, cases=["trainer"], num_processes=2).cases[0].status == "fail"
+
+
+def scale_the_gradient(module, inputs, output):
+    if output.requires_grad:
+        output.register_hook(lambda gradient: gradient * gradient.shape[:2].numel())
+
+
+def gradient_bytes_between_passes(folder, kind, **engine):
+    """The most that this process holds as a training pass begins, in shards and in whole gradients."""
+    (model, rows), held = llama(count=16), []
+
+    def look(*_):
+        weights = [one for one in gc.get_objects() if isinstance(one, torch.nn.Parameter) and one not in others]
+        gradients = [
+            one.grad.to_local() if isinstance(one.grad, DTensor) else one.grad
+            for one in weights
+            if one.grad is not None
+        ]
+        optimizer = getattr(trainer.optimizer, "optimizer", None)
+        for name in ("averaged_gradients", "all_grad_tensors", "grad_partitions_flat_buffer"):  # DeepSpeed's own
+            gradients += [one for one in tree_leaves(getattr(optimizer, name, None)) if torch.is_tensor(one)]
+        held.append(sum({one.data_ptr(): one.nbytes for one in gradients}.values()))
+
+    gc.collect()
+    others = {one for one in gc.get_objects() if isinstance(one, torch.nn.Parameter)} - set(model.parameters())
+    options = {"max_batch_tokens": 45} if kind is PadkitTrainer else {}
+    whole = sum(weight.nbytes for weight in model.parameters())
+    trainer = kind(model, settings(folder, max_steps=1, **engine), UnifiedCollator(None, model=model), rows, **options)
+    model.register_forward_pre_hook(lambda *_: look() if torch.is_grad_enabled() else None)
+    trainer.train()
+    return max(held) / whole
+
+
+def stays_sharded(folder, **engine):
+    ours, stock = (gradient_bytes_between_passes(folder, kind, **engine) for kind in (PadkitTrainer, Trainer))
+    print(f"share of the gradient between passes: {ours:.3f}, stock {stock:.3f}", flush=True)
+    assert 0 < ours <= min(stock, 0.51)
+
+
 def under_torch(folder):
     allow_fsdp_on_a_cpu()
     ddp, fsdp = {"ddp_find_unused_parameters": False}, {"fsdp": True, "fsdp_config": {"version": 2}}
     every_feature(folder, **ddp)
     exact_steps(folder, *llama(count=17), evaluates_first=True, runs=2, **ddp)
     exact_steps(folder, *llama(count=17), ddp_static_graph=True, **ddp)
+    exact_steps(folder, *llama(count=17), eval_on_start=True, **ddp)
     assert isinstance(every_feature(folder, **fsdp), FSDPModule)
     resumes(folder, optim="adamw_torch", **fsdp)  # torch cannot restore an optimizer without a state
+    stays_sharded(folder, **fsdp)
+    checked_under("FSDP2", USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP")
 
-    (model, rows), sharded = llama(count=16), []
-    trainer = trainer_for(folder, model, rows, **fsdp)
+    from transformers.distributed import DistributedConfig
 
-    def look(*_):
-        if model.training:
-            sharded.append(any(isinstance(w.grad, DTensor) for w in trainer.optimizer.param_groups[0]["params"]))
+    (oracle, rows), saved = llama(count=17), folder / "model"
+    oracle.save_pretrained(saved)
+    torch.distributed.barrier()
+    model = type(oracle).from_pretrained(saved, distributed_config=DistributedConfig(fsdp_size=2))
+    trains_as_if_whole(model, oracle, rows, settings(folder))
 
-    model.register_forward_pre_hook(look)
-    trainer.train()
-    assert sum(sharded) == len(sharded) - 2 > 0  # before all passes but a step's first, the shard holds the gradient
+
+def trains_as_if_whole(model, oracle, rows, args):
+    before = weights(oracle)
+    PadkitTrainer(model, args, train_dataset=rows, max_batch_tokens=45).train()
+    train_alone(oracle, rows)
+    assert relative_error(weights(model) - before, weights(oracle) - before) < 1e-4
 
 
 def under_deepspeed(folder):
@@ -169,16 +230,17 @@ def under_deepspeed(folder):
     for stage in (2, 3):
         assert hasattr(every_feature(folder, **zero(stage)).lm_head.weight, "ds_id") == (stage == 3)
         resumes(folder / str(stage), **zero(stage))
+        stays_sharded(folder, **zero(stage))
+        launch = {"USE_DEEPSPEED": "true", "DEEPSPEED_ZERO_STAGE": str(stage)}
+        checked_under(f"DeepSpeed ZeRO-{stage}", **launch)
 
     (oracle, rows), saved = llama(count=17), folder / "model"
     oracle.save_pretrained(saved)
     torch.distributed.barrier()
-    args, before = settings(folder, **zero(3)), weights(oracle)
+    args = settings(folder, **zero(3))
     model = type(oracle).from_pretrained(saved)
     assert model.lm_head.weight.numel() == 0
-    PadkitTrainer(model, args, train_dataset=rows, max_batch_tokens=45).train()
-    train_alone(oracle, rows)
-    assert relative_error(weights(model) - before, weights(oracle) - before) < 1e-4
+    trains_as_if_whole(model, oracle, rows, args)
 
 
 if __name__ == "__main__":

@@ -67,19 +67,18 @@ def collate(subject: Subject, members: Sequence[int]) -> tuple[PlacedBatch | Non
     pads_labels = subject.task.labels in ("targets", "tags") and not subject.task.masks_tokens
     labels_first = first.own_labels or pads_labels
     for labelled in (labels_first, not labels_first):
-        rows = subject.rows(members, labelled=labelled)
-        for row in rows:
-            row.pop("decoder_input_ids", None)
-            if subject.reads_text:
-                row.setdefault("attention_mask", np.ones_like(row["input_ids"]).tolist())
         try:
-            returned = subject.collator(rows)
+            returned = subject.collator([subject.examples[member].for_a_collator(labelled) for member in members])
             break
         except Exception as error:
             errors.append(error)
     else:
-        message = f"The collator fails with {describe(errors[0])}. It is called with a list of tokenized rows."
-        raise PadkitError(message) from errors[0]
+        raise PadkitError(
+            f"The collator fails with {describe(errors[0])}. It was tried on tokenized rows and on the inputs as they "
+            "are. Pass rows that it takes as inputs= or --data."
+        ) from errors[0]
+    if first.raw is not None:  # a causal row's labels are then the collator's own, faults included
+        labelled = first.own_labels and not subject.task.is_causal
     inputs = _tensors_of(returned) if isinstance(returned, Mapping) else {}
     if not isinstance(inputs.get(name), torch.Tensor) or inputs[name].ndim < 2:
         raise PadkitError(
@@ -102,8 +101,9 @@ def as_collated(bench: Bench[Subject], batch: PlacedBatch) -> Bench[Subject]:
             inputs = example.inputs | {name: sequence}
             if "attention_mask" in inputs:
                 inputs["attention_mask"] = np.ones(span.length, dtype=np.int64)
-            if "token_type_ids" in inputs:
-                inputs["token_type_ids"] = np.resize(inputs["token_type_ids"], span.length)
+            for other, cell in example.inputs.items():
+                if other not in (name, "attention_mask", "decoder_input_ids") and cell.shape[:1] == (example.length,):
+                    inputs[other] = np.resize(cell, (span.length, *cell.shape[1:]))
             examples[span.member] = replace(example, inputs=inputs, length=span.length)
     unchanged = all(new is old for new, old in zip(examples, bench.subject.examples, strict=True))
     return bench if unchanged else Bench(replace(bench.subject, examples=examples), with_layers=bench.with_layers)

@@ -32,7 +32,7 @@ _TIGHT_ENOUGH = 0.005
 
 def check_layout(bench: Bench[Subject], name: str) -> Case:
     subject, rules, kind = bench.subject, bench.subject.rules, KINDS[name]
-    if kind == "flat" and (not subject.reads_text or subject.task.has_choices):
+    if kind == "flat" and (not subject.reads_text or subject.task.has_choices or _has_a_field_for_the_row(subject)):
         return skipped(name, "Only plain token ids can be joined into one row.")
     if kind == "left" and subject.fixed_frames:
         return skipped(name, "The model's inputs always have the same number of frames.")
@@ -49,6 +49,11 @@ def check_layout(bench: Bench[Subject], name: str) -> Case:
     if gap.ok and kind == "flat" and not rules.flat.safe:
         gap = replace(gap, remark=f"{_OWN_ATTENTION} {gap.remark}")
     return judged(bench, name, batch, gap)
+
+
+def _has_a_field_for_the_row(subject: Subject) -> bool:
+    cells = ((one.length, name, cell) for one in subject.examples for name, cell in one.inputs.items())
+    return any(name != "decoder_input_ids" and cell.shape[:1] != (length,) for length, name, cell in cells)
 
 
 def padkit_batch(subject: Subject, members: Sequence[int], kind: Kind | None = None) -> PlacedBatch:
@@ -76,7 +81,7 @@ def predicted(subject: Subject, members: list[int], baseline: Baseline, accelera
 
 def _refusal_cause(subject: Subject, batch: PlacedBatch) -> Finding | None:
     """Why padkit avoids this batch, as it measured on the model or read from its config."""
-    rules = subject.rules
+    rules = subject.rules_of(batch.members)
     layout = Layout.of(batch.kind, batch.lengths)
     verdicts = [rules.verdict(batch.kind) if batch.kind == "flat" or layout.has_padding else rules.equal]
     for verdict in [*verdicts, rules.padded_targets]:

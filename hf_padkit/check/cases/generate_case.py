@@ -1,30 +1,32 @@
 """Greedy generation in a batch, by padkit's `generate` and by stock `generate` on `left_pad`'s batch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import takewhile, zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationMixin, LogitsProcessorList
 
 from hf_padkit.check.diagnosis.causes import ONE_AT_A_TIME, Finding
 from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, differences, largest_difference
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
-from hf_padkit.check.inputs.subject import Fields, Subject, at_its_best
+from hf_padkit.check.inputs.subject import CheckedExample, Fields, Subject, at_its_best
 from hf_padkit.check.report import Case
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.inference.generation.generating import generate
+from hf_padkit.inference.generation.generating import Generation, generate
 from hf_padkit.inference.generation.route_trials import stock_generate_takes_left_padding
 from hf_padkit.inference.left_padding import left_pad
-from hf_padkit.models.anatomy import core_of
+from hf_padkit.models.anatomy import core_of, main_output
 
 NEW_TOKENS = 3
 # The scores are compared, so nothing that the model's defaults would add to them is wanted.
 _GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": NEW_TOKENS}
 _GREEDY |= {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0, "forced_eos_token_id": None}
+_HEARD: dict[str, Any] = {"do_sample": False, "num_beams": 1, "max_new_tokens": NEW_TOKENS}
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,13 @@ def check_generate(bench: Bench[Subject]) -> Case:
     if not subject.task.generates or not isinstance(core_of(subject.model), GenerationMixin):
         return skipped("generate", "The model does not generate.")
     if not subject.reads_text:
-        return skipped("generate", "padkit generates from text only.")
+        return _check_transcripts(bench)
     prompts = prompts_of(subject)
 
     @cache
     def alone(baseline: Baseline) -> list[Continuation]:
         with baseline.precision():
-            return [stock_generate(subject, unpadded(prompt))[0] for prompt in prompts]
+            return [stock_generate(subject, prompt.single())[0] for prompt in prompts]
 
     def together(batch: Fields | None, baseline: Baseline) -> Gap:
         expected = alone(baseline)
@@ -69,16 +71,63 @@ def check_generate(bench: Bench[Subject]) -> Case:
     return replace(case, worst_token=None, worst_token_text=None)
 
 
-def prompts_of(subject: Subject) -> list[list[int]]:
-    rows = [example.inputs["input_ids"].tolist() for example in subject.examples]
-    if subject.rules.encoder_decoder:
-        return rows
-    limit = subject.rules.hard_limit and max(subject.rules.hard_limit - NEW_TOKENS, 1)
-    return [(row[:-1] if row[-1] == subject.end_token and len(row) > 1 else row)[:limit] for row in rows]
+def prompts_of(subject: Subject) -> list[CheckedExample]:
+    limit, prompts = subject.rules.hard_limit and max(subject.rules.hard_limit - NEW_TOKENS, 1), []
+    for example in subject.examples:
+        inputs = {name: cell for name, cell in example.inputs.items() if name != "decoder_input_ids"}
+        if subject.reads_text:
+            inputs.setdefault("attention_mask", np.ones(example.length, dtype=np.int64))
+        prompt = replace(example, inputs=inputs)
+        if not (subject.rules.encoder_decoder or example.images):
+            has_ended = inputs["input_ids"][-1] == subject.end_token and example.length > 1
+            prompt = prompt.keeping(np.arange(example.length - has_ended)[:limit])
+        prompts.append(prompt)
+    return prompts
 
 
-def unpadded(prompt: list[int]) -> dict[str, torch.Tensor]:
-    return {"input_ids": torch.tensor([prompt]), "attention_mask": torch.ones(1, len(prompt), dtype=torch.int64)}
+def padkit_generate(subject: Subject, prompts: Sequence[CheckedExample], **options: Any) -> list[Generation]:
+    rows = [prompt.row(False) for prompt in prompts]
+    return generate(
+        subject.model, subject.image_processor, rows, **(_GREEDY if subject.reads_text else _HEARD), **options
+    )
+
+
+def _check_transcripts(bench: Bench[Subject]) -> Case:
+    """Whisper's `generate` runs several loops of its own, so the logits are taken from the model's passes."""
+    subject, clips = bench.subject, prompts_of(bench.subject)
+
+    def recorded(baseline: Baseline, run: Callable[[], Any]) -> tuple[Any, list[torch.Tensor]]:
+        seen: list[torch.Tensor] = []
+
+        def record(_: object, __: object, output: object) -> None:
+            seen.extend(main_output(output)[:, -1].to("cpu", torch.float32, copy=True))
+
+        with baseline.precision(), core_of(subject.model).register_forward_hook(record):
+            return run(), seen
+
+    def alone(baseline: Baseline, clip: CheckedExample) -> tuple[Any, list[torch.Tensor]]:
+        return recorded(baseline, lambda: subject.call(subject.model.generate, clip.single(), **_HEARD)[0].tolist())
+
+    def measure(baseline: Baseline) -> Gap:
+        (results, together), gaps = recorded(baseline, partial(padkit_generate, subject, clips)), {}
+        for member, (clip, result) in enumerate(zip(clips, results, strict=True)):
+            tokens, steps = alone(baseline, clip)
+            nearest = [min(largest_difference([one], [step]) for one in together) for step in steps]
+            gaps[member], ours = (
+                torch.tensor(nearest),
+                result.token_ids[: -1 if result.finish_reason == "eos" else None],
+            )
+            if ours and ours not in (tokens[-len(ours) :], tokens[-len(ours) - 1 : -1]):
+                remark = f"Clip {clip.number} gets the tokens {ours} in the batch, and {tokens} alone."
+                return Gap(max(nearest) or 1.0, 0.0, remark=remark)  # in half precision, float32 has the last word
+        return Gap.among(gaps, baseline.tolerance)
+
+    try:
+        alone(bench.native, clips[0])
+    except Exception as error:
+        return skipped("generate", f"Stock generate fails on a single clip with {describe(error)}.")
+    finding = Finding("unknown", "A clip gets other scores in a batch than alone.", ONE_AT_A_TIME)
+    return case_of(bench, "generate", gap := bench.measure(measure), None if gap.ok else finding)
 
 
 def stock_generate(subject: Subject, batch: Fields, steps: int = NEW_TOKENS) -> list[Continuation]:
@@ -89,20 +138,20 @@ def stock_generate(subject: Subject, batch: Fields, steps: int = NEW_TOKENS) -> 
     return [Continuation(ids[:begun], ids[begun:], list(own)) for ids, own in rows]
 
 
-def _left_padded(subject: Subject, prompts: list[list[int]]) -> Fields | None:
+def _left_padded(subject: Subject, prompts: list[CheckedExample]) -> Fields | None:
     """None where padkit refuses such a batch, or warns of it."""
     if subject.rules.encoder_decoder or not stock_generate_takes_left_padding(subject.model):
         return None
     # `left_pad` sees the prompts alone, and a fault that begins at some length may begin among the new tokens.
-    if any(fault.threshold < max(map(len, prompts)) + NEW_TOKENS for fault in subject.rules.length_faults):
+    if any(fault.threshold < max(one.length for one in prompts) + NEW_TOKENS for fault in subject.rules.length_faults):
         return None
     try:
-        return dict(left_pad(subject.tokenizer, prompts, model=subject.model))
+        return dict(left_pad(subject.tokenizer, [prompt.row(False) for prompt in prompts], model=subject.model))
     except PadkitError:
         return None
 
 
-def _by_padkit(subject: Subject, prompts: list[list[int]], expected: list[Continuation]) -> list[Continuation]:
+def _by_padkit(subject: Subject, prompts: list[CheckedExample], expected: list[Continuation]) -> list[Continuation]:
     """`generate` returns no scores, so a logits processor files them under the tokens that they follow."""
     seen: dict[tuple[int, ...], list[torch.Tensor]] = defaultdict(list)
 
@@ -111,7 +160,7 @@ def _by_padkit(subject: Subject, prompts: list[list[int]], expected: list[Contin
             seen[tuple(ids)].append(own.to("cpu", torch.float32, copy=True))
         return scores
 
-    results = generate(subject.model, None, prompts, **_GREEDY, logits_processor=LogitsProcessorList([record]))
+    results = padkit_generate(subject, prompts, logits_processor=LogitsProcessorList([record]))
     continuations = []
     for result, alone in zip(results, expected, strict=True):
         steps = [seen[(*alone.start, *alone.tokens[:step])] for step in range(len(alone.tokens))]

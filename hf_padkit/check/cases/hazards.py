@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from hf_padkit.check.cases.generate_case import prompts_of, stock_generate, unpadded
+from hf_padkit.check.cases.generate_case import prompts_of, stock_generate
 from hf_padkit.check.diagnosis.causes import diagnose, sentence
 from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, largest_difference
 from hf_padkit.check.diagnosis.verdicts import profile_of
-from hf_padkit.check.inputs.subject import PlacedBatch, Subject, at_its_best, by_hand, filler_of, padded
+from hf_padkit.check.inputs.subject import PlacedBatch, Subject, at_its_best, by_hand
 from hf_padkit.check.report import Hazard
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.tokenizing import text_part
@@ -24,6 +24,14 @@ def find_hazards(bench: Bench[Subject]) -> list[Hazard]:
     subject = bench.subject
     if not subject.reads_text or subject.task.has_choices or not subject.rules.equal.safe:
         return []
+    if subject.sees_images:
+        batch = by_hand(subject, bench.members, "right")
+        recipe, batch = (
+            "position_ids = mask.cumsum(-1) - 1, with images",
+            batch.changed(position_ids=batch.positions(0)),
+        )
+        works = subject.rules.for_images().right.safe
+        return list(filter(None, [_tried(bench, "plain_positions_with_images", words, batch) if works else None]))
     by_length = sorted(bench.members, key=lambda member: subject.examples[member].length)
     pair = [by_length[0], by_length[len(by_length) // 2]]
     if subject.examples[pair[0]].length == subject.examples[pair[1]].length:
@@ -66,13 +74,12 @@ def _generate_right_padded(bench: Bench[Subject], pair: list[int]) -> Hazard | N
     subject = bench.subject
     if not subject.task.is_causal:
         return None
-    prompts = [np.array(prompts_of(subject)[member]) for member in pair]
-    batch = {"input_ids": padded(prompts, filler_of(subject))}
-    batch["attention_mask"] = padded([np.ones_like(prompt) for prompt in prompts], 0)
+    prompts = replace(subject, examples=prompts_of(subject))
+    batches = by_hand(prompts, pair, "right").inputs, prompts.single(pair[0])
 
     def measure(baseline: Baseline) -> Gap:
         with baseline.precision():
-            runs = [stock_generate(subject, inputs, steps=1)[0] for inputs in (batch, unpadded(prompts[0].tolist()))]
+            runs = [stock_generate(subject, inputs, steps=1)[0] for inputs in batches]
         return Gap(largest_difference(runs[0].scores, runs[1].scores), baseline.tolerance)
 
     if (gap := bench.measure(measure)).ok or gap.raised:
@@ -111,7 +118,7 @@ def _long_batch_mate(bench: Bench[Subject], pair: list[int]) -> Hazard | None:
     for fault in subject.rules.length_faults:
         length = min(2 * fault.threshold, subject.rules.hard_limit or np.iinfo(int).max)
         if short.length <= fault.threshold <= _LONGEST_MATE and length > fault.threshold:
-            longer = {name: np.resize(cell, length) for name, cell in short.inputs.items()}
+            longer = short.keeping(np.arange(length) % short.length).inputs
             inputs = longer | {name: cell for name, cell in short.inputs.items() if name == "decoder_input_ids"}
             mates = replace(subject, examples=[*subject.examples, replace(short, inputs=inputs, length=length)])
             batch = at_its_best(mates, [pair[0], len(subject.examples)], fault.kinds[0])

@@ -12,7 +12,7 @@ from hf_padkit.check.cases.forward_cases import SingleLosses, why_no_loss
 from hf_padkit.check.diagnosis.causes import ONE_AT_A_TIME, Finding
 from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, differences, size_of
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
-from hf_padkit.check.inputs.subject import CheckedExample, PlacedBatch, Subject, at_its_best, by_hand
+from hf_padkit.check.inputs.subject import PlacedBatch, Subject, at_its_best, by_hand
 from hf_padkit.check.report import Case
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.scoring import score
@@ -46,19 +46,20 @@ def _scored_tokens(subject: Subject) -> dict[int, torch.Tensor]:
     """For each example that has any, the token that each position's logits score."""
     wanted = {}
     for member, example in enumerate(subject.examples):
-        tokens = (
-            example.labels.get("labels", np.zeros(0))
-            if subject.rules.encoder_decoder
-            else example.inputs["input_ids"][1:]
-        )
+        tokens = example.labels.get("labels", np.zeros(0)) if _by_labels(subject) else example.inputs["input_ids"]
+        tokens = tokens[int(not subject.rules.encoder_decoder) :]
         wanted[member] = torch.tensor(tokens, dtype=torch.int64)
     return {member: tokens for member, tokens in wanted.items() if (tokens != IGNORED).any()}
+
+
+def _by_labels(subject: Subject) -> bool:
+    return subject.rules.encoder_decoder or subject.sees_images
 
 
 def _score_gap(subject: Subject, baseline: Baseline) -> Gap:
     wanted = _scored_tokens(subject)
     with baseline.precision():
-        scores = score(subject.model, None, subject.rows(wanted, labelled=subject.rules.encoder_decoder))
+        scores = score(subject.model, subject.image_processor, subject.rows(wanted, labelled=_by_labels(subject)))
     gaps, size = {}, 0.0
     for (member, tokens), ours in zip(wanted.items(), scores, strict=True):
         places = (tokens != IGNORED).nonzero()[:, 0]
@@ -124,24 +125,17 @@ def _unpad_fails(bench: Bench[Subject], gap: Gap, side: Kind) -> Case:
 
 def _benches(bench: Bench[Subject]) -> list[Bench[Subject]]:
     """The examples seldom begin alike, so variants of the longest that do are checked as well."""
-    subject, longest = bench.subject, max(bench.subject.examples, key=lambda example: example.length)
-    if subject.rules.encoder_decoder or subject.task.has_choices or longest.length < 6:
+    subject, texts = bench.subject, (example for example in bench.subject.examples if not example.images)
+    longest = max(texts, key=lambda example: example.length, default=None)
+    if subject.rules.encoder_decoder or subject.task.has_choices or longest is None or longest.length < 6:
         return [bench]
     # They part at two depths, and share more than the half that a GPU asks for.
     length = min(longest.length, 32)
-    variants = [_variant(longest, kept) for kept in (length - 2, length - 3, length - 3 - length // 6)]
+    # Each keeps the last two tokens, of which a head may look for the EOS.
+    variants = [longest.keeping(np.r_[:kept, -2, -1]) for kept in (length - 2, length - 3, length - 3 - length // 6)]
     with suppress(PadkitError):  # some models pool more tokens than these have
         return [bench, Bench(replace(subject, examples=variants))]
     return [bench]
-
-
-def _variant(example: CheckedExample, kept: int) -> CheckedExample:
-    """Its first `kept` tokens and its last two, of which a head may look for the EOS."""
-    places = np.r_[:kept, -2, -1]
-    inputs = {
-        name: cell[places] if cell.shape[:1] == (example.length,) else cell for name, cell in example.inputs.items()
-    }
-    return replace(example, inputs=inputs, length=len(places), labels={})
 
 
 def _remarked(gap: Gap, remark: str) -> Gap:

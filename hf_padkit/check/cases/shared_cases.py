@@ -4,46 +4,47 @@ A real Trainer runs on the user's model, without training it and without a trace
 """
 
 import math
-import os
-import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from torch import nn
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer
 
 from hf_padkit.check.cases.collator_case import as_collated, check_collator, collate
 from hf_padkit.check.cases.custom_case import custom_batch
 from hf_padkit.check.cases.forward_cases import (
     SingleLosses,
     padkit_batch,
-    padkit_collator,
     predicted,
     weighting_of,
     why_no_loss,
+)
+from hf_padkit.check.cases.trainer_runs import (
+    engine_name,
+    keeping_accelerate_state,
+    lending_gradients,
+    step_gradient,
+    take_gradient,
+    trainer_for,
+    with_a_weight_to_train,
 )
 from hf_padkit.check.diagnosis.causes import Finding
 from hf_padkit.check.diagnosis.single_runs import Bench, Gap, differences, largest_difference, size_of
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
 from hf_padkit.check.inputs.subject import Array, CustomSubject, Subject, at_its_best
 from hf_padkit.check.report import Case, Hazard
-from hf_padkit.compat.accelerate_internals import shared_states
 from hf_padkit.compat.torch_internals import tree_leaves
-from hf_padkit.compat.trainer_internals import GPU_COUNT
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.restoring import keeping_state, overriding
 from hf_padkit.training.trainer import PadkitTrainer
 
-_GRADIENT_UNIT = 5e-5
+_GRADIENT_UNIT, _MIXED_PRECISION_SHARE = 5e-5, 0.1
 _USE_PADKIT = "Use PadkitTrainer."
 _RECIPES = {
     "predict": "The stock Trainer's predict under group_by_length",
@@ -53,13 +54,15 @@ _RECIPES = {
 
 
 def check_shared(bench: Bench[Any], name: str, together: bool) -> tuple[Case, list[Hazard]]:
-    if not together:
-        return _check_trainer(bench, 1)
-    with _keeping_accelerate_state():
-        accelerator = Accelerator(cpu=device_of(bench.subject.model).type == "cpu")
-        if name == "trainer":
-            return _check_trainer(bench, accelerator.num_processes)
-        return replace(_check_accelerate(bench, accelerator), world_size=accelerator.num_processes), []
+    world_size = 1
+    if together:
+        with keeping_accelerate_state():
+            accelerator = Accelerator(cpu=device_of(bench.subject.model).type == "cpu")
+            world_size = accelerator.num_processes
+            if name == "accelerate":
+                return replace(_check_accelerate(bench, accelerator), world_size=world_size), []
+    with with_a_weight_to_train(bench.subject.model):
+        return _check_trainer(bench, world_size)
 
 
 def _check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[Hazard]]:
@@ -69,9 +72,9 @@ def _check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[H
         return replace(skipped("trainer", reason), world_size=world_size), []
     parts, gaps = dict(_parts(bench)), {}
     for part, measure in parts.items():
-        with _trainer_for(subject, PadkitTrainer, world_size) as trainer:
+        with trainer_for(subject, PadkitTrainer, world_size, trains=part == "gradient") as trainer:
             gaps[part] = measure(trainer)
-            really_had = trainer.args.world_size
+            really_had, engine = trainer.args.world_size, engine_name(trainer)
     worst = max(gaps, key=lambda part: (not gaps[part].ok, gaps[part].value / (gaps[part].tolerance or 1)))
     remark = f"Differences: {', '.join(f'{part} {gap.value:.2g}' for part, gap in gaps.items())}."
     remark += "" if "gradient" in gaps else " No weight takes a gradient."
@@ -89,11 +92,12 @@ def _check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[H
     for part, measure in parts.items():
         changes = {"train_sampling_strategy": "group_by_length"} if part == "predict" else {}
         # Where the collator refuses the model's padding, the stock Trainer stops with that error and misleads nobody.
-        with suppress(Exception), _trainer_for(subject, Trainer, world_size, **changes) as trainer:
+        stock_trainer = trainer_for(subject, Trainer, world_size, trains=part == "gradient", **changes)
+        with suppress(Exception), stock_trainer as trainer:
             if gaps[part].ok and not (stock := measure(trainer)).ok and math.isfinite(stock.value):
                 cause = "wrong_order" if part == "predict" else "wrong_loss_scale"
                 hazards.append(Hazard(f"stock_trainer_{part}", stock.value, cause, _USE_PADKIT, _RECIPES[part]))
-    return replace(case, world_size=really_had), hazards
+    return replace(case, world_size=really_had, engine=engine), hazards
 
 
 def _parts(bench: Bench[Subject]) -> Iterator[tuple[str, Callable[[Trainer], Gap]]]:
@@ -111,10 +115,25 @@ def _parts(bench: Bench[Subject]) -> Iterator[tuple[str, Callable[[Trainer], Gap
     if any(weight.requires_grad for weight in subject.model.parameters()):
         expected = _gradient_alone(subject, weights)
         with baseline.rounding_differently():
-            noise = largest_difference(_gradient_alone(subject, weights), expected)
+            noise = _gradient_gap(_gradient_alone(subject, weights), expected)
+        size = size_of(list(expected.values()))
         # The backward pass rounds too, and adds up over all tokens.
-        tolerance = baseline.tolerance_for(max(noise, max(baseline.unit, _GRADIENT_UNIT) * size_of(expected)))
-        yield "gradient", lambda trainer: Gap(largest_difference(_step_gradient(trainer), expected), tolerance)
+        tolerance = baseline.tolerance_for(max(noise, max(baseline.unit, _GRADIENT_UNIT) * size))
+
+        def stepped(trainer: Trainer) -> Gap:
+            gap = Gap(_gradient_gap(step_gradient(trainer), expected), tolerance)
+            if trainer.accelerator.mixed_precision == "no":
+                return gap
+            remark = "The launch uses mixed precision, in which only gross faults of the gradient show."
+            return replace(gap, tolerance=max(tolerance, _MIXED_PRECISION_SHARE * size), remark=remark)
+
+        yield "gradient", stepped
+
+
+def _gradient_gap(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> float:
+    """A weight without a gradient has one of zero."""
+    zeros = {name: torch.zeros_like(part) for name, part in (ours | theirs).items()}
+    return largest_difference(list((zeros | ours).values()), list((zeros | theirs).values()))
 
 
 def _predicted(bench: Bench[Subject], alone: list[torch.Tensor], trainer: Trainer) -> Gap:
@@ -128,105 +147,15 @@ def _predicted(bench: Bench[Subject], alone: list[torch.Tensor], trainer: Traine
     return Gap.among(gaps, bench.native.tolerance)
 
 
-def _gradient_alone(subject: Subject, weights: Array) -> list[torch.Tensor]:
+def _gradient_alone(subject: Subject, weights: Array) -> dict[str, torch.Tensor]:
     """The gradient of one batch of all the examples, added up from each alone."""
     # As in training. A cache may be written to in place, which a backward pass cannot follow.
     no_cache = {"use_cache": False} if subject.task.is_causal and subject.rules.takes_use_cache else {}
-    with _lending_gradients(subject.model):
+    with lending_gradients(subject.model):
         for member, weight in enumerate(weights.tolist()):
             if weight:
                 (subject.loss(subject.single(member, labelled=True) | no_cache) * weight).backward()
-        return _take_gradient(subject.model)
-
-
-@contextmanager
-def _keeping_accelerate_state() -> Iterator[None]:
-    """accelerate keeps its settings in the process, where they would clash with the user's own Trainer."""
-    tables = shared_states()
-    saved, environment = [dict(table) for table in tables], dict(os.environ)
-    for table in tables[:2] if torch.distributed.is_initialized() else tables:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, before in zip(tables, saved, strict=True):
-            table.clear()
-            table.update(before)
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment)
-
-
-@contextmanager
-def _lending_gradients(model: nn.Module) -> Iterator[None]:
-    """Gradients on and empty, dropout off. Afterwards the weights have the gradients and the device that they had."""
-    saved, device = [(weight, weight.grad) for weight in model.parameters()], device_of(model)
-    model.zero_grad()
-    try:
-        with keeping_state(model), overriding(model, train=lambda mode=True: model), torch.enable_grad():
-            yield
-    finally:
-        if device_of(model) != device:
-            model.to(device)
-        for weight, gradient in saved:
-            weight.grad = gradient
-
-
-def _take_gradient(model: nn.Module) -> list[torch.Tensor]:
-    """Removes the gradient from the model, which leaves an optimizer nothing to apply."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    taken = [torch.zeros(w.numel()) if w.grad is None else w.grad.to_dense().flatten().float().cpu() for w in weights]
-    model.zero_grad()
-    return taken
-
-
-@contextmanager
-def _trainer_for(subject: Subject, kind: type[Trainer], world_size: int, **changes: str) -> Iterator[Trainer]:
-    """A Trainer of this class whose one step takes all the examples, in several micro-batches."""
-    rows = subject.rows(range(len(subject.examples)), labelled=True)
-    size = max(1, len(rows) // (2 * world_size))
-    with ExitStack() as stack:
-        # Trainer seeds every generator.
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(_keeping_accelerate_state())
-        stack.enter_context(_lending_gradients(subject.model))
-        arguments = TrainingArguments(
-            stack.enter_context(TemporaryDirectory()),
-            per_device_train_batch_size=size,
-            gradient_accumulation_steps=-(-len(rows) // (size * world_size)),
-            per_device_eval_batch_size=2,
-            max_steps=1,
-            learning_rate=0.0,
-            optim="sgd",
-            max_grad_norm=0.0,
-            use_cpu=device_of(subject.model).type == "cpu",
-            label_names=list(subject.examples[0].labels),
-            remove_unused_columns=False,
-            dataloader_pin_memory=False,
-            ddp_find_unused_parameters=True,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            **changes,
-        )
-        setattr(arguments, GPU_COUNT, min(arguments.n_gpu, 1))  # no DataParallel
-        collator = padkit_collator(subject, {})
-        trainer = kind(model=subject.model, args=arguments, data_collator=collator, train_dataset=rows)
-        trainer.remove_callback(PrinterCallback)
-        yield trainer
-
-
-def _step_gradient(trainer: Trainer) -> list[torch.Tensor]:
-    taken: list[torch.Tensor] = []
-
-    class Taker(TrainerCallback):  # type: ignore[misc]
-        def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
-            taken.extend(_take_gradient(trainer.model))
-
-    trainer.add_callback(Taker())
-    trainer.train()
-    return taken
+        return take_gradient(subject.model)
 
 
 def _check_accelerate(bench: Bench[Any], accelerator: Accelerator) -> Case:

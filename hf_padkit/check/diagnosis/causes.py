@@ -12,7 +12,7 @@ import torch
 from hf_padkit.check.diagnosis.single_runs import Bench, Gap, differences
 from hf_padkit.check.inputs.subject import Fields, PlacedBatch, Subject, at_its_best
 from hf_padkit.layout.record import Kind, Layout, as_tensors
-from hf_padkit.models.anatomy import config_of
+from hf_padkit.models.anatomy import config_of, image_tokens_of
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.probe.specimen import Specimen
 from hf_padkit.models.restoring import overriding
@@ -113,6 +113,8 @@ def _position_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]
         fix = "Pass position_ids=position_ids_from_mask(attention_mask, model), or use left_pad with model=."
         yield Finding("wrong_position_ids", reason, fix), batch.changed(position_ids=batch.positions(first))
     if given is not None:
+        if subject.sees_images:
+            reason = "The position_ids are not those that the model gives the tokens of an image alone."
         yield Finding("wrong_position_ids", reason, "Leave out position_ids."), batch.changed(position_ids=None)
 
 
@@ -169,7 +171,8 @@ def _beside_its_like(subject: Subject, member: int) -> PlacedBatch:
     """The example in a batch with one of the same length and other content."""
     batch, name = at_its_best(subject, [member, member], "right"), subject.rules.input_name
     sequences = batch.inputs[name].clone()
-    sequences[1, ..., :-1] = sequences[1, ..., :-1].flip(-1)
+    if not subject.examples[member].images:
+        sequences[1, ..., :-1] = sequences[1, ..., :-1].flip(-1)
     return replace(batch.changed(**{name: sequences}), spans=batch.spans[:1])
 
 
@@ -219,4 +222,5 @@ def _disturbed(subject: Subject, batch: PlacedBatch, where: torch.Tensor) -> Pla
 
         return replace(batch, setting=shaken)
     others = torch.tensor(specimen.tokens(values.numel())).reshape(values.shape)
+    others = torch.where(torch.isin(values, torch.tensor(image_tokens_of(subject.model))), values, others)
     return batch.changed(input_ids=torch.where(where if values.ndim == 2 else where[:, None], others, values))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -17,7 +18,8 @@ from hf_padkit.layout.record import Kind
 from hf_padkit.models.anatomy import device_of, has_fixed_frames, main_output, setting_of, takes
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.restoring import as_if_fresh
-from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
+from hf_padkit.rows.media.images import CROSS_MASK, Images
 from hf_padkit.rows.tokenizing import text_part
 from hf_padkit.tasks import Task
 
@@ -43,6 +45,14 @@ class CheckedExample:
     labels: dict[str, Array]
     own_labels: bool
     """Whether the labels are the user's, and not made up."""
+    images: Images | None = None
+    raw: object = None
+    """The row as it was given, for a collator that does its own tokenizing."""
+
+    @cached_property
+    def pixels(self) -> dict[str, Array]:
+        """The fields of its images, as in a batch of this example alone."""
+        return self.images.load() if self.images else {}
 
     def cells(self, labelled: bool) -> dict[str, Array]:
         return self.inputs | (self.labels if labelled else {})
@@ -52,7 +62,28 @@ class CheckedExample:
         return {
             name: cell.copy() if name.startswith("input_") and cell.dtype.kind == "f" else cell.tolist()
             for name, cell in self.cells(labelled).items()
+        } | deepcopy(self.pixels)
+
+    def for_a_collator(self, labelled: bool) -> object:
+        if self.raw is not None:
+            return deepcopy(self.raw)
+        row = self.row(labelled)
+        row.pop("decoder_input_ids", None)
+        if "input_ids" in row:
+            row.setdefault("attention_mask", np.ones_like(row["input_ids"]).tolist())
+        return row
+
+    def single(self, labelled: bool = False) -> dict[str, torch.Tensor]:
+        """With a batch axis. No padding code is involved."""
+        cells = {name: cell[None] for name, cell in self.cells(labelled).items()} | self.pixels
+        return {name: torch.tensor(cell) for name, cell in cells.items()}
+
+    def keeping(self, places: Array) -> Self:
+        """Only these tokens, and no labels."""
+        inputs = {
+            name: cell[places] if cell.shape[:1] == (self.length,) else cell for name, cell in self.inputs.items()
         }
+        return replace(self, inputs=inputs, length=len(places), labels={})
 
 
 @dataclass(frozen=True)
@@ -76,6 +107,18 @@ class Subject:
         return self.rules.input_name == "input_ids"
 
     @property
+    def sees_images(self) -> bool:
+        return any(example.images for example in self.examples)
+
+    @property
+    def image_processor(self) -> Preprocessor:
+        """Encoded rows need no tokenizer, but padkit measures a model with images of the processor's making."""
+        return self.tokenizer if self.sees_images else None
+
+    def rules_of(self, members: Iterable[int]) -> ModelRules:
+        return self.rules.for_images() if any(self.examples[at].images for at in members) else self.rules
+
+    @property
     def end_token(self) -> int | None:
         own, size = getattr(text_part(self.tokenizer), "eos_token_id", None), self.rules.vocab_size or np.inf
         known = [own, *np.ravel(setting_of(self.model, "eos_token_id"))]
@@ -92,8 +135,7 @@ class Subject:
         return [self.examples[member].row(labelled) for member in members]
 
     def single(self, member: int, *, labelled: bool = False) -> dict[str, torch.Tensor]:
-        """One example with a batch axis. No padding code is involved."""
-        return {name: torch.tensor(cell)[None] for name, cell in self.examples[member].cells(labelled).items()}
+        return self.examples[member].single(labelled)
 
     def call(self, function: Callable[..., _Result], inputs: Fields, **options: object) -> _Result:
         """Passes the inputs on the model's device, and keeps a model that adapts to lengths from remembering them."""
@@ -240,18 +282,29 @@ def by_hand(subject: Subject, members: Sequence[int], kind: Kind, *, labelled: b
         cells = [row[name] if name in row else np.zeros_like(row["input_ids"]) for row in rows]
         if kind != "flat":
             left = kind == "left" and name not in targets
-            inputs[name] = padded(cells, fills.get(name, 0), left=left, axis=subject.time_axis(name))
+            axis = subject.time_axis(name) if name in INPUT_NAMES or subject.task.has_choices else 0
+            inputs[name] = padded(cells, fills.get(name, 0), left=left, axis=axis)
         elif name != "attention_mask":
             inputs[name] = torch.tensor(np.concatenate(cells))[None]
+    shown = [subject.examples[member].pixels for member in members if subject.examples[member].images]
+    for name in shown[0] if shown else ():
+        parts = [part for pixels in shown for part in pixels[name]]
+        filled = np.zeros((len(parts), *np.max([part.shape for part in parts], 0).astype(int)), parts[0].dtype)
+        for at, part in enumerate(parts):
+            filled[at, *map(slice, part.shape)] = part
+            if kind == "left" and name == CROSS_MASK:
+                filled[at] = np.roll(filled[at], -len(part), 0)
+        inputs[name] = torch.tensor(filled)
     return placed(subject, members, kind, inputs)
 
 
 def at_its_best(subject: Subject, members: Sequence[int], kind: Kind) -> PlacedBatch:
     """A batch by hand with all that might help the model: positions, and for a flat row no cache."""
-    batch, rules = by_hand(subject, members, kind), subject.rules
+    batch, rules = by_hand(subject, members, kind), subject.rules_of(members)
     if kind == "flat":
         batch = batch.changed(use_cache=False if rules.takes_use_cache else None)
-    wants_positions = rules.verdict(kind).positions or (kind != "right" and takes(subject.model, "position_ids"))
+    might_help = kind != "right" and rules is subject.rules and takes(subject.model, "position_ids")
+    wants_positions = (rules.verdict(kind).positions or might_help) and "position_ids" not in batch.inputs
     if wants_positions and subject.reads_text and not rules.encoder_decoder:
         positions = batch.positions(rules.first_position)
         if (ids := batch.inputs["input_ids"]).ndim == 3:

@@ -48,7 +48,7 @@ def table_rows(lines: Iterator[str], first_lines: Sequence[str], source: DataSou
     header = find_header(first_lines, source) or _likeliest_header(first_lines)
     names = _cells(first_lines[header.index], header.separator, header.spaced)
     columns = {name: names.index(name) for name in choose_columns(names, source, header.index + 1).values()}
-    columns |= {name: names.index(name) for name in BESIDE_A_CHAT if name in names}
+    columns |= {name: names.index(name) for name in names if name in BESIDE_A_CHAT or source.keeps(name)}
     for number, line in enumerate(islice(lines, header.index + 1), start=1):
         if number <= header.index:
             source.skip(number, "above the header" if line.strip(_SEPARATORS + " ") else "blank")

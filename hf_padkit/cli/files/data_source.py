@@ -21,6 +21,8 @@ class DataSource:
     encoding: str | None = None
     split: str | None = None
     with_label: bool = False
+    keeps: Callable[[str], bool] = lambda name: False
+    """Which other columns the examples carry along as they are."""
     unit: str = "line"
     fraction_read: Callable[[], float | None] = lambda: None
     notes: list[str] = field(default_factory=list)

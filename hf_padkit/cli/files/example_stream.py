@@ -6,12 +6,16 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from hf_padkit.cli.files.column_choice import BESIDE_IDS, choose_columns, folded
 from hf_padkit.cli.files.data_source import MAX_ROW_SIZE, DataSource, FileRow, NumberedRows, listed
 from hf_padkit.cli.files.file_formats import STANDARD_INPUT, open_rows
 from hf_padkit.cli.terminal import counted_rows, printable
 from hf_padkit.rows.chats.messages import from_sharegpt, is_sharegpt
+from hf_padkit.rows.fields import LABEL_NAMES
+from hf_padkit.rows.media.image_sources import with_listed_images
+from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.rows.shapes import BESIDE_A_CHAT
 
 _WRITTEN_IDS = re.compile(r"[\[(]?[\d,\s]*[\])]?", re.ASCII)
@@ -24,6 +28,7 @@ def read_examples(
     encoding: str | None = None,
     split: str | None = None,
     with_label: bool = False,
+    keeps: Callable[[str], bool] = lambda name: False,
 ) -> "Examples":
     """Streams the examples of a file, a saved dataset, a Hub dataset or standard input ("-").
 
@@ -33,7 +38,8 @@ def read_examples(
     renders. Nothing is read before the first example is asked for. Bad data, or data without any
     example, raises PadkitError.
     """
-    source = DataSource("standard input" if data == STANDARD_INPUT else data, column, encoding, split, with_label)
+    name = "standard input" if data == STANDARD_INPUT else data
+    source = DataSource(name, column, encoding, split, with_label, keeps)
     return Examples(open_rows(data, source), source)
 
 
@@ -97,7 +103,20 @@ class Examples(Iterator[FileRow]):
             cells |= {name: row[name] for name in BESIDE_A_CHAT if not _is_empty(row.get(name))}
         elif "input_ids" in cells and "label" not in cells:
             cells |= {name: row[name] for name in BESIDE_IDS if isinstance(row.get(name), list)}
+        for name in filter(self.source.keeps, row.keys() - cells.keys()):
+            written = row[name] if name in self.columns.values() else _as_written(row[name])
+            if not _is_empty(written):
+                cells[name] = written if isinstance(written, list | dict) or name in LABEL_NAMES else row[name]
         return cells
+
+    def with_found_images(self, example: FileRow) -> FileRow:
+        """A relative path counts from the data's own folder, if the image lies there."""
+        folder = Path(self.source.name).parent
+        example = with_listed_images(example, self.number, has_processor=True)
+        for at, one in enumerate(example.get(IMAGES) or ()):
+            if isinstance(one, str) and not one.startswith("data:") and (folder / one).is_file():
+                example[IMAGES][at] = str(folder / one)
+        return example
 
     def _check_label(self, label: object) -> None:
         if self._first_label is None:

@@ -221,7 +221,7 @@ def _dataset_rows(folder: Path | None, source: DataSource) -> Iterator[FileRow]:
 
 def _needed(names: Sequence[str], source: DataSource) -> list[str]:
     chosen = choose_columns(names, source).values()
-    return [name for name in names if name in chosen or name in (*BESIDE_A_CHAT, *BESIDE_IDS)]
+    return [name for name in names if name in chosen or name in (*BESIDE_A_CHAT, *BESIDE_IDS) or source.keeps(name)]
 
 
 def _batch_rows(batches: Iterable["RecordBatch"], total: int | None, source: DataSource) -> Iterator[FileRow]:

@@ -156,7 +156,9 @@ def generate_iter(
     """As `generate`, but hands over each result as soon as it is finished, and reads the prompts a few thousand ahead.
 
     Args:
-        model: As for `generate`, like all arguments but `skip`.
+        model, tokenizer, prompts, max_batch_tokens, seed, accelerator, truncation: As for `generate`.
+        max_input_length, columns, continue_final_message, chat_template_kwargs: As for `generate`.
+        logprobs, bitwise, **generate_kwargs: As for `generate`.
         skip: The indices of prompts that are done already. The others keep their indices and their seeded samples.
 
     Returns:
@@ -317,13 +319,14 @@ class _Call:
         message = f"Prompt {number} cannot be generated with these options: {cause}"
         if others:
             message += f" ({len(others)} more failed, such as {sorted(dict(others))[:10]}.)"
-        kind, original = PadkitError, self.errors.get(number)
+        kind: Any = PadkitError
+        original = self.errors.get(number)
         if original and not isinstance(original, PadkitError | StopIteration) and type(original) is not ValueError:
             with suppress(TypeError):  # so that a handler for the user's own exception still catches it
                 plain = {"__init__": ValueError.__init__, "__str__": ValueError.__str__}
                 plain["__reduce__"] = lambda error: (PadkitError, error.args)
                 kind = type("PadkitError", (PadkitError, type(original)), plain)
-        error = kind(message)
+        error: PadkitError = kind(message)
         error.__cause__ = original
         return error
 

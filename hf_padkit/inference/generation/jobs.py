@@ -147,4 +147,4 @@ def _ends_in_a_stop_string(jobs: Sequence[Job], places: Sequence[slice]) -> list
             alike = [at for at, tail in enumerate(tails) if tail.shape[1] == width]
             ids = torch.as_tensor(np.concatenate([tails[at] for at in alike]), device=jobs[0].device)
             stopped[np.r_[*(places[at] for at in alike)]] |= criterion(ids, None).cpu().numpy()
-    return stopped.tolist()
+    return list(map(bool, stopped))

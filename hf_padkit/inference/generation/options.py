@@ -69,7 +69,8 @@ class Options:
         if self["cache_implementation"] == "paged":
             raise PadkitError('generate does not take cache_implementation="paged", which ignores some options.')
         self._own_steps = [*(given.get("logits_processor") or []), *(given.get("stopping_criteria") or [])]
-        self.user_state = UserState([*self._own_steps, given.get("prefix_allowed_tokens_fn")], call and call.user_state)
+        steps = [*self._own_steps, given.get("prefix_allowed_tokens_fn")]
+        self.user_state: UserState = UserState(steps, call.user_state if call else None)
         # The model's own defaults may ask for outputs that nobody would receive.
         self._given |= {name: False for name in _OUTPUTS if self[name]}
         if stop_strings := self["stop_strings"]:

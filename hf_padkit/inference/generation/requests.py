@@ -14,7 +14,6 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.probe.laboratory import quietly
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.media.images import IMAGES
@@ -83,11 +82,8 @@ def captured(model: PreTrainedModel, rules: ModelRules, requests: Sequence[Reque
             key = request.options, request.own_limit, len(request.prompt)
             if key not in known or _reads_the_prompt(request.options):
                 known[key] = _capture(model, rules, request)
-            results.append(
-                replace(request, **known[key] | ({} if rules.encoder_decoder else {"start": request.prompt}))
-            )
-            if len(results) == 1:
-                stack.enter_context(quietly())  # its remarks on the options have been heard once
+            start: Batch = {} if rules.encoder_decoder else {"start": request.prompt}
+            results.append(replace(request, **known[key] | start))
     return results
 
 

@@ -62,7 +62,8 @@ class OneClipAtATime(OneAtATime):
 
         is_long = request.extras["input_features"].shape[-1] > frames_of(model)
         arguments = ({"return_timestamps": True} if is_long else {}) | request.arguments
-        criteria = StoppingCriteriaList([*(arguments.pop("stopping_criteria", None) or []), note_the_last_tokens])
+        own: Any = arguments.pop("stopping_criteria", None) or []
+        criteria = StoppingCriteriaList([*own, note_the_last_tokens])
         with job.turn(), seeded_for(model, request):
             output = model.generate(**as_inputs_of(model, request.inputs()), **arguments, stopping_criteria=criteria)
         samples = _unfilled(output["sequences"] if isinstance(output, dict) else output, request.options)
@@ -119,7 +120,7 @@ def _unfilled(sequences: torch.Tensor, options: Options) -> list[list[int]]:
     for tokens in samples:
         while tokens and tokens[-1] in fillers:
             tokens.pop()
-    return samples  # type: ignore[no-any-return]
+    return samples
 
 
 def _end_of(tokens: list[int], most: int, options: Options) -> list[int]:
@@ -129,7 +130,8 @@ def _end_of(tokens: list[int], most: int, options: Options) -> list[int]:
 
 def clip_batch(probe: Probe) -> Verdict:
     """Two clips, of which the first is made to end early."""
-    model, specimen, frames = probe.model, probe.specimen, frames_of(probe.model)
+    model: PreTrainedModel = probe.model
+    specimen, frames = probe.specimen, frames_of(model)
     clips = np.stack([specimen.example(frames // 8 + 1)[:frames].T for _ in range(2)])
     token, end = int(specimen.tokens(1)[0]), int(np.ravel(model.generation_config.eos_token_id)[0])
     options: Batch = {"max_new_tokens": 3, "num_beams": 1, "return_timestamps": False}

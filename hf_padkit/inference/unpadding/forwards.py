@@ -53,6 +53,8 @@ class UnpadPlan:
     """The side on which a head that gives one result for each row needs its padding."""
     share_prefixes: bool | Literal["auto"] = False
     draws_noise: bool = False
+    needs_token_types: bool = False
+    """As for PaliGemma, whose mask is sound only where these make it. Its rows are just moved to right padding."""
 
 
 class StandIn:
@@ -133,7 +135,9 @@ class HeadStandIn(StandIn):
         if self.rules.takes_use_cache and not self.rules.encoder_decoder and not self.rules.task.has_choices:
             call["use_cache"] = False  # or the config's default would reach the backbone as a request
         shape, real = real.shape[:-1], real.reshape(-1, real.shape[-1])
-        if has_pixels(call):
+        if self.plan.needs_token_types and call.get("token_type_ids") is None and not real.all():
+            raise PadkitError(f"{self.rules.name} reads its padding without `token_type_ids`. Pass the processor's.")
+        if has_pixels(call) or self.plan.needs_token_types:
             with setting(_padded_on_the_right, True):
                 return self._with_images(call, real, shape)
         after_padding = real & ~np.roll(real, 1, 1)
@@ -156,7 +160,7 @@ class HeadStandIn(StandIn):
         """The model itself gives images their positions and masks, and under right padding those are as alone."""
         if call.get(CROSS_MASK) is not None and len(real) > 1:
             raise PadkitError(f"{self.rules.name} lets each row see the padding of its images. Use one row in a batch.")
-        if not self.plan.rules.right.safe:
+        if not (self.plan.rules.right.safe or self.plan.needs_token_types):
             raise PadkitError(f"{self.rules.name} cannot be unpadded with images: {self.plan.rules.right.reason}.")
         return self._repadded(call, real, rows, "right")
 

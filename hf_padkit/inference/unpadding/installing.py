@@ -1,6 +1,6 @@
 """`unpad`: finds the Transformers models in a module, tries a plan on each, and puts the stand-ins in place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,7 +15,14 @@ from transformers import PreTrainedModel
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.inference.unpadding.forwards import BackboneStandIn, HeadStandIn, StandIn, UnpadPlan
 from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.anatomy import input_name_of, is_encoder_decoder, main_output, token_embedding_of
+from hf_padkit.models.anatomy import (
+    image_tokens_of,
+    input_name_of,
+    is_encoder_decoder,
+    main_output,
+    takes,
+    token_embedding_of,
+)
 from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.laboratory import Probe, examine
 from hf_padkit.models.probe.measuring import rules_for
@@ -26,6 +33,7 @@ from hf_padkit.models.restoring import calls_go_unchanged, setting
 from hf_padkit.models.tolerance import largest_gap
 from hf_padkit.passes.planner import flat_row_fault
 from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.ragged import Array
 
 _in_place: WeakKeyDictionary[nn.Module, ref[StandIn]] = WeakKeyDictionary()
 
@@ -53,6 +61,19 @@ def unpad(model: nn.Module, *, share_prefixes: bool | Literal["auto"] = "auto") 
     Args:
         model: Any module. It acts on the Transformers models inside, and leaves alone those where it is on already.
         share_prefixes: "auto" computes once what rows begin with, where that changes nothing. True insists, or raises.
+
+    Returns:
+        A handle. Its `remove()` restores the model, and so does the end of a `with` block.
+
+    Raises:
+        PadkitError: For a model on which no layout of a padded batch is safe. The model is then unchanged.
+
+    Example:
+        >>> batch = {"input_ids": torch.tensor([[0, 0, 464]]), "attention_mask": torch.tensor([[0, 0, 1]])}
+        >>> with unpad(model):
+        ...     logits = model(**batch).logits
+        >>> torch.allclose(logits[0, -1], model(torch.tensor([[464]])).logits[0, -1], atol=1e-3)
+        True
     """
     if share_prefixes not in ("auto", True, False):
         raise PadkitError(f'share_prefixes is {share_prefixes!r}. Use "auto", True or False.')
@@ -88,7 +109,9 @@ def _is_on(module: nn.Module) -> bool:
 
 def _install(model: PreTrainedModel, rules: ModelRules, plan: UnpadPlan) -> UnpadHandle:
     backbone, warned = _backbone_of(model), set[str]()
-    stand_ins: list[StandIn] = [] if _is_on(backbone) else [BackboneStandIn(backbone, plan, plan.rules, warned)]
+    stand_ins: list[StandIn] = (
+        [] if _is_on(backbone) or plan.needs_token_types else [BackboneStandIn(backbone, plan, plan.rules, warned)]
+    )
     stand_ins += [] if backbone is model else [HeadStandIn(model, plan, rules, warned)]
     _in_place.update({stand_in.module: ref(stand_in) for stand_in in stand_ins})
     return UnpadHandle(stand_ins)
@@ -110,9 +133,25 @@ def _plan_for(model: PreTrainedModel, share_prefixes: bool | Literal["auto"]) ->
                 return rules, _with_sharing(backbone, plan, share_prefixes)
         except CannotRunError as error:
             cause = f"it could not be measured, since {error}"
+    if image_tokens_of(model) and takes(model, "token_type_ids"):
+        with suppress(Exception):
+            if examine(model, rules, _pads_with_token_types):
+                return rules, UnpadPlan(inner, flat=False, needs_token_types=True)
     if not rules.equal.safe and rules.equal.cause != "unknown":
         cause = f"{rules.equal.reason} ({rules.equal.cause})"
     raise PadkitError(f"{rules.name} cannot be unpadded: {cause}. {rules.advice('right')}")
+
+
+def _pads_with_token_types(probe: Probe) -> bool:
+    def run(examples: Sequence[Array]) -> list[torch.Tensor]:
+        layout = Layout.of("right", [len(example) for example in examples])
+        types = np.concatenate([np.arange(length) // 2 > 0 for length in layout.lengths]).astype(np.int64)
+        arguments = {"attention_mask": layout.real.astype(np.int64), "token_type_ids": layout.place(types, 0)}
+        return layout.split(main_output(probe.specimen.run(layout, examples, arguments, probe.specimen.tokens(1)[0])))
+
+    examples = probe.singles.examples
+    reference = probe.specimen.reference(lambda: [run([example])[0] for example in examples], probe.rounding)
+    return reference.agrees(run(examples))
 
 
 def _with_sharing(backbone: PreTrainedModel, plan: UnpadPlan, share_prefixes: bool | Literal["auto"]) -> UnpadPlan:

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig
 
 from hf_padkit.compat.accelerate_internals import is_partitioned
+from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention_of
 from hf_padkit.models.anatomy import config_of, configs_of, core_of, device_of
 from hf_padkit.models.attention import NAME
@@ -26,7 +27,6 @@ from hf_padkit.models.probe.specimen import CannotRunError, SingleRuns, Specimen
 from hf_padkit.models.restoring import (
     as_if_fresh,
     calls_go_unchanged,
-    eagerly,
     evaluating,
     keeping_rng,
     seed_rng,

@@ -87,7 +87,7 @@ class ChatEncoder:
         if key not in self._markups:
             if len(self._markups) == _MOST_MARKUPS:
                 self._markups.clear()
-            self._markups[key] = Markup(self._tokenizer, chat.options, *(self._placeholders or ())[:1])
+            self._markups[key] = Markup(self._tokenizer, chat.options, next(iter(self._placeholders or ()), ""))
         return self._markups[key]
 
     def _marked(self, chat: Conversation, text: str, markup: Markup) -> MarkedChat | None:

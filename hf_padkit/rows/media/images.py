@@ -83,8 +83,8 @@ def joined_images(of_rows: Sequence[Images | None], place: Callable[[Array], Arr
         return rows[0] | {CROSS_MASK: place(rows[0][CROSS_MASK][0])}
     batch = {}
     for name in dict.fromkeys(name for fields in rows for name in fields):
-        arrays = [fields.get(name) for fields in rows]
-        if len({getattr(array, "ndim", None) for array in arrays}) > 1:
+        arrays = [fields.get(name, np.array(None)) for fields in rows]
+        if len({array.ndim for array in arrays}) > 1:
             raise PadkitError(
                 f"`{name}` is missing in some rows with images, or has other axes. Encode all rows alike."
             )

@@ -48,8 +48,8 @@ class Vision:
 
     @property
     def joins_images(self) -> bool:
-        """False for a model without image tokens, such as CLIP, whose pixels are a field like any other."""
-        return bool(self.is_on or self.head.image_tokens or not self.head.arguments)
+        """Whether the model is known to have image tokens. Those of CLIP, say, are pixels like any other field."""
+        return bool(self.is_on or self.head.image_tokens)
 
     @cached_property
     def placeholders(self) -> list[str]:
@@ -118,15 +118,18 @@ class Vision:
     def of_encoded_rows(self, rows: Sequence[Row], numbers: Sequence[int], advice: str) -> list[Row]:
         """With an `Images` in place of their pixel fields or their images."""
         self.begin_reading()
+        if not self.joins_images and (self.head.arguments or all(map(_can_be_stacked, rows))):
+            for row, number in zip(rows, numbers, strict=True):
+                others = {name: row[name] for name in row if name not in IMAGE_COLUMNS or numbers_in(row[name]) is None}
+                with_listed_images(others, number, has_processor=False)  # which refuses what would be lost
+            return list(rows)
         return [self._of_encoded(row, number, advice) for row, number in zip(rows, numbers, strict=True)]
 
     def _of_encoded(self, row: Row, number: int, advice: str) -> Row:
         if isinstance(row.get(IMAGES), Images):
             return row
-        if row.get("pixel_values_videos") is not None and self.joins_images:
+        if row.get("pixel_values_videos") is not None:
             raise PadkitError(f"Row {number} has `pixel_values_videos`, and padkit batches no video. Take it out.")
-        if has_pixels(row) and not self.joins_images:
-            return row
         others = {name: cell for name, cell in row.items() if name not in IMAGE_COLUMNS and not is_image_field(name)}
         others = {name: cell for name, cell in others.items() if name not in TOKEN_TYPES or cell is not None}
         if has_pixels(row):
@@ -197,6 +200,11 @@ class Vision:
                     "Give the row `input_ids`, `labels` and the processor's other fields."
                 )
         return labels
+
+
+def _can_be_stacked(row: Row) -> bool:
+    holds_some = any(row.get(name) is not None for name in ("pixel_values", "pixel_values_videos", *IMAGE_COLUMNS))
+    return holds_some and not any(str(name).endswith("_thw") for name in row)
 
 
 def _image_fields(output: Row) -> Row:
