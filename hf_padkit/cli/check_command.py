@@ -162,7 +162,7 @@ def _read_inputs(
         if name in IMAGE_COLUMNS:
             return sees
         if name in (*INPUT_NAMES, *SHAPE_COLUMNS, "audio"):  # these would change how the row is read
-            return False
+            return whole_rows and not hears and name in (column or "").split(",")
         if name in ("attention_mask", *LABEL_NAMES):
             return whole_rows and name == "label"
         return whole_rows or name in head.arguments

@@ -13,6 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify
 
 from hf_padkit.compat.torch_internals import tree_flatten, tree_map, tree_map_only
 from hf_padkit.compat.trainer_internals import GPU_COUNT
+from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.anatomy import config_of
@@ -35,6 +36,9 @@ _WINDOW_OF_TEXT = 4096
 _WINDOW_OF_OTHER_INPUTS = 128
 # Each tensor that a worker hands over holds a file open.
 _MOST_BATCHES_FROM_A_WORKER = 16
+
+# These come only in a pass with images, and have no row for each example.
+_OUTPUTS_OF_IMAGES = ("rope_deltas", "image_hidden_states", "image_outputs")
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,9 @@ class Evaluation:
     ) -> None:
         self.trainer, self.setup, self.args = trainer, setup, trainer.args
         self.loss_only, self.ignore_keys, self.returns_rows = loss_only, ignore_keys, returns_rows
-        if setup.sees_images:  # these come only with images, and have no row for each example
+        if setup.sees_images:
             usual = getattr(config_of(trainer.model), "keys_to_ignore_at_inference", [])
-            self.ignore_keys = [*(usual if ignore_keys is None else ignore_keys), "rope_deltas", "image_hidden_states"]
+            self.ignore_keys = [*(usual if ignore_keys is None else ignore_keys), CACHE_ARGUMENT, *_OUTPUTS_OF_IMAGES]
         self.generates = getattr(self.args, "predict_with_generate", False)
         self.compute_metrics, self.preprocess = trainer.compute_metrics, trainer.preprocess_logits_for_metrics
         if isinstance(self.compute_metrics, ComputeMetrics):

@@ -239,6 +239,7 @@ def made_batches(planner: RowPlanner, examples: Sequence[Example]) -> Batches:
     collation, rules = planner.collation, planner.rules
     planner = replace(planner, collation=replace(collation, padding="longest", pad_to_multiple_of=None))
     tables = sorted((collation.joined([one]) for one in examples), key=lambda table: -table.lengths.max())
+    tables = [_as_text(table) for table in tables] if any(table.images for table in tables) else tables
     labelled = [table for table in tables if _has_a_label(table)] or tables
     scale, side = _SPEECH_SCALES.get(rules.input_name, 1), rules.padded_kind()
 
@@ -322,13 +323,16 @@ def _vary(rows: Sequence[Batch], classes: int | None, rules: ModelRules) -> None
         row["labels"] = labels
 
 
+def _as_text(table: FieldTable) -> FieldTable:
+    """No loss reads the pixels, and their tokens are many."""
+    if images := next(filter(None, table.images), None):
+        table = table.keeping(~np.isin(table.tokens["input_ids"], images.token_ids))
+    tokens = {name: table.tokens[name] for name in table.tokens if name not in TOKEN_TYPES}
+    return replace(table, tokens=tokens, images=[])
+
+
 def _shortened(table: FieldTable, length: int, target_length: int) -> Example:
     """The tokens up to the last label, or the last ones. Whole rows in float32 might not fit in memory."""
-    if images := next(filter(None, table.images), None):  # no loss reads the pixels, and their tokens are many
-        table = table.keeping(~np.isin(table.tokens["input_ids"], images.token_ids))
-        table = replace(
-            table, tokens={name: table.tokens[name] for name in table.tokens if name not in TOKEN_TYPES}, images=[]
-        )
     ends = table.lengths
     if "labels" in table.tokens and len(scored := np.nonzero(table.tokens["labels"] != IGNORED)[0]):
         ends = np.maximum(scored[-1:] + 1, np.minimum(length, ends))

@@ -146,7 +146,8 @@ def test_a_collator_gets_its_arguments_and_the_columns_of_the_file(check, folder
     )
     (tmp_path / "data.csv").write_text("title,words\nx,a\ny,a b c d e\n")
     options = [folder, "--case", "collator", "--data", tmp_path / "data.csv", "--column", "words", "--collator"]
-    assert check(*options, f"{tmp_path / 'needy.py'}:{name}")[0] == 0
+    status, _, err = check(*options, f"{tmp_path / 'needy.py'}:{name}")
+    assert status == 0, err
     assert "it needs `side`" in check(*options, f"{tmp_path / 'needy.py'}:Padder")[2]
 
 

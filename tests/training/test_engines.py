@@ -15,8 +15,7 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState
 from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_padkit import PadkitTrainer, UnifiedCollator, check_consistency
@@ -164,36 +163,41 @@ def scale_the_gradient(module, inputs, output):
         output.register_hook(lambda gradient: gradient * gradient.shape[:2].numel())
 
 
-def gradient_bytes_between_passes(folder, kind, **engine):
-    """The most that this process holds as a training pass begins, in shards and in whole gradients."""
-    (model, rows), held = llama(count=16), []
-
-    def look(*_):
-        weights = [one for one in gc.get_objects() if isinstance(one, torch.nn.Parameter) and one not in others]
-        gradients = [
-            one.grad.to_local() if isinstance(one.grad, DTensor) else one.grad
-            for one in weights
-            if one.grad is not None
-        ]
-        optimizer = getattr(trainer.optimizer, "optimizer", None)
-        for name in ("averaged_gradients", "all_grad_tensors", "grad_partitions_flat_buffer"):  # DeepSpeed's own
-            gradients += [one for one in tree_leaves(getattr(optimizer, name, None)) if torch.is_tensor(one)]
-        held.append(sum({one.data_ptr(): one.nbytes for one in gradients}.values()))
-
+def bytes_in_tensors():
     gc.collect()
-    others = {one for one in gc.get_objects() if isinstance(one, torch.nn.Parameter)} - set(model.parameters())
-    options = {"max_batch_tokens": 45} if kind is PadkitTrainer else {}
-    whole = sum(weight.nbytes for weight in model.parameters())
-    trainer = kind(model, settings(folder, max_steps=1, **engine), UnifiedCollator(None, model=model), rows, **options)
-    model.register_forward_pre_hook(lambda *_: look() if torch.is_grad_enabled() else None)
+    tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
+    tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
+    storages = [(one.to_local() if isinstance(one, DTensor) else one).untyped_storage() for one in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def gradient_bytes_between_passes(folder, kind, **engine):
+    """What this process holds after a step's first pass beyond what it held before, as a share of the weights."""
+    (model, rows), held = llama(count=16, intermediate_size=2048), []
+    whole, options = sum(weight.nbytes for weight in model.parameters()), {"max_batch_tokens": 2}
+    args, collator = settings(folder, max_steps=1, **engine), UnifiedCollator(None, model=model)
+    trainer = kind(model, args, collator, rows, **options if kind is PadkitTrainer else {})
+    step = trainer.accelerator.backward
+
+    def backward(*arguments, **options):
+        step(*arguments, **options)
+        held.append(bytes_in_tensors() if len(held) < 2 else 0)
+
+    class Starting(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            held.append(bytes_in_tensors())
+
+    trainer.accelerator.backward = backward
+    trainer.add_callback(Starting)
     trainer.train()
-    return max(held) / whole
+    assert len(held) > 2
+    return (held[1] - held[0]) / whole
 
 
 def stays_sharded(folder, **engine):
     ours, stock = (gradient_bytes_between_passes(folder, kind, **engine) for kind in (PadkitTrainer, Trainer))
     print(f"share of the gradient between passes: {ours:.3f}, stock {stock:.3f}", flush=True)
-    assert 0 < ours <= min(stock, 0.51)
+    assert ours <= min(stock, 0.5) + 0.02, (ours, stock)  # the rest is ids and masks
 
 
 def under_torch(folder):

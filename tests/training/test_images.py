@@ -28,6 +28,9 @@ def test_a_step_is_that_of_the_rows_alone(family, form, tmp_path):
     (loss := loss_of_the_rows(model.eval(), processor, raw)).backward()
     assert relative_error(gradient, gradient_of(model)) < 1e-4
     assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(loss.item(), rel=1e-4)
+    for logits, row in zip(trainer.predict(rows).predictions, raw, strict=True):
+        expected = model(**alone(processor, row)).logits[0]
+        torch.testing.assert_close(torch.tensor(logits[: len(expected)]), expected, atol=1e-3, rtol=0)
     assert not any("labels" in batch for batch in passes)  # so the loss came through the sparse head
     assert family == "mllama" or len(passes) <= 2
 

@@ -73,10 +73,7 @@ def collate(subject: Subject, members: Sequence[int]) -> tuple[PlacedBatch | Non
         except Exception as error:
             errors.append(error)
     else:
-        raise PadkitError(
-            f"The collator fails with {describe(errors[0])}. It was tried on tokenized rows and on the inputs as they "
-            "are. Pass rows that it takes as inputs= or --data."
-        ) from errors[0]
+        raise PadkitError(f"The collator fails with {describe(errors[0])} on {len(members)} rows.") from errors[0]
     if first.raw is not None:  # a causal row's labels are then the collator's own, faults included
         labelled = first.own_labels and not subject.task.is_causal
     inputs = _tensors_of(returned) if isinstance(returned, Mapping) else {}

@@ -26,10 +26,8 @@ def find_hazards(bench: Bench[Subject]) -> list[Hazard]:
         return []
     if subject.sees_images:
         batch = by_hand(subject, bench.members, "right")
-        recipe, batch = (
-            "position_ids = mask.cumsum(-1) - 1, with images",
-            batch.changed(position_ids=batch.positions(0)),
-        )
+        words = "position_ids = mask.cumsum(-1) - 1, with images"
+        batch = batch.changed(position_ids=batch.positions(0))
         works = subject.rules.for_images().right.safe
         return list(filter(None, [_tried(bench, "plain_positions_with_images", words, batch) if works else None]))
     by_length = sorted(bench.members, key=lambda member: subject.examples[member].length)

@@ -118,6 +118,9 @@ def _padded(bench: Bench[Subject], side: Kind, *, labelled: bool = False) -> Pla
 
 
 def _unpad_fails(bench: Bench[Subject], gap: Gap, side: Kind) -> Case:
+    if gap.refused:
+        finding = Finding("padding_leaks", "unpad refuses such a batch.", ONE_AT_A_TIME)
+        return replace(case_of(bench, "unpad", gap, finding), status="unsupported")
     reason = f"Under unpad, a batch with {KIND_NAMES[side]} gives other results than its rows alone."
     fix = "Leave unpad off, and make the batches with UnifiedCollator."
     return case_of(bench, "unpad", gap, Finding("non_finite" if math.isnan(gap.value) else "unknown", reason, fix))

@@ -33,6 +33,8 @@ class Gap:
     remark: str = ""
     first_difference: dict[str, float] | None = None
     raised: bool = False
+    refused: bool = False
+    """It was padkit that raised, on purpose."""
 
     @property
     def ok(self) -> bool:
@@ -129,7 +131,8 @@ class Baseline:
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise PadkitError("The check ran out of memory. Lower max_examples or max_length.") from error
         except Exception as error:
-            return replace(self.no_result(f"The batch fails with {describe(error)}."), raised=True)
+            gap = self.no_result(f"The batch fails with {describe(error)}.")
+            return replace(gap, raised=True, refused=isinstance(error, PadkitError))
 
     def no_result(self, remark: str = "") -> Gap:
         return Gap(math.inf, self.tolerance, remark=remark)

@@ -80,8 +80,8 @@ class Preparation:
         with nullcontext() if self.inputs else with_few_tiles(reader.vision):
             given = self.inputs or built_in_inputs(subject, reader.vision, stretch)
             examples = reader.read(given)
-            if self.collator is not None and not _takes(self.collator, examples):
-                examples = _as_it_tokenizes(self.collator, given, reader) or examples
+            if self.collator is not None:
+                examples = _for_the_collator(self.collator, examples, given, reader)
         self.all_examples = examples
         lengths = [example.length for example in examples]
         chosen = [examples[index] for index in _pick(lengths, self.max_examples, rules.input_name)]
@@ -151,22 +151,28 @@ class Preparation:
         return remarks
 
 
-def _takes(collator: Collate, examples: list[CheckedExample]) -> bool:
-    for labelled in (False, True):
-        with suppress(Exception):
-            return collator([examples[0].for_a_collator(labelled)]) is not None
-    return False
-
-
-def _as_it_tokenizes(collator: Collate, given: Sequence[object], reader: ExampleReader) -> list[CheckedExample]:
+def _for_the_collator(
+    collator: Collate, examples: list[CheckedExample], given: Sequence[object], reader: ExampleReader
+) -> list[CheckedExample]:
     """For a collator of raw rows, an example alone is what it makes of that row alone."""
+    errors = []
+    for labelled in (examples[0].own_labels, not examples[0].own_labels):
+        try:
+            collator([example.for_a_collator(labelled) for example in examples[:2]])
+            return examples
+        except Exception as error:
+            errors.append(error)
+    uncut = ExampleReader(reader.subject, RowReader(reader.subject.tokenizer), None, closes=False)
     for rows in (given, [{"text": row} if isinstance(row, str) else row for row in given]):
-        with suppress(Exception):
-            singles = [dict(cast(Fields, collator([deepcopy(row)]))) for row in rows]
-            uncut = ExampleReader(reader.subject, RowReader(reader.subject.tokenizer), None, closes=False)
-            examples = uncut.read([_unbatched(single) for single in singles])
+        try:
+            examples = uncut.read([_unbatched(dict(cast(Fields, collator([deepcopy(row)])))) for row in rows])
             return [replace(example, raw=row) for example, row in zip(examples, rows, strict=True)]
-    return []
+        except Exception as error:
+            errors.append(error)
+    raise PadkitError(
+        f"The collator fails with {describe(errors[0])} on tokenized rows, and with {describe(errors[-1])} on the "
+        "inputs as they are. Pass rows that it takes as inputs= or --data."
+    ) from errors[0]
 
 
 def _unbatched(single: dict[str, Any]) -> Fields:

@@ -291,7 +291,7 @@ def by_hand(subject: Subject, members: Sequence[int], kind: Kind, *, labelled: b
         parts = [part for pixels in shown for part in pixels[name]]
         filled = np.zeros((len(parts), *np.max([part.shape for part in parts], 0).astype(int)), parts[0].dtype)
         for at, part in enumerate(parts):
-            filled[at, *map(slice, part.shape)] = part
+            filled[at : at + 1][slice(None), *map(slice, part.shape)] = part
             if kind == "left" and name == CROSS_MASK:
                 filled[at] = np.roll(filled[at], -len(part), 0)
         inputs[name] = torch.tensor(filled)

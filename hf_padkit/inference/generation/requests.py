@@ -14,6 +14,7 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.probe.laboratory import quietly
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.media.images import IMAGES
@@ -84,6 +85,8 @@ def captured(model: PreTrainedModel, rules: ModelRules, requests: Sequence[Reque
                 known[key] = _capture(model, rules, request)
             start: Batch = {} if rules.encoder_decoder else {"start": request.prompt}
             results.append(replace(request, **known[key] | start))
+            if len(results) == 1:
+                stack.enter_context(quietly())  # its remarks on the options have been heard once
     return results
 
 

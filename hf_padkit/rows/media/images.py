@@ -98,7 +98,7 @@ def joined_images(of_rows: Sequence[Images | None], place: Callable[[Array], Arr
 def with_token_types(rows: Sequence[Row]) -> list[Row]:
     """Gives a row of plain text the token types that leave it as it is alone."""
     fills = {}
-    for row in (row for row in rows if IMAGES in row):
+    for row in (row for row in rows if isinstance(row.get(IMAGES), Images)):
         own = np.isin(row["input_ids"], row[IMAGES].token_ids)
         for name in (name for name in TOKEN_TYPES if row.get(name) is not None):
             # Most models mark the image with 1. PaliGemma marks with 0 all that attends in both directions.

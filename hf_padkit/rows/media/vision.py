@@ -120,7 +120,7 @@ class Vision:
         self.begin_reading()
         if not self.joins_images and (self.head.arguments or all(map(_can_be_stacked, rows))):
             for row, number in zip(rows, numbers, strict=True):
-                others = {name: row[name] for name in row if name not in IMAGE_COLUMNS or numbers_in(row[name]) is None}
+                others = {name: row[name] for name in row if name not in IMAGE_COLUMNS or not _holds_numbers(row[name])}
                 with_listed_images(others, number, has_processor=False)  # which refuses what would be lost
             return list(rows)
         return [self._of_encoded(row, number, advice) for row, number in zip(rows, numbers, strict=True)]
@@ -200,6 +200,12 @@ class Vision:
                     "Give the row `input_ids`, `labels` and the processor's other fields."
                 )
         return labels
+
+
+def _holds_numbers(cell: object) -> bool:
+    while isinstance(cell, list | tuple) and cell:
+        cell = cell[0]
+    return hasattr(cell, "ndim") or isinstance(cell, int | float)
 
 
 def _can_be_stacked(row: Row) -> bool:
