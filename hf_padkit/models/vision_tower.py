@@ -1,28 +1,50 @@
 """Spares a measurement most of a large vision tower, whose layers treat each image alone."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
+from hf_padkit.compat.torch_internals import tree_leaves, tree_map_only
 from hf_padkit.models.anatomy import is_a_vision_config
 from hf_padkit.models.restoring import overriding
 
-_LARGE = 20_000_000
+_LARGE, _CALLS_REMEMBERED = 20_000_000, 12
 
 
 @dataclass
 class _FirstLayer:
     forward: Callable[..., object]
     output: object = None
+    seen: deque[tuple[list[object], object]] = field(default_factory=lambda: deque(maxlen=_CALLS_REMEMBERED))
 
     def run(self, *arguments: object, **options: object) -> object:
-        self.output = self.forward(*arguments, **options)
+        """A measurement shows the tower the same few images again and again."""
+        if torch.is_grad_enabled():
+            self.output = self.forward(*arguments, **options)
+            return self.output
+        inputs = [*tree_leaves((arguments, options)), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled()]
+        self.output = next((output for before, output in self.seen if _are_equal(before, inputs)), None)
+        if self.output is None:
+            self.output = self.forward(*arguments, **options)
+            self.seen.append((inputs, self.output))
+        self.output = tree_map_only(torch.Tensor, torch.clone, self.output)
         return self.output
 
     def repeat(self, *_: object, **__: object) -> object:
         return self.output
+
+
+def _are_equal(ours: list[object], theirs: list[object]) -> bool:
+    def is_equal(one: object, other: object) -> bool:
+        if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+            return one.dtype == other.dtype and torch.equal(one, other)
+        return type(one) is type(other) and one == other
+
+    return len(ours) == len(theirs) and all(map(is_equal, ours, theirs))
 
 
 @contextmanager

@@ -200,18 +200,7 @@ def stays_sharded(folder, **engine):
     assert ours <= min(stock, 0.5) + 0.02, (ours, stock)  # the rest is ids and masks
 
 
-def under_torch(folder):
-    allow_fsdp_on_a_cpu()
-    ddp, fsdp = {"ddp_find_unused_parameters": False}, {"fsdp": True, "fsdp_config": {"version": 2}}
-    every_feature(folder, **ddp)
-    exact_steps(folder, *llama(count=17), evaluates_first=True, runs=2, **ddp)
-    exact_steps(folder, *llama(count=17), ddp_static_graph=True, **ddp)
-    exact_steps(folder, *llama(count=17), eval_on_start=True, **ddp)
-    assert isinstance(every_feature(folder, **fsdp), FSDPModule)
-    resumes(folder, optim="adamw_torch", **fsdp)  # torch cannot restore an optimizer without a state
-    stays_sharded(folder, **fsdp)
-    checked_under("FSDP2", USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP")
-
+def sharded_at_load(folder):
     from transformers.distributed import DistributedConfig
 
     (oracle, rows), saved = llama(count=17), folder / "model"
@@ -219,6 +208,20 @@ def under_torch(folder):
     torch.distributed.barrier()
     model = type(oracle).from_pretrained(saved, distributed_config=DistributedConfig(fsdp_size=2))
     trains_as_if_whole(model, oracle, rows, settings(folder))
+
+
+def under_torch(folder):
+    allow_fsdp_on_a_cpu()
+    ddp, fsdp = {"ddp_find_unused_parameters": False}, {"fsdp": True, "fsdp_config": {"version": 2}}
+    every_feature(folder, **ddp)
+    exact_steps(folder, *llama(count=17), evaluates_first=True, runs=2, **ddp)
+    exact_steps(folder, *llama(count=17), ddp_static_graph=True, **ddp)
+    exact_steps(folder, *llama(count=17), eval_on_start=True, **ddp)
+    sharded_at_load(folder)
+    assert isinstance(every_feature(folder, **fsdp), FSDPModule)
+    resumes(folder, optim="adamw_torch", **fsdp)  # torch cannot restore an optimizer without a state
+    stays_sharded(folder, **fsdp)
+    checked_under("FSDP2", USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP")
 
 
 def trains_as_if_whole(model, oracle, rows, args):

@@ -109,14 +109,14 @@ def _refused(bench: Bench[Subject], name: str, refusal: PadkitError) -> Case:
 def check_loss(bench: Bench[Subject]) -> Case:
     """The loss of a batch against the weighted losses of its examples alone."""
     subject = bench.subject
-    if reason := why_no_loss(subject):
+    if reason := bench.once(why_no_loss):
         return skipped("loss", reason)
     status: Status = "fail"
     try:
         batch = padkit_batch(subject, bench.members)
     except PadkitError:
         batch, status = by_hand(subject, bench.members, "right", labelled=True), "unsupported"
-    if (gap := bench.measure(lambda baseline: SingleLosses(subject, baseline).compare(batch)[0])).ok:
+    if (gap := bench.measure(lambda baseline: bench.once(SingleLosses, baseline).compare(batch)[0])).ok:
         return case_of(bench, "loss", gap)
     reason = "The logits are right, but the batch's loss is no weighted mean or sum of the single losses."
     fix = "Compute the loss over the labels that are not -100, and divide it by their number."
@@ -124,7 +124,8 @@ def check_loss(bench: Bench[Subject]) -> Case:
     return replace(blamed(bench, "loss", gap, batch.without_labels(), finding, follow=False), status=status)
 
 
-def why_no_loss(subject: Subject) -> str | None:
+def why_no_loss(bench: Bench[Subject]) -> str | None:
+    subject = bench.subject
     weights = next(iter(_weightings(subject).values())) if subject.examples[0].labels else np.zeros(1)
     if not weights.any():
         return "No example has a label." if subject.task.known else "The model has no head that computes a loss."
@@ -138,8 +139,8 @@ def why_no_loss(subject: Subject) -> str | None:
 class SingleLosses:
     """Each example's loss alone, and what they add up to under each way in which a batch may weigh them."""
 
-    def __init__(self, subject: Subject, baseline: Baseline) -> None:
-        self.subject, self.baseline = subject, baseline
+    def __init__(self, bench: Bench[Subject], baseline: Baseline) -> None:
+        self.subject, self.baseline = bench.subject, baseline
         self.values = self._run()
         # Cross-entropy moves no further than the logits do. Where that is loose, the loss's own noise is measured.
         self._bound = baseline.tolerance
@@ -195,5 +196,5 @@ def _weightings(subject: Subject) -> dict[str, Array]:
 def weighting_of(bench: Bench[Subject]) -> Array:
     """The weights that give the model's own loss on a batch, or else the usual ones."""
     with suppress(Exception):
-        return SingleLosses(bench.subject, bench.finest).compare(padkit_batch(bench.subject, bench.members))[1]
+        return bench.once(SingleLosses, bench.finest).compare(padkit_batch(bench.subject, bench.members))[1]
     return next(iter(_weightings(bench.subject).values()))

@@ -31,7 +31,7 @@ def check_score(bench: Bench[Subject]) -> Case:
     if not _scored_tokens(subject):
         return skipped("score", "No example has a token to score.")
     gaps = []
-    for one in _benches(bench):
+    for one in bench.once(_benches):
         if not (gap := one.measure(partial(_score_gap, one.subject))).ok:
             reason = "A forward pass over a padded batch is right, but score gives other log-probabilities."
             finding = Finding("unknown", reason, ONE_AT_A_TIME)
@@ -84,8 +84,8 @@ def check_unpad(bench: Bench[Subject]) -> Case:
     if not subject.reads_text:
         return skipped("unpad", "unpad takes models that read token ids.")
     # Every single run is made before `unpad` is on.
-    benches, baselines = _benches(bench), () if why_no_loss(subject) else {bench.native, bench.finest}
-    losses = {baseline: SingleLosses(subject, baseline) for baseline in baselines}
+    benches, baselines = bench.once(_benches), () if bench.once(why_no_loss) else {bench.native, bench.finest}
+    losses = {baseline: bench.once(SingleLosses, baseline) for baseline in baselines}
 
     def loss_gap(batch: PlacedBatch, baseline: Baseline) -> Gap:
         return losses[baseline].compare(batch)[0]
@@ -99,11 +99,12 @@ def check_unpad(bench: Bench[Subject]) -> Case:
     gaps = []
     with handle:
         for side in _SIDES:
-            for one in benches:
+            for one in benches if side == "left" else benches[:1]:
                 if not (gap := one.measure(_padded(one, side))).ok:
                     return _unpad_fails(one, gap if one is bench else _remarked(gap, _ALIKE), side)
                 gaps.append((one, gap))
-            if not losses or (side == "left" and subject.task.labels == "span"):  # a span's labels count from column 0
+            # The left is the harder side, but a span's labels count from column 0.
+            if not losses or (side == "left") == (subject.task.labels == "span"):
                 continue
             if not (gap := bench.measure(partial(loss_gap, _padded(bench, side, labelled=True)))).ok:
                 reason = f"With {KIND_NAMES[side]} under unpad the logits are right, but the loss is not."
@@ -133,7 +134,7 @@ def _benches(bench: Bench[Subject]) -> list[Bench[Subject]]:
     if subject.rules.encoder_decoder or subject.task.has_choices or longest is None or longest.length < 6:
         return [bench]
     # They part at two depths, and share more than the half that a GPU asks for.
-    length = min(longest.length, 32)
+    length = min(longest.length, 12)
     # Each keeps the last two tokens, of which a head may look for the EOS.
     variants = [longest.keeping(np.r_[:kept, -2, -1]) for kept in (length - 2, length - 3, length - 3 - length // 6)]
     with suppress(PadkitError):  # some models pool more tokens than these have

@@ -68,7 +68,7 @@ def check_shared(bench: Bench[Any], name: str, together: bool) -> tuple[Case, li
 def _check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[Hazard]]:
     """PadkitTrainer's `predict`, `evaluate` and one accumulated step, and what the stock Trainer gets wrong in them."""
     subject = bench.subject
-    if reason := why_no_loss(subject):
+    if reason := bench.once(why_no_loss):
         return replace(skipped("trainer", reason), world_size=world_size), []
     parts, gaps = dict(_parts(bench)), {}
     for part, measure in parts.items():
@@ -102,7 +102,7 @@ def _check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[H
 
 def _parts(bench: Bench[Subject]) -> Iterator[tuple[str, Callable[[Trainer], Gap]]]:
     subject, baseline = bench.subject, bench.native
-    weights, singles = weighting_of(bench), SingleLosses(subject, baseline)
+    weights, singles = weighting_of(bench), bench.once(SingleLosses, baseline)
 
     def evaluated(trainer: Trainer) -> Gap:
         # Even a summed loss is reported as a mean, over the rows.

@@ -37,7 +37,7 @@ def keeping_accelerate_state(*, as_launched: bool = False) -> Iterator[None]:
     """
     tables = shared_states()
     saved, environment = [dict(table) for table in tables], dict(os.environ)
-    for table in tables[:2] if torch.distributed.is_initialized() else tables:
+    for table in tables:
         table.clear()
     if not as_launched:
         os.environ.update(dict.fromkeys(_ENGINE_SWITCHES, "false"), ACCELERATE_MIXED_PRECISION="no")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar, cast
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.precision import in_float32
 
 _Subject = TypeVar("_Subject", bound=Subject | CustomSubject, covariant=True)
+_Made = TypeVar("_Made")
 
 _FLOAT32_UNIT = torch.finfo(torch.float32).eps
 
@@ -143,7 +144,7 @@ class Bench(Generic[_Subject]):
 
     def __init__(self, subject: _Subject, *, with_layers: bool = False) -> None:
         self.subject, self.with_layers = subject, with_layers
-        self.members = list(range(len(subject.examples)))
+        self.members, self._made = list(range(len(subject.examples))), dict[object, object]()
         try:
             self.native = self.finest = Baseline(subject, nullcontext)
         except Exception as error:
@@ -157,6 +158,12 @@ class Bench(Generic[_Subject]):
         # The noise floor would hold the randomness too, so this bound comes from the number format alone.
         bound = self.native.size * self.native.unit * (8 if self.native.is_half else 1000)
         self.repeat = replace(self.native.compare([0], [self.native.run_alone(0)]), tolerance=bound)
+
+    def once(self, make: Callable[..., _Made], *arguments: object) -> _Made:
+        """`make(self, *arguments)`, for single runs that several cases need."""
+        if (key := (make, *arguments)) not in self._made:
+            self._made[key] = make(self, *arguments)
+        return cast(_Made, self._made[key])
 
     def measure(self, route: PlacedBatch | Route, *, confirm: bool = True) -> Gap:
         """The native measurement, unless float32 comes to the other verdict. `confirm` checks a pass as well."""
