@@ -33,7 +33,6 @@ def run(settings: Settings) -> None:
         "plain batch": partial(passes, stock, plain),
         "flat row on SDPA": partial(passes, stock, flat),
     }
-    race(contenders, 1)
     seconds = race(contenders, settings.repeats)
     print_ratios("Attention: 64 x 128 tokens, forward and backward", seconds, {})
     print_figure("time over the plain batch's", seconds["padkit"] / seconds["plain batch"], at_most=1.2)

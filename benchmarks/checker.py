@@ -22,7 +22,7 @@ def run(settings: Settings) -> None:
     }
     contenders = {name: lambda command=command: _run(command) for name, command in commands.items()}
     contenders["import and load"]()  # downloads the model, and warms the file cache for both
-    seconds = race(contenders, settings.repeats)
+    seconds = race(contenders, settings.repeats, warm=True)
     print(f"\nThe default check of {MODEL}, seconds")
     for name, value in seconds.items():
         print_figure(name, value)

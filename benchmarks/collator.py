@@ -37,7 +37,7 @@ def run(settings: Settings) -> None:
         padded["TRL"] = DataCollatorForLanguageModeling(pad_token_id=tokenizer.pad_token_id)
         flat["TRL"] = DataCollatorForLanguageModeling(pad_token_id=tokenizer.pad_token_id, padding_free=True)
     what = f"{len(batches)} batches of {BATCH_SIZE}"
-    _compare(f"Padding {what}", padded, batches, settings, {"DataCollatorForSeq2Seq": 15, "TRL": 4})
+    _compare(f"Padding {what}", padded, batches, settings, {"DataCollatorForSeq2Seq": 25, "TRL": 4})
     _compare(f"Flattening {what}", flat, batches, settings, {})
 
 

@@ -1,7 +1,10 @@
 """`generate` beside stock batches and Transformers' continuous batching."""
 
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
@@ -9,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatching
 from benchmarks.harness import Settings, print_figure, print_ratios, race
 from hf_padkit import generate
 
-TARGETS = {"arrival order": 3, "sorted by length": 1.3, "generate_batch": 0.95}
+TARGETS = {"arrival order": 3, "sorted by length": 1.3}
 NEW_TOKENS = 48
 
 Tokens = list[list[int]]
@@ -20,15 +23,16 @@ def run(settings: Settings) -> None:
     name = "distilbert/distilgpt2"
     tokenizer = AutoTokenizer.from_pretrained(name)
     prompts = tokenizer(texts[: 1024 if settings.on_gpu else 64], truncation=True, max_length=400)["input_ids"]
-    _compare(settings, name, prompts, [*tokenizer.encode("."), tokenizer.eos_token_id])
+    _compare(settings, name, prompts, [*tokenizer.encode("."), tokenizer.eos_token_id], 1.25)
+    _samples(settings, name, tokenizer(" ".join(texts[:200]), verbose=False)["input_ids"])
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = AutoTokenizer.from_pretrained(name)
     chats = [[{"role": "user", "content": text[:1500]}] for text in texts[: 512 if settings.on_gpu else 32]]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    _compare(settings, name, prompts, [tokenizer.eos_token_id])
+    _compare(settings, name, prompts, [tokenizer.eos_token_id], 2.1)
 
 
-def _compare(settings: Settings, name: str, prompts: Tokens, ends: list[int]) -> None:
+def _compare(settings: Settings, name: str, prompts: Tokens, ends: list[int], target: float) -> None:
     model = settings.model(AutoModelForCausalLM, name)
     if settings.random_weights:  # such a model writes no full stops, so one token in 16 ends a row
         ends = list(range(0, model.config.vocab_size, 16))
@@ -40,18 +44,60 @@ def _compare(settings: Settings, name: str, prompts: Tokens, ends: list[int]) ->
         "sorted by length": partial(in_batches, sorted(range(len(prompts)), key=lambda index: len(prompts[index]))),
         "generate_batch": partial(_continuously, model, prompts, options, settings.on_gpu),
     }
-    generate(model, None, prompts[:2], **options)  # padkit measures each model once
+    if name.endswith("gpt2"):  # whose prompts share nothing
+        ways["bitwise=True"] = lambda: generate(model, None, prompts, bitwise=True, **options)
+    few, brief = sorted(prompts, key=len)[:2], options | {"max_new_tokens": 2}
+    for bitwise in {False, "bitwise=True" in ways}:  # padkit measures each model once
+        generate(model, None, few, bitwise=bitwise, **brief)
+    _in_batches(model, few, brief, 2, [0, 1])
+    _continuously(model, few, brief, settings.on_gpu)
     tokens: dict[str, Tokens] = {}
 
     def keeping_tokens(way: str) -> None:
         tokens[way] = ways[way]()
 
-    seconds = race({way: partial(keeping_tokens, way) for way in ways}, settings.repeats)
-    print_ratios(f"Generating with {name}: {len(prompts)} prompts, up to {NEW_TOKENS} tokens", seconds, TARGETS)
+    seconds = race({way: partial(keeping_tokens, way) for way in ways}, settings.repeats, warm=True)
+    to_the_bit, targets = seconds.pop("bitwise=True", None), TARGETS | {"generate_batch": target}
+    print_ratios(f"Generating with {name}: {len(prompts)} prompts, up to {NEW_TOKENS} tokens", seconds, targets)
     for way in ("arrival order", "sorted by length"):
         assert tokens[way] == tokens["padkit"], f"padkit's tokens differ from those of {way}"
     differing = sum(ours != theirs for ours, theirs in zip(tokens["padkit"], tokens["generate_batch"], strict=True))
     print_figure("rows where generate_batch differs", differing)
+    if to_the_bit:
+        print_figure("time with bitwise=True over without", to_the_bit / seconds["padkit"], at_most=1.15)
+    if not settings.on_gpu:
+        print_figure("share of the time in matrix products", _share_of_products(ways["padkit"]))
+
+
+def _share_of_products(call: Callable[[], object]) -> float:
+    spent = 0.0
+
+    def timed(product: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        nonlocal spent
+        start, result = time.perf_counter(), product(*arguments, **options)
+        spent += time.perf_counter() - start
+        return result
+
+    linear, addmm = partial(timed, torch.nn.functional.linear), partial(timed, torch.addmm)
+    with patch("torch.nn.functional.linear", linear), patch("torch.addmm", addmm):
+        seconds = race({"padkit": call}, 1, warm=True)["padkit"]
+    return spent / seconds
+
+
+def _samples(settings: Settings, name: str, ids: list[int]) -> None:
+    model, prompts = settings.model(AutoModelForCausalLM, name), [ids[at : at + 300] for at in range(0, 1200, 300)]
+    options = {"do_sample": True, "num_return_sequences": 8, "pad_token_id": 0, "eos_token_id": None}
+
+    def ways(prompts: Tokens, count: int) -> dict[str, Callable[[], object]]:
+        batch, own = torch.tensor(prompts, device=model.device), options | {"max_new_tokens": count}
+        return {
+            "padkit": partial(generate, model, None, prompts, seed=0, **own),
+            "num_return_sequences": partial(model.generate, batch, attention_mask=torch.ones_like(batch), **own),
+        }
+
+    race(ways([ids[:4], ids[4:8]], 2), 0)
+    seconds = race(ways(prompts, 32), settings.repeats, warm=True)
+    print_ratios("8 samples of 32 tokens for each of 4 prompts of 300", seconds, {"num_return_sequences": 3.5})
 
 
 def _in_batches(model: Any, prompts: Tokens, options: dict[str, Any], size: int, order: list[int]) -> Tokens:

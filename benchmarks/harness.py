@@ -50,8 +50,13 @@ class Settings:
             return [json.loads(line) for line in lines if line.strip()]
 
 
-def race(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """Median seconds of each contender. They take turns, so that drift in the machine hits all alike."""
+def race(contenders: Mapping[str, Callable[[], object]], repeats: int, *, warm: bool = False) -> dict[str, float]:
+    """Median seconds of each contender. They take turns, so that drift in the machine hits all alike.
+
+    Each first runs once untimed, unless the caller has made them `warm` on a small input.
+    """
+    for run in () if warm else contenders.values():
+        run()
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, run in contenders.items():

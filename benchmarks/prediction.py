@@ -23,12 +23,13 @@ def run(settings: Settings) -> None:
         "sorted by characters": partial(in_batches, sorted(range(len(texts)), key=lambda index: len(texts[index]))),
     }
     predict(model, tokenizer, texts[:2], truncation=True)  # padkit measures each model once
+    in_batches([0, 1])
     vectors: dict[str, torch.Tensor] = {}
 
     def keeping_vectors(way: str) -> None:
         vectors[way] = ways[way]()
 
-    seconds = race({way: partial(keeping_vectors, way) for way in ways}, settings.repeats)
+    seconds = race({way: partial(keeping_vectors, way) for way in ways}, settings.repeats, warm=True)
     print_ratios(
         f"Embedding {len(texts)} texts with {name}", seconds, {"arrival order": 2, "sorted by characters": 1.3}
     )

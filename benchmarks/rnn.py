@@ -60,7 +60,7 @@ def compare_speed(settings: Settings) -> None:
 
     routes = {"padkit": (padkit, grouped), "bucketed packing": (packing, grouped), "random packing": (packing, random)}
     passes(padkit, grouped)()  # the first pass builds the kernels
-    seconds = race({name: passes(*route) for name, route in routes.items()}, settings.repeats)
+    seconds = race({name: passes(*route) for name, route in routes.items()}, settings.repeats, warm=True)
     steps = {name: sum(lengths[rows].sum() for rows in batches) for name, (_, batches) in routes.items()}
     targets = {"bucketed packing": 2, "random packing": 5} if settings.device == "cpu" else {}
     title = f"BiLSTM {SIZE}, forward and backward, for 10,000 real steps"

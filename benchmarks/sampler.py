@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, WeightedRandomSampler
 
 from benchmarks.harness import Settings, print_figure, print_ratios, race
 from hf_padkit import LengthGroupedBatchSampler, sequence_lengths
@@ -24,6 +24,7 @@ MODES: dict[str, dict[str, Any]] = {
     "token cap": {"max_batch_tokens": 16_384},
     "both": {"batch_size": 32, "max_batch_tokens": 16_384},
     "padding-free": {"max_batch_tokens": 16_384, "padding_free": True},
+    "weighted draws": {"batch_size": BATCH_SIZE, "sampler": WeightedRandomSampler},
 }
 
 
@@ -129,7 +130,8 @@ def time_both_sizes(
     drawn = np.random.default_rng(0).choice(lengths.clip(max=16_384), 10 * small)
 
     def epoch_of(count: int) -> None:
-        deque(LengthGroupedBatchSampler(drawn[:count], **options, num_replicas=1024, rank=0), maxlen=0)
+        draws = {"sampler": options["sampler"](drawn[:count] ** -0.5, count)} if "sampler" in options else {}
+        deque(LengthGroupedBatchSampler(drawn[:count], **options | draws, num_replicas=1024, rank=0), maxlen=0)
 
     seconds = race({"small": lambda: epoch_of(small), "large": lambda: epoch_of(10 * small)}, repeats)
     return seconds["small"], seconds["large"], peak_gigabytes()

@@ -70,7 +70,7 @@ def memory(settings: Settings) -> None:
     dense.register_forward_hook(lambda *_: None)  # a hook is shown all logits
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1, 150_000, (16, 256)).tolist()]
     ours, with_all_logits = (
-        peak_bytes(partial(_seconds, settings, model, rows, PadkitTrainer, None, 16, 1, max_batch_tokens=4096))
+        peak_bytes(partial(training_seconds, settings, model, rows, PadkitTrainer, None, 16, 1, max_batch_tokens=4096))
         for model in (sparse, dense)
     )
     print("\nA pass of 4,096 tokens through the small Llama, with a vocabulary of 150,000")
@@ -85,7 +85,7 @@ def _encoded(settings: Settings, name: str, file: str, count: int) -> tuple[Any,
 
 
 def _compare(settings: Settings, title: str, model: Any, tokenizer: Any, rows: Rows, step: int, target: float) -> None:
-    timed, padding = partial(_seconds, settings, model, rows), DataCollatorForSeq2Seq(tokenizer)
+    timed, padding = partial(training_seconds, settings, model, rows), DataCollatorForSeq2Seq(tokenizer)
     model(torch.tensor([rows[0]["input_ids"][:32]], device=model.device)).logits.sum().backward()  # a warm-up
     model.zero_grad()
     seconds = {
@@ -100,7 +100,7 @@ def _compare(settings: Settings, title: str, model: Any, tokenizer: Any, rows: R
     print_ratios(f"Training {title}: {len(rows)} rows, {tokens} tokens, steps of {step}", seconds, {fastest: target})
 
 
-def _seconds(
+def training_seconds(
     settings: Settings,
     model: Any,
     rows: Rows,
@@ -125,9 +125,11 @@ def _seconds(
             report_to=[],
             disable_tqdm=True,
             dataloader_pin_memory=False,
+            remove_unused_columns="input_ids" in rows[0],
         )
         clock = StepClock()
-        trainer = kind(deepcopy(model), args, collator, Dataset.from_list(rows), callbacks=[clock], **options)
+        data = Dataset.from_list(rows) if "input_ids" in rows[0] else rows
+        trainer = kind(deepcopy(model), args, collator, data, callbacks=[clock], **options)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     return clock.seconds

@@ -84,7 +84,8 @@ def _compare(
 
     peers = {f"HFLM, batches of {size}": HFLM(pretrained=model, tokenizer=tokenizer, batch_size=size) for size in sizes}
     score(model, tokenizer, inputs[:2])  # padkit measures each model once
-    seconds = race({"padkit": ours} | {name: partial(theirs, lm) for name, lm in peers.items()}, repeats)
+    next(iter(peers.values())).loglikelihood(requests[:1], disable_tqdm=True)
+    seconds = race({"padkit": ours} | {name: partial(theirs, lm) for name, lm in peers.items()}, repeats, warm=True)
     best = min(peers, key=seconds.__getitem__)
     print_ratios(f"Scoring with {MODEL}: {title}", seconds, {best: target})
     torch.testing.assert_close(logprobs["padkit"], logprobs["HFLM"], atol=1e-3, rtol=1e-4)

@@ -30,17 +30,13 @@ def run(settings: Settings) -> None:
     rows = settings.rows("dolly_5k.jsonl")
     texts = [row["text"] if "text" in row else f"{row['prompt']}\n{row['completion']}" for row in rows]
     gpt2 = AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
-    if not settings.on_gpu:
-        ids = [[token % 4095 + 1 for token in row] for row in _encode(gpt2, texts[:512], 1024)]
-        _language_model(settings, "Llama, 2 layers of width 256", small_llama(settings), gpt2, ids, 8, 4)
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer, model = AutoTokenizer.from_pretrained(name), settings.model(AutoModelForCausalLM, name)
     if settings.on_gpu:
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        tokenizer, model = AutoTokenizer.from_pretrained(name), settings.model(AutoModelForCausalLM, name)
         _language_model(settings, "SmolLM2-135M", model, tokenizer, _encode(tokenizer, texts[:1024], 1024), 32, 4)
-    else:
-        _language_model(
-            settings, "SmolLM2-135M", model, tokenizer, _encode(tokenizer, texts[:32], 512), 8, 4, repeats=1
-        )
+    else:  # `savings` trains the pretrained models
+        ids = [[token % 4095 + 1 for token in row] for row in _encode(gpt2, texts[:256], 1024)]
+        _language_model(settings, "Llama, 2 layers of width 256", small_llama(settings), gpt2, ids, 8, 4)
     _classifier(settings)
 
 
@@ -74,7 +70,6 @@ def _language_model(
     ids: list[list[int]],
     batch_size: int,
     accumulation: int,
-    repeats: int | None = None,
 ) -> None:
     tokenizer = deepcopy(tokenizer)
     tokenizer.pad_token_id = model.config.pad_token_id
@@ -88,12 +83,11 @@ def _language_model(
     )
     contenders = _contenders(train, DataCollatorForSeq2Seq(tokenizer))
     contenders["flattening on SDPA"] = partial(train, Trainer, collator=DataCollatorWithFlattening())
-    peaks = {name: peak_bytes(contenders[name]) for name in ("padkit", "default") if repeats is None}
-    seconds = race(contenders, repeats or settings.repeats)
+    peaks = {name: peak_bytes(contenders[name]) for name in ("padkit", "default")}
+    seconds = race(contenders, settings.repeats, warm=True)
     print_ratios(f"Training {title}: {len(ids)} rows, batch {batch_size} x {accumulation}", seconds, TARGETS)
     print_figure("real tokens per second", sum(map(len, ids)) / seconds["padkit"])
-    if peaks:
-        print_figure("peak memory over the default's", peaks["padkit"] / peaks["default"], at_most=1)
+    print_figure("peak memory over the default's", peaks["padkit"] / peaks["default"], at_most=1)
 
 
 def _classifier(settings: Settings) -> None:
@@ -102,7 +96,7 @@ def _classifier(settings: Settings) -> None:
         print("\nTraining a classifier: skipped, since the rows have no integer `label`")
         return
     name, batch_size = "sentence-transformers/all-MiniLM-L6-v2", 64 if settings.on_gpu else 8
-    rows = rows if settings.on_gpu else rows[:: max(1, len(rows) // 96)][:96]
+    rows = rows if settings.on_gpu else rows[:: max(1, len(rows) // 64)][:64]
     labels = [row["label"] for row in rows]
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = settings.model(AutoModelForSequenceClassification, name, num_labels=max(labels) + 1)
@@ -110,5 +104,7 @@ def _classifier(settings: Settings) -> None:
     train = partial(
         _train, settings, model=model, data=data, per_device_train_batch_size=batch_size, gradient_accumulation_steps=4
     )
-    seconds = race(_contenders(train, DataCollatorWithPadding(tokenizer)), settings.repeats if settings.on_gpu else 1)
+    contenders = _contenders(train, DataCollatorWithPadding(tokenizer))
+    contenders["default"](data=data.select(range(2)))
+    seconds = race(contenders, settings.repeats if settings.on_gpu else 1, warm=True)
     print_ratios(f"Training a MiniLM classifier: {len(rows)} rows, batch {batch_size} x 4", seconds, {})

@@ -95,7 +95,7 @@ def _race_steps(settings: Settings, title: str, build: Callable[[], Trainer], ta
     sizes = f"{len(mask)} rows of {mask.shape[1]} positions, {int(mask.sum())} tokens"
     print_ratios(
         f"{title}\n  timed on one batch: {sizes}",
-        race(steps, settings.repeats if settings.on_gpu else 1),
+        race(steps, settings.repeats if settings.on_gpu else 1, warm=True),
         {"padded": target},
     )
 

@@ -4,10 +4,12 @@ import random
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
@@ -48,7 +50,7 @@ class SamplerDraws:
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
         with seeded_generators(int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])):
-            drawn = np.array(list(self.sampler))
+            drawn = _weighted_draw(self.sampler) if _can_draw_for(self.sampler) else np.array(list(self.sampler))
         if drawn.shape != (self.count,) or drawn.dtype.kind not in "iu":
             raise PadkitError(
                 f"sampler= must yield {self.count} row numbers in every epoch, as its len() said, but in epoch "
@@ -57,6 +59,36 @@ class SamplerDraws:
         if len(bad := drawn[(drawn < 0) | (drawn >= self.row_count)]):
             raise PadkitError(f"sampler= drew row {bad[0]} of {self.row_count} rows. Build it for the same data.")
         return drawn.astype(np.int64)
+
+
+def _can_draw_for(sampler: object) -> bool:
+    if type(sampler) is not WeightedRandomSampler or not sampler.replacement or not sampler.weights.is_cpu:
+        return False
+    weights = sampler.weights.numpy()
+    return bool(weights.dtype == np.float64 and weights.min() >= 0 and 0 < weights.sum() < np.inf and _draws_as_torch())
+
+
+@cache
+def _draws_as_torch() -> bool:
+    weights = [float(number % 7) ** 9 for number in range(300)]
+    ours, theirs = (WeightedRandomSampler(weights, 999, generator=torch.Generator().manual_seed(0)) for _ in range(2))
+    return all(_weighted_draw(ours).tolist() == list(theirs) for _ in range(2))
+
+
+def _weighted_draw(sampler: Any) -> Ints:
+    """What the sampler would yield. Its binary search misses the cache at each step, so this starts from a table."""
+    bounds = sampler.weights.numpy().cumsum()
+    bounds /= bounds[-1]
+    points = torch.rand(sampler.num_samples, dtype=torch.float64, generator=sampler.generator).numpy()
+    size = 1 << (len(bounds) - 1).bit_length()  # a power of two, so that no product is rounded
+    table = np.append(0, np.bincount((bounds * size).astype(np.int64), minlength=size).cumsum())
+    drawn: Ints = table[(points * size).astype(np.int64)]
+    short = np.flatnonzero(bounds[drawn] < points)
+    for _ in range(4):
+        drawn[short] += 1
+        short = short[bounds[drawn[short]] < points[short]]
+    drawn[short] = bounds.searchsorted(points[short])
+    return drawn
 
 
 @contextmanager

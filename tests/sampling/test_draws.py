@@ -3,8 +3,9 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import WeightedRandomSampler
 
-from hf_padkit.sampling.draws import seeded_generators
+from hf_padkit.sampling.draws import SamplerDraws, _can_draw_for, seeded_generators
 
 
 def draw():
@@ -29,3 +30,13 @@ def test_the_generators_are_restored_even_after_an_error():
             draw()
             raise KeyError
         assert draw() == expected
+
+
+@pytest.mark.parametrize("power", [0, 1, 30])
+def test_weighted_draws_are_those_of_the_sampler_itself(power):
+    weights = torch.rand(5000, generator=torch.Generator().manual_seed(1)).round(decimals=1) ** power
+    ours, theirs = (
+        WeightedRandomSampler(weights, 20_000, generator=torch.Generator().manual_seed(2)) for _ in range(2)
+    )
+    draws = SamplerDraws.of(ours, 5000, seed=0, num_ranks=1)
+    assert _can_draw_for(ours) and [draws.of_epoch(epoch).tolist() for epoch in (0, 1)] == [list(theirs), list(theirs)]
