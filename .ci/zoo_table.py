@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def try_pair(pair):
     from tests.support.zoo_trial import Trial, run_trial
 
     transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
     try:
         return run_vision_trial(pair[1]) if pair[0] == WITH_IMAGES else run_trial(pair[1], pair[0])
     except Exception:

@@ -35,6 +35,7 @@ def workers_of_this_process():
     return [command for command in commands if worker.__name__ in command and str(os.getpid()) in command]
 
 
+@pytest.mark.slow
 def test_three_processes_with_the_trainer_and_the_users_collator():
     options = {"inputs": token_rows([4, 9, 2, 14, 6, 3]), "collator": padding("left", first_position=0)}
     report = check_consistency(tiny_model("gpt2"), cases=["collator"], trainer=True, num_processes=3, **options)
@@ -43,6 +44,7 @@ def test_three_processes_with_the_trainer_and_the_users_collator():
     assert "stock_trainer_gradient" in [hazard.name for hazard in report.hazards]
 
 
+@pytest.mark.slow
 def test_a_result_that_is_wrong_on_one_process_only():
     here, shared = check_a_module_whose_second_worker(lambda output: output + 1).cases
     assert (here.status, shared.status, shared.world_size) == ("pass", "fail", 2)
@@ -54,6 +56,7 @@ def test_a_result_that_is_wrong_on_one_process_only():
     [(lambda output: os._exit(7), "Worker 1 died with exit status 7"), (lambda output: time.sleep(600), "hangs")],
     ids=["dies", "hangs"],
 )
+@pytest.mark.slow
 def test_a_lost_worker_is_an_error_and_leaves_no_process(does, message, tmp_path):
     def sign_and_get_lost(output):
         (tmp_path / "command").write_text("\n".join(psutil.Process().cmdline()))

@@ -113,6 +113,7 @@ def test_an_unknown_model_gets_one_line_and_status_2(check, tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_under_a_launcher_one_process_reports(folder):
     done = run_on_processes(2, "-m", "hf_padkit", "check-consistency", folder, "--json", "--case", "trainer")
     results = [(case["name"], case["status"], case["world_size"]) for case in json.loads(done.stdout)["cases"]]
@@ -120,6 +121,7 @@ def test_under_a_launcher_one_process_reports(folder):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_distilgpt2(check):
     status, out, _ = check("distilbert/distilgpt2", "--json")
     report = json.loads(out)

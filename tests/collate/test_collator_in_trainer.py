@@ -37,6 +37,7 @@ def train(model, collator, rows, folder, **settings):
     ],
     ids=["distilgpt2", "distilbert", "bert tagger", "t5-small"],
 )  # fmt: skip
+@pytest.mark.slow
 def test_pretrained_models_train(name, head, task, rows, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name)

@@ -72,6 +72,7 @@ def test_each_worker_and_epoch_has_its_own_masks(seed):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_spawned_workers_repeat_what_forked_ones_drew():
     collator = masker(seed=0)
     drawn = [mask for start in ("spawn", "fork") for mask in masks_from_workers(collator, start, epochs=1, workers=1)]

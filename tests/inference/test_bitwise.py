@@ -108,6 +108,7 @@ def test_on_a_gpu(dtype):
     ("name", "dtype"),
     [("distilbert/distilgpt2", torch.float32), ("HuggingFaceTB/SmolLM2-135M-Instruct", torch.bfloat16)],
 )
+@pytest.mark.slow
 def test_real_decoders(name, dtype):
     assert_a_decoder_keeps_its_bits(
         AutoModelForCausalLM.from_pretrained(name, dtype=dtype), AutoTokenizer.from_pretrained(name), TEXTS

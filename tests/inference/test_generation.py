@@ -429,6 +429,7 @@ def test_texts_and_stop_strings_on_a_real_model():
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_chats_on_a_real_model():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)

@@ -46,6 +46,7 @@ def test_unpad(family, side):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_smolvlm_tells_red_from_blue():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     processor = AutoProcessor.from_pretrained(name, do_image_splitting=False)
@@ -76,6 +77,7 @@ def transcript(model, processor, clip, **options):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("options", [{}, {"language": "de", "task": "translate"}, {"language": "en", "num_beams": 2}])
+@pytest.mark.slow
 def test_each_clip_gets_its_own_transcript_and_leaves_the_batch(whisper, options):
     (model, processor, clips), options, rows = whisper, options | {"max_new_tokens": 8}, []
     hook = model.proj_out.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
@@ -95,6 +97,7 @@ def test_each_clip_gets_its_own_transcript_and_leaves_the_batch(whisper, options
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_a_long_clip_and_logprobs(whisper):
     model, processor, clips = whisper
     long, options = np.tile(clips[2], 16), {"language": "en", "max_new_tokens": 6}

@@ -13,6 +13,7 @@ from tests.support.zoo import tiny_model, token_rows
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_two_processes():
     assert run_on_processes(2, __file__).stdout.count("finished in a world of 2") == 2
 

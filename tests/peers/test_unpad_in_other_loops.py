@@ -283,6 +283,7 @@ def test_copies_of_a_model_that_accelerate_has_wrapped_for_mixed_precision(tmp_p
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_two_processes():
     assert run_on_processes(2, __file__, timeout=180).stdout.count("finished in a world of 2") == 2
 

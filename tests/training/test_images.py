@@ -36,6 +36,7 @@ def test_a_step_is_that_of_the_rows_alone(family, form, tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     assert run_on_processes(2, __file__, tmp_path).stdout.count("no process waited") == 2
 

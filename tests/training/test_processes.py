@@ -29,6 +29,7 @@ from tests.support.training import (
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     assert run_on_processes(2, __file__, tmp_path).stdout.count("finished in a world of 2") == 2
 
