@@ -19,7 +19,7 @@ from hf_padkit.models.anatomy import config_of, device_of
 from hf_padkit.models.precision import is_half
 from hf_padkit.models.probe import trials
 from hf_padkit.models.probe.bit_trial import same_bits_equal, same_bits_flat
-from hf_padkit.models.probe.length_faults import length_faults_of
+from hf_padkit.models.probe.length_faults import LengthFault, length_faults_of
 from hf_padkit.models.probe.measuring import rules_for, verdict_as_it_runs
 from hf_padkit.models.probe.rules import ModelRules
 from hf_padkit.models.probe.saving_trials import prefix_tree
@@ -174,6 +174,7 @@ class Planner:
         # Every pass computes its first example whole, so long beginnings need room for many examples after them.
         most = max(self.pace.tokens, min(8 * self.pace.tokens, 8 * int(lengths.mean() * shared_fraction(ids))))
         most = self.max_batch_tokens or (min(most, self.batch_size * int(lengths.max())) if self.batch_size else most)
+        most = max(1, min([most, *(fault.threshold for fault in _faults_of_a_wide_row(self.rules.length_faults))]))
 
         def lay_out(members: Ints) -> Pass:
             members = members[alphabetical_order([ids[at] for at in members])]
@@ -235,8 +236,11 @@ def choose_layout(model: nn.Module, *, flat: bool, also: Iterable[trials.Trial] 
 
 def flat_row_fault(model: nn.Module) -> str | None:
     """Why a long flat row would go wrong although a short one passes."""
-    faults = length_faults_of(config_of(model))
-    return next((fault.reason for fault in faults if "flat" in fault.kinds and not fault.by_position), None)
+    return next((fault.reason for fault in _faults_of_a_wide_row(length_faults_of(config_of(model)))), None)
+
+
+def _faults_of_a_wide_row(faults: Iterable[LengthFault]) -> Iterator[LengthFault]:
+    return (fault for fault in faults if "flat" in fault.kinds and not fault.by_position)
 
 
 def flat_is_fast(
@@ -290,7 +294,6 @@ def inference_planner(
     shares = (
         is_worth_sharing(examples, least)
         and not is_compiled(model)
-        and not flat_row_fault(model)
         and rules_for(model, [prefix_tree]).prefix_tree.safe
     )
     return Planner(

@@ -14,7 +14,7 @@ from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.saving_trials import draws_noise_in_training, has_dropout, prefix_tree, sparse_head
 from hf_padkit.models.probe.specimen import CannotRunError
 from hf_padkit.models.sparse_head import head_module_of
-from hf_padkit.passes.planner import flat_row_fault, is_worth_sharing, least_worth_sharing
+from hf_padkit.passes.planner import is_worth_sharing, least_worth_sharing
 from hf_padkit.rows.field_table import Example
 from hf_padkit.training.engines import agreed
 from hf_padkit.training.loss_probe import made_batches, sparse_loss_agrees
@@ -88,8 +88,6 @@ def _why_no_tree(trainer: Trainer, planner: RowPlanner) -> str | None:
         return "padded batches were asked for"
     if not planner.rules.shifts_labels:
         return "its tokens see those that follow them"
-    if fault := flat_row_fault(trainer.model):
-        return fault
     agreed(trainer, rules := rules_for(trainer.model, [prefix_tree]))
     return rules.prefix_tree.reason or None
 

@@ -1,4 +1,5 @@
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -65,3 +66,17 @@ def test_what_a_model_counts_while_training_is_kept(tmp_path):
     args = arguments(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=1)
     PadkitTrainer(model, args, train_dataset=[{"input_ids": ids} for ids in token_rows([5, 40, 9])]).train()
     assert (model.passes, model.calls) == (3, 3)
+
+
+@pytest.mark.newest
+def test_a_tree_stays_narrower_than_the_width_at_which_the_model_changes():
+    model, widths = tiny_model("llama4_text", floor_scale=16, attn_scale=2.0), []
+    stem, *ends = token_rows([9, 2, 3, 4, 3, 2, 30])
+    rows = [stem + end for end in ends]
+    model.forward = partial(
+        lambda forward, **inputs: (widths.append(inputs["input_ids"].shape), forward(**inputs))[1], model.forward
+    )
+    results = predict(model, None, rows)
+    assert any(rows == 1 and 13 < width <= 16 for rows, width in widths[-4:])
+    for result, ids in zip(results, rows, strict=True):
+        torch.testing.assert_close(result, model(input_ids=torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)

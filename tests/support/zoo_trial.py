@@ -8,7 +8,6 @@ import torch
 from hf_padkit import PadkitError, UnifiedCollator, generate, left_pad, predict, score
 from hf_padkit.models.probe.measuring import rules_for
 from hf_padkit.models.probe.saving_trials import prefix_tree, sparse_head
-from hf_padkit.passes.planner import flat_row_fault
 from tests.support.zoo import tiny_model, token_rows
 
 TOLERANCE = 1e-3  # passes reach 1e-4 on these models, and the smallest real fault is 4e-2
@@ -77,7 +76,7 @@ def _try_savings(model, head, trial):
     trial.savings["sparse head"] = "yes" if rules.sparse_head.safe else "no"
     if head != "causal_lm" or not rules.task.generates:  # XLM loads as a causal LM, and is a masked one
         return
-    trial.savings["prefix tree"] = "yes" if rules.prefix_tree.safe and not flat_row_fault(model) else "no"
+    trial.savings["prefix tree"] = "yes" if rules.prefix_tree.safe else "no"
     stem, *ends = token_rows((11, 2, 5, 3), seed=3)
     rows = [stem + ends[0], stem + ends[1], stem[:4] + ends[2]]
     for ids, result in zip(rows, score(model, None, rows), strict=True):

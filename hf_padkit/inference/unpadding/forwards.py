@@ -187,8 +187,15 @@ class HeadStandIn(StandIn):
 
 
 class BackboneStandIn(StandIn):
+    @property
+    def _labels_whole_rows(self) -> bool:
+        """A classifier that embeds the tokens itself, as Perceiver does, is its own backbone."""
+        return self.rules.task.labels == "example" and not self.rules.length_faults
+
     def _why_not(self, call: Batch, mask: torch.Tensor, sequences: torch.Tensor) -> str | None:
         for name, value in call.items():
+            if name == "labels" and self._labels_whole_rows:
+                continue
             shape = getattr(value, "shape", ())
             shape = shape[-2:] if name == "position_ids" else shape  # images may have positions on several axes
             if len(shape) and _padded_on_the_right.get() and name not in _FIELDS_AFTER_IMAGES:
@@ -201,6 +208,7 @@ class BackboneStandIn(StandIn):
 
     def _serve(self, call: Batch, real: Mask) -> object:
         fields = {name: value for name, value in call.items() if getattr(value, "ndim", 0) and name != "attention_mask"}
+        fields = {name: fields[name] for name in fields if name != "labels" or not self._labels_whole_rows}
         own_positions = None
         if (positions := fields.pop("position_ids", None)) is not None:
             usual = real.cumsum(1) - 1 + self.rules.first_position
