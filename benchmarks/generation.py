@@ -47,8 +47,9 @@ def _compare(settings: Settings, name: str, prompts: Tokens, ends: list[int], ta
     if name.endswith("gpt2"):  # whose prompts share nothing
         ways["bitwise=True"] = lambda: generate(model, None, prompts, bitwise=True, **options)
     few, brief = sorted(prompts, key=len)[:2], options | {"max_new_tokens": 2}
-    for bitwise in {False, "bitwise=True" in ways}:  # padkit measures each model once
-        generate(model, None, few, bitwise=bitwise, **brief)
+    generate(model, None, few, **brief)  # padkit measures each model once
+    if "bitwise=True" in ways:  # and each size of a product, when it first comes up
+        ways["bitwise=True"]()
     _in_batches(model, few, brief, 2, [0, 1])
     _continuously(model, few, brief, settings.on_gpu)
     tokens: dict[str, Tokens] = {}

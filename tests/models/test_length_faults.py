@@ -76,7 +76,10 @@ def test_a_tree_stays_narrower_than_the_width_at_which_the_model_changes():
     model.forward = partial(
         lambda forward, **inputs: (widths.append(inputs["input_ids"].shape), forward(**inputs))[1], model.forward
     )
+    predict(model, None, rows)
+    widths.clear()
     results = predict(model, None, rows)
-    assert any(rows == 1 and 13 < width <= 16 for rows, width in widths[-4:])
+    *trees, longest = sorted(shape.numel() for shape in widths)
+    assert longest == 39 and max(trees) <= 16 and sum(trees) < sum(map(len, rows[:-1])), widths
     for result, ids in zip(results, rows, strict=True):
         torch.testing.assert_close(result, model(input_ids=torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)
