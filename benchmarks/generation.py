@@ -96,7 +96,7 @@ def _samples(settings: Settings, name: str, ids: list[int]) -> None:
             "num_return_sequences": partial(model.generate, batch, attention_mask=torch.ones_like(batch), **own),
         }
 
-    race(ways([ids[:4], ids[4:8]], 2), 0)
+    race(ways([ids[:4], ids[4:8]], 2), 1, warm=True)
     seconds = race(ways(prompts, 32), settings.repeats, warm=True)
     print_ratios("8 samples of 32 tokens for each of 4 prompts of 300", seconds, {"num_return_sequences": 3.5})
 

@@ -70,8 +70,8 @@ def test_what_a_model_counts_while_training_is_kept(tmp_path):
 
 @pytest.mark.newest
 def test_a_tree_stays_narrower_than_the_width_at_which_the_model_changes():
-    model, widths = tiny_model("llama4_text", floor_scale=16, attn_scale=2.0), []
-    stem, *ends = token_rows([9, 2, 3, 4, 3, 2, 30])
+    model, widths = tiny_model("llama4_text", floor_scale=40, attn_scale=2.0), []
+    stem, *ends = token_rows([30, 4, 5, 3, 5, 4, 30])
     rows = [stem + end for end in ends]
     model.forward = partial(
         lambda forward, **inputs: (widths.append(inputs["input_ids"].shape), forward(**inputs))[1], model.forward
@@ -80,6 +80,6 @@ def test_a_tree_stays_narrower_than_the_width_at_which_the_model_changes():
     widths.clear()
     results = predict(model, None, rows)
     *trees, longest = sorted(shape.numel() for shape in widths)
-    assert longest == 39 and max(trees) <= 16 and sum(trees) < sum(map(len, rows[:-1])), widths
+    assert longest == 60 and max(trees) < 40 and sum(trees) < sum(map(len, rows[:-1])), widths
     for result, ids in zip(results, rows, strict=True):
         torch.testing.assert_close(result, model(input_ids=torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)
