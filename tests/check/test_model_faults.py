@@ -147,8 +147,9 @@ def test_dynamic_rope_is_a_hazard_on_short_inputs_and_a_cause_on_long_ones():
         *((name, "seq2seq") for name in ("t5", "fsmt")),
     ],
 )
+@pytest.mark.slow
 def test_no_false_alarm(model_type, head):
-    assert false_alarms(model_type, head, also=()) == []
+    assert false_alarms(model_type, head) == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])

@@ -58,6 +58,7 @@ def test_a_model_whose_image_positions_depend_on_the_batch():
     assert not check_consistency(model, processor, cases=["right_padding", "left_padding"]).ok
 
 
+@pytest.mark.slow
 def test_further_fields_reach_the_model():
     model, seen = tiny_model("longformer", "masked_lm"), []
     rows = [

@@ -35,7 +35,9 @@ with_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpee
 
 @pytest.mark.processes
 @pytest.mark.newest
-@pytest.mark.parametrize("engine", ["torch", pytest.param("deepspeed", marks=with_deepspeed)])
+@pytest.mark.parametrize(
+    "engine", [pytest.param("torch", marks=pytest.mark.slow), pytest.param("deepspeed", marks=with_deepspeed)]
+)
 def test_two_processes(engine, tmp_path):
     assert run_on_processes(2, __file__, engine, tmp_path).stdout.count("all steps were exact") == 2
 

@@ -99,6 +99,7 @@ def test_the_hooks_of_a_device_map_leave_the_mask_unbuilt(monkeypatch):
 
 
 @pytest.mark.newest
+@pytest.mark.slow
 def test_a_compiled_model_stays_compiled_with_few_shapes(tmp_path):
     (model, rows), graphs, runs = problem("llama", count=24), [], []
 

@@ -26,7 +26,7 @@ from hf_padkit.check.inputs.subject import (
     placed,
 )
 from hf_padkit.check.report import Case
-from hf_padkit.errors import PadkitError, describe
+from hf_padkit.errors import PadkitError
 from hf_padkit.rows.fields import IGNORED
 
 _KEEP_ORDER = "Keep every row, in the order given. Group by length in the sampler, not in the collator."
@@ -61,19 +61,8 @@ def check_collator(bench: Bench[Any]) -> Case:
 
 def collate(subject: Subject, members: Sequence[int]) -> tuple[PlacedBatch | None, bool]:
     """The collator's batch, or None where some example is not in it, and whether the collator was handed labels."""
-    assert subject.collator is not None
-    first, name, errors = subject.examples[members[0]], subject.rules.input_name, []
-    # Labels are tried first where they are the user's, or where a collator would pad them.
-    pads_labels = subject.task.labels in ("targets", "tags") and not subject.task.masks_tokens
-    labels_first = first.own_labels or pads_labels
-    for labelled in (labels_first, not labels_first):
-        try:
-            returned = subject.collator([subject.examples[member].for_a_collator(labelled) for member in members])
-            break
-        except Exception as error:
-            errors.append(error)
-    else:
-        raise PadkitError(f"The collator fails with {describe(errors[0])} on {len(members)} rows.") from errors[0]
+    first, name = subject.examples[members[0]], subject.rules.input_name
+    returned, labelled = subject.collated(members)
     if first.raw is not None:  # a causal row's labels are then the collator's own, faults included
         labelled = first.own_labels and not subject.task.is_causal
     inputs = _tensors_of(returned) if isinstance(returned, Mapping) else {}

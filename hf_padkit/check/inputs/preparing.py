@@ -70,7 +70,8 @@ class Preparation:
             )
         return self._custom_subject(self.collator)
 
-    def _keyword_subject(self, stretch: int = 1) -> Subject:
+    def _keyword_subject(self, stretch: int = 1, refusal: PadkitError | None = None) -> Subject:
+        """`refusal` is that of the collator to take tokenized rows."""
         rules = rules_for(self.model)
         if rules.input_name not in INPUT_NAMES:
             raise PadkitError(f"{rules.name} reads {rules.input_name}. The check takes models of text and speech.")
@@ -80,8 +81,8 @@ class Preparation:
         with nullcontext() if self.inputs else with_few_tiles(reader.vision):
             given = self.inputs or built_in_inputs(subject, reader.vision, stretch)
             examples = reader.read(given)
-            if self.collator is not None:
-                examples = _for_the_collator(self.collator, examples, given, reader)
+            if self.collator is not None and refusal is not None:
+                examples = _as_it_tokenizes(self.collator, given, reader, refusal)
         self.all_examples = examples
         lengths = [example.length for example in examples]
         chosen = [examples[index] for index in _pick(lengths, self.max_examples, rules.input_name)]
@@ -99,7 +100,13 @@ class Preparation:
         notes += [f"Beyond the lengths checked here, {fault.reason}." for fault in unseen]
         if rules.measured and not rules.padded_targets.safe:
             notes.append(f"Batch only targets of one length: {rules.padded_targets.reason}.")
-        return replace(subject, examples=chosen)
+        subject = replace(subject, examples=chosen)
+        try:
+            if self.collator is not None and refusal is None:
+                subject.collated(range(len(chosen)))
+        except PadkitError as error:
+            return self._keyword_subject(stretch, error)
+        return subject
 
     def _gives_keywords(self, collator: Collate) -> bool:
         with suppress(Exception):
@@ -151,17 +158,11 @@ class Preparation:
         return remarks
 
 
-def _for_the_collator(
-    collator: Collate, examples: list[CheckedExample], given: Sequence[object], reader: ExampleReader
+def _as_it_tokenizes(
+    collator: Collate, given: Sequence[object], reader: ExampleReader, refusal: PadkitError
 ) -> list[CheckedExample]:
     """For a collator of raw rows, an example alone is what it makes of that row alone."""
     errors = []
-    for labelled in (examples[0].own_labels, not examples[0].own_labels):
-        try:
-            collator([example.for_a_collator(labelled) for example in examples[:2]])
-            return examples
-        except Exception as error:
-            errors.append(error)
     uncut = ExampleReader(reader.subject, RowReader(reader.subject.tokenizer), None, closes=False)
     for rows in (given, [{"text": row} if isinstance(row, str) else row for row in given]):
         try:
@@ -170,9 +171,9 @@ def _for_the_collator(
         except Exception as error:
             errors.append(error)
     raise PadkitError(
-        f"The collator fails with {describe(errors[0])} on tokenized rows, and with {describe(errors[-1])} on the "
-        "inputs as they are. Pass rows that it takes as inputs= or --data."
-    ) from errors[0]
+        f"{refusal} That is on tokenized rows. On the inputs as they are, it fails with {describe(errors[-1])}. "
+        "Pass rows that it takes as inputs= or --data."
+    ) from refusal
 
 
 def _unbatched(single: dict[str, Any]) -> Fields:

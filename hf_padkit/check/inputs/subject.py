@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from hf_padkit.errors import PadkitError, describe
 from hf_padkit.layout.record import Kind
 from hf_padkit.models.anatomy import device_of, has_fixed_frames, main_output, setting_of, takes
 from hf_padkit.models.probe.rules import ModelRules
@@ -97,6 +98,28 @@ class Subject:
     task: Task
     collator: Collate | None
     forward: Forward | None
+
+    @cached_property
+    def all_collated(self) -> tuple[object, bool]:
+        return self._collated(self.examples)
+
+    def collated(self, members: Sequence[int]) -> tuple[object, bool]:
+        """What the user's collator returns, and whether it was handed labels."""
+        if list(members) == list(range(len(self.examples))):
+            return self.all_collated
+        return self._collated([self.examples[member] for member in members])
+
+    def _collated(self, examples: Sequence[CheckedExample]) -> tuple[object, bool]:
+        assert self.collator is not None
+        # Labels are tried first where they are the user's, or where a collator would pad them.
+        pads_labels = self.task.labels in ("targets", "tags") and not self.task.masks_tokens
+        labels_first, errors = examples[0].own_labels or pads_labels, []
+        for labelled in (labels_first, not labels_first):
+            try:
+                return self.collator([example.for_a_collator(labelled) for example in examples]), labelled
+            except Exception as error:
+                errors.append(error)
+        raise PadkitError(f"The collator fails with {describe(errors[0])}.") from errors[0]
 
     @property
     def numbers(self) -> list[int]:

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -60,6 +61,7 @@ def run_on_workers(subject: Subject | CustomSubject, names: Sequence[str], count
 
 def _write_job(path: Path, subject: Subject | CustomSubject, names: Sequence[str]) -> None:
     """dill carries lambdas, closures and the classes of a script or notebook, which pickle cannot."""
+    subject = replace(subject)  # without any batch that it remembers
     parts = [subject.collator, subject.forward, *subject.model.modules()]
     try:
         with _by_value({getattr(part, "__module__", None) or "" for part in parts}):
