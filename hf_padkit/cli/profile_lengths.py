@@ -4,6 +4,7 @@ import re
 import sys
 from array import array
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
 
@@ -69,7 +70,8 @@ def measure_lengths(first: FileRow, rest: Examples, tokenizer: Tokenizer, labels
     reader, labels = RowReader(_IdsOnly(tokenizer) if is_quick else tokenizer), labels or LabelTally()
     columns = LengthColumns("input_ids", "labels", surely_a_target=True) if "target" in first else "input_ids"
     lengths, rows = array("q"), 0
-    with _progress_bar() as progress:
+    progress = _progress_bar()
+    with nullcontext() if progress.disable else progress:  # older versions of rich print a line even when disabled
         task = progress.add_task("", total=None if rest.source.fraction_read() is None else 1, rows=0)
         for chunk, numbers in _chunks(first, rest, sees_images=reader.vision.is_on):
             whole = len(chunk) if reader.vision.is_on else max(labels.rows_to_show - rows, 0)

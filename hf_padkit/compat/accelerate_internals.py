@@ -20,7 +20,8 @@ def processes_of_the_calling_shard(batch_size: int | None = None) -> int | None:
     reader, loaders = sys._getframe(2).f_locals.get("self"), sys.modules.get("accelerate.data_loader")
     if not (loaders and isinstance(reader, loaders.BatchSamplerShard)):
         return None
-    processes = int(reader.num_processes)
+    # The sampler evens out the ranks itself. Older versions refuse to try for batches of varying size.
+    processes, reader.even_batches = int(reader.num_processes), False
     if batch_size:
         reader.num_processes = _ProcessCount(processes)
         reader.num_processes.batch_size = batch_size

@@ -30,7 +30,8 @@ def test_help_and_version_load_nothing_heavy(arguments, shown):
     assert done.returncode == 0
     assert shown in done.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "datasets", "numpy", "pyarrow", "matplotlib", "rich.console"}
+    assert not imported & {"torch", "transformers", "datasets", "numpy", "pyarrow", "matplotlib"}
+    assert "rich.console" not in imported or "typer.rich_utils" in imported  # which older versions load for any help
 
 
 @pytest.mark.parametrize(
