@@ -93,7 +93,7 @@ def check_consistency(
     # Whatever a model, a collator or a library prints must not land in the report.
     with redirect_stdout(sys.stderr):
         from hf_padkit.check import api
-        from hf_padkit.check.processes.launching import launched_world_size
+        from hf_padkit.check.processes.launching import launched_world_size, leave_the_group
         from hf_padkit.cli.loading import choose_device, load_model, load_preprocessor, newest_checkpoint
 
         api.case_names(case or None)
@@ -127,6 +127,7 @@ def check_consistency(
             progress=progress,
             bitwise=bitwise,
         )
+        leave_the_group()
     # A launcher stops all processes once one fails, so only the one that reports ends with the verdict.
     if not speaks:
         return

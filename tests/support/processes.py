@@ -1,9 +1,11 @@
 """Runs a script on real gloo processes over loopback."""
 
 import os
+import runpy
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -23,8 +25,25 @@ def run_on_processes(count, *command, timeout=600, check=True):
     }
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={count}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = command if command[0] == "-m" else ("-m", "tests.support.processes", *command)
     done = subprocess.run(
         [*launcher, *address, *map(str, command)], env=environment, capture_output=True, text=True, timeout=timeout
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def run_script():
+    """Skips the interpreter's shutdown, in which gloo's threads now and then abort the process."""
+    sys.argv.pop(0)
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
+        distributed.barrier()
+        time.sleep(0.5)  # until the others have left the barrier too
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    run_script()

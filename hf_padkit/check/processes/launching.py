@@ -37,6 +37,13 @@ def launched_world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
+def leave_the_group() -> None:
+    """A process that ends while it is in a group may be aborted by the group's threads."""
+    if launched_world_size() > 1 and torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+
+
 def run_on_workers(subject: Subject | CustomSubject, names: Sequence[str], count: int, timeout: float) -> Results:
     """`timeout` is how many seconds may pass without any worker running any module."""
     on_gpus = device_of(subject.model).type == "cuda"
