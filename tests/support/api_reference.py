@@ -92,11 +92,10 @@ def _entry(name, node):
 def page():
     nodes, parts = definitions(), [_INTRODUCTION]
     for package, names in NAMES.items():
-        parts += [
-            f"## `{package}`\n",
-            ", ".join(f"[`{name}`](#{name.lower()})" for name in sorted(names, key=str.lower)) + "\n",
-        ]
-        parts += [_entry(name, nodes[name]) for name in sorted(names, key=str.lower)]
+        ordered = sorted(names, key=str.lower)
+        # Where two headings differ only in case, as `Score` and `score` do, GitHub numbers the second's anchor.
+        links = (f"[`{name}`](#{name.lower()}{'-1' * (name.islower() and name.title() in names)})" for name in ordered)
+        parts += [f"## `{package}`\n", ", ".join(links) + "\n", *(_entry(name, nodes[name]) for name in ordered)]
     return "\n".join(parts)
 
 
