@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 from hf_padkit import PadkitError, generate
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.inference.generation.route_trials import route_is_safe
+from hf_padkit.models.attention.own_caches import DecodingStep
 from tests.support.zoo import tiny_model, token_rows
 
 PROMPTS = token_rows([3, 14, 7, 7, 1, 10])
@@ -147,6 +148,39 @@ def test_a_common_beginning_is_computed_once(name, samples):
         results = generate(model, None, prompts, seed=[3] * 6, **options, num_return_sequences=samples)
     assert [[one.token_ids for one in (own if samples > 1 else [own])] for own in results] == expected
     assert sum(computed) < len(beginning) * len(prompts)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("gpt2", {}), ("mistral", {"sliding_window": 5}), ("gemma2", {"sliding_window": 5}), ("gpt_oss", {})],
+)
+def test_samples_that_share_a_cache_and_end_at_different_steps(name, changes):
+    model = tiny_model(name, **changes)
+    model.generation_config.update(eos_token_id=ENDS, pad_token_id=0, temperature=0.0)
+    options = {"do_sample": True, "temperature": 1.0, "num_return_sequences": 11, "max_new_tokens": 14}
+    steps, results = steps_of(model, PROMPTS, seed=[3] * 6, logprobs=True, **options)
+    assert {len(step["input_ids"]) for step in steps} == {1}
+    for prompt, samples in zip(PROMPTS, results, strict=True):
+        assert [one.token_ids for one in samples] == alone(model, prompt, 3, **options)
+        assert len({len(one.token_ids) for one in samples}) > 2
+        for one in samples:
+            logits = model(torch.tensor([prompt + one.token_ids])).logits[0, len(prompt) - 1 : -1]
+            expected = logits.log_softmax(-1)[range(len(logits)), one.token_ids]
+            assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_samples_that_would_see_each_other_take_another_route(monkeypatch):
+    view = DecodingStep._view
+
+    def without_walls(self, span, *others):
+        first, mask = view(self, span, *others)
+        return first, mask | True if span.decodes and mask is not None else mask
+
+    monkeypatch.setattr(DecodingStep, "_view", without_walls)
+    model = build("llama")
+    assert route_is_safe(model, "ragged")
+    assert not route_is_safe(model, "ragged samples")
+    assert_as_alone(model, OPTIONS["several_samples"])
 
 
 def test_prompts_of_one_token():

@@ -1,4 +1,4 @@
-"""The fastest route: each step is one flat row, and each sample has a cache of its own length."""
+"""The fastest route: each step is one flat row, and each prompt has a cache of its own length."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,6 +20,9 @@ from hf_padkit.models.sparse_head import read_logits
 from hf_padkit.passes.planner import pace_of
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
+
+# Samples that share a cache read their prompt once, but each also passes over the others' tokens.
+_SAMPLES_PER_CACHE = 8
 
 
 def cache_windows(model: nn.Module) -> dict[int, int] | None:
@@ -48,7 +51,7 @@ class RaggedBatch(Route):
         self.forget()
 
     def forget(self) -> None:
-        self._caches: dict[Job, dict[int, OwnCache]] = {}
+        self._caches: dict[Job, list[OwnCache]] = {}
         self._latest: tuple[Ints, OwnCache] | None = None
 
     def queue(self, requests: Sequence[Request]) -> list[Request]:
@@ -67,32 +70,38 @@ class RaggedBatch(Route):
         )
 
     def step(self, jobs: Sequence[Job]) -> None:
-        spans, tokens, read = list[Span](), list[int](), list[int]()
+        spans, tokens, positions, read = list[Span](), list[int](), list[int](), list[int]()
         for job in jobs:
             if job.steps:
-                own, past = self._caches[job], job.ids.shape[1] - 1
-                spans += [Span(own[row], past, 1, decodes=True) for row in job.rows]
+                for own in self._caches[job]:
+                    spans.append(Span(own, own.length_after(job.steps - 1), len(own.samples), decodes=True))
+                positions += [job.ids.shape[1] - 1] * len(job.rows)
                 read += range(len(tokens), len(tokens) + len(job.rows))
                 tokens += job.ids[job.rows, -1].tolist()
             else:
                 spans += (starts := self._start(job))
                 tokens += job.request.prompt[starts[0].past :]
+                positions += range(starts[0].past, len(job.request.prompt))
                 read += [len(tokens) - 1] * len(job.rows)
-        advance(jobs, self._logits(spans, tokens, read))
-        self._caches = {job: {row: self._caches[job][row] for row in job.rows} for job in jobs if job.rows}
+        advance(jobs, self._logits(spans, tokens, positions, read))
+        for job in jobs:
+            for own in self._caches[job]:
+                own.keep(job.rows, job.steps - 1)
+        self._caches = {job: [own for own in self._caches[job] if own.samples] for job in jobs if job.rows}
 
     def _start(self, job: Job) -> list[Span]:
-        """The first sample computes the prompt, and the others copy it."""
+        """The first cache computes the prompt, and any others copy it."""
         prompt, shared, donor = job.ids[0], 0, None
         if self._latest and not self.runner.bitwise:  # where a prompt is split would change its bits
             shared, donor = min(int(shared_lengths([self._latest[0], prompt])[1]), len(prompt) - 1), self._latest[1]
-        first, *others = caches = [OwnCache(len(prompt) + job.request.most_new_tokens) for _ in job.rows]
-        self._caches[job], self._latest = dict(enumerate(caches)), (prompt, first)
+        size = 1 if self.runner.bitwise else _SAMPLES_PER_CACHE
+        groups = (job.rows[at : at + size] for at in range(0, len(job.rows), size))
+        first, *others = self._caches[job] = [OwnCache(len(prompt), job.request.most_new_tokens, one) for one in groups]
+        self._latest = prompt, first
         return [Span(first, shared, len(prompt) - shared, donor), *(Span(own, len(prompt), 0, first) for own in others)]
 
-    def _logits(self, spans: list[Span], tokens: list[int], read: list[int]) -> torch.Tensor:
+    def _logits(self, spans: list[Span], tokens: list[int], positions: list[int], read: list[int]) -> torch.Tensor:
         model, rules = self.runner.model, self.runner.rules
-        positions = [place for span in spans for place in range(span.past, span.past + span.size)]
         inputs: Batch = {"input_ids": np.array([tokens]), "position_ids": np.array([positions]) + rules.first_position}
         # The full mask stops Transformers from taking each jump in the positions for a new example.
         inputs["attention_mask"] = np.ones_like(inputs["input_ids"])

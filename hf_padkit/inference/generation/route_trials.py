@@ -34,15 +34,20 @@ from hf_padkit.planning.budget import Budget
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
 
-RouteName = Literal["ragged", "shrinking", "padded", "equal"]
+RouteName = Literal["ragged", "ragged samples", "shrinking", "padded", "equal"]
 
 PROBED_LENGTH = 12
 _STEPS = 3
+_CERTAIN = 1000.0  # a score that sampling cannot pass over
 _GREEDY = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "max_new_tokens": _STEPS, "use_cache": True}
 _GREEDY_TO_THE_END = _GREEDY | dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings"))
+# A model's defaults for sampling may be ones that only greedy search accepts, such as a temperature of 0.
+_SAMPLED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 
 def route_is_safe(model: nn.Module, route: RouteName) -> bool:
+    if route == "ragged samples":
+        return route_is_safe(model, "ragged") and rules_for(model, [ragged_samples]).verdict("ragged_samples").safe
     if route in ("ragged", "shrinking") and (rules_for(model, ()).encoder_decoder or cache_windows(model) is None):
         return False
     if route == "ragged":
@@ -72,6 +77,10 @@ def ragged_batch(probe: Probe) -> Verdict:
         return flat
     probe.verdict(sparse_head)
     return _decodes_alike(probe, RaggedBatch(Runner(probe.model, probe.rules), Budget()))
+
+
+def ragged_samples(probe: Probe) -> Verdict:
+    return _decodes_alike(probe, RaggedBatch(Runner(probe.model, probe.rules), Budget()), (PROBED_LENGTH,), samples=2)
 
 
 def shrinking_batch(probe: Probe) -> Verdict:
@@ -112,9 +121,13 @@ def same_bits_decoding(probe: Probe) -> Verdict:
 
 
 def _decodes_alike(
-    probe: Probe, route: Route, lengths: Sequence[int] = (3, 7, PROBED_LENGTH), images: Sequence[Example] = ()
+    probe: Probe,
+    route: Route,
+    lengths: Sequence[int] = (3, 7, PROBED_LENGTH),
+    images: Sequence[Example] = (),
+    samples: int = 1,
 ) -> Verdict:
-    script = _Script(probe, lengths, images)
+    script = _Script(probe, lengths, images, samples)
     alone = partial(script.scores, OneAtATime(route.runner, Budget()), together=False)
     reference = probe.specimen.reference(alone, probe.rounding)
     try:
@@ -127,8 +140,9 @@ def _decodes_alike(
 class _Script:
     """Prompts that begin alike. Every run is made to take the same tokens, so that a near tie cannot set two apart."""
 
-    def __init__(self, probe: Probe, lengths: Sequence[int], images: Sequence[Example] = ()) -> None:
+    def __init__(self, probe: Probe, lengths: Sequence[int], images: Sequence[Example] = (), samples: int = 1) -> None:
         self.model, self.rules, specimen = probe.model, probe.rules, probe.specimen
+        self.options = _GREEDY_TO_THE_END | (_SAMPLED | {"num_return_sequences": samples} if samples > 1 else {})
         beginning, self.tokens = specimen.tokens(2).tolist(), specimen.tokens(_STEPS).tolist()
         longest = self.rules.hard_limit - _STEPS if self.rules.hard_limit else max(lengths, default=0)
         self.prompts = [beginning + specimen.example(min(length, longest) - 2).tolist() for length in lengths]
@@ -139,20 +153,21 @@ class _Script:
         seen: list[list[torch.Tensor]] = [[] for _ in self.prompts]
 
         def record_and_steer(own: list[torch.Tensor], input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            own.append(scores[0].clone())
-            return torch.zeros_like(scores).index_fill_(1, input_ids.new_tensor([self.tokens[len(own) - 1]]), 1)
+            own.append(scores.flatten().clone())
+            tokens = [[self.tokens[(len(own) - 1 + sample) % _STEPS]] for sample in range(len(scores))]
+            return torch.zeros_like(scores).scatter_(1, input_ids.new_tensor(tokens), _CERTAIN)
 
         steering = ({"logits_processor": LogitsProcessorList([partial(record_and_steer, own)])} for own in seen)
-        options = [Options(self.model, None, _GREEDY_TO_THE_END | own) for own in steering]
+        options = [Options(self.model, None, self.options | own) for own in steering]
         requests = [
-            Request(number, prompt, options[number], extras=self.extras[number])
+            Request(number, prompt, options[number], extras=self.extras[number], seed=0)
             for number, prompt in enumerate(self.prompts)
         ]
         if not isinstance(route, OneAtATime):
             requests = captured(self.model, self.rules, requests)
         jobs = [Job(request, device_of(self.model)) for request in requests]
         with padkit_attention(self.model) if route.is_flat else nullcontext():
-            if together and route.is_flat:
+            if together and route.is_flat and len(jobs) > 1:
                 route.step(jobs[:-1])  # so that the last prompt joins others that are under way
             for group in [jobs] if together else [[job] for job in jobs]:
                 while running := [job for job in group if job.rows]:

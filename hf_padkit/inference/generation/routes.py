@@ -17,6 +17,7 @@ from hf_padkit.inference.generation.ragged_batch import RaggedBatch, cache_windo
 from hf_padkit.inference.generation.requests import Request, captured
 from hf_padkit.inference.generation.route_trials import (
     PROBED_LENGTH,
+    RouteName,
     route_is_safe,
     takes_padded_images,
     why_bits_would_differ,
@@ -112,7 +113,8 @@ class Router:
         if not several:  # a trial would cost more than it could save
             return StockLoop, None
         if not (options.needs_stock_loop or request.extras):
-            if self._on_cpu and length + request.most_new_tokens <= self._first_fault and self._is_safe("ragged"):
+            ragged: RouteName = "ragged samples" if options.samples > 1 else "ragged"
+            if self._on_cpu and length + request.most_new_tokens <= self._first_fault and self._is_safe(ragged):
                 return RaggedBatch, None
             if length + most_new_tokens <= min(self._first_fault, self._padded_until) and self._is_safe("shrinking"):
                 return PaddedBatch, request.rows

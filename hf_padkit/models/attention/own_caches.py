@@ -11,23 +11,41 @@ from hf_padkit.compat.torch_internals import without_interceptors
 from hf_padkit.models.attention.kernels import Attention
 from hf_padkit.models.attention.prefix_tree import Sees
 
-# Positions added at a time. Most examples end long before a generous `max_new_tokens`.
+# Positions added for a sample at a time. Most examples end long before a generous `max_new_tokens`.
 _ROOM = 64
+
+View = tuple[int, torch.Tensor | None]
+"""The first key that a span's tokens see, and their mask from there on. None for plain causal attention."""
 
 running_step: ContextVar["DecodingStep | None"] = ContextVar("running_step", default=None)
 
 
 @dataclass
 class OwnCache:
-    most: int
-    """The length that it can reach."""
+    """Holds a prompt once, and then a column for each of its samples at each step: `a b c | x1 y1 | x2 y2`."""
+
+    prompt_length: int
+    most_new_tokens: int
+    samples: list[int]
     layers: list[torch.Tensor] = field(default_factory=list)
     """Each is `[1, heads, room, key size + value size]`."""
+
+    def length_after(self, steps: int) -> int:
+        return self.prompt_length + steps * len(self.samples)
+
+    def keep(self, running: Sequence[int], steps: int) -> None:
+        """Closes the gaps that finished samples leave."""
+        kept = [at for at, sample in enumerate(self.samples) if sample in running]
+        if steps and 0 < len(kept) < len(self.samples):
+            columns = torch.tensor([self.length_after(step) + at for step in range(steps) for at in kept])
+            for layer in self.layers:
+                layer.narrow(2, self.prompt_length, len(columns)).copy_(layer[:, :, columns])
+        self.samples = [self.samples[at] for at in kept]
 
 
 @dataclass(frozen=True)
 class Span:
-    """The tokens that one example adds in a step."""
+    """What a step adds to one cache: the rest of its prompt, or a token for each of its samples."""
 
     cache: OwnCache
     past: int
@@ -39,9 +57,9 @@ class Span:
     def write(self, layer: int, states: torch.Tensor) -> torch.Tensor:
         layers, end = self.cache.layers, self.past + self.size
         if layer == len(layers) or layers[layer].shape[2] < end:
-            room = states.new_empty(
-                1, states.shape[1], min(self.cache.most, end + max(_ROOM, end // 8)), states.shape[3]
-            )
+            wanted = end + max(_ROOM * len(self.cache.samples), end // 8)
+            length = min(wanted, self.cache.length_after(self.cache.most_new_tokens))
+            room = states.new_empty(1, states.shape[1], length, states.shape[3])
             if self.past:
                 room[:, :, : self.past] = (self.donor or self.cache).layers[layer][:, :, : self.past]
             layers[layer : layer + 1] = [room]
@@ -56,7 +74,7 @@ class DecodingStep:
     """By layer, how many tokens the model's own cache would keep."""
     device: torch.device
     _calls: int = 0
-    _views: dict[Sees | None, list[tuple[int, torch.Tensor | None]]] = field(default_factory=dict)
+    _views: dict[tuple[Sees | None, int | None], list[View]] = field(default_factory=dict)
 
     def attend(
         self,
@@ -70,24 +88,28 @@ class DecodingStep:
         """Calls are counted, since some models run one module at several depths."""
         layer, self._calls = self._calls, self._calls + 1
         sizes, window = [span.size for span in self.spans], self.windows.get(getattr(module, "layer_idx", -1))
-        if sees not in self._views:
-            self._views[sees] = [self._view(span, sees or torch.ge) for span in self.spans]
+        if not (views := self._views.get((sees, window))):
+            views = self._views[sees, window] = [self._view(span, sees or torch.ge, window) for span in self.spans]
         queries, states, outputs = query.split(sizes, 2), torch.cat([key, value], -1).split(sizes, 2), []
         widths = [key.shape[3], value.shape[3]]
         with without_interceptors():  # each call has one example's own shapes, and there are many
-            for span, (first, mask), q, new in zip(self.spans, self._views[sees], queries, states, strict=True):
+            for span, (first, mask), q, new in zip(self.spans, views, queries, states, strict=True):
                 held, end = span.write(layer, new), span.past + span.size
                 if span.size:
-                    first = max(first, end - window) if window and span.decodes else first
                     k, v = held.narrow(2, first, end - first).split_with_sizes(widths, 3)
                     outputs.append(attention(q, k, v, mask, mask is None))
         return torch.cat(outputs, 1)
 
-    def _view(self, span: Span, sees: Sees) -> tuple[int, torch.Tensor | None]:
-        """The first key that the span's tokens see, and their mask from there on. None for plain causal attention."""
-        keys = torch.arange(span.past + span.size, device=self.device)
-        if span.size <= 1:  # windows and chunks leave a query one unbroken run of keys
-            return len(keys) - int(sees(keys[-1:], keys).sum()), None
-        if not span.past and sees(keys[-1:], keys[:1]).item():
-            return 0, None
-        return 0, sees(keys[span.past :, None], keys[None])
+    def _view(self, span: Span, sees: Sees, window: int | None) -> View:
+        keys, prompt = torch.arange(span.past + span.size, device=self.device), span.cache.prompt_length
+        if not span.decodes and span.size > 1:
+            is_causal = not span.past and sees(keys[-1:], keys[:1]).item()
+            return 0, None if is_causal else sees(keys[span.past :, None], keys[None])
+        places = keys if span.size <= 1 else torch.where(keys < prompt, keys, prompt + (keys - prompt) // span.size)
+        seen = sees(places[-1:], places)
+        if window and span.decodes:
+            seen = seen & (places > places[-1] - window)
+        first = len(keys) - int(seen.sum())  # windows and chunks leave a query one unbroken run of keys
+        if span.size <= 1:
+            return first, None
+        return first, (keys[first:] < prompt) | ((keys[first:] - keys[span.past :, None]) % span.size == 0)
