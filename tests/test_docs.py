@@ -30,4 +30,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            # GitHub numbers the anchors of headings that repeat.
+            repeats = [f"{slug}-{number}" for slug in slugs for number in range(1, slugs.count(slug))]
+            assert anchor in slugs + repeats
