@@ -5,6 +5,7 @@ Copy this folder into a checkout of that commit, and run `python -m tests.releas
 
 import json
 import pickle
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from itertools import islice
 from pkgutil import resolve_name
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 import transformers
 
-from hf_padkit import LengthGroupedBatchSampler, LengthGroupedStream, UnifiedCollator
+from hf_padkit import LengthGroupedBatchSampler, LengthGroupedStream, UnifiedCollator, check_consistency, generate
 from hf_padkit.rnn import SequenceCollator
 from tests.released import observing
 from tests.released.observing import DATA, LENGTHS, ROWS, TaggingCollator, TaggingSampler
@@ -124,6 +125,15 @@ def dump(name, value):
     (DATA / "pickles" / f"{name}.pkl").write_bytes(pickle.dumps(value))
 
 
+def save_results():
+    """What calls return, pickled beside the same as plain values."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(DATA / "model")
+    generations = generate(model, None, token_rows((3, 7, 5)), max_new_tokens=3)
+    report = replace(check_consistency(model), model="model")
+    plain = {"generations": list(map(asdict, generations)), "report": report.to_dict()}
+    (DATA / "results.pkl").write_bytes(pickle.dumps((generations, report, plain)))
+
+
 def main():
     assert find_spec("hf_padkit.data").origin, "This is not the released commit."
     (DATA / "pickles").mkdir(parents=True, exist_ok=True)
@@ -158,6 +168,7 @@ def main():
         sampler.load_state_dict(state)
         rests[ranks] = list(sampler)
     save("sampler_state", {"options": options, "state": state, "rest_by_ranks": rests})
+    save_results()
 
 
 if __name__ == "__main__":

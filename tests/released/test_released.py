@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 
 import pytest
 
-from hf_padkit import LengthGroupedBatchSampler, LengthGroupedStream, UnifiedCollator
+from hf_padkit import Generation, LengthGroupedBatchSampler, LengthGroupedStream, Report, UnifiedCollator
 from hf_padkit.rnn import SequenceCollator
 from tests.released import observing
 from tests.released.observing import DATA, LENGTHS
@@ -100,6 +100,13 @@ def test_pickled_samplers_and_streams_go_on_as_before(name, then):
         if "state" in then:
             assert (cut_to(batches.state_dict(), then["state"]), len(batches)) == (then["state"], then["length"])
         assert observing.two_epochs(batches) == then["epochs"]
+
+
+def test_pickled_generations_and_reports_open_whole():
+    generations, report, then = pickle.loads((DATA / "results.pkl").read_bytes())
+    assert generations == [Generation(**values) for values in then["generations"]]
+    assert isinstance(report, Report) and cut_to(report.to_dict(), then["report"]) == then["report"]
+    assert "Consistent: 5 cases pass" in repr(report) and "right_padding" in report._repr_html_()
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
