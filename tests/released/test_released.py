@@ -109,6 +109,10 @@ def test_pickled_generations_and_reports_open_whole():
     assert "Consistent: 5 cases pass" in repr(report) and "right_padding" in report._repr_html_()
 
 
+def test_generate_is_found_under_the_name_that_pickles_gave_it():
+    assert resolve_name("hf_padkit.inference.generation:generate") is resolve_name("hf_padkit:generate")
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_sampler_state_resumes_at_the_same_batch(ranks):
     then = released("sampler_state")
