@@ -10,8 +10,8 @@ from hf_padkit.models.attention.registration import register_attention as _regis
 if TYPE_CHECKING:
     from hf_padkit.check.api import assert_consistent, check_consistency
     from hf_padkit.check.report import Report
-    from hf_padkit.collate.collator import UnifiedCollator
-    from hf_padkit.collate.pad_token import ensure_pad_token
+    from hf_padkit.collator.pad_token import ensure_pad_token
+    from hf_padkit.collator.unified import UnifiedCollator
     from hf_padkit.inference.generation.generating import Generation, generate, generate_iter
     from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
     from hf_padkit.inference.prediction import predict
@@ -65,11 +65,11 @@ _HOMES = {
     "LengthGroupedStream": "sampling.stream",
     "PadkitTrainer": "training.trainer",
     "PadkitTrainerMixin": "training.trainer",
-    "UnifiedCollator": "collate.collator",
+    "UnifiedCollator": "collator.unified",
     "assert_consistent": "check.api",
     "check_consistency": "check.api",
     "encode": "rows.encoding",
-    "ensure_pad_token": "collate.pad_token",
+    "ensure_pad_token": "collator.pad_token",
     "generate": "inference.generation.generating",
     "generate_iter": "inference.generation.generating",
     "left_pad": "inference.left_padding",

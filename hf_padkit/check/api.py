@@ -17,19 +17,19 @@ from hf_padkit.check.cases.forward_cases import KINDS, check_layout, check_loss
 from hf_padkit.check.cases.generate_case import check_generate
 from hf_padkit.check.cases.hazards import find_hazards
 from hf_padkit.check.cases.saving_cases import check_score, check_unpad
-from hf_padkit.check.diagnosis.single_runs import Bench
-from hf_padkit.check.diagnosis.verdicts import AnyBench, case_of, fault_without_a_batch, skipped
+from hf_padkit.check.diagnosis.single_runs import Comparison
+from hf_padkit.check.diagnosis.verdicts import AnyComparison, case_of, fault_without_a_batch, skipped
 from hf_padkit.check.inputs.preparing import Preparation
 from hf_padkit.check.inputs.subject import Collate, CustomSubject, Forward, Preprocessor, Subject, dtype_of
 from hf_padkit.check.processes.launching import launched_world_size, run_on_workers
 from hf_padkit.check.report import CASE_NAMES, USUAL_CASES, Report, Results
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.anatomy import config_of, core_of, device_of, image_tokens_of, unwrap
-from hf_padkit.models.probe.laboratory import can_run_alone, quietly
+from hf_padkit.models.introspection import config_of, core_of, device_of, image_tokens_of, unwrap
 from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, seed_rng
 from hf_padkit.models.vision_tower import shortened_vision_tower
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.probe.session import can_run_alone, quietly
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.tables import listed_rows
@@ -115,8 +115,8 @@ def check_consistency(
     preparation = Preparation(model, tokenizer, listed, collator, forward, named, max_examples, max_length, reader)
     with without_a_trace(model), nullcontext(False) if metric else shortened_vision_tower(model) as shortened:
         progress("single runs")
-        bench = _single_runs(preparation, layers)
-        subject, usable = bench.subject, fault_without_a_batch(bench) is None
+        comparison = _single_runs(preparation, layers)
+        subject, usable = comparison.subject, fault_without_a_batch(comparison) is None
         scores = None
         if metric is not None:
             from hf_padkit.check.cases.metric_case import metric_scores
@@ -129,22 +129,22 @@ def check_consistency(
         wanted |= {*["trainer"] * trainer, *["accelerate"] * (num_processes > 1), *["bitwise"] * bitwise}
         names = [name for name in CASE_NAMES if name in wanted]
         shared = [name for name in names if name in _SHARED_CASES and num_processes > 1 and usable]
-        results, hazards = run_cases(bench, [name for name in names if name not in shared], progress)
+        results, hazards = run_cases(comparison, [name for name in names if name not in shared], progress)
         if usable and isinstance(subject, Subject) and forward is None and set(names) & {*USUAL_CASES}:
             progress("hazards")
-            hazards = find_hazards(cast(Bench[Subject], bench)) + hazards
+            hazards = find_hazards(cast(Comparison[Subject], comparison)) + hazards
         if shared:
             if launched_world_size() > 1:
-                more = run_cases(bench, shared, progress, together=True)
+                more = run_cases(comparison, shared, progress, together=True)
             else:
                 progress(f"{' and '.join(shared)} on {num_processes} processes")
                 more = run_on_workers(subject, shared, num_processes, timeout)
             results, hazards = results + more[0], hazards + more[1]
     name = getattr(config_of(model), "name_or_path", None) or type(model).__name__
-    notes = preparation.notes + _notes_on_precision(bench)
+    notes = preparation.notes + _notes_on_precision(comparison)
     if shortened and isinstance(subject, Subject) and subject.sees_images:
         notes.append("The vision tower treats each image alone, so only its first layer is run.")
-    return Report(name, _environment(bench), results, hazards, bench.native.noise, notes, scores)
+    return Report(name, _environment(comparison), results, hazards, comparison.native.noise, notes, scores)
 
 
 def assert_consistent(model: nn.Module, tokenizer: Preprocessor = None, **options: Any) -> Report:
@@ -201,15 +201,15 @@ def _listed(inputs: Iterable[object] | None) -> list[object] | None:
     return rows
 
 
-def _single_runs(preparation: Preparation, layers: bool) -> AnyBench:
+def _single_runs(preparation: Preparation, layers: bool) -> AnyComparison:
     subject = preparation.subject()
     try:
-        return Bench(subject, with_layers=layers)
+        return Comparison(subject, with_layers=layers)
     except PadkitError:
         if preparation.inputs is not None or isinstance(subject, CustomSubject):
             raise
     # Some models pool or convolve more tokens than the shortest built-in text has.
-    return Bench(preparation.subject(stretch=5), with_layers=layers)
+    return Comparison(preparation.subject(stretch=5), with_layers=layers)
 
 
 def _usual_cases(subject: Subject | CustomSubject) -> Sequence[str]:
@@ -219,26 +219,29 @@ def _usual_cases(subject: Subject | CustomSubject) -> Sequence[str]:
     return ["collator" if subject.collator else "right_padding"]
 
 
-def _notes_on_precision(bench: AnyBench) -> list[str]:
-    if bench.finest.tolerance > bench.finest.size / 2 > 0:
+def _notes_on_precision(comparison: AnyComparison) -> list[str]:
+    if comparison.finest.tolerance > comparison.finest.size / 2 > 0:
         return ["Rounding moves this model's outputs so far that only gross faults and leaks can be told from it."]
-    if not bench.native.is_half:
+    if not comparison.native.is_half:
         return []
-    if bench.finest is bench.native:
+    if comparison.finest is comparison.native:
         return ["The model cannot run in float32, so a fault smaller than its rounding noise may go unseen."]
-    noise = bench.finest.noise
+    noise = comparison.finest.noise
     return [f"Half precision could hide a fault, so batches also run in float32 (noise floor {noise:.2g})."]
 
 
-def _environment(bench: AnyBench) -> dict[str, object]:
-    model, examples = bench.subject.model, bench.subject.examples if isinstance(bench.subject, Subject) else []
+def _environment(comparison: AnyComparison) -> dict[str, object]:
+    model, examples = (
+        comparison.subject.model,
+        comparison.subject.examples if isinstance(comparison.subject, Subject) else [],
+    )
     return {
         "architecture": type(core_of(model)).__name__,
-        "task": bench.subject.task.name if isinstance(bench.subject, Subject) else None,
+        "task": comparison.subject.task.name if isinstance(comparison.subject, Subject) else None,
         "dtype": str(dtype_of(model)).removeprefix("torch."),
         "device": str(device_of(model)),
         "attention": attention_of(config_of(model)),
-        "examples": len(bench.members),
+        "examples": len(comparison.members),
         "longest": max((one.length for one in examples if "input_ids" in one.inputs), default=None),
         "with_images": sum(bool(one.images) for one in examples) if image_tokens_of(model) else None,
         "padkit": hf_padkit.__version__,
@@ -257,24 +260,26 @@ def without_a_trace(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def run_cases(bench: Bench[Any], names: Sequence[str], progress: Progress, *, together: bool = False) -> Results:
+def run_cases(
+    comparison: Comparison[Any], names: Sequence[str], progress: Progress, *, together: bool = False
+) -> Results:
     """With `together`, every process of a launched group must make the same call."""
     cases, hazards = [], []
-    broken = fault_without_a_batch(bench)
+    broken = fault_without_a_batch(comparison)
     for name in names:
         progress(name)
-        if reason := _why_not(bench.subject, name, together):
+        if reason := _why_not(comparison.subject, name, together):
             case = skipped(name, reason)
         elif broken is not None:
-            case = case_of(bench, name, *broken)
+            case = case_of(comparison, name, *broken)
         elif name in _SHARED_CASES:
             # Importing Trainer takes seconds, which the default check should not pay.
             from hf_padkit.check.cases.shared_cases import check_shared
 
-            case, found = check_shared(bench, name, together)
+            case, found = check_shared(comparison, name, together)
             hazards += found
         else:
-            case = check_layout(bench, name) if name in KINDS else _CHECKS[name](bench)
+            case = check_layout(comparison, name) if name in KINDS else _CHECKS[name](comparison)
         cases.append(case)
     return cases, hazards
 

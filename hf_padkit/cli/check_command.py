@@ -151,7 +151,7 @@ def _read_inputs(
 ) -> tuple[list[dict[str, object]], list[str]]:
     """The first rows, and what the reader guessed or skipped. For speech, the column holds the paths of sound files."""
     from hf_padkit.cli.files.example_stream import read_examples
-    from hf_padkit.models.anatomy import head_of
+    from hf_padkit.models.introspection import head_of
     from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES
     from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
     from hf_padkit.rows.shapes import SHAPE_COLUMNS

@@ -1,1 +1,1 @@
-"""The collator: from rows to one batch."""
+"""From rows to examples, and from examples to the arrays of one batch."""

@@ -14,8 +14,8 @@ from hf_padkit.collate.assembly import Assembly
 from hf_padkit.collate.masking import Masker
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Kind, Layout
-from hf_padkit.models.anatomy import head_of
-from hf_padkit.models.probe.rules import ASSUMED_VERDICTS, ModelRules, Verdict, layout_arguments
+from hf_padkit.models.introspection import head_of
+from hf_padkit.models.model_rules import ASSUMED_VERDICTS, ModelRules, Verdict, layout_arguments
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.cutting import Cutter

@@ -8,14 +8,14 @@ from torch import nn
 from transformers import BatchEncoding
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.collate.image_trials import measure_with_images
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.generation.route_trials import stock_generate_takes_left_padding
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.record import as_tensors
-from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.introspection import device_of
+from hf_padkit.probe import trials
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer

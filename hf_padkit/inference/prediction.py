@@ -12,12 +12,12 @@ from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.pooling import Pooling, checked_pooling
-from hf_padkit.models.anatomy import unwrap
-from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.models.probe.saving_trials import sparse_head
+from hf_padkit.models.introspection import unwrap
 from hf_padkit.passes.planner import choose_layout, flat_is_fast, inference_planner
 from hf_padkit.passes.readouts import Output, Outputs
 from hf_padkit.passes.runner import Runner, shared_inputs
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.tokenizing import Tokenizer
 
 

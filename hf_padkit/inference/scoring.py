@@ -14,14 +14,14 @@ from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import prepare_inputs
-from hf_padkit.models.anatomy import setting_of, unwrap
-from hf_padkit.models.probe.laboratory import is_sharded
-from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.probe.saving_trials import sparse_head
+from hf_padkit.models.introspection import setting_of, unwrap
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.passes.likelihoods import Targets, label_logprobs
 from hf_padkit.passes.planner import Pass, choose_layout, flat_is_fast, inference_planner
 from hf_padkit.passes.runner import Runner, shared_inputs
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.probe.saving_trials import sparse_head
+from hf_padkit.probe.session import is_sharded
 from hf_padkit.rows.answers import encode_continuations
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example

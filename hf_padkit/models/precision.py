@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hf_padkit.compat.accelerate_internals import forward_without_autocast
-from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.introspection import device_of
 from hf_padkit.models.restoring import Interceptor, TorchFunction, overriding, writes_to_a_weight
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_padkit.compat.torch_internals import tables_of
 from hf_padkit.compat.transformers_internals import forget_long_inputs, remembers_lengths
-from hf_padkit.models.anatomy import configs_of, core_of, device_of
+from hf_padkit.models.introspection import configs_of, core_of, device_of
 
 TorchFunction = Callable[..., object]
 

@@ -10,8 +10,8 @@ from torch import nn
 
 from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.anatomy import core_of, main_output
-from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.introspection import core_of, main_output
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import overriding
 
 Result = TypeVar("Result")
@@ -71,10 +71,10 @@ def read_logits(
         return states.new_zeros(len(states), 1, size) + tie
 
     with overriding(head, forward=in_place_of_the_head):
-        stand_in = main_output((caller or model)(**inputs))
+        dummy_logits = main_output((caller or model)(**inputs))
     [result] = results
     if isinstance(result, torch.Tensor) and result.requires_grad:
-        return result + stand_in[0, 0, 0].nan_to_num() * 0  # type: ignore[return-value]
+        return result + dummy_logits[0, 0, 0].nan_to_num() * 0  # type: ignore[return-value]
     return result
 
 

@@ -25,7 +25,7 @@ class Reference:
     results: Results
     rounding: float
     """The rounding unit of the precision in which the model computes."""
-    shaken: Callable[[], Results] | None = None
+    perturbed: Callable[[], Results] | None = None
     """The plain path again, with the embeddings moved by one unit. It runs only where a gap needs explaining."""
     least_size: float = 0
 
@@ -47,4 +47,4 @@ class Reference:
 
     @cached_property
     def _moved(self) -> float:
-        return largest_gap(self.shaken(), self.results) if self.shaken else 0
+        return largest_gap(self.perturbed(), self.results) if self.perturbed else 0

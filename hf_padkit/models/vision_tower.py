@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hf_padkit.compat.torch_internals import tree_leaves, tree_map_only
-from hf_padkit.models.anatomy import is_a_vision_config
+from hf_padkit.models.introspection import is_a_vision_config
 from hf_padkit.models.restoring import overriding
 
 _LARGE, _CALLS_REMEMBERED = 20_000_000, 12

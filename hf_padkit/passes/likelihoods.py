@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hf_padkit.layout.record import as_tensors
-from hf_padkit.models.anatomy import device_of
-from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.introspection import device_of
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.sparse_head import Projection, read_logits
 from hf_padkit.passes.planner import Pass
 from hf_padkit.planning.budget import Ints

@@ -10,22 +10,22 @@ import torch
 from torch import nn
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.collate.image_trials import measure_with_images
 from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
-from hf_padkit.models.anatomy import config_of, device_of
+from hf_padkit.models.introspection import config_of, device_of
+from hf_padkit.models.length_dependence import LengthFault, length_faults_of
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.precision import is_half
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.bit_trial import same_bits_equal, same_bits_flat
-from hf_padkit.models.probe.length_faults import LengthFault, length_faults_of
-from hf_padkit.models.probe.measuring import rules_for, verdict_as_it_runs
-from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.probe.saving_trials import prefix_tree
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_fraction, shared_lengths, split_sharing
 from hf_padkit.planning.splitting import split_cheapest, split_further
+from hf_padkit.probe import trials
+from hf_padkit.probe.bitwise_trials import same_bits_equal, same_bits_flat
+from hf_padkit.probe.cache import rules_for, verdict_as_it_runs
+from hf_padkit.probe.image_trials import measure_with_images
+from hf_padkit.probe.saving_trials import prefix_tree
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import IMAGES, has_pixels
 
@@ -88,7 +88,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Pace:
+class PassSize:
     tokens: int
     """The size of pass that the device runs fastest, per token."""
     pass_cost: int
@@ -102,7 +102,7 @@ class Planner:
     collation: Collation
     rules: ModelRules
     kind: Kind
-    pace: Pace
+    pass_size: PassSize
     max_batch_tokens: int | None = None
     batch_size: int | None = None
     """Without `max_batch_tokens`, no pass is larger than a padded batch of this many rows."""
@@ -154,7 +154,11 @@ class Planner:
         if self.collation.padding == "max_length":
             sizes = np.maximum(lengths, self.collation.cut_at or 0)
         sizes = Budget(multiple=self.collation.pad_to_multiple_of).rounded(sizes)
-        most = min(self.pace.tokens, self.batch_size * int(sizes.max(0).sum())) if self.batch_size else self.pace.tokens
+        most = (
+            min(self.pass_size.tokens, self.batch_size * int(sizes.max(0).sum()))
+            if self.batch_size
+            else self.pass_size.tokens
+        )
 
         if self.shares_from is not None and is_worth_sharing(examples, self.shares_from):
             return self._sharing_workload(examples, numbers, lengths)
@@ -167,12 +171,14 @@ class Planner:
         budget = Budget(
             max_tokens=most if self.max_batch_tokens is None else self.max_batch_tokens, padding_free=kind == "flat"
         )
-        return Workload(sizes, budget, self.pace.pass_cost, lay_out, classes)
+        return Workload(sizes, budget, self.pass_size.pass_cost, lay_out, classes)
 
     def _sharing_workload(self, examples: Sequence[Example], numbers: Sequence[int], lengths: Ints) -> Workload:
         ids = [example["input_ids"] for example in examples]
         # Every pass computes its first example whole, so long beginnings need room for many examples after them.
-        most = max(self.pace.tokens, min(8 * self.pace.tokens, 8 * int(lengths.mean() * shared_fraction(ids))))
+        most = max(
+            self.pass_size.tokens, min(8 * self.pass_size.tokens, 8 * int(lengths.mean() * shared_fraction(ids)))
+        )
         most = self.max_batch_tokens or (min(most, self.batch_size * int(lengths.max())) if self.batch_size else most)
         most = max(1, min([most, *(fault.threshold for fault in _faults_of_a_wide_row(self.rules.length_faults))]))
 
@@ -181,7 +187,7 @@ class Planner:
             return self.lay_out_as_tree([examples[at] for at in members], [numbers[at] for at in members])
 
         budget = Budget(max_tokens=most, padding_free=True)
-        return Workload(lengths, budget, self.pace.pass_cost, lay_out, self.rules.classes("flat", lengths), ids)
+        return Workload(lengths, budget, self.pass_size.pass_cost, lay_out, self.rules.classes("flat", lengths), ids)
 
     def lay_out_as_tree(self, examples: Sequence[Example], numbers: list[int]) -> Pass:
         """Each example shares its beginning with the one before it. `labels` stay those of a flat row."""
@@ -213,12 +219,12 @@ def image_trial_for(rules: ModelRules, kind: Kind) -> str:
     return "flat_on_padkit" if kind == "flat" and rules.flat_on_padkit.safe else kind
 
 
-def pace_of(model: nn.Module, rules: ModelRules, device: torch.device | None = None) -> Pace:
+def pass_size_for(model: nn.Module, rules: ModelRules, device: torch.device | None = None) -> PassSize:
     """`device` is where the model will run, if an engine has yet to move it there."""
     scale = _POSITIONS_PER_TOKEN.get(rules.input_name, 1)
     # A CPU is fastest while the activations fit its cache. A GPU idles unless it is given a lot at once.
     tokens, pass_cost = (1024, 48) if (device or device_of(model)).type == "cpu" else (32768, 4096)
-    return Pace(tokens * scale, pass_cost * scale)
+    return PassSize(tokens * scale, pass_cost * scale)
 
 
 def choose_layout(model: nn.Module, *, flat: bool, also: Iterable[trials.Trial] = ()) -> tuple[ModelRules, Kind]:
@@ -300,7 +306,7 @@ def inference_planner(
         collation=collation,
         rules=rules,
         kind=kind,
-        pace=pace_of(model, rules),
+        pass_size=pass_size_for(model, rules),
         max_batch_tokens=max_batch_tokens,
         traceable=True,
         shares_from=least if shares else None,
@@ -321,7 +327,7 @@ def _bitwise_planner(
         collation=collation,
         rules=rules,
         kind="flat" if is_flat and not obstacle else "right",
-        pace=pace_of(model, rules),
+        pass_size=pass_size_for(model, rules),
         max_batch_tokens=max_batch_tokens,
         never_pads=not is_flat,
         bitwise="alone" if obstacle else "steadied",

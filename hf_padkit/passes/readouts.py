@@ -12,8 +12,8 @@ from transformers.utils import ModelOutput
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.pooling import Pooling, pool_one
 from hf_padkit.layout.record import Batch, Layout, as_tensors
-from hf_padkit.models import anatomy
-from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models import introspection
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.sparse_head import Projection, read_logits
 from hf_padkit.passes.planner import Pass
 
@@ -38,7 +38,7 @@ class Outputs:
     alone: Callable[[int], Pass]
 
     def __call__(self, one: Pass) -> list[torch.Tensor]:
-        inputs, count = as_tensors(one.inputs, anatomy.device_of(self.model)), len(one.numbers)
+        inputs, count = as_tensors(one.inputs, introspection.device_of(self.model)), len(one.numbers)
         layout = None if self.output == "logits" and self.rules.output == "example" else one.targets or one.layout
         if (
             self.pooling
@@ -83,11 +83,11 @@ class Outputs:
             batch[self.rules.input_name] = batch[self.rules.input_name].to(next(self.model.parameters()).dtype)
         lacks_targets = self.rules.output == "targets" and not batch.keys() & {"decoder_input_ids", "labels"}
         if lacks_targets and self.output == "hidden_states":
-            return anatomy.main_output(anatomy.core_of(self.model).get_encoder()(**batch))
-        if self.output == "hidden_states" and anatomy.setting_of(self.model, "return_dict") is False:
+            return introspection.main_output(introspection.core_of(self.model).get_encoder()(**batch))
+        if self.output == "hidden_states" and introspection.setting_of(self.model, "return_dict") is False:
             batch["return_dict"] = True
         if self.output == "hidden_states" and self.rules.task.known:
-            spare_the_head = {"logits_to_keep": 1} if anatomy.takes(self.model, "logits_to_keep") else {}
+            spare_the_head = {"logits_to_keep": 1} if introspection.takes(self.model, "logits_to_keep") else {}
             return _last_hidden_state(self.model(**batch, **spare_the_head, output_hidden_states=True))
         if self.rules.task.is_causal and self.rules.takes_use_cache:
             batch["use_cache"] = False
@@ -102,7 +102,7 @@ class Outputs:
             ) from error
         if self.output == "hidden_states" and isinstance(outputs, Mapping) and "last_hidden_state" not in outputs:
             return _last_hidden_state(self.model(**batch, output_hidden_states=True))
-        return anatomy.main_output(outputs)
+        return introspection.main_output(outputs)
 
 
 def _last_hidden_state(outputs: ModelOutput) -> torch.Tensor:

@@ -22,13 +22,13 @@ from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.attention.prefix_tree import running_tree
-from hf_padkit.models.probe.laboratory import is_sharded
-from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.batch_invariance import batch_invariant_kernels
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import calls_go_unchanged, evaluating, forgetting_lengths, lock_of, setting
-from hf_padkit.models.steady_kernels import steady_kernels
 from hf_padkit.passes.planner import Pass, Workload
 from hf_padkit.planning.budget import Ints
-from hf_padkit.planning.splitting import deal_examples
+from hf_padkit.planning.splitting import balance_across_ranks
+from hf_padkit.probe.session import is_sharded
 from hf_padkit.rows.tables import listed_rows
 
 Result = TypeVar("Result")
@@ -101,7 +101,7 @@ class Runner:
             if one.layout is not None and one.layout.shared is not None:
                 stack.enter_context(setting(running_tree, one.layout))
             if self.bitwise:
-                stack.enter_context(steady_kernels())
+                stack.enter_context(batch_invariant_kernels())
             if self.bitwise or (self.infers and one.own_flat_row):
                 stack.enter_context(eagerly())
             return readout(one)
@@ -121,7 +121,7 @@ def own_share(model: nn.Module, lengths: Ints, accelerator: Accelerator | None) 
             "The model is sharded, so every process must run every batch and the inputs cannot be shared out. "
             "Leave out accelerator=, or give each process a whole copy of the model."
         )
-    share: Ints = deal_examples(lengths, accelerator.num_processes)[accelerator.process_index]
+    share: Ints = balance_across_ranks(lengths, accelerator.num_processes)[accelerator.process_index]
     return share
 
 

@@ -70,10 +70,10 @@ def _copies_to_suit(num_ranks: int, wanted: int) -> int:
 def _trade_neighbours(pattern: list[list[int]], slots: Ints, room: int, rng: np.random.Generator) -> None:
     """Varies the batches that shuffling equal lengths would not, by trading examples of neighbouring lengths."""
     _, value_of, counts = np.unique(slots, return_inverse=True, return_counts=True)
-    twins, lengths = (counts[value_of] - 1).tolist(), slots.tolist()
+    duplicates, lengths = (counts[value_of] - 1).tolist(), slots.tolist()
     loads = [sum(lengths[slot] for slot in batch) for batch in pattern]
     batch_of = {slot: number for number, batch in enumerate(pattern) for slot in batch}
-    settled = [slot for batch in pattern if sum(twins[slot] for slot in batch) < 8 for slot in batch]
+    settled = [slot for batch in pattern if sum(duplicates[slot] for slot in batch) < 8 for slot in batch]
     for slot, step in zip(settled, rng.integers(-2, 3, len(settled)).tolist(), strict=True):
         other = min(max(slot + step, 0), len(lengths) - 1)
         here, there, gain = batch_of[slot], batch_of[other], lengths[other] - lengths[slot]

@@ -1,4 +1,4 @@
-"""Splits a set of examples into the batches that compute it most cheaply, and deals it to ranks."""
+"""Splits a set of examples into the batches that compute it most cheaply, and balances it across ranks."""
 
 import heapq
 from itertools import pairwise
@@ -110,13 +110,13 @@ def _last_argmin(values: np.ndarray) -> int:
     return len(values) - 1 - int(values[::-1].argmin())
 
 
-def deal_examples(lengths: ArrayLike, num_ranks: int) -> list[Ints]:
+def balance_across_ranks(lengths: ArrayLike, num_ranks: int) -> list[Ints]:
     """Each rank's indices, ascending, at about equal cost. A rank is empty only if the examples are too few."""
     costs = work(as_parts(lengths)).sum(axis=1)
-    hands: list[list[int]] = [[] for _ in range(num_ranks)]
-    idlest = [(0.0, 0, rank) for rank in range(num_ranks)]
+    shares: list[list[int]] = [[] for _ in range(num_ranks)]
+    least_loaded = [(0.0, 0, rank) for rank in range(num_ranks)]
     for index in np.argsort(-costs, kind="stable").tolist():
-        load, held, rank = idlest[0]
-        hands[rank].append(index)
-        heapq.heapreplace(idlest, (load + float(costs[index]), held + 1, rank))
-    return [np.array(sorted(hand), dtype=np.int64) for hand in hands]
+        load, held, rank = least_loaded[0]
+        shares[rank].append(index)
+        heapq.heapreplace(least_loaded, (load + float(costs[index]), held + 1, rank))
+    return [np.array(sorted(share), dtype=np.int64) for share in shares]

@@ -9,9 +9,9 @@ from torch import nn
 from transformers import Trainer
 
 from hf_padkit.compat.accelerate_internals import forget_preparation
-from hf_padkit.models.probe.laboratory import Workplace, is_sharded, workplace
-from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import setting
+from hf_padkit.probe.session import Workplace, is_sharded, workplace
 
 
 class Engine:

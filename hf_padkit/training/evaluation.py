@@ -16,7 +16,7 @@ from hf_padkit.compat.trainer_internals import GPU_COUNT
 from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
-from hf_padkit.models.anatomy import config_of
+from hf_padkit.models.introspection import config_of
 from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.readouts import for_each_example
@@ -25,7 +25,7 @@ from hf_padkit.rows.fields import IGNORED, Row
 from hf_padkit.rows.ragged import Array
 from hf_padkit.training.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options
 from hf_padkit.training.metrics import ComputeMetrics
-from hf_padkit.training.schedule import Team, batched
+from hf_padkit.training.schedule import ProcessGroup, batched
 from hf_padkit.training.setup import Setup
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 from hf_padkit.training.stepping import weighted
@@ -74,12 +74,12 @@ class _Windows(Dataset[_Window]):
 
     rows: Rows
     planner: StepPlanner
-    team: Team
+    processes: ProcessGroup
     batch_size: int
     with_batch: bool
 
     def __getitems__(self, numbers: list[int]) -> _Window:
-        share = self.team.share(list(batched(numbers, self.batch_size)), 0, merge=self.planner.regroups)
+        share = self.processes.share(list(batched(numbers, self.batch_size)), 0, merge=self.planner.regroups)
         groups = [(fetch(self.rows, group), group) for group in share.groups]
         passes, batch = [one for group in groups for one in self.planner.passes(*group)], None
         if self.with_batch and isinstance(planner := self.planner, RowPlanner):
@@ -150,7 +150,7 @@ class Evaluation:
             # Metrics get, for each row, the loss of its stock batch.
             planner = planner.keeping_batches() if "loss" in args.include_for_metrics else planner
             with_batch = args.batch_eval_metrics and "inputs" in args.include_for_metrics
-            return _Windows(rows, planner, Team(args.process_index, args.world_size, 1), batch_size, with_batch)
+            return _Windows(rows, planner, ProcessGroup(args.process_index, args.world_size, 1), batch_size, with_batch)
 
         if not is_stream(setup.rows):
             numbers = list(batched(range(len(setup.rows)), size))

@@ -19,7 +19,7 @@ from hf_padkit.passes.planner import Pass
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import Row
 from hf_padkit.sampling.stream import LengthGroupedStream
-from hf_padkit.training.schedule import Schedule, Share, Team, batched
+from hf_padkit.training.schedule import ProcessGroup, Schedule, Share, batched
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 
 Rows = Any
@@ -124,7 +124,7 @@ class StreamedSteps(IterableDataset[Step]):
     rows: Rows
     planner_for: Callable[[list[object], list[int]], StepPlanner]
     """It is shown each step's rows, since a stream may not bear being read ahead for measuring the loss."""
-    team: Team
+    processes: ProcessGroup
     batch_size: int
     drop_last: bool
     worker_options: Row
@@ -136,14 +136,14 @@ class StreamedSteps(IterableDataset[Step]):
         while True:
             epoch, yielded, skipped = self.epoch + self._epochs_skipped, 0, 0
             numbers = count()
-            for batches in batched(self._batches(epoch), self.team.accumulation * self.team.size):
+            for batches in batched(self._batches(epoch), self.processes.accumulation * self.processes.size):
                 rows = {next(numbers): row for batch in batches for row in batch}
                 if self.drop_last:
-                    batches = batches[: len(batches) // self.team.size * self.team.size]
+                    batches = batches[: len(batches) // self.processes.size * self.processes.size]
                 if batches and skipped < self.steps_to_skip:
                     skipped += 1
                 elif batches:
-                    yield from [Step()] * (self.team.accumulation - 1)
+                    yield from [Step()] * (self.processes.accumulation - 1)
                     yield self._share_of(batches, rows, epoch)
                     yielded += 1
             # Trainer cannot know how long a stream is, so it asks to skip all earlier steps in the first epoch.
@@ -168,9 +168,9 @@ class StreamedSteps(IterableDataset[Step]):
         held = [number for group in groups for number in group]
         planner = self.planner_for([rows[number] for number in held], held)
         regroups, lengths = planner.regroups and not isinstance(self.rows, LengthGroupedStream), None
-        if regroups and self.team.size > 1 and isinstance(planner, RowPlanner):
+        if regroups and self.processes.size > 1 and isinstance(planner, RowPlanner):
             lengths = planner.lengths([rows[number] for number in held], held)
-        share = self.team.share(groups, epoch, lengths, merge=regroups)
+        share = self.processes.share(groups, epoch, lengths, merge=regroups)
         return _step(planner, share, lambda group: [rows[number] for number in group])
 
 
@@ -182,15 +182,15 @@ class StreamLoader(TrainingLoader):
     def __len__(self) -> int:
         """Raises TypeError for a stream of unknown length, which is how Trainer asks."""
         steps = self._steps
-        per_slot = steps.batch_size * steps.team.size
+        per_slot = steps.batch_size * steps.processes.size
         slots = len(steps.rows) // per_slot if steps.drop_last else -(-len(steps.rows) // per_slot)
-        return -(-slots // steps.team.accumulation) * steps.team.accumulation
+        return -(-slots // steps.processes.accumulation) * steps.processes.accumulation
 
     def set_epoch(self, epoch: int) -> None:
         self._steps.epoch = epoch
 
     def skip(self, slots: int) -> None:
-        self._steps.steps_to_skip = slots // self._steps.team.accumulation
+        self._steps.steps_to_skip = slots // self._steps.processes.accumulation
 
 
 class EvaluationLoader(DataLoader[object]):

@@ -16,13 +16,13 @@ from transformers import Trainer
 
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.anatomy import core_of, device_of, head_of, main_output
-from hf_padkit.models.probe.laboratory import Probe, examine
-from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.probe.specimen import CannotRunError
+from hf_padkit.models.introspection import core_of, device_of, head_of, main_output
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import Interceptor, TorchFunction, overriding
 from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.runner import Runner
+from hf_padkit.probe.inputs import CannotRunError
+from hf_padkit.probe.session import Probe, examine
 from hf_padkit.rows.field_table import Example, FieldTable
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
 from hf_padkit.rows.media.images import TOKEN_TYPES
@@ -30,7 +30,7 @@ from hf_padkit.rows.ragged import Array, Ragged
 from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_users_loss, overrides_of
-from hf_padkit.training.step_planners import ForeignPlanner, RowPlanner
+from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner
 from hf_padkit.training.weighting import (
     items_per_row,
     loss_of_one_pass,
@@ -106,11 +106,11 @@ class _Trial:
         if self.late:  # each process then holds another part, which shows a loss that reads the others'
             first = trainer.args.process_index % len(parts)
             parts = parts[first:] + parts[:first]
-        expected = probe.specimen.reference(lambda: self._losses(probe, [whole]), probe.rounding, least_size=known)
-        if expected.shaken and trainer.args.world_size > 1 and has_own_loss(trainer):
-            shaken = expected.shaken()  # now, since it may hold a collective and not every process would need it
-            expected.shaken = lambda: shaken
-        losses = torch.stack(list(probe.specimen.reference(lambda: self._losses(probe, parts), probe.rounding).results))
+        expected = probe.inputs.reference(lambda: self._losses(probe, [whole]), probe.rounding, least_size=known)
+        if expected.perturbed and trainer.args.world_size > 1 and has_own_loss(trainer):
+            perturbed = expected.perturbed()  # now, since it may hold a collective and not every process would need it
+            expected.perturbed = lambda: perturbed
+        losses = torch.stack(list(probe.inputs.reference(lambda: self._losses(probe, parts), probe.rounding).results))
         if not losses.any():
             return "unmeasured"
         # A flat row is one row, so only a loss that counts labels can mean the same there.
@@ -126,7 +126,7 @@ class _Trial:
         one = self.batches(None)[0]
         if not takes_the_sparse_loss(one):
             return False
-        expected = probe.specimen.reference(lambda: self._losses(probe, [one]), probe.rounding, least_size=True)
+        expected = probe.inputs.reference(lambda: self._losses(probe, [one]), probe.rounding, least_size=True)
         return expected.agrees(self._losses(probe, [one], sparse=True))
 
     def _classes(self, probe: Probe) -> int | None:
@@ -259,7 +259,7 @@ def made_batches(planner: RowPlanner, examples: Sequence[Example]) -> Batches:
     return batches
 
 
-def collated_batches(planner: ForeignPlanner, rows: Sequence[object], rules: ModelRules) -> Batches:
+def collated_batches(planner: ExternalPlanner, rows: Sequence[object], rules: ModelRules) -> Batches:
     """The same from a collator of the user's, on the shortest of these rows."""
 
     def batches(classes: int | None) -> list[Pass]:

@@ -32,7 +32,7 @@ from hf_padkit.training.loaders import (
     worker_options,
 )
 from hf_padkit.training.overrides import overrides_of
-from hf_padkit.training.schedule import Schedule, Team, batched, is_one_ranks
+from hf_padkit.training.schedule import ProcessGroup, Schedule, batched, is_one_ranks
 from hf_padkit.training.setup import Setup
 
 _ROWS_ENCODED_AT_ONCE, _ROWS_WITH_IMAGES_AT_ONCE = 1000, 32
@@ -43,16 +43,16 @@ _MakeLoader = Callable[[bool, Row], TrainingLoader]
 def training_loader(trainer: Trainer, setup: Setup) -> TrainingLoader:
     """A loader of ordinary batches, whose `steps` makes the one for Trainer's loop."""
     args = trainer.args
-    team = Team(args.process_index, args.world_size, args.gradient_accumulation_steps)
-    batch_size = train_batch_size_of(trainer) // (team.size if trainer.accelerator.split_batches else 1)
-    make = (_stream_loaders if is_stream(setup.rows) else _indexed_loaders)(trainer, setup, team, batch_size)
+    processes = ProcessGroup(args.process_index, args.world_size, args.gradient_accumulation_steps)
+    batch_size = train_batch_size_of(trainer) // (processes.size if trainer.accelerator.split_batches else 1)
+    make = (_stream_loaders if is_stream(setup.rows) else _indexed_loaders)(trainer, setup, processes, batch_size)
 
     def loader(of_steps: bool) -> TrainingLoader:
         made = make(
             of_steps, {"pin_memory": args.dataloader_pin_memory, "collate_fn": unchanged if of_steps else only_batch}
         )
         rows = batch_size if trainer.batch_sampler is None else getattr(trainer.batch_sampler, "batch_size", None)
-        made.total_batch_size = rows and rows * team.size
+        made.total_batch_size = rows and rows * processes.size
         return made
 
     batches = loader(False)
@@ -95,17 +95,19 @@ def _workers(args: TrainingArguments, *, may_overtake: bool) -> Row:
     return worker_options(args) | ({} if in_order else {"in_order": False})
 
 
-def _indexed_loaders(trainer: Trainer, setup: Setup, team: Team, batch_size: int) -> _MakeLoader:
+def _indexed_loaders(trainer: Trainer, setup: Setup, processes: ProcessGroup, batch_size: int) -> _MakeLoader:
     args, regroups, lengths = trainer.args, setup.planner.regroups, None
     seed = torch.initial_seed() if args.data_seed is None else args.data_seed
-    seed = gather_object([seed])[0] if team.size > 1 else seed
+    seed = gather_object([seed])[0] if processes.size > 1 else seed
     source, source_batch_size = trainer.batch_sampler, None
     if source is not None:
         regroups = False
     elif groups_by_length(trainer):
         lengths = _lengths(trainer, setup)
         source = _EvenSlots(
-            LengthGroupedBatchSampler(lengths, batch_size=batch_size * team.size, seed=seed, num_replicas=1, rank=0)
+            LengthGroupedBatchSampler(
+                lengths, batch_size=batch_size * processes.size, seed=seed, num_replicas=1, rank=0
+            )
         )
         source_batch_size = batch_size
     else:
@@ -116,17 +118,17 @@ def _indexed_loaders(trainer: Trainer, setup: Setup, team: Team, batch_size: int
             options = {"replacement": source.replacement, "num_samples": source.num_samples, "data_seed": seed}
             source = SeedableRandomSampler(data_source=source.data_source, generator=source.generator, **options)
     if is_one_ranks(source):
-        team = Team(0, 1, team.accumulation)
-    if regroups and team.size > 1 and lengths is None:
+        processes = ProcessGroup(0, 1, processes.accumulation)
+    if regroups and processes.size > 1 and lengths is None:
         lengths = _lengths(trainer, setup)
     schedule = Schedule(
         source=source,
         batch_size=source_batch_size,
-        team=team,
+        processes=processes,
         drop_last=args.dataloader_drop_last and trainer.batch_sampler is None,
         seed=seed,
         regroups=regroups,
-        lengths=lengths if regroups and team.size > 1 else None,
+        lengths=lengths if regroups and processes.size > 1 else None,
         steps_done=lambda: int(trainer.state.global_step),
     )
     if not len(schedule):
@@ -141,20 +143,22 @@ def _indexed_loaders(trainer: Trainer, setup: Setup, team: Team, batch_size: int
         options |= _workers(args, may_overtake=True) | {"persistent_workers": args.dataloader_persistent_workers}
         if of_steps:
             return IndexedLoader(setup.rows, setup.planner, schedule, **options)
-        batches = replace(schedule, team=replace(team, accumulation=1), regroups=False, lengths=None)
-        batches.steps_done = lambda: trainer.state.global_step // -(-len(schedule) // team.accumulation) * len(schedule)
+        batches = replace(schedule, processes=replace(processes, accumulation=1), regroups=False, lengths=None)
+        batches.steps_done = lambda: (
+            trainer.state.global_step // -(-len(schedule) // processes.accumulation) * len(schedule)
+        )
         return IndexedLoader(setup.rows, setup.planner.keeping_batches(), batches, **options)
 
     return make
 
 
-def _stream_loaders(trainer: Trainer, setup: Setup, team: Team, batch_size: int) -> _MakeLoader:
+def _stream_loaders(trainer: Trainer, setup: Setup, processes: ProcessGroup, batch_size: int) -> _MakeLoader:
     if trainer.batch_sampler is not None:
         raise PadkitError("A batch_sampler needs rows that can be indexed. For a stream, use LengthGroupedStream.")
     if trainer.args.train_sampling_strategy in ("group_by_length", "batch_rebalance"):
         message = "train_sampling_strategy does not apply to a stream. To group one, wrap it in LengthGroupedStream."
         warnings.warn(message, PadkitWarning, stacklevel=2)
-    if team.size > 1 and (is_split_by_node(setup.rows) or is_one_ranks(setup.rows)):
+    if processes.size > 1 and (is_split_by_node(setup.rows) or is_one_ranks(setup.rows)):
         raise PadkitError(
             "train_dataset is already split between the processes, and PadkitTrainer would split it again. Pass the "
             "whole stream, without split_dataset_by_node or rank=."
@@ -164,10 +168,10 @@ def _stream_loaders(trainer: Trainer, setup: Setup, team: Team, batch_size: int)
         steps = StreamedSteps(
             setup.rows,
             setup.planner_for if of_steps else lambda *_: setup.planner.keeping_batches(),
-            team if of_steps else replace(team, accumulation=1),
+            processes if of_steps else replace(processes, accumulation=1),
             batch_size,
             trainer.args.dataloader_drop_last,
-            _workers(trainer.args, may_overtake=team.size == 1),  # several processes must see one order
+            _workers(trainer.args, may_overtake=processes.size == 1),  # several processes must see one order
         )
         return StreamLoader(steps, **options)
 

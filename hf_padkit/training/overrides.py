@@ -8,7 +8,7 @@ from transformers import Trainer
 
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.anatomy import core_of, setting_of, unwrap
+from hf_padkit.models.introspection import core_of, setting_of, unwrap
 from hf_padkit.rows.fields import Row
 
 _SFT = "trl.trainer.sft_trainer"

@@ -8,13 +8,13 @@ from transformers import Trainer
 
 from hf_padkit.compat.torch_internals import is_compiled, output_hooks_of
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.anatomy import core_of
-from hf_padkit.models.probe.laboratory import examine
-from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.models.probe.saving_trials import draws_noise_in_training, has_dropout, prefix_tree, sparse_head
-from hf_padkit.models.probe.specimen import CannotRunError
+from hf_padkit.models.introspection import core_of
 from hf_padkit.models.sparse_head import head_module_of
 from hf_padkit.passes.planner import is_worth_sharing, least_worth_sharing
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.inputs import CannotRunError
+from hf_padkit.probe.saving_trials import draws_noise_in_training, has_dropout, prefix_tree, sparse_head
+from hf_padkit.probe.session import examine
 from hf_padkit.rows.field_table import Example
 from hf_padkit.training.engines import agreed
 from hf_padkit.training.loss_probe import made_batches, sparse_loss_agrees
@@ -33,8 +33,8 @@ def need_of_full_logits(trainer: Trainer, *, training: bool) -> str | None:
     causes = {
         "its loss is not that of Transformers": has_own_loss(trainer) or not has_library_loss(trainer),
         "it has an auxiliary loss": has_router_loss(trainer),
-        "a step of your own may read the logits": any(map(_is_foreign, steps)),
-        "a hook of your own may read the logits": any(map(_is_foreign, hooks)),
+        "a step of your own may read the logits": any(map(_is_external, steps)),
+        "a hook of your own may read the logits": any(map(_is_external, hooks)),
         # The head's gradient is taken before the loss is scaled.
         "float16 would lose small gradients": trainer.accelerator.mixed_precision == "fp16"
         or any(w.dtype == torch.float16 for w in model.parameters()),
@@ -101,5 +101,5 @@ def _draws_noise(trainer: Trainer, planner: RowPlanner) -> bool:
         return True
 
 
-def _is_foreign(code: object) -> bool:
+def _is_external(code: object) -> bool:
     return package_of(code) not in ("torch", "transformers", "deepspeed", "hf_padkit")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hf_padkit.planning.budget import Ints
-from hf_padkit.planning.splitting import deal_examples
+from hf_padkit.planning.splitting import balance_across_ranks
 from hf_padkit.sampling.draws import seeded_generators
 
 _Item = TypeVar("_Item")
@@ -28,7 +28,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int
     size: int
     accumulation: int
@@ -37,7 +37,7 @@ class Team:
         """This process's part of a step's batches: dealt by cost given the rows' `lengths`, and otherwise in turn."""
         if lengths is not None:
             rows = np.concatenate(batches)
-            groups = [rows[deal_examples(lengths, self.size)[self.rank]].tolist()]
+            groups = [rows[balance_across_ranks(lengths, self.size)[self.rank]].tolist()]
         else:
             groups = batches[self.rank :: self.size]
             groups = [[row for group in groups for row in group]] if merge else groups
@@ -52,7 +52,7 @@ class Schedule:
     source: Any
     """A sampler of rows, or of batches where `batch_size` is None."""
     batch_size: int | None
-    team: Team
+    processes: ProcessGroup
     drop_last: bool
     seed: int
     regroups: bool
@@ -65,14 +65,14 @@ class Schedule:
     def __post_init__(self) -> None:
         with seeded_generators(self.seed):
             count = len(self.source) if hasattr(self.source, "__len__") else sum(1 for _ in self.source)
-        per_slot = self.team.size * (self.batch_size or 1)
+        per_slot = self.processes.size * (self.batch_size or 1)
         self._slots = count // per_slot if self.drop_last else -(-count // per_slot)
 
     def __len__(self) -> int:
         return self._slots
 
     def __iter__(self) -> Iterator[Share | None]:
-        accumulation, size = self.team.accumulation, self.team.size
+        accumulation, size = self.processes.accumulation, self.processes.size
         steps = -(-self._slots // accumulation)
         # Older Trainers lose `set_epoch` when they skip into an epoch.
         epoch = self.steps_done() // max(1, steps) if self.epoch is None else self.epoch
@@ -91,7 +91,7 @@ class Schedule:
                 continue
             own = batches[first:end]
             lengths = self.lengths[np.concatenate(own)] if self.lengths is not None else None
-            yield self.team.share(own, epoch, lengths, merge=self.regroups)
+            yield self.processes.share(own, epoch, lengths, merge=self.regroups)
 
     def _batches(self, epoch: int) -> Groups:
         parts = (self.source, getattr(self.source, "sampler", self.source))

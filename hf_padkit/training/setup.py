@@ -11,8 +11,7 @@ from accelerate.utils import gather_object
 from transformers import Trainer
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.collate.collator import collation_of
-from hf_padkit.collate.image_trials import measure_with_images
+from hf_padkit.collator.unified import collation_of
 from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.compat.trainer_internals import (
     PRIVATE_HOOKS,
@@ -23,19 +22,20 @@ from hf_padkit.compat.trainer_internals import (
 )
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Kind
-from hf_padkit.models.anatomy import image_tokens_of, task_of
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.probe.saving_trials import sparse_head
+from hf_padkit.models.introspection import image_tokens_of, task_of
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.passes.planner import (
     choose_layout,
     fit_a_flat_row,
     flat_is_fast,
     flat_row_fault,
     image_trial_for,
-    pace_of,
+    pass_size_for,
 )
+from hf_padkit.probe import trials
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.image_trials import measure_with_images
+from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
@@ -60,7 +60,7 @@ from hf_padkit.training.overrides import (
 )
 from hf_padkit.training.row_checks import require_good_rows
 from hf_padkit.training.savings import least_share, need_of_full_logits, refusal_to_share, why_not_sparse
-from hf_padkit.training.step_planners import ForeignPlanner, RowPlanner, StepPlanner, StockWidth
+from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StepPlanner, StockWidth
 from hf_padkit.training.weighting import LAYOUT_FIELDS, usual_reduction
 
 _SAMPLE_ROWS = 16
@@ -115,7 +115,7 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
     collation, columns = _collation_for(trainer, dataset)
     with at_its_workplace(trainer):
         if collation is None:
-            setup = _foreign_setup(trainer, dataset, training=training)
+            setup = _external_setup(trainer, dataset, training=training)
         else:
             setup = _own_setup(trainer, dataset, collation, columns, training=training)
     setup.sees_images = bool(image_tokens_of(trainer.model))
@@ -126,7 +126,7 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
     setup.fit = partial(at_its_workplace(trainer)(_fit), trainer, training=training, reads_logits=reads_logits)
     if not is_stream(setup.rows) and (size := len(setup.rows)):
         numbers = np.unique(np.linspace(0, size - 1, min(size, _SAMPLE_ROWS), dtype=int)).tolist()
-        skips = isinstance(setup.planner, ForeignPlanner) and has_library_loss(trainer)
+        skips = isinstance(setup.planner, ExternalPlanner) and has_library_loss(trainer)
         setup.planner_for([] if skips else fetch(setup.rows, numbers), numbers)
     return setup
 
@@ -134,13 +134,15 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
 def check_rows(trainer: Trainer, setup: Setup, rows: Rows, name: str, *, surely_read: bool) -> None:
     """Refuses a row that the run would stumble over, and warns of one that it may never reach."""
     planner = setup.planner
-    if isinstance(planner, ForeignPlanner):
+    if isinstance(planner, ExternalPlanner):
         # Transformers' collators leave the ids as they are. Another's might cut or mend them.
         if not type(trainer.data_collator).__module__.startswith("transformers.") or not has_library_loss(trainer):
             return
         collation = Collation(use="run").bound_to(trainer.model, setup.rules)
-        pace = pace_of(trainer.model, setup.rules)
-        planner = RowPlanner(collation=collation, rules=setup.rules, kind="right", pace=pace, columns=_ids_alone)
+        pass_size = pass_size_for(trainer.model, setup.rules)
+        planner = RowPlanner(
+            collation=collation, rules=setup.rules, kind="right", pass_size=pass_size, columns=_ids_alone
+        )
     elif _collation_for(trainer, rows)[0] is None:
         return
     try:
@@ -163,14 +165,14 @@ def _collation_for(trainer: Trainer, rows: Rows) -> tuple[Collation | None, Call
     return collation_of(trainer.data_collator), columns
 
 
-def _foreign_setup(trainer: Trainer, dataset: Rows, *, training: bool) -> Setup:
+def _external_setup(trainer: Trainer, dataset: Rows, *, training: bool) -> Setup:
     if training and trainer.flat_rows is True and not trls_text_collator(trainer):
         raise PadkitError("padding_free=True needs a UnifiedCollator. Leave out data_collator, or pass one.")
     rules = rules_for(trainer.model, (trials.positions, trials.first_label_unused))
     dataset, collate = without_unused_columns(trainer, dataset, "Training" if training else "Evaluation")
     if training and trainer.flat_rows is True:
         collate = replace(trls_text_collator(trainer), padding_free=True, pad_to_multiple_of=None)
-    return Setup(dataset, ForeignPlanner(collate, rules.input_name), rules, usual_reduction(trainer.model, rules))
+    return Setup(dataset, ExternalPlanner(collate, rules.input_name), rules, usual_reduction(trainer.model, rules))
 
 
 def _own_setup(
@@ -198,7 +200,7 @@ def _own_setup(
         dataset = _without_unused_columns(
             dataset, fields | read | {args.length_column_name, *(collation.columns or {}).values()}
         )
-    pace = pace_of(model, rules, args.device)
+    pass_size = pass_size_for(model, rules, args.device)
     # A generation's cache and a decoder's logits grow with the rows, however short their inputs are.
     grows_by_row = not training and (rules.encoder_decoder or getattr(args, "predict_with_generate", False))
     planner = RowPlanner(
@@ -208,7 +210,7 @@ def _own_setup(
         collation=collation,
         rules=rules,
         kind=kind,
-        pace=replace(pace, tokens=pace.tokens * max(1, args.n_gpu)) if training else pace,
+        pass_size=replace(pass_size, tokens=pass_size.tokens * max(1, args.n_gpu)) if training else pass_size,
         batch_size=batch_size,
         max_batch_tokens=trainer.max_batch_tokens,
         fields=fields,
@@ -291,12 +293,12 @@ def _fit(
 def _fit_to_the_loss(trainer: Trainer, setup: Setup, rows: list[object], numbers: list[int], *, training: bool) -> None:
     """Falls back from a flat row to padding, and from there to whole batches, as the rows or the loss need."""
     planner, known = setup.planner, has_library_loss(trainer)
-    if isinstance(planner, ForeignPlanner) and known:
+    if isinstance(planner, ExternalPlanner) and known:
         return
     if trainer.args.world_size > 1 and has_own_loss(trainer):  # its collectives need the same shapes everywhere
         rows, numbers = gather_object([(rows, numbers) if trainer.args.process_index == 0 else None])[0]
     found: Finding | None
-    if isinstance(planner, ForeignPlanner):
+    if isinstance(planner, ExternalPlanner):
         found = measure_loss(trainer, setup.rules, collated_batches(planner, rows, setup.rules), training=training)
     else:
         found = _measure_own_passes(trainer, setup, planner, planner.prepare(rows, numbers), training=training)

@@ -68,7 +68,7 @@ class RowPlanner(Planner):
 
 
 @dataclass(frozen=True)
-class ForeignPlanner:
+class ExternalPlanner:
     """Calls a collator that padkit does not know on the batches that the stock Trainer would give it."""
 
     collate: Callable[[list[object]], Batch]
@@ -87,11 +87,11 @@ class ForeignPlanner:
         positions = int(np.prod(np.shape(inputs.get(self.input_name, ()))[:2]))
         return [Pass(list(numbers), positions, positions, inputs, layout)]
 
-    def keeping_batches(self) -> "ForeignPlanner":
+    def keeping_batches(self) -> "ExternalPlanner":
         return self
 
 
-StepPlanner = RowPlanner | ForeignPlanner
+StepPlanner = RowPlanner | ExternalPlanner
 
 
 def _recognise_layout(inputs: Batch, rows: int) -> Layout | None:

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 from transformers import DataCollator, DataCollatorWithPadding, Trainer, default_data_collator
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from hf_padkit.collate.collator import UnifiedCollator, collation_of, collator_for
+from hf_padkit.collator.unified import UnifiedCollator, collation_of, collator_for
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.models.anatomy import input_name_of, takes
+from hf_padkit.models.introspection import input_name_of, takes
 from hf_padkit.models.restoring import overriding
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.fields import INPUT_NAMES

@@ -10,8 +10,8 @@ from torch import nn
 from transformers import Trainer
 
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.anatomy import device_of, setting_of
-from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.introspection import device_of, setting_of
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.likelihoods import mean_loss
 from hf_padkit.passes.planner import Pass

@@ -7,7 +7,7 @@ import pytest
 from hf_padkit import check_consistency
 from hf_padkit.check.cases import saving_cases
 from hf_padkit.inference import scoring
-from hf_padkit.inference.unpadding.forwards import HeadStandIn
+from hf_padkit.inference.unpadding.forwards import HeadForward
 from hf_padkit.inference.unpadding.installing import UnpadHandle
 from hf_padkit.layout.record import Layout
 from tests.support.zoo import tiny_model, token_rows
@@ -81,7 +81,7 @@ def test_unpad_fails_where_it_does_nothing(gpt2, monkeypatch):
 
 
 def test_unpad_fails_where_a_pad_predicts_the_first_token(trusting, monkeypatch):
-    monkeypatch.setattr(HeadStandIn, "_serve", lambda self, call, _: self.__wrapped__(**call | {"use_cache": False}))
+    monkeypatch.setattr(HeadForward, "_serve", lambda self, call, _: self.__wrapped__(**call | {"use_cache": False}))
     (case,) = check_consistency(trusting, cases=["unpad"]).cases
     assert (case.status, case.cause) == ("fail", "wrong_loss_scale")
 

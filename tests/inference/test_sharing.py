@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from hf_padkit import PadkitError, generate, predict, score
-from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.probe.cache import rules_for
 from tests.support.processes import run_on_processes
 from tests.support.zoo import tiny_model, token_rows
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hf_padkit import PadkitError
 from hf_padkit.planning import splitting
 from hf_padkit.planning.budget import Budget
-from hf_padkit.planning.splitting import deal_examples, split_cheapest, split_further
+from hf_padkit.planning.splitting import balance_across_ranks, split_cheapest, split_further
 
 
 def length_arrays(most):
@@ -98,11 +98,11 @@ def test_splitting_further_reaches_the_count(lengths, count):
 
 @given(length_arrays(30), st.integers(1, 8))
 def test_dealing_covers_and_leaves_no_rank_idle(lengths, ranks):
-    hands = deal_examples(lengths, ranks)
+    hands = balance_across_ranks(lengths, ranks)
     assert sorted(np.concatenate(hands)) == list(range(len(lengths)))
     assert sum(len(hand) > 0 for hand in hands) == min(ranks, len(lengths))
 
 
 def test_dealing_counts_attention():
-    hands = deal_examples([8000] + [1000] * 16, 2)
+    hands = balance_across_ranks([8000] + [1000] * 16, 2)
     assert hands[0].tolist() == [0]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from hf_padkit import PadkitError, UnifiedCollator, generate, left_pad, predict, score
-from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.models.probe.saving_trials import prefix_tree, sparse_head
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.saving_trials import prefix_tree, sparse_head
 from tests.support.zoo import tiny_model, token_rows
 
 TOLERANCE = 1e-3  # passes reach 1e-4 on these models, and the smallest real fault is 4e-2

@@ -10,8 +10,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from hf_padkit import PadkitTrainer, PadkitWarning, generate, predict, score, unpad
 from hf_padkit.compat.transformers_internals import ATTENTION_SETTING
 from hf_padkit.models.attention.backend import attend
-from hf_padkit.models.attention.masks import MaskRecipe, build_mask
-from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.attention.masks import MaskRule, build_mask
+from hf_padkit.probe.cache import rules_for
 from tests.support.training import (
     arguments,
     gradient_of,
@@ -92,7 +92,7 @@ def test_the_hooks_of_a_device_map_leave_the_mask_unbuilt(monkeypatch):
     for layer in model.model.layers:
         add_hook_to_module(layer, AlignDevicesHook(execution_device="cpu"))
     predict(model, None, rows)
-    monkeypatch.setattr(MaskRecipe, "dense", property(lambda _: pytest.fail("the dense mask was built")))
+    monkeypatch.setattr(MaskRule, "dense", property(lambda _: pytest.fail("the dense mask was built")))
     seen = record_batches(model.train())
     torch.testing.assert_close(predict(model, None, rows), expected, atol=1e-4, rtol=0)
     assert all(len(batch["input_ids"]) == 1 for batch in seen)

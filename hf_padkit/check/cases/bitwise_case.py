@@ -9,7 +9,7 @@ import torch
 
 from hf_padkit.check.cases.generate_case import padkit_generate, prompts_of, stock_generate
 from hf_padkit.check.diagnosis.causes import ONE_AT_A_TIME, Finding
-from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, differences
+from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap, differences
 from hf_padkit.check.diagnosis.verdicts import case_of
 from hf_padkit.check.inputs.subject import Subject
 from hf_padkit.check.report import Case
@@ -20,23 +20,25 @@ from hf_padkit.inference.scoring import score
 _Call = Callable[[Sequence[int]], list[torch.Tensor]]
 
 
-def check_bitwise(bench: Bench[Subject]) -> Case:
-    calls = dict(_calls(bench.subject))
+def check_bitwise(comparison: Comparison[Subject]) -> Case:
+    calls = dict(_calls(comparison.subject))
 
     def measure(baseline: Baseline) -> Gap:
         for name, call in calls.items():
-            alone = [call([member])[0] for member in bench.members]
-            for members in (bench.members, bench.members[:0:-1]):
+            alone = [call([member])[0] for member in comparison.members]
+            for members in (comparison.members, comparison.members[:0:-1]):
                 gaps = {at: differences(ours, alone[at]) for at, ours in zip(members, call(members), strict=True)}
                 if not (gap := Gap.among(gaps, 0.0, f"It shows in {name}.")).ok:
                     return gap
         return Gap(0.0, 0.0, remark=f"Equal to the bit: {', '.join(calls)}.")
 
     with warnings.catch_warnings(record=True, action="always", category=PadkitWarning) as caught:
-        gap = bench.native.measure(measure)
+        gap = comparison.native.measure(measure)
     slower = dict.fromkeys(str(one.message) for one in caught if "bitwise=True" in str(one.message))
     finding = Finding("unknown", "With bitwise=True, a result still depends on its batch.", ONE_AT_A_TIME)
-    return case_of(bench, "bitwise", replace(gap, remark=" ".join([gap.remark, *slower])), None if gap.ok else finding)
+    return case_of(
+        comparison, "bitwise", replace(gap, remark=" ".join([gap.remark, *slower])), None if gap.ok else finding
+    )
 
 
 def _calls(subject: Subject) -> Iterator[tuple[str, _Call]]:

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hf_padkit.check.cases.custom_case import check_custom
 from hf_padkit.check.diagnosis.causes import Finding
-from hf_padkit.check.diagnosis.single_runs import Bench, Gap, differences
+from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, differences
 from hf_padkit.check.diagnosis.verdicts import case_of, judged, skipped, tried
 from hf_padkit.check.inputs.subject import (
     Array,
@@ -36,27 +36,27 @@ _Mending = tuple[Finding, torch.Tensor]
 """A fault, and the batch's labels with just that fault put right."""
 
 
-def check_collator(bench: Bench[Any]) -> Case:
-    if isinstance(bench.subject, CustomSubject):
-        return check_custom(bench)
-    if bench.subject.collator is None:
+def check_collator(comparison: Comparison[Any]) -> Case:
+    if isinstance(comparison.subject, CustomSubject):
+        return check_custom(comparison)
+    if comparison.subject.collator is None:
         return skipped("collator", "No collator was given.")
-    batch, given_labels = collate(bench.subject, bench.members)
+    batch, given_labels = collate(comparison.subject, comparison.members)
     if batch is None:
         finding = Finding("wrong_order", "The batch does not hold each of the rows once.", _KEEP_ORDER)
-        return case_of(bench, "collator", bench.native.no_result(), finding)
-    bench, unlabelled = as_collated(bench, batch), batch.without_labels()
-    gap = tried(bench, unlabelled)
+        return case_of(comparison, "collator", comparison.native.no_result(), finding)
+    comparison, unlabelled = as_collated(comparison, batch), batch.without_labels()
+    gap = tried(comparison, unlabelled)
     if not batch.in_order:
-        return _reordered(bench, unlabelled, gap)
-    for finding, mended in _label_remedies(bench.subject, batch, given_labels):
+        return _reordered(comparison, unlabelled, gap)
+    for finding, mended in _label_remedies(comparison.subject, batch, given_labels):
         # A decoder's input is made from its targets, so their faults come first.
-        if not torch.equal(mended, batch.inputs["labels"]) and (gap.ok or bench.subject.task.feeds_a_decoder):
-            return _mislabelled(bench, batch, finding, mended)
+        if not torch.equal(mended, batch.inputs["labels"]) and (gap.ok or comparison.subject.task.feeds_a_decoder):
+            return _mislabelled(comparison, batch, finding, mended)
     mask = batch.inputs.get("attention_mask")
     if gap.ok and not batch.real.all() and (mask is None or mask.all()):
         gap = replace(gap, remark=f"Nothing masks the padding, which does no harm to this model here. {gap.remark}")
-    return judged(bench, "collator", unlabelled, gap)
+    return judged(comparison, "collator", unlabelled, gap)
 
 
 def collate(subject: Subject, members: Sequence[int]) -> tuple[PlacedBatch | None, bool]:
@@ -78,9 +78,9 @@ def collate(subject: Subject, members: Sequence[int]) -> tuple[PlacedBatch | Non
     return batch, labelled
 
 
-def as_collated(bench: Bench[Subject], batch: PlacedBatch) -> Bench[Subject]:
+def as_collated(comparison: Comparison[Subject], batch: PlacedBatch) -> Comparison[Subject]:
     """The single runs of the examples as the collator has masked or cut them."""
-    examples, name = list(bench.subject.examples), bench.subject.rules.input_name
+    examples, name = list(comparison.subject.examples), comparison.subject.rules.input_name
     for span in batch.spans if batch.inputs[name].ndim == 2 else ():
         example, sequence = examples[span.member], batch.inputs[name][span.row, span.columns].numpy()
         if not np.array_equal(sequence, example.inputs[name]):
@@ -91,8 +91,12 @@ def as_collated(bench: Bench[Subject], batch: PlacedBatch) -> Bench[Subject]:
                 if other not in (name, "attention_mask", "decoder_input_ids") and cell.shape[:1] == (example.length,):
                     inputs[other] = np.resize(cell, (span.length, *cell.shape[1:]))
             examples[span.member] = replace(example, inputs=inputs, length=span.length)
-    unchanged = all(new is old for new, old in zip(examples, bench.subject.examples, strict=True))
-    return bench if unchanged else Bench(replace(bench.subject, examples=examples), with_layers=bench.with_layers)
+    unchanged = all(new is old for new, old in zip(examples, comparison.subject.examples, strict=True))
+    return (
+        comparison
+        if unchanged
+        else Comparison(replace(comparison.subject, examples=examples), with_layers=comparison.with_layers)
+    )
 
 
 def _tensors_of(batch: Fields) -> Fields:
@@ -157,28 +161,28 @@ def _trust_the_mask(shape: Sequence[int], mask: Array | None, lengths: Mapping[i
     return spans
 
 
-def _reordered(bench: Bench[Subject], batch: PlacedBatch, matched: Gap) -> Case:
+def _reordered(comparison: Comparison[Subject], batch: PlacedBatch, matched: Gap) -> Case:
     """Measures what someone gets who takes the results in the order of the rows that they passed."""
     found, gap = batch.by_place, matched
     with suppress(Exception):
-        pieces = dict(zip(batch.members, bench.native.pieces(batch), strict=True))
-        pairs = [(pieces[span.member], bench.native.alone[member]) for member, span in enumerate(found)]
+        pieces = dict(zip(batch.members, comparison.native.pieces(batch), strict=True))
+        pairs = [(pieces[span.member], comparison.native.alone[member]) for member, span in enumerate(found)]
         gaps = [differences(ours[: len(alone)], alone[: len(ours)]) for ours, alone in pairs]
-        gap = Gap.among(dict(enumerate(gaps)), bench.native.tolerance)
+        gap = Gap.among(dict(enumerate(gaps)), comparison.native.tolerance)
     reason = f"The batch holds the rows in the order {[span.member for span in found]}."
     finding = Finding("wrong_order", reason, _KEEP_ORDER, matched.value if matched.ok else None)
-    return case_of(bench, "collator", gap, finding)
+    return case_of(comparison, "collator", gap, finding)
 
 
-def _mislabelled(bench: Bench[Subject], batch: PlacedBatch, finding: Finding, mended: torch.Tensor) -> Case:
-    subject, gap = bench.subject, Gap(math.inf, 0.0)
+def _mislabelled(comparison: Comparison[Subject], batch: PlacedBatch, finding: Finding, mended: torch.Tensor) -> Case:
+    subject, gap = comparison.subject, Gap(math.inf, 0.0)
     with suppress(Exception):
         if subject.task.feeds_a_decoder:
             batch = batch.changed(decoder_input_ids=None)
         wrong, right = (float(subject.loss(one.inputs)) for one in (batch, batch.changed(labels=mended)))
         # The logits of the two passes are the same, so rounding allows no difference at all.
         gap = Gap(abs(wrong - right), 0.0, remark=f"The loss is {wrong:.5g}, and {right:.5g} with the fix.")
-    case = case_of(bench, "collator", gap, finding)
+    case = case_of(comparison, "collator", gap, finding)
     row, *column = (mended != batch.inputs["labels"]).nonzero()[0].tolist()
     in_row = [span for span in batch.spans if span.row == row]
     span = next((span for span in reversed(in_row) if column and span.start <= column[0]), in_row[0])

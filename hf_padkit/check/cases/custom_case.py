@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hf_padkit.check.diagnosis.causes import ROWS_LEAK, Finding, as_non_finite
-from hf_padkit.check.diagnosis.single_runs import Bench, Gap, largest_difference, piece_of
+from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, largest_difference, piece_of
 from hf_padkit.check.diagnosis.verdicts import case_of
 from hf_padkit.check.inputs.subject import CustomSubject, PlacedBatch, Span
 from hf_padkit.check.report import Case
@@ -19,12 +19,12 @@ from hf_padkit.errors import PadkitError, describe
 _EQUAL_LENGTHS = "Without changing the model, batch only examples of equal length."
 
 
-def check_custom(bench: Bench[CustomSubject]) -> Case:
-    batch = custom_batch(bench.subject, bench.members)
-    gap = bench.measure(batch)
+def check_custom(comparison: Comparison[CustomSubject]) -> Case:
+    batch = custom_batch(comparison.subject, comparison.members)
+    gap = comparison.measure(batch)
     if math.isinf(gap.value):
-        _require_batch_first(bench, batch)
-    return case_of(bench, "collator", gap, None if gap.ok else _diagnose(bench, batch, gap), batch)
+        _require_batch_first(comparison, batch)
+    return case_of(comparison, "collator", gap, None if gap.ok else _diagnose(comparison, batch, gap), batch)
 
 
 def custom_batch(subject: CustomSubject, members: Sequence[int]) -> PlacedBatch:
@@ -60,9 +60,9 @@ def _sequences(subject: CustomSubject, members: Sequence[int], inputs: object) -
     return None
 
 
-def _require_batch_first(bench: Bench[CustomSubject], batch: PlacedBatch) -> None:
+def _require_batch_first(comparison: Comparison[CustomSubject], batch: PlacedBatch) -> None:
     try:
-        shape = bench.subject.run(batch.inputs).shape
+        shape = comparison.subject.run(batch.inputs).shape
     except Exception:
         return
     if shape[:1] != (len(batch.spans),):
@@ -72,20 +72,20 @@ def _require_batch_first(bench: Bench[CustomSubject], batch: PlacedBatch) -> Non
         )
 
 
-def _diagnose(bench: Bench[CustomSubject], batch: PlacedBatch, gap: Gap) -> Finding:
-    if math.isfinite(gap.value) and (order := _order_found(bench, batch)):
+def _diagnose(comparison: Comparison[CustomSubject], batch: PlacedBatch, gap: Gap) -> Finding:
+    if math.isfinite(gap.value) and (order := _order_found(comparison, batch)):
         reason = f"The results come in the order {order[0]}."
         fix = "Undo any sorting by length, in the collator and in the model, or pack with enforce_sorted=False."
         return Finding("wrong_order", reason, fix, order[1])
-    finding = _fault_of_the_module(bench, batch, gap)
+    finding = _fault_of_the_module(comparison, batch, gap)
     return as_non_finite(finding) if math.isnan(gap.value) else finding
 
 
-def _order_found(bench: Bench[CustomSubject], batch: PlacedBatch) -> tuple[list[int], float] | None:
+def _order_found(comparison: Comparison[CustomSubject], batch: PlacedBatch) -> tuple[list[int], float] | None:
     """The example that each row of the output belongs to, if every one is right but for its place."""
-    baseline, order, worst = bench.finest, [], 0.0
+    baseline, order, worst = comparison.finest, [], 0.0
     with baseline.precision():
-        output = bench.subject.run(batch.inputs)
+        output = comparison.subject.run(batch.inputs)
     for row in range(len(batch.spans)):
         gaps = {
             span.member: largest_difference([piece_of(output, span._replace(row=row), batch, alone)], [alone])
@@ -98,10 +98,10 @@ def _order_found(bench: Bench[CustomSubject], batch: PlacedBatch) -> tuple[list[
     return (order, worst) if order != batch.members else None
 
 
-def _fault_of_the_module(bench: Bench[CustomSubject], batch: PlacedBatch, gap: Gap) -> Finding:
-    subject, by_length = bench.subject, batch.by_length
+def _fault_of_the_module(comparison: Comparison[CustomSubject], batch: PlacedBatch, gap: Gap) -> Finding:
+    subject, by_length = comparison.subject, batch.by_length
     groups = [[span.member for span in spans] for _, spans in groupby(by_length, lambda span: span.length)]
-    reruns = [bench.finest.measure(custom_batch(subject, members * 2)) for members in groups]
+    reruns = [comparison.finest.measure(custom_batch(subject, members * 2)) for members in groups]
     # The longest example has no padding, so only its neighbours can have changed it.
     longest = gap.by_member.get(by_length[-1].member)
     moved = longest is not None and by_length[-1].length == batch.shape[1] and float(longest.max()) > gap.tolerance
@@ -113,23 +113,26 @@ def _fault_of_the_module(bench: Bench[CustomSubject], batch: PlacedBatch, gap: G
     after = max(rerun.value for rerun in reruns)
     if math.isinf(gap.value):
         return Finding("padding_leaks", "The module cannot take padding.", _EQUAL_LENGTHS, after)
-    if _reads_the_filler(bench, batch):
+    if _reads_the_filler(comparison, batch):
         fix = "Stop at each row's length, as run_rnn and pool do."
         return Finding("padding_leaks", "The module reads what the padding holds.", f"{fix} {_EQUAL_LENGTHS}", after)
     reason = "What the padding holds does not matter, but how much there is does, as in a mean over the padded width."
     return Finding("padding_leaks", reason, f"Divide by each row's length, as pool does. {_EQUAL_LENGTHS}", after)
 
 
-def _reads_the_filler(bench: Bench[CustomSubject], batch: PlacedBatch) -> bool:
+def _reads_the_filler(comparison: Comparison[CustomSubject], batch: PlacedBatch) -> bool:
     """Whether the results move when the padding holds the longest example's steps instead."""
-    inputs = bench.subject.collate(batch.members)
-    if (found := _sequences(bench.subject, batch.members, inputs)) is None:
+    inputs = comparison.subject.collate(batch.members)
+    if (found := _sequences(comparison.subject, batch.members, inputs)) is None:
         return True
     sequences, padding = _leaves(inputs)[found[0]], ~batch.real
     longest = sequences[max(batch.spans, key=lambda span: span.length).row].clone()
     sequences[padding] = longest.expand_as(sequences)[padding]
-    before = bench.finest.pieces(batch)
+    before = comparison.finest.pieces(batch)
     try:
-        return largest_difference(bench.finest.pieces(replace(batch, inputs=inputs)), before) > bench.finest.tolerance
+        return (
+            largest_difference(comparison.finest.pieces(replace(batch, inputs=inputs)), before)
+            > comparison.finest.tolerance
+        )
     except Exception:
         return True

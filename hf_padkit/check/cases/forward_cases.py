@@ -9,17 +9,17 @@ import numpy as np
 from accelerate import Accelerator
 
 from hf_padkit.check.diagnosis.causes import Finding, diagnose, sentence
-from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap
+from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, judged, skipped, tried
 from hf_padkit.check.inputs.subject import Array, Fields, PlacedBatch, Setting, Subject, at_its_best, by_hand, placed
 from hf_padkit.check.report import Case, Status
-from hf_padkit.collate.collator import UnifiedCollator
+from hf_padkit.collator.unified import UnifiedCollator
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.inference.left_padding import left_pad
 from hf_padkit.inference.prediction import predict
 from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.anatomy import setting_of
 from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.models.introspection import setting_of
 from hf_padkit.passes.planner import choose_layout, flat_is_fast
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.training.weighting import loss_on_real_tokens
@@ -30,25 +30,25 @@ _OWN_ATTENTION = 'It needs attn_implementation="padkit", which predict and Padki
 _TIGHT_ENOUGH = 0.005
 
 
-def check_layout(bench: Bench[Subject], name: str) -> Case:
-    subject, rules, kind = bench.subject, bench.subject.rules, KINDS[name]
+def check_layout(comparison: Comparison[Subject], name: str) -> Case:
+    subject, rules, kind = comparison.subject, comparison.subject.rules, KINDS[name]
     if kind == "flat" and (not subject.reads_text or subject.task.has_choices or _has_a_field_for_the_row(subject)):
         return skipped(name, "Only plain token ids can be joined into one row.")
     if kind == "left" and subject.fixed_frames:
         return skipped(name, "The model's inputs always have the same number of frames.")
     try:
-        batch = padkit_batch(subject, bench.members, kind).without_labels()
+        batch = padkit_batch(subject, comparison.members, kind).without_labels()
     except PadkitError as refusal:
-        return _refused(bench, name, refusal)
-    gap = tried(bench, batch)
+        return _refused(comparison, name, refusal)
+    gap = tried(comparison, batch)
     if gap.ok and subject.forward is None and kind == choose_layout(subject.model, flat=flat_is_fast(subject.model))[1]:
-        planned = bench.measure(partial(predicted, subject, bench.members), confirm=False)
+        planned = comparison.measure(partial(predicted, subject, comparison.members), confirm=False)
         if not planned.ok:
             fix = "Make the batches with UnifiedCollator."
-            return case_of(bench, name, planned, Finding("unknown", "predict differs.", fix, gap.value))
+            return case_of(comparison, name, planned, Finding("unknown", "predict differs.", fix, gap.value))
     if gap.ok and kind == "flat" and not rules.flat.safe:
         gap = replace(gap, remark=f"{_OWN_ATTENTION} {gap.remark}")
-    return judged(bench, name, batch, gap)
+    return judged(comparison, name, batch, gap)
 
 
 def _has_a_field_for_the_row(subject: Subject) -> bool:
@@ -90,42 +90,42 @@ def _refusal_cause(subject: Subject, batch: PlacedBatch) -> Finding | None:
     return None
 
 
-def _refused(bench: Bench[Subject], name: str, refusal: PadkitError) -> Case:
+def _refused(comparison: Comparison[Subject], name: str, refusal: PadkitError) -> Case:
     """Tries the layout all the same, to show what padkit avoids."""
-    batch = at_its_best(bench.subject, bench.members, KINDS[name])
-    gap, known = tried(bench, batch), _refusal_cause(bench.subject, batch)
+    batch = at_its_best(comparison.subject, comparison.members, KINDS[name])
+    gap, known = tried(comparison, batch), _refusal_cause(comparison.subject, batch)
     if gap.ok and known is None:
         remark = f"These examples are right, but padkit takes no chances: {refusal}"
-        return case_of(bench, name, replace(gap, remark=remark), batch=batch)
-    finding = known if gap.ok and known else diagnose(bench, batch, gap)
+        return case_of(comparison, name, replace(gap, remark=remark), batch=batch)
+    finding = known if gap.ok and known else diagnose(comparison, batch, gap)
     if gap.ok:
         gap = replace(gap, remark="These examples and weights hardly show it, but padkit's probe of the model does.")
     elif known is not None and finding.cause in ("wrong_padding_side", "unknown"):
         # That another side works is the fix. The probe can tell why this one does not.
         finding = replace(finding, cause=known.cause, reason=known.reason)
-    return replace(case_of(bench, name, gap, finding, batch), status="unsupported")
+    return replace(case_of(comparison, name, gap, finding, batch), status="unsupported")
 
 
-def check_loss(bench: Bench[Subject]) -> Case:
+def check_loss(comparison: Comparison[Subject]) -> Case:
     """The loss of a batch against the weighted losses of its examples alone."""
-    subject = bench.subject
-    if reason := bench.once(why_no_loss):
+    subject = comparison.subject
+    if reason := comparison.once(why_no_loss):
         return skipped("loss", reason)
     status: Status = "fail"
     try:
-        batch = padkit_batch(subject, bench.members)
+        batch = padkit_batch(subject, comparison.members)
     except PadkitError:
-        batch, status = by_hand(subject, bench.members, "right", labelled=True), "unsupported"
-    if (gap := bench.measure(lambda baseline: bench.once(SingleLosses, baseline).compare(batch)[0])).ok:
-        return case_of(bench, "loss", gap)
+        batch, status = by_hand(subject, comparison.members, "right", labelled=True), "unsupported"
+    if (gap := comparison.measure(lambda baseline: comparison.once(SingleLosses, baseline).compare(batch)[0])).ok:
+        return case_of(comparison, "loss", gap)
     reason = "The logits are right, but the batch's loss is no weighted mean or sum of the single losses."
     fix = "Compute the loss over the labels that are not -100, and divide it by their number."
     finding = Finding("wrong_loss_scale", reason, fix)
-    return replace(blamed(bench, "loss", gap, batch.without_labels(), finding, follow=False), status=status)
+    return replace(blamed(comparison, "loss", gap, batch.without_labels(), finding, follow=False), status=status)
 
 
-def why_no_loss(bench: Bench[Subject]) -> str | None:
-    subject = bench.subject
+def why_no_loss(comparison: Comparison[Subject]) -> str | None:
+    subject = comparison.subject
     weights = next(iter(_weightings(subject).values())) if subject.examples[0].labels else np.zeros(1)
     if not weights.any():
         return "No example has a label." if subject.task.known else "The model has no head that computes a loss."
@@ -139,8 +139,8 @@ def why_no_loss(bench: Bench[Subject]) -> str | None:
 class SingleLosses:
     """Each example's loss alone, and what they add up to under each way in which a batch may weigh them."""
 
-    def __init__(self, bench: Bench[Subject], baseline: Baseline) -> None:
-        self.subject, self.baseline = bench.subject, baseline
+    def __init__(self, comparison: Comparison[Subject], baseline: Baseline) -> None:
+        self.subject, self.baseline = comparison.subject, baseline
         self.values = self._run()
         # Cross-entropy moves no further than the logits do. Where that is loose, the loss's own noise is measured.
         self._bound = baseline.tolerance
@@ -193,8 +193,10 @@ def _weightings(subject: Subject) -> dict[str, Array]:
     return ways
 
 
-def weighting_of(bench: Bench[Subject]) -> Array:
+def weighting_of(comparison: Comparison[Subject]) -> Array:
     """The weights that give the model's own loss on a batch, or else the usual ones."""
     with suppress(Exception):
-        return bench.once(SingleLosses, bench.finest).compare(padkit_batch(bench.subject, bench.members))[1]
-    return next(iter(_weightings(bench.subject).values()))
+        return comparison.once(SingleLosses, comparison.finest).compare(
+            padkit_batch(comparison.subject, comparison.members)
+        )[1]
+    return next(iter(_weightings(comparison.subject).values()))

@@ -12,7 +12,7 @@ import torch
 from transformers import GenerationMixin, LogitsProcessorList
 
 from hf_padkit.check.diagnosis.causes import ONE_AT_A_TIME, Finding
-from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, differences, largest_difference
+from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap, differences, largest_difference
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
 from hf_padkit.check.inputs.subject import CheckedExample, Fields, Subject, at_its_best
 from hf_padkit.check.report import Case
@@ -20,7 +20,7 @@ from hf_padkit.errors import PadkitError, describe
 from hf_padkit.inference.generation.generating import Generation, generate
 from hf_padkit.inference.generation.route_trials import stock_generate_takes_left_padding
 from hf_padkit.inference.left_padding import left_pad
-from hf_padkit.models.anatomy import core_of, main_output
+from hf_padkit.models.introspection import core_of, main_output
 
 NEW_TOKENS = 3
 # The scores are compared, so nothing that the model's defaults would add to them is wanted.
@@ -37,12 +37,12 @@ class Continuation:
     scores: list[torch.Tensor]
 
 
-def check_generate(bench: Bench[Subject]) -> Case:
-    subject, rules = bench.subject, bench.subject.rules
+def check_generate(comparison: Comparison[Subject]) -> Case:
+    subject, rules = comparison.subject, comparison.subject.rules
     if not subject.task.generates or not isinstance(core_of(subject.model), GenerationMixin):
         return skipped("generate", "The model does not generate.")
     if not subject.reads_text:
-        return _check_transcripts(bench)
+        return _check_transcripts(comparison)
     prompts = prompts_of(subject)
 
     @cache
@@ -57,17 +57,17 @@ def check_generate(bench: Bench[Subject]) -> Case:
         return _compare(subject, batched, expected, baseline)
 
     try:
-        alone(bench.native)
+        alone(comparison.native)
     except Exception as error:
         return skipped("generate", f"Stock generate fails on a single prompt with {describe(error)}.")
-    gaps = [bench.measure(partial(together, None))]
+    gaps = [comparison.measure(partial(together, None))]
     if (left := _left_padded(subject, prompts)) is not None:
-        gaps.append(bench.measure(partial(together, left)))
+        gaps.append(comparison.measure(partial(together, left)))
     if (gap := max(gaps, key=lambda gap: (not gap.ok, gap.first_difference is not None, gap.value))).ok:
-        return case_of(bench, "generate", gap)
-    batch = at_its_best(subject, bench.members, rules.padded_kind() if rules.encoder_decoder else "left")
+        return case_of(comparison, "generate", gap)
+    batch = at_its_best(subject, comparison.members, rules.padded_kind() if rules.encoder_decoder else "left")
     reason = "A forward pass over a padded batch is right, so the fault lies in the steps that use the cache."
-    case = blamed(bench, "generate", gap, batch, Finding("unknown", reason, ONE_AT_A_TIME), follow=True)
+    case = blamed(comparison, "generate", gap, batch, Finding("unknown", reason, ONE_AT_A_TIME), follow=True)
     return replace(case, worst_token=None, worst_token_text=None)
 
 
@@ -92,9 +92,9 @@ def padkit_generate(subject: Subject, prompts: Sequence[CheckedExample], **optio
     )
 
 
-def _check_transcripts(bench: Bench[Subject]) -> Case:
+def _check_transcripts(comparison: Comparison[Subject]) -> Case:
     """Whisper's `generate` runs several loops of its own, so the logits are taken from the model's passes."""
-    subject, clips = bench.subject, prompts_of(bench.subject)
+    subject, clips = comparison.subject, prompts_of(comparison.subject)
 
     def recorded(baseline: Baseline, run: Callable[[], Any]) -> tuple[Any, list[torch.Tensor]]:
         seen: list[torch.Tensor] = []
@@ -123,11 +123,11 @@ def _check_transcripts(bench: Bench[Subject]) -> Case:
         return Gap.among(gaps, baseline.tolerance)
 
     try:
-        alone(bench.native, clips[0])
+        alone(comparison.native, clips[0])
     except Exception as error:
         return skipped("generate", f"Stock generate fails on a single clip with {describe(error)}.")
     finding = Finding("unknown", "A clip gets other scores in a batch than alone.", ONE_AT_A_TIME)
-    return case_of(bench, "generate", gap := bench.measure(measure), None if gap.ok else finding)
+    return case_of(comparison, "generate", gap := comparison.measure(measure), None if gap.ok else finding)
 
 
 def stock_generate(subject: Subject, batch: Fields, steps: int = NEW_TOKENS) -> list[Continuation]:

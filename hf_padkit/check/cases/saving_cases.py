@@ -10,7 +10,7 @@ import torch
 
 from hf_padkit.check.cases.forward_cases import SingleLosses, why_no_loss
 from hf_padkit.check.diagnosis.causes import ONE_AT_A_TIME, Finding
-from hf_padkit.check.diagnosis.single_runs import Baseline, Bench, Gap, differences, size_of
+from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap, differences, size_of
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
 from hf_padkit.check.inputs.subject import PlacedBatch, Subject, at_its_best, by_hand
 from hf_padkit.check.report import Case
@@ -24,19 +24,21 @@ _SIDES: tuple[Kind, ...] = ("right", "left")
 _ALIKE = "The rows were variants of one example that begin alike."
 
 
-def check_score(bench: Bench[Subject]) -> Case:
-    subject = bench.subject
+def check_score(comparison: Comparison[Subject]) -> Case:
+    subject = comparison.subject
     if not subject.task.generates or not subject.reads_text:
         return skipped("score", "Only a model that generates text from text can be scored.")
     if not _scored_tokens(subject):
         return skipped("score", "No example has a token to score.")
     gaps = []
-    for one in bench.once(_benches):
+    for one in comparison.once(_comparisons):
         if not (gap := one.measure(partial(_score_gap, one.subject))).ok:
             reason = "A forward pass over a padded batch is right, but score gives other log-probabilities."
             finding = Finding("unknown", reason, ONE_AT_A_TIME)
             batch = at_its_best(one.subject, one.members, subject.rules.padded_kind())
-            case = blamed(one, "score", gap if one is bench else _remarked(gap, _ALIKE), batch, finding, follow=False)
+            case = blamed(
+                one, "score", gap if one is comparison else _remarked(gap, _ALIKE), batch, finding, follow=False
+            )
             return replace(case, worst_token=None, worst_token_text=None)
         gaps.append((one, gap))
     return _passed("score", gaps)
@@ -78,14 +80,17 @@ def _logits_alone(subject: Subject, baseline: Baseline, member: int) -> torch.Te
         return subject.run({**subject.single(member), "use_cache": False})[0]
 
 
-def check_unpad(bench: Bench[Subject]) -> Case:
+def check_unpad(comparison: Comparison[Subject]) -> Case:
     """Batches that are padded by hand on either side, with a mask and no positions."""
-    subject, rules = bench.subject, bench.subject.rules
+    subject, rules = comparison.subject, comparison.subject.rules
     if not subject.reads_text:
         return skipped("unpad", "unpad takes models that read token ids.")
     # Every single run is made before `unpad` is on.
-    benches, baselines = bench.once(_benches), () if bench.once(why_no_loss) else {bench.native, bench.finest}
-    losses = {baseline: bench.once(SingleLosses, baseline) for baseline in baselines}
+    comparisons, baselines = (
+        comparison.once(_comparisons),
+        () if comparison.once(why_no_loss) else {comparison.native, comparison.finest},
+    )
+    losses = {baseline: comparison.once(SingleLosses, baseline) for baseline in baselines}
 
     def loss_gap(batch: PlacedBatch, baseline: Baseline) -> Gap:
         return losses[baseline].compare(batch)[0]
@@ -95,57 +100,57 @@ def check_unpad(bench: Bench[Subject]) -> Case:
     except PadkitError as refusal:
         cause = rules.equal.cause or rules.right.cause or "unknown"
         finding = Finding(cause, str(refusal), rules.advice("right"))
-        return replace(case_of(bench, "unpad", bench.native.no_result(), finding), status="unsupported")
+        return replace(case_of(comparison, "unpad", comparison.native.no_result(), finding), status="unsupported")
     gaps = []
     with handle:
         for side in _SIDES:
-            for one in benches if side == "left" else benches[:1]:
+            for one in comparisons if side == "left" else comparisons[:1]:
                 if not (gap := one.measure(_padded(one, side))).ok:
-                    return _unpad_fails(one, gap if one is bench else _remarked(gap, _ALIKE), side)
+                    return _unpad_fails(one, gap if one is comparison else _remarked(gap, _ALIKE), side)
                 gaps.append((one, gap))
             # The left is the harder side, but a span's labels count from column 0.
             if not losses or (side == "left") == (subject.task.labels == "span"):
                 continue
-            if not (gap := bench.measure(partial(loss_gap, _padded(bench, side, labelled=True)))).ok:
+            if not (gap := comparison.measure(partial(loss_gap, _padded(comparison, side, labelled=True)))).ok:
                 reason = f"With {KIND_NAMES[side]} under unpad the logits are right, but the loss is not."
                 fix = "Compute the loss from the logits, over the labels that a real token predicts."
-                return case_of(bench, "unpad", gap, Finding("wrong_loss_scale", reason, fix))
+                return case_of(comparison, "unpad", gap, Finding("wrong_loss_scale", reason, fix))
     return _passed("unpad", gaps)
 
 
-def _padded(bench: Bench[Subject], side: Kind, *, labelled: bool = False) -> PlacedBatch:
-    batch = by_hand(bench.subject, bench.members, side, labelled=labelled)
+def _padded(comparison: Comparison[Subject], side: Kind, *, labelled: bool = False) -> PlacedBatch:
+    batch = by_hand(comparison.subject, comparison.members, side, labelled=labelled)
     return batch if "attention_mask" in batch.inputs else batch.changed(attention_mask=batch.real.long())
 
 
-def _unpad_fails(bench: Bench[Subject], gap: Gap, side: Kind) -> Case:
+def _unpad_fails(comparison: Comparison[Subject], gap: Gap, side: Kind) -> Case:
     if gap.refused:
         finding = Finding("padding_leaks", "unpad refuses such a batch.", ONE_AT_A_TIME)
-        return replace(case_of(bench, "unpad", gap, finding), status="unsupported")
+        return replace(case_of(comparison, "unpad", gap, finding), status="unsupported")
     reason = f"Under unpad, a batch with {KIND_NAMES[side]} gives other results than its rows alone."
     fix = "Leave unpad off, and make the batches with UnifiedCollator."
-    return case_of(bench, "unpad", gap, Finding("non_finite" if math.isnan(gap.value) else "unknown", reason, fix))
+    return case_of(comparison, "unpad", gap, Finding("non_finite" if math.isnan(gap.value) else "unknown", reason, fix))
 
 
-def _benches(bench: Bench[Subject]) -> list[Bench[Subject]]:
+def _comparisons(comparison: Comparison[Subject]) -> list[Comparison[Subject]]:
     """The examples seldom begin alike, so variants of the longest that do are checked as well."""
-    subject, texts = bench.subject, (example for example in bench.subject.examples if not example.images)
+    subject, texts = comparison.subject, (example for example in comparison.subject.examples if not example.images)
     longest = max(texts, key=lambda example: example.length, default=None)
     if subject.rules.encoder_decoder or subject.task.has_choices or longest is None or longest.length < 6:
-        return [bench]
+        return [comparison]
     # They part at two depths, and share more than the half that a GPU asks for.
     length = min(longest.length, 12)
     # Each keeps the last two tokens, of which a head may look for the EOS.
     variants = [longest.keeping(np.r_[:kept, -2, -1]) for kept in (length - 2, length - 3, length - 3 - length // 6)]
     with suppress(PadkitError):  # some models pool more tokens than these have
-        return [bench, Bench(replace(subject, examples=variants))]
-    return [bench]
+        return [comparison, Comparison(replace(subject, examples=variants))]
+    return [comparison]
 
 
 def _remarked(gap: Gap, remark: str) -> Gap:
     return replace(gap, remark=f"{gap.remark} {remark}".strip())
 
 
-def _passed(name: str, gaps: list[tuple[Bench[Subject], Gap]]) -> Case:
-    bench, gap = max(gaps, key=lambda measured: measured[1].value)
-    return case_of(bench, name, gap)
+def _passed(name: str, gaps: list[tuple[Comparison[Subject], Gap]]) -> Case:
+    comparison, gap = max(gaps, key=lambda measured: measured[1].value)
+    return case_of(comparison, name, gap)

@@ -35,13 +35,13 @@ from hf_padkit.check.cases.trainer_runs import (
     with_a_weight_to_train,
 )
 from hf_padkit.check.diagnosis.causes import Finding
-from hf_padkit.check.diagnosis.single_runs import Bench, Gap, differences, largest_difference, size_of
+from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, differences, largest_difference, size_of
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
 from hf_padkit.check.inputs.subject import Array, CustomSubject, Subject, at_its_best
 from hf_padkit.check.report import Case, Hazard
 from hf_padkit.compat.torch_internals import tree_leaves
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.introspection import device_of
 from hf_padkit.training.trainer import PadkitTrainer
 
 _GRADIENT_UNIT, _MIXED_PRECISION_SHARE = 5e-5, 0.1
@@ -53,24 +53,24 @@ _RECIPES = {
 }
 
 
-def check_shared(bench: Bench[Any], name: str, together: bool) -> tuple[Case, list[Hazard]]:
+def check_shared(comparison: Comparison[Any], name: str, together: bool) -> tuple[Case, list[Hazard]]:
     world_size = 1
     if together:
         with keeping_accelerate_state():
-            accelerator = Accelerator(cpu=device_of(bench.subject.model).type == "cpu")
+            accelerator = Accelerator(cpu=device_of(comparison.subject.model).type == "cpu")
             world_size = accelerator.num_processes
             if name == "accelerate":
-                return replace(_check_accelerate(bench, accelerator), world_size=world_size), []
-    with with_a_weight_to_train(bench.subject.model):
-        return _check_trainer(bench, world_size)
+                return replace(_check_accelerate(comparison, accelerator), world_size=world_size), []
+    with with_a_weight_to_train(comparison.subject.model):
+        return _check_trainer(comparison, world_size)
 
 
-def _check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[Hazard]]:
+def _check_trainer(comparison: Comparison[Subject], world_size: int) -> tuple[Case, list[Hazard]]:
     """PadkitTrainer's `predict`, `evaluate` and one accumulated step, and what the stock Trainer gets wrong in them."""
-    subject = bench.subject
-    if reason := bench.once(why_no_loss):
+    subject = comparison.subject
+    if reason := comparison.once(why_no_loss):
         return replace(skipped("trainer", reason), world_size=world_size), []
-    parts, gaps = dict(_parts(bench)), {}
+    parts, gaps = dict(_parts(comparison)), {}
     for part, measure in parts.items():
         with trainer_for(subject, PadkitTrainer, world_size, trains=part == "gradient") as trainer:
             gaps[part] = measure(trainer)
@@ -80,13 +80,13 @@ def _check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[H
     remark += "" if "gradient" in gaps else " No weight takes a gradient."
     gap = replace(gaps[worst], remark=f"{gaps[worst].remark} {remark}".strip())
     if gap.ok:
-        case = case_of(bench, "trainer", gap)
+        case = case_of(comparison, "trainer", gap)
     else:
-        batch = at_its_best(subject, bench.members, subject.rules.padded_kind())
+        batch = at_its_best(subject, comparison.members, subject.rules.padded_kind())
         why = f"A padded batch gives the right logits, but the Trainer's {worst} differs from that of the single runs."
         fix = "Have the model's loss be a mean over its labels, or train with max_batch_tokens=1, one example a pass."
         finding = Finding("unknown" if worst == "predict" else "wrong_loss_scale", why, fix)
-        case = blamed(bench, "trainer", gap, batch, finding, follow=False)
+        case = blamed(comparison, "trainer", gap, batch, finding, follow=False)
 
     hazards = []
     for part, measure in parts.items():
@@ -100,17 +100,17 @@ def _check_trainer(bench: Bench[Subject], world_size: int) -> tuple[Case, list[H
     return replace(case, world_size=really_had, engine=engine), hazards
 
 
-def _parts(bench: Bench[Subject]) -> Iterator[tuple[str, Callable[[Trainer], Gap]]]:
-    subject, baseline = bench.subject, bench.native
-    weights, singles = weighting_of(bench), bench.once(SingleLosses, baseline)
+def _parts(comparison: Comparison[Subject]) -> Iterator[tuple[str, Callable[[Trainer], Gap]]]:
+    subject, baseline = comparison.subject, comparison.native
+    weights, singles = weighting_of(comparison), comparison.once(SingleLosses, baseline)
 
     def evaluated(trainer: Trainer) -> Gap:
         # Even a summed loss is reported as a mean, over the rows.
         return singles.gap(trainer.evaluate(trainer.train_dataset)["eval_loss"], weights / weights.sum())
 
     # With the labels, as Trainer passes them: some models then take another route.
-    alone = [subject.run(subject.single(member, labelled=True))[0] for member in bench.members]
-    yield "predict", lambda trainer: _predicted(bench, alone, trainer)
+    alone = [subject.run(subject.single(member, labelled=True))[0] for member in comparison.members]
+    yield "predict", lambda trainer: _predicted(comparison, alone, trainer)
     yield "eval_loss", evaluated
     if any(weight.requires_grad for weight in subject.model.parameters()):
         expected = _gradient_alone(subject, weights)
@@ -136,15 +136,15 @@ def _gradient_gap(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]
     return largest_difference(list((zeros | ours).values()), list((zeros | theirs).values()))
 
 
-def _predicted(bench: Bench[Subject], alone: list[torch.Tensor], trainer: Trainer) -> Gap:
+def _predicted(comparison: Comparison[Subject], alone: list[torch.Tensor], trainer: Trainer) -> Gap:
     outputs = trainer.predict(trainer.train_dataset).predictions
     # Some models put further losses before their logits.
     parts = [torch.as_tensor(part) for part in tree_leaves(outputs) if np.ndim(part) > 1]
-    rows = torch.stack(parts[:2], dim=-1) if bench.subject.task.labels == "span" else parts[0]
-    if len(rows) != len(bench.members):
-        return bench.native.no_result(f"{len(bench.members)} rows give {len(rows)} predictions.")
+    rows = torch.stack(parts[:2], dim=-1) if comparison.subject.task.labels == "span" else parts[0]
+    if len(rows) != len(comparison.members):
+        return comparison.native.no_result(f"{len(comparison.members)} rows give {len(rows)} predictions.")
     gaps = {member: differences(rows[member, : len(own)].to(own), own) for member, own in enumerate(alone)}
-    return Gap.among(gaps, bench.native.tolerance)
+    return Gap.among(gaps, comparison.native.tolerance)
 
 
 def _gradient_alone(subject: Subject, weights: Array) -> dict[str, torch.Tensor]:
@@ -158,38 +158,38 @@ def _gradient_alone(subject: Subject, weights: Array) -> dict[str, torch.Tensor]
         return take_gradient(subject.model)
 
 
-def _check_accelerate(bench: Bench[Any], accelerator: Accelerator) -> Case:
+def _check_accelerate(comparison: Comparison[Any], accelerator: Accelerator) -> Case:
     """Each example must come back once, in order, with its own result."""
-    subject = bench.subject
+    subject = comparison.subject
     # The last round must be short of rows, since that is where they get repeated or lost.
-    members = bench.members + [0] * (len(bench.members) % accelerator.num_processes == 0)
-    gaps = [_through_a_loader(bench, members, accelerator)]
+    members = comparison.members + [0] * (len(comparison.members) % accelerator.num_processes == 0)
+    gaps = [_through_a_loader(comparison, members, accelerator)]
     if not isinstance(subject, CustomSubject) and subject.forward is None:
         # Every process must make the same calls, so this runs in one precision, whatever the outcome.
-        gaps.append(predicted(subject, members, bench.finest, accelerator))
+        gaps.append(predicted(subject, members, comparison.finest, accelerator))
     # Every process compares with single runs of its own, and all report the worst that any has seen.
     if (gap := _worst(gather_object(gaps))).ok:
-        return case_of(bench, "accelerate", gap)
-    if (here := check_collator(bench)).status == "fail":
+        return case_of(comparison, "accelerate", gap)
+    if (here := check_collator(comparison)).status == "fail":
         return replace(here, name="accelerate")
     if gap.raised:
         raise PadkitError(f"A batch that runs on one process does not on another. {gap.remark}")
     cause = "non_finite" if math.isnan(gap.value) else "wrong_order" if math.isinf(gap.value) else "unknown"
     reason = "The gathered results are not those of the single runs."
     fix = "Keep the model and the collator from depending on the process that runs them."
-    return case_of(bench, "accelerate", gap, Finding(cause, reason, fix))
+    return case_of(comparison, "accelerate", gap, Finding(cause, reason, fix))
 
 
-def _through_a_loader(bench: Bench[Any], members: list[int], accelerator: Accelerator) -> Gap:
+def _through_a_loader(comparison: Comparison[Any], members: list[int], accelerator: Accelerator) -> Gap:
     """The usual evaluation loop: a prepared DataLoader, the collator, and `gather_for_metrics`."""
     places: Any = range(len(members))
     gathered = []
     for chosen in accelerator.prepare(DataLoader(places, batch_size=2)):
-        gap = _measure(bench, list(dict.fromkeys(members[place] for place in chosen.tolist())))
+        gap = _measure(comparison, list(dict.fromkeys(members[place] for place in chosen.tolist())))
         results = [(place, gap) for place in chosen.tolist()]
         gathered += accelerator.gather_for_metrics(results, use_gather_object=True)
     if (order := [place for place, _ in gathered]) != list(places):
-        return bench.native.no_result(f"The rows come back as {order}.")
+        return comparison.native.no_result(f"The rows come back as {order}.")
     return _worst([gap for _, gap in gathered])
 
 
@@ -197,16 +197,16 @@ def _worst(gaps: list[Gap]) -> Gap:
     return max(gaps, key=lambda gap: (not gap.ok, gap.value))
 
 
-def _measure(bench: Bench[Any], members: list[int]) -> Gap:
-    subject = bench.subject
+def _measure(comparison: Comparison[Any], members: list[int]) -> Gap:
+    subject = comparison.subject
     if isinstance(subject, CustomSubject):
-        return bench.measure(custom_batch(subject, members))
+        return comparison.measure(custom_batch(subject, members))
     if subject.collator is None:
         try:
             batches = [padkit_batch(subject, members)]
         except PadkitError:
             batches = [padkit_batch(subject, [member], "right") for member in members]
-        return _worst([bench.measure(batch.without_labels()) for batch in batches])
+        return _worst([comparison.measure(batch.without_labels()) for batch in batches])
     if (batch := collate(subject, members)[0]) is None or not batch.in_order:
-        return bench.native.no_result("The collator does not keep the rows in order.")
-    return as_collated(bench, batch).measure(batch.without_labels())
+        return comparison.native.no_result("The collator does not keep the rows in order.")
+    return as_collated(comparison, batch).measure(batch.without_labels())

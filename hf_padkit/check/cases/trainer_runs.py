@@ -23,7 +23,7 @@ from hf_padkit.check.cases.forward_cases import (
 from hf_padkit.check.inputs.subject import Subject
 from hf_padkit.compat.accelerate_internals import shared_states
 from hf_padkit.compat.trainer_internals import GPU_COUNT
-from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.introspection import device_of
 from hf_padkit.models.restoring import keeping_state, overriding
 
 _ENGINE_SWITCHES = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED")

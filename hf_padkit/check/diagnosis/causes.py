@@ -9,13 +9,13 @@ from itertools import combinations
 
 import torch
 
-from hf_padkit.check.diagnosis.single_runs import Bench, Gap, differences
+from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, differences
 from hf_padkit.check.inputs.subject import Fields, PlacedBatch, Subject, at_its_best
 from hf_padkit.layout.record import Kind, Layout, as_tensors
-from hf_padkit.models.anatomy import config_of, image_tokens_of
 from hf_padkit.models.attention.backend import padkit_attention
-from hf_padkit.models.probe.specimen import Specimen
+from hf_padkit.models.introspection import config_of, image_tokens_of
 from hf_padkit.models.restoring import overriding
+from hf_padkit.probe.inputs import ProbeInputs
 
 ONE_AT_A_TIME = "Run one example at a time."
 EQUAL_LENGTHS = "Batch only examples of equal length, as padkit's predict, generate and PadkitTrainer do."
@@ -35,20 +35,22 @@ Remedy = tuple[Finding, PlacedBatch]
 """A fault, and the batch with just that fault put right."""
 
 
-def diagnose(bench: Bench[Subject], batch: PlacedBatch, gap: Gap, *, thorough: bool = True) -> Finding:
+def diagnose(comparison: Comparison[Subject], batch: PlacedBatch, gap: Gap, *, thorough: bool = True) -> Finding:
     """`gap` is the measurement that failed. If `thorough`, a rerun must also pass the test for small leaks."""
-    baseline = bench.finest if math.isfinite(gap.value) else bench.native
-    remedies = _flat_remedies(bench, batch) if batch.kind == "flat" else _padded_remedies(bench.subject, batch)
+    baseline = comparison.finest if math.isfinite(gap.value) else comparison.native
+    remedies = (
+        _flat_remedies(comparison, batch) if batch.kind == "flat" else _padded_remedies(comparison.subject, batch)
+    )
     for finding, changed in remedies:
-        if (rerun := baseline.measure(changed)).ok and (not thorough or disturbance(bench, changed).ok):
+        if (rerun := baseline.measure(changed)).ok and (not thorough or disturbance(comparison, changed).ok):
             finding = replace(finding, diff_after_fix=rerun.value)
             break
     else:
-        finding = _fault_of_the_model(bench, batch, gap)
+        finding = _fault_of_the_model(comparison, batch, gap)
     if math.isnan(gap.value):
         return as_non_finite(finding)
     layout = Layout.of(batch.kind, batch.lengths, width=batch.shape[1])
-    fault = next((fault for fault in bench.subject.rules.length_faults if fault.bites(layout)), None)
+    fault = next((fault for fault in comparison.subject.rules.length_faults if fault.affects(layout)), None)
     if fault is not None and finding.cause in ("padding_leaks", "wrong_padding_side", "length_dependent"):
         return replace(finding, cause="length_dependent", reason=sentence(fault.reason))
     return finding
@@ -118,10 +120,10 @@ def _position_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]
         yield Finding("wrong_position_ids", reason, "Leave out position_ids."), batch.changed(position_ids=None)
 
 
-def _flat_remedies(bench: Bench[Subject], batch: PlacedBatch) -> Iterator[Remedy]:
-    subject, rules = bench.subject, bench.subject.rules
+def _flat_remedies(comparison: Comparison[Subject], batch: PlacedBatch) -> Iterator[Remedy]:
+    subject, rules = comparison.subject, comparison.subject.rules
     cause, reason = "examples_leak", _SEE_EACH_OTHER
-    if disturbance(bench, batch).ok and rules.output == "tokens":
+    if disturbance(comparison, batch).ok and rules.output == "tokens":
         cause = "wrong_position_ids"
         reason = "The examples of the flat row do not get the positions that they get alone."
     positions = batch.positions(rules.first_position)
@@ -147,21 +149,21 @@ def _flat_remedies(bench: Bench[Subject], batch: PlacedBatch) -> Iterator[Remedy
     yield Finding(cause, reason, fix), at_its_best(subject, batch.members, side)
 
 
-def _fault_of_the_model(bench: Bench[Subject], batch: PlacedBatch, gap: Gap) -> Finding:
+def _fault_of_the_model(comparison: Comparison[Subject], batch: PlacedBatch, gap: Gap) -> Finding:
     """No layout with padding works. What is left is to find out whether any batch does."""
-    subject, by_length = bench.subject, batch.by_length
-    if not (unpadded := bench.finest.measure(_beside_its_like(subject, by_length[-1].member))).ok:
+    subject, by_length = comparison.subject, batch.by_length
+    if not (unpadded := comparison.finest.measure(_beside_its_like(subject, by_length[-1].member))).ok:
         return ROWS_LEAK
     finding = partial(Finding, fix=EQUAL_LENGTHS, diff_after_fix=unpadded.value)
     if batch.kind == "flat":
         return finding("examples_leak", _SEE_EACH_OTHER)
     if math.isinf(gap.value):
         return finding("padding_leaks", "The model cannot take padding.")
-    if not disturbance(bench, batch, neighbours=False).ok:
+    if not disturbance(comparison, batch, neighbours=False).ok:
         return finding("padding_leaks", "What the padding holds reaches the real tokens.")
     longer = next((span for span in by_length if span.length > by_length[0].length), by_length[-1])
     short = at_its_best(subject, [by_length[0].member, longer.member], batch.kind)
-    if by_length[0].length < longer.length < batch.shape[1] and bench.finest.measure(short).ok:
+    if by_length[0].length < longer.length < batch.shape[1] and comparison.finest.measure(short).ok:
         reason = f"A batch {longer.length} wide is right, but in one {batch.shape[1]} wide the short examples change."
         return finding("length_dependent", reason)
     return finding("padding_leaks", "The outputs depend on how wide the batch is.")
@@ -180,12 +182,12 @@ def _equal(given: torch.Tensor | None, expected: torch.Tensor) -> bool:
     return given is not None and given.shape == expected.shape and bool((given == expected).all())
 
 
-def disturbance(bench: Bench[Subject], batch: PlacedBatch, *, neighbours: bool = True) -> Gap:
+def disturbance(comparison: Comparison[Subject], batch: PlacedBatch, *, neighbours: bool = True) -> Gap:
     """How far examples move when the padding, or the other examples, hold something else. 0 where it cannot be run.
 
     The shapes stay as they are, so rounding cannot explain it.
     """
-    baseline, kept = bench.finest, list(range(len(batch.spans)))
+    baseline, kept = comparison.finest, list(range(len(batch.spans)))
     if neighbours and batch.kind == "flat":
         kept = [len(kept) // 2]
     elif neighbours and len(kept) > 1:
@@ -195,7 +197,7 @@ def disturbance(bench: Bench[Subject], batch: PlacedBatch, *, neighbours: bool =
     with suppress(Exception):
         before = baseline.pieces(batch)
         others = batch.real & ~replace(batch, spans=[batch.spans[index] for index in kept]).real
-        after = baseline.pieces(_disturbed(bench.subject, batch, others | ~batch.real))
+        after = baseline.pieces(_disturbed(comparison.subject, batch, others | ~batch.real))
         gaps = {batch.spans[index].member: differences(after[index], before[index]) for index in kept}
         gap = Gap.among(gaps, tolerance, "Measured between two batches that differ only outside the example.")
         if math.isfinite(gap.value):
@@ -204,7 +206,7 @@ def disturbance(bench: Bench[Subject], batch: PlacedBatch, *, neighbours: bool =
 
 
 def _disturbed(subject: Subject, batch: PlacedBatch, where: torch.Tensor) -> PlacedBatch:
-    rules, specimen = subject.rules, Specimen(subject.model)
+    rules, probe_inputs = subject.rules, ProbeInputs(subject.model)
     values = batch.inputs[rules.input_name]
     if not subject.reads_text:
         time_is_last = values.shape[:2] != where.shape
@@ -216,11 +218,11 @@ def _disturbed(subject: Subject, batch: PlacedBatch, where: torch.Tensor) -> Pla
             return batch
 
         @contextmanager
-        def shaken() -> Iterator[None]:
-            with batch.setting(), specimen.shaken(1.0, where.numpy()):
+        def perturbed() -> Iterator[None]:
+            with batch.setting(), probe_inputs.perturbed(1.0, where.numpy()):
                 yield
 
-        return replace(batch, setting=shaken)
-    others = torch.tensor(specimen.tokens(values.numel())).reshape(values.shape)
+        return replace(batch, setting=perturbed)
+    others = torch.tensor(probe_inputs.tokens(values.numel())).reshape(values.shape)
     others = torch.where(torch.isin(values, torch.tensor(image_tokens_of(subject.model))), values, others)
     return batch.changed(input_ids=torch.where(where if values.ndim == 2 else where[:, None], others, values))

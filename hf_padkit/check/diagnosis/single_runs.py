@@ -11,7 +11,7 @@ from torch import nn
 
 from hf_padkit.check.inputs.subject import CustomSubject, PlacedBatch, Setting, Span, Subject
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.introspection import device_of
 from hf_padkit.models.precision import in_float32
 
 _Subject = TypeVar("_Subject", bound=Subject | CustomSubject, covariant=True)
@@ -139,7 +139,7 @@ class Baseline:
         return Gap(math.inf, self.tolerance, remark=remark)
 
 
-class Bench(Generic[_Subject]):
+class Comparison(Generic[_Subject]):
     """Half precision can hide a fault in its noise, or blow noise up to look like one, so float32 has the last word."""
 
     def __init__(self, subject: _Subject, *, with_layers: bool = False) -> None:

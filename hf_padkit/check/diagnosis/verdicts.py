@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hf_padkit.check.diagnosis.causes import Finding, diagnose, disturbance
-from hf_padkit.check.diagnosis.single_runs import Bench, Gap, largest_difference, size_of
+from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, largest_difference, size_of
 from hf_padkit.check.inputs.subject import CustomSubject, PlacedBatch, Span, Subject
 from hf_padkit.check.report import Case, Profile
 
@@ -18,71 +18,77 @@ Call = tuple[str, int]
 """A module's name, and how often it has run before in this pass."""
 _Starts = dict[tuple[int, int], int]
 _ABOUT_POSITIONS = ("wrong_position_ids", "length_dependent")
-AnyBench = Bench[Subject | CustomSubject]
+AnyComparison = Comparison[Subject | CustomSubject]
 
 
 def skipped(name: str, reason: str) -> Case:
     return Case(name, "skipped", reason=reason)
 
 
-def tried(bench: Bench[Subject], batch: PlacedBatch) -> Gap:
+def tried(comparison: Comparison[Subject], batch: PlacedBatch) -> Gap:
     """The difference from the single runs. Where that is within the tolerance, a smaller leak is looked for too."""
-    gap = bench.measure(batch)
-    return leak if gap.ok and not (leak := disturbance(bench, batch)).ok else gap
+    gap = comparison.measure(batch)
+    return leak if gap.ok and not (leak := disturbance(comparison, batch)).ok else gap
 
 
-def judged(bench: Bench[Subject], name: str, batch: PlacedBatch, gap: Gap) -> Case:
-    return case_of(bench, name, gap, None if gap.ok else diagnose(bench, batch, gap), batch)
+def judged(comparison: Comparison[Subject], name: str, batch: PlacedBatch, gap: Gap) -> Case:
+    return case_of(comparison, name, gap, None if gap.ok else diagnose(comparison, batch, gap), batch)
 
 
-def blamed(bench: Bench[Subject], name: str, gap: Gap, batch: PlacedBatch, otherwise: Finding, *, follow: bool) -> Case:
+def blamed(
+    comparison: Comparison[Subject], name: str, gap: Gap, batch: PlacedBatch, otherwise: Finding, *, follow: bool
+) -> Case:
     """For what went wrong on top of a forward pass: the fault of `batch` if that is wrong already, or else `otherwise`.
 
     `follow` looks for the first differing module in either event.
     """
-    if not (forward := bench.measure(batch)).ok:
-        return case_of(bench, name, gap, diagnose(bench, batch, forward), batch)
+    if not (forward := comparison.measure(batch)).ok:
+        return case_of(comparison, name, gap, diagnose(comparison, batch, forward), batch)
     finding = replace(otherwise, cause="non_finite") if math.isnan(gap.value) else otherwise
-    return case_of(bench, name, gap, finding, batch if follow else None)
+    return case_of(comparison, name, gap, finding, batch if follow else None)
 
 
 def case_of(
-    bench: AnyBench, name: str, gap: Gap, finding: Finding | None = None, batch: PlacedBatch | None = None
+    comparison: AnyComparison, name: str, gap: Gap, finding: Finding | None = None, batch: PlacedBatch | None = None
 ) -> Case:
     """A pass where there is no finding."""
     case = Case(name, "pass", gap.value, gap.tolerance, first_difference=gap.first_difference)
     if (member := gap.worst_member) is not None:
-        case = replace(case, worst_example=bench.subject.numbers[member])
-    first, layers = _follow(bench, gap, batch, finding) if batch and (finding or bench.with_layers) else (None, {})
+        case = replace(case, worst_example=comparison.subject.numbers[member])
+    first, layers = (
+        _follow(comparison, gap, batch, finding) if batch and (finding or comparison.with_layers) else (None, {})
+    )
     if batch is not None:
-        token, text = _worst_token(bench.subject, gap)
+        token, text = _worst_token(comparison.subject, gap)
         case = replace(case, worst_token=token, worst_token_text=text, profile=_profile(gap, layers))
     if finding is not None:
         # Where no module differs, the fault lies in the code around them.
-        case = replace(case, status="fail", first_module=first or type(bench.subject.model).__name__, **asdict(finding))
+        case = replace(
+            case, status="fail", first_module=first or type(comparison.subject.model).__name__, **asdict(finding)
+        )
     return replace(case, reason=f"{case.reason or ''} {gap.remark}".strip() or None)
 
 
-def profile_of(bench: AnyBench, gap: Gap, batch: PlacedBatch, finding: Finding) -> Profile:
-    return _profile(gap, _follow(bench, gap, batch, finding)[1] if bench.with_layers else {})
+def profile_of(comparison: AnyComparison, gap: Gap, batch: PlacedBatch, finding: Finding) -> Profile:
+    return _profile(gap, _follow(comparison, gap, batch, finding)[1] if comparison.with_layers else {})
 
 
-def fault_without_a_batch(bench: AnyBench) -> tuple[Gap, Finding, PlacedBatch] | None:
+def fault_without_a_batch(comparison: AnyComparison) -> tuple[Gap, Finding, PlacedBatch] | None:
     """What is wrong with the single runs themselves, which then leaves no batch a chance."""
-    native = bench.native
-    broken = next((member for member in bench.members if not _is_usable(native.alone[member])), None)
+    native = comparison.native
+    broken = next((member for member in comparison.members if not _is_usable(native.alone[member])), None)
     member = broken or 0
-    batch = PlacedBatch(bench.subject.single(member), [Span(member, 0, 0, 1)], (1, 1))
+    batch = PlacedBatch(comparison.subject.single(member), [Span(member, 0, 0, 1)], (1, 1))
     if broken is not None:
         reason = "The single run gives NaN or infinity too, so batching is not the cause."
-        mended = bench.finest is not native and all(map(_is_usable, bench.finest.alone))
+        mended = comparison.finest is not native and all(map(_is_usable, comparison.finest.alone))
         fix = "Load the model in float32, where it is finite." if mended else "Look at the weights and at this input."
         gaps = {member: native.alone[member].new_tensor([math.nan])}
         return Gap(math.nan, native.tolerance, gaps), Finding("non_finite", reason, fix), batch
-    if not bench.repeat.ok:
+    if not comparison.repeat.ok:
         reason = "The same example gives another result each time, even alone and in eval mode."
         fix = "Turn off what is random in eval mode (F.dropout needs training=self.training), or keeps state."
-        return bench.repeat, Finding("nondeterministic", reason, fix), batch
+        return comparison.repeat, Finding("nondeterministic", reason, fix), batch
     return None
 
 
@@ -109,14 +115,14 @@ def _worst_token(subject: Subject | CustomSubject, gap: Gap) -> tuple[int | None
 
 
 def _follow(
-    bench: AnyBench, gap: Gap, batch: PlacedBatch, finding: Finding | None
+    comparison: AnyComparison, gap: Gap, batch: PlacedBatch, finding: Finding | None
 ) -> tuple[str | None, dict[str, float]]:
     """Follows the worst example through the model, alone and in the batch.
 
     Gives the first module whose output differs by more than its own rounding noise, and each layer's difference.
     """
-    baseline = bench.finest if finding and math.isfinite(gap.value) else bench.native
-    subject, model, cause = bench.subject, bench.subject.model, finding and finding.cause
+    baseline = comparison.finest if finding and math.isfinite(gap.value) else comparison.native
+    subject, model, cause = comparison.subject, comparison.subject.model, finding and finding.cause
     worst = gap.worst_member
     span = next((span for span in batch.spans if span.member == worst), batch.by_length[0])
     alone: dict[Call, torch.Tensor] = {}

@@ -9,11 +9,11 @@ from hf_padkit.check.inputs.subject import (
     Preprocessor,
     Subject,
 )
-from hf_padkit.collate.image_trials import made_up_rows
-from hf_padkit.models.anatomy import (
+from hf_padkit.models.introspection import (
     config_of,
 )
-from hf_padkit.models.probe.specimen import Specimen
+from hf_padkit.probe.image_trials import made_up_rows
+from hf_padkit.probe.inputs import ProbeInputs
 from hf_padkit.rows.media.speech import Speech
 from hf_padkit.rows.media.vision import Vision
 from hf_padkit.rows.tokenizing import text_part
@@ -43,8 +43,8 @@ def built_in_inputs(subject: Subject, vision: Vision, stretch: int) -> Sequence[
     ends_inside = not (subject.rules.encoder_decoder and subject.rules.task.scores == "classes")
     if subject.tokenizer is not None:
         return [" ".join([text] * stretch) for text in built_in_texts(subject.tokenizer, ends_inside=ends_inside)]
-    specimen = Specimen(subject.model)
-    rows = [specimen.example(length * stretch) for length in LENGTHS]
+    probe_inputs = ProbeInputs(subject.model)
+    rows = [probe_inputs.example(length * stretch) for length in LENGTHS]
     if ends_inside and (token := subject.end_token) is not None:
         rows[_WITH_INNER_END][3] = token
     return rows
@@ -59,11 +59,11 @@ def built_in_texts(tokenizer: Preprocessor, *, ends_inside: bool = True) -> list
 def _clips(subject: Subject) -> list[dict[str, Array]]:
     if (extractor := Speech.of(subject.tokenizer).extractor) is not None:
         return [{"audio": _sound(seconds, extractor.sampling_rate)} for seconds in _SECONDS]
-    specimen, name = Specimen(subject.model), subject.rules.input_name
+    probe_inputs, name = ProbeInputs(subject.model), subject.rules.input_name
     if subject.fixed_frames:
         frames = 2 * config_of(subject.model).max_source_positions
-        return [{name: specimen.example(frames // 8 + 1)[:frames].T} for _ in _SECONDS]
-    return [{name: specimen.example(int(seconds * 50))} for seconds in _SECONDS]
+        return [{name: probe_inputs.example(frames // 8 + 1)[:frames].T} for _ in _SECONDS]
+    return [{name: probe_inputs.example(int(seconds * 50))} for seconds in _SECONDS]
 
 
 def _sound(seconds: float, rate: int) -> Array:

@@ -15,14 +15,14 @@ from hf_padkit.check.inputs.subject import (
     Subject,
 )
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.anatomy import (
+from hf_padkit.models.introspection import (
     config_of,
     core_of,
     head_of,
     setting_of,
     takes,
 )
-from hf_padkit.models.probe.specimen import Specimen
+from hf_padkit.probe.inputs import ProbeInputs
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, SPAN_FIELDS, TARGET_FIELDS, is_bookkeeping
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
 from hf_padkit.rows.ragged import numbers_in
@@ -171,7 +171,7 @@ class ExampleReader:
             letters = [token for token in range(config.vocab_size) if token != config.pad_token_id]
             return {"labels": np.random.default_rng(number).choice(letters, length)}
         if self.rules.encoder_decoder:
-            tokens = Specimen(self.model).tokens(length + number % 50)[-length:]
+            tokens = ProbeInputs(self.model).tokens(length + number % 50)[-length:]
             return {"labels": tokens if self._end is None else np.append(tokens[:-1], self._end)}
         return {}
 

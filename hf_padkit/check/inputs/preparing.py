@@ -23,15 +23,15 @@ from hf_padkit.check.inputs.subject import (
     Preprocessor,
     Subject,
 )
-from hf_padkit.collate.image_trials import with_few_tiles
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.models.anatomy import (
+from hf_padkit.models.introspection import (
     core_of,
     has_fixed_frames,
     takes,
     vocab_size_of,
 )
-from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.image_trials import with_few_tiles
 from hf_padkit.rows.fields import INPUT_NAMES
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.tasks import Task

@@ -16,8 +16,8 @@ from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedToke
 
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.layout.record import Kind
-from hf_padkit.models.anatomy import device_of, has_fixed_frames, main_output, setting_of, takes
-from hf_padkit.models.probe.rules import ModelRules
+from hf_padkit.models.introspection import device_of, has_fixed_frames, main_output, setting_of, takes
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import as_if_fresh
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
 from hf_padkit.rows.media.images import CROSS_MASK, Images

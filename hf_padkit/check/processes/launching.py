@@ -22,7 +22,7 @@ import torch
 from hf_padkit.check.inputs.subject import CustomSubject, Subject
 from hf_padkit.check.report import Results
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.introspection import device_of
 
 JOB, RESULTS, HEARTBEAT, ERRORS, LOG = "job.pt", "results.pickle", "heartbeat", "errors", "log"
 

@@ -16,7 +16,7 @@ import torch
 from accelerate.state import PartialState
 
 from hf_padkit.check.api import run_cases, without_a_trace
-from hf_padkit.check.diagnosis.single_runs import Bench
+from hf_padkit.check.diagnosis.single_runs import Comparison
 from hf_padkit.check.processes.launching import ERRORS, HEARTBEAT, JOB, RESULTS
 
 
@@ -42,7 +42,9 @@ def _work(folder: Path, device: str) -> None:
     heartbeat.write_text("the single runs")
     torch.nn.modules.module.register_module_forward_hook(lambda *_: heartbeat.touch())
     with without_a_trace(subject.model):
-        results = run_cases(Bench(subject), names, lambda name: heartbeat.write_text(f"the {name} case"), together=True)
+        results = run_cases(
+            Comparison(subject), names, lambda name: heartbeat.write_text(f"the {name} case"), together=True
+        )
     if state.is_main_process:
         (folder / RESULTS).write_bytes(pickle.dumps(results))
     state.wait_for_everyone()

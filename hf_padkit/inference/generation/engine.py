@@ -11,7 +11,7 @@ import numpy as np
 from hf_padkit.errors import PadkitWarning, describe
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.requests import Request
-from hf_padkit.models.anatomy import device_of
+from hf_padkit.models.introspection import device_of
 from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.runner import Runner, ran_out_of_memory
 from hf_padkit.planning.budget import Budget

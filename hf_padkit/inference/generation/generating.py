@@ -24,11 +24,11 @@ from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import STOCK_NEW_TOKENS, Request
 from hf_padkit.inference.generation.routes import Router
 from hf_padkit.inference.inputs import prepare_inputs
-from hf_padkit.models.anatomy import input_name_of, unwrap
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.introspection import input_name_of, unwrap
 from hf_padkit.passes.runner import Runner, from_all_processes, own_share, progress_bar, shared_inputs
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.probe import trials
+from hf_padkit.probe.cache import rules_for
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import INPUT_NAMES, Row
@@ -37,7 +37,7 @@ from hf_padkit.rows.tables import holds_columns, listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer, text_part
 
 # How many prompts are read ahead, and so can share a batch or a beginning. The smaller number is for images and
-# sound, and for processes, which exchange their results after each lot.
+# sound, and for processes, which exchange their results after each chunk.
 _PROMPTS_AT_A_TIME, _PROMPTS_FOR_EACH_PROCESS = 4096, 256
 # After so many, the cause is hardly in the prompts.
 _MOST_FAILURES_IN_A_ROW = 64
@@ -221,18 +221,18 @@ class _Call:
         size = _PROMPTS_AT_A_TIME if is_small else _PROMPTS_FOR_EACH_PROCESS * processes
         left = ((number, row) for number, row in enumerate(prompts) if number not in skip)
         total = total and sum(number not in skip for number in range(total))
-        return self._each_lot(left, size if streams else None, total and total // processes)
+        return self._each_chunk(left, size if streams else None, total and total // processes)
 
-    def _each_lot(
+    def _each_chunk(
         self, left: Iterator[tuple[int, object]], size: int | None, total: int | None
     ) -> Iterator[tuple[int, Result]]:
         failures, in_a_row = dict[int, str](), 0
         with progress_bar(total, self.accelerator) as self.bar:
             while True:
-                lot = dict(islice(left, size))
-                if not shared_inputs(list(lot.values()), self.accelerator, list(lot)):
+                chunk = dict(islice(left, size))
+                if not shared_inputs(list(chunk.values()), self.accelerator, list(chunk)):
                     break
-                requests = self._router.ready(self._requests(lot))
+                requests = self._router.ready(self._requests(chunk))
                 for number, result in from_all_processes(self._own_results(requests), self.accelerator):
                     if not isinstance(result, str):
                         in_a_row = 0
@@ -251,8 +251,8 @@ class _Call:
         self.collation = self.collation.bound_to(self.model, rules)
         return Router(Runner(self.model, rules, infers=True), self.collation, self.max_batch_tokens, self.bitwise)
 
-    def _requests(self, lot: dict[int, object]) -> list[Request]:
-        own = {number: self.options.split_off(row, number) for number, row in lot.items()}
+    def _requests(self, chunk: dict[int, object]) -> list[Request]:
+        own = {number: self.options.split_off(row, number) for number, row in chunk.items()}
         by_room, requests = defaultdict(list), []
         for number, (_, options, most) in own.items():
             needs_room = self.truncation and not self._router.runner.rules.encoder_decoder

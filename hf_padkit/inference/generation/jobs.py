@@ -11,7 +11,7 @@ import transformers
 
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.inference.generation.user_state import Changes
-from hf_padkit.models.steady_kernels import keeps_bits
+from hf_padkit.models.batch_invariance import keeps_bits
 from hf_padkit.passes.runner import ran_out_of_memory
 
 # These look at the scores alone, so one call can serve the whole batch.

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.generation.user_state import UserState
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.anatomy import core_of, takes
+from hf_padkit.models.introspection import core_of, takes
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.tokenizing import Tokenizer
 

@@ -15,8 +15,8 @@ from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job, advance
 from hf_padkit.inference.generation.padded_cache import ShrinkingCache
 from hf_padkit.layout.record import Batch, Layout, as_tensors
-from hf_padkit.models import anatomy
-from hf_padkit.passes.planner import Pass, Workload, pace_of
+from hf_padkit.models import introspection
+from hf_padkit.passes.planner import Pass, Workload, pass_size_for
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget, Ints
 
@@ -29,8 +29,11 @@ class PaddedBatch(Route):
 
     def __post_init__(self) -> None:
         model = self.runner.model
-        self._device, self._constant = anatomy.device_of(model), dict[str, object](use_cache=True, return_dict=True)
-        self._constant |= {"logits_to_keep": 1} if anatomy.takes(model, "logits_to_keep") else {}
+        self._device, self._constant = (
+            introspection.device_of(model),
+            dict[str, object](use_cache=True, return_dict=True),
+        )
+        self._constant |= {"logits_to_keep": 1} if introspection.takes(model, "logits_to_keep") else {}
         self.forget()
 
     def forget(self) -> None:
@@ -80,11 +83,11 @@ def prefill(
 
     A common beginning, such as a system prompt, gets a pass of its own where that saves more than a pass costs.
     """
-    rules, pace = runner.rules, pace_of(runner.model, runner.rules)
+    rules, pass_size = runner.rules, pass_size_for(runner.model, runner.rules)
     contexts = [prompt[:-1] for prompt in prompts]
     lengths = np.array([len(context) for context in contexts])
     shared = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*contexts, strict=False)))
-    shared = shared if always_shares or shared * (len(prompts) - 1) >= pace.pass_cost else 0
+    shared = shared if always_shares or shared * (len(prompts) - 1) >= pass_size.pass_cost else 0
 
     def pass_over(numbers: list[int], pieces: list[list[int]], start: int) -> Pass:
         """Padded on the right, so that no padding lies between a piece and the `start` tokens before it."""
@@ -115,7 +118,7 @@ def prefill(
     def lay_out(members: Ints) -> Pass:
         return pass_over(members.tolist(), [contexts[at][shared:] for at in members], shared)
 
-    work = Workload(lengths - shared, Budget(max_tokens=pace.tokens), pace.pass_cost, lay_out)
+    work = Workload(lengths - shared, Budget(max_tokens=pass_size.tokens), pass_size.pass_cost, lay_out)
     for one, cache in runner.run(work.passes(np.flatnonzero(lengths > shared)), partial(cache_after, past=past)):
         joint.fill(np.array(one.numbers), lengths[one.numbers], cache)
     return joint

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.cache_utils import Cache, DynamicLayer
 
-from hf_padkit.models.anatomy import device_of, setting_of
+from hf_padkit.models.introspection import device_of, setting_of
 from hf_padkit.planning.budget import Ints
 
 # Columns added at a time. Most rows end long before a generous `max_new_tokens`.

@@ -13,11 +13,11 @@ from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job, advance
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.layout.record import Batch, as_tensors
-from hf_padkit.models.anatomy import config_of, device_of
 from hf_padkit.models.attention.own_caches import DecodingStep, OwnCache, Span, running_step
+from hf_padkit.models.introspection import config_of, device_of
 from hf_padkit.models.restoring import setting
 from hf_padkit.models.sparse_head import read_logits
-from hf_padkit.passes.planner import pace_of
+from hf_padkit.passes.planner import pass_size_for
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
 
@@ -47,7 +47,7 @@ class RaggedBatch(Route):
     def __post_init__(self) -> None:
         model = self.runner.model
         self._windows, self._device = cache_windows(model) or {}, device_of(model)
-        self._most_fresh_tokens = pace_of(model, self.runner.rules).tokens
+        self._most_fresh_tokens = pass_size_for(model, self.runner.rules).tokens
         self.forget()
 
     def forget(self) -> None:
@@ -91,14 +91,20 @@ class RaggedBatch(Route):
 
     def _start(self, job: Job) -> list[Span]:
         """The first cache computes the prompt, and any others copy it."""
-        prompt, shared, donor = job.ids[0], 0, None
+        prompt, shared, copied_from = job.ids[0], 0, None
         if self._latest and not self.runner.bitwise:  # where a prompt is split would change its bits
-            shared, donor = min(int(shared_lengths([self._latest[0], prompt])[1]), len(prompt) - 1), self._latest[1]
+            shared, copied_from = (
+                min(int(shared_lengths([self._latest[0], prompt])[1]), len(prompt) - 1),
+                self._latest[1],
+            )
         size = 1 if self.runner.bitwise else _SAMPLES_PER_CACHE
         groups = (job.rows[at : at + size] for at in range(0, len(job.rows), size))
         first, *others = self._caches[job] = [OwnCache(len(prompt), job.request.most_new_tokens, one) for one in groups]
         self._latest = prompt, first
-        return [Span(first, shared, len(prompt) - shared, donor), *(Span(own, len(prompt), 0, first) for own in others)]
+        return [
+            Span(first, shared, len(prompt) - shared, copied_from),
+            *(Span(own, len(prompt), 0, first) for own in others),
+        ]
 
     def _logits(self, spans: list[Span], tokens: list[int], positions: list[int], read: list[int]) -> torch.Tensor:
         model, rules = self.runner.model, self.runner.rules

@@ -10,7 +10,6 @@ from torch import nn
 from transformers import LogitsProcessorList
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.collate.image_trials import ImageTrial
 from hf_padkit.errors import describe
 from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job
@@ -19,18 +18,19 @@ from hf_padkit.inference.generation.padded_batch import PaddedBatch
 from hf_padkit.inference.generation.ragged_batch import RaggedBatch, cache_windows
 from hf_padkit.inference.generation.requests import Request, captured
 from hf_padkit.inference.generation.stock_loops import OneAtATime, StockLoop
-from hf_padkit.models.anatomy import device_of
 from hf_padkit.models.attention.backend import padkit_attention
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.laboratory import Probe
-from hf_padkit.models.probe.measuring import rules_for, verdict_as_it_runs
-from hf_padkit.models.probe.rules import Verdict
-from hf_padkit.models.probe.saving_trials import sparse_head
-from hf_padkit.models.steady_kernels import steady_kernels
+from hf_padkit.models.batch_invariance import batch_invariant_kernels
+from hf_padkit.models.introspection import device_of
+from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.tolerance import Results, largest_gap
 from hf_padkit.passes.planner import flat_row_fault
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
+from hf_padkit.probe import trials
+from hf_padkit.probe.cache import rules_for, verdict_as_it_runs
+from hf_padkit.probe.image_trials import ImageTrial
+from hf_padkit.probe.saving_trials import sparse_head
+from hf_padkit.probe.session import Probe
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
 
@@ -112,7 +112,7 @@ def same_bits_decoding(probe: Probe) -> Verdict:
         RaggedBatch(Runner(probe.model, probe.rules, bitwise=True), Budget()),
     )
     try:
-        with steady_kernels() as kernels:
+        with batch_invariant_kernels() as kernels:
             gap = largest_gap(script.scores(route, together=True), script.scores(route, together=False))
     except Exception as error:
         return Verdict("unknown", f"a batch fails with {describe(error)}")
@@ -129,7 +129,7 @@ def _decodes_alike(
 ) -> Verdict:
     script = _Script(probe, lengths, images, samples)
     alone = partial(script.scores, OneAtATime(route.runner, Budget()), together=False)
-    reference = probe.specimen.reference(alone, probe.rounding)
+    reference = probe.inputs.reference(alone, probe.rounding)
     try:
         scores = script.scores(route, together=True)
     except Exception as error:
@@ -141,11 +141,11 @@ class _Script:
     """Prompts that begin alike. Every run is made to take the same tokens, so that a near tie cannot set two apart."""
 
     def __init__(self, probe: Probe, lengths: Sequence[int], images: Sequence[Example] = (), samples: int = 1) -> None:
-        self.model, self.rules, specimen = probe.model, probe.rules, probe.specimen
+        self.model, self.rules, probe_inputs = probe.model, probe.rules, probe.inputs
         self.options = _GREEDY_TO_THE_END | (_SAMPLED | {"num_return_sequences": samples} if samples > 1 else {})
-        beginning, self.tokens = specimen.tokens(2).tolist(), specimen.tokens(_STEPS).tolist()
+        beginning, self.tokens = probe_inputs.tokens(2).tolist(), probe_inputs.tokens(_STEPS).tolist()
         longest = self.rules.hard_limit - _STEPS if self.rules.hard_limit else max(lengths, default=0)
-        self.prompts = [beginning + specimen.example(min(length, longest) - 2).tolist() for length in lengths]
+        self.prompts = [beginning + probe_inputs.example(min(length, longest) - 2).tolist() for length in lengths]
         self.extras: list[Row] = [*[{}] * len(lengths), *images]
         self.prompts += [example["input_ids"].tolist() for example in images]
 

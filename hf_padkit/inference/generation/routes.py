@@ -24,12 +24,12 @@ from hf_padkit.inference.generation.route_trials import (
 )
 from hf_padkit.inference.generation.stock_loops import OneAtATime, StockLoop
 from hf_padkit.inference.generation.transcribing import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
-from hf_padkit.models.anatomy import device_of, has_fixed_frames
-from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.models.introspection import device_of, has_fixed_frames
 from hf_padkit.models.restoring import evaluating, lock_of
-from hf_padkit.passes.planner import pace_of, say_one_at_a_time
+from hf_padkit.passes.planner import pass_size_for, say_one_at_a_time
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
+from hf_padkit.probe.cache import rules_for
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
 
 # On a CPU, and elsewhere. Each holds keys and values for all 1,500 frames of its encoder.
@@ -129,10 +129,10 @@ class Router:
 
     def _route(self, kind: type[Route]) -> Route:
         runner = replace(self.runner, bitwise=self.bitwise and kind is RaggedBatch)
-        default, pace = cache_budget(runner.model), pace_of(runner.model, runner.rules)
+        default, pass_size = cache_budget(runner.model), pass_size_for(runner.model, runner.rules)
         positions, batch_cost = default.positions, default.batch_cost
         if kind is StockLoop:  # it prefills the padding too, and decodes finished rows
-            positions, batch_cost = min(positions, 8 * pace.tokens), 8 * pace.pass_cost
+            positions, batch_cost = min(positions, 8 * pass_size.tokens), 8 * pass_size.pass_cost
         if kind is ClipBatch:
             return kind(runner, Budget(_CLIPS_AT_A_TIME[self._on_cpu], self.max_batch_tokens), batch_cost)
         return kind(runner, Budget(default.rows, self.max_batch_tokens or positions), batch_cost)

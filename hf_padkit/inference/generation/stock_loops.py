@@ -17,9 +17,16 @@ from hf_padkit.inference.generation.jobs import Job, advance
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
-from hf_padkit.models.anatomy import device_of, has_fixed_frames, head_of, input_name_of, is_encoder_decoder, setting_of
-from hf_padkit.models.probe.laboratory import quietly
+from hf_padkit.models.introspection import (
+    device_of,
+    has_fixed_frames,
+    head_of,
+    input_name_of,
+    is_encoder_decoder,
+    setting_of,
+)
 from hf_padkit.models.restoring import keeping_rng, seed_rng
+from hf_padkit.probe.session import quietly
 
 Samples = list[list[int]]
 

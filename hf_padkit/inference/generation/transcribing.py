@@ -16,10 +16,10 @@ from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.inference.generation.stock_loops import OneAtATime, as_inputs_of, seeded_for
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.anatomy import config_of
-from hf_padkit.models.probe.laboratory import Probe, quietly
-from hf_padkit.models.probe.rules import Verdict
+from hf_padkit.models.introspection import config_of
+from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.tolerance import Results
+from hf_padkit.probe.session import Probe, quietly
 
 # Options that treat all clips alike, and keep nothing from step to step.
 _SHARED_BY_A_BATCH = {
@@ -131,9 +131,9 @@ def _end_of(tokens: list[int], most: int, options: Options) -> list[int]:
 def clip_batch(probe: Probe) -> Verdict:
     """Two clips, of which the first is made to end early."""
     model: PreTrainedModel = probe.model
-    specimen, frames = probe.specimen, frames_of(model)
-    clips = np.stack([specimen.example(frames // 8 + 1)[:frames].T for _ in range(2)])
-    token, end = int(specimen.tokens(1)[0]), int(np.ravel(model.generation_config.eos_token_id)[0])
+    probe_inputs, frames = probe.inputs, frames_of(model)
+    clips = np.stack([probe_inputs.example(frames // 8 + 1)[:frames].T for _ in range(2)])
+    token, end = int(probe_inputs.tokens(1)[0]), int(np.ravel(model.generation_config.eos_token_id)[0])
     options: Batch = {"max_new_tokens": 3, "num_beams": 1, "return_timestamps": False}
     options |= {"language": "en"} if getattr(model.generation_config, "is_multilingual", False) else {}
 
@@ -151,7 +151,7 @@ def clip_batch(probe: Probe) -> Verdict:
         model.generate(**inputs, **options, **more, logits_processor=LogitsProcessorList([record_and_steer]))
         return [scores for own in seen.values() for scores in own]
 
-    reference = specimen.reference(lambda: [*scores_of([0]), *scores_of([1])], probe.rounding)
+    reference = probe_inputs.reference(lambda: [*scores_of([0]), *scores_of([1])], probe.rounding)
     try:
         together = scores_of([0, 1], custom_generate=_ShrinkingLoop().decode)
     except Exception as error:

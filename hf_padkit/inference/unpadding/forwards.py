@@ -23,16 +23,16 @@ from hf_padkit.compat.transformers_internals import CHECKPOINT_FUNCTIONS
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.unpadding.relayout import Relayout
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
-from hf_padkit.models.anatomy import pad_id_of, setting_of, token_embedding_of
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.attention.prefix_tree import running_tree
-from hf_padkit.models.probe.laboratory import is_sharded
-from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.probe.saving_trials import has_dropout
+from hf_padkit.models.introspection import pad_id_of, setting_of, token_embedding_of
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import calls_go_unchanged, forgetting_lengths, overriding, setting
 from hf_padkit.passes.planner import flat_is_fast, least_worth_sharing
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
+from hf_padkit.probe.saving_trials import has_dropout
+from hf_padkit.probe.session import is_sharded
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.media.images import CROSS_MASK, has_pixels, is_image_field
 
@@ -57,7 +57,7 @@ class UnpadPlan:
     """As for PaliGemma, whose mask is sound only where these make it. Its rows are just moved to right padding."""
 
 
-class StandIn:
+class PatchedForward:
     """It is set as an attribute, since some libraries call `forward` itself, past any hook."""
 
     def __init__(self, module: PreTrainedModel, plan: UnpadPlan, rules: ModelRules, warned: set[str]) -> None:
@@ -128,7 +128,7 @@ class StandIn:
         raise NotImplementedError
 
 
-class HeadStandIn(StandIn):
+class HeadForward(PatchedForward):
     """Keeps the head and the loss from reading padding. The backbone's stand-in does the unpadding."""
 
     def _serve(self, call: Batch, real: Mask) -> object:
@@ -186,7 +186,7 @@ class HeadStandIn(StandIn):
         return tree_map(back, self.__wrapped__(**call))
 
 
-class BackboneStandIn(StandIn):
+class BackboneForward(PatchedForward):
     @property
     def _labels_whole_rows(self) -> bool:
         """A classifier that embeds the tokens itself, as Perceiver does, is its own backbone."""

@@ -13,9 +13,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.inference.unpadding.forwards import BackboneStandIn, HeadStandIn, StandIn, UnpadPlan
+from hf_padkit.inference.unpadding.forwards import BackboneForward, HeadForward, PatchedForward, UnpadPlan
 from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.anatomy import (
+from hf_padkit.models.introspection import (
     image_tokens_of,
     input_name_of,
     is_encoder_decoder,
@@ -23,30 +23,30 @@ from hf_padkit.models.anatomy import (
     takes,
     token_embedding_of,
 )
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.laboratory import Probe, examine
-from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.models.probe.rules import ModelRules
-from hf_padkit.models.probe.saving_trials import draws_noise_in_training, has_dropout, prefix_tree
-from hf_padkit.models.probe.specimen import CannotRunError
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import calls_go_unchanged, setting
 from hf_padkit.models.tolerance import largest_gap
 from hf_padkit.passes.planner import flat_row_fault
+from hf_padkit.probe import trials
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.inputs import CannotRunError
+from hf_padkit.probe.saving_trials import draws_noise_in_training, has_dropout, prefix_tree
+from hf_padkit.probe.session import Probe, examine
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.ragged import Array
 
-_in_place: WeakKeyDictionary[nn.Module, ref[StandIn]] = WeakKeyDictionary()
+_in_place: WeakKeyDictionary[nn.Module, ref[PatchedForward]] = WeakKeyDictionary()
 
 
 @dataclass
 class UnpadHandle:
     """Ends `unpad` with `remove()`, or at the end of a `with` block."""
 
-    stand_ins: list[StandIn] = field(default_factory=list, repr=False)
+    patches: list[PatchedForward] = field(default_factory=list, repr=False)
 
     def remove(self) -> None:
-        for stand_in in self.stand_ins:
-            stand_in.remove()
+        for patch in self.patches:
+            patch.remove()
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +83,7 @@ def unpad(model: nn.Module, *, share_prefixes: bool | Literal["auto"] = "auto") 
         )
     # All are planned first, so that a refusal leaves none of them changed.
     plans = [(one, *_plan_for(one, share_prefixes)) for one in found if not _is_on(one)]
-    return UnpadHandle([stand_in for planned in plans for stand_in in _install(*planned).stand_ins])
+    return UnpadHandle([patch for planned in plans for patch in _install(*planned).patches])
 
 
 def _text_models_in(module: nn.Module) -> Iterator[PreTrainedModel]:
@@ -104,17 +104,17 @@ def _backbone_of(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _is_on(module: nn.Module) -> bool:
-    return module in _in_place and (stand_in := _in_place[module]()) is not None and stand_in.active
+    return module in _in_place and (patch := _in_place[module]()) is not None and patch.active
 
 
 def _install(model: PreTrainedModel, rules: ModelRules, plan: UnpadPlan) -> UnpadHandle:
     backbone, warned = _backbone_of(model), set[str]()
-    stand_ins: list[StandIn] = (
-        [] if _is_on(backbone) or plan.needs_token_types else [BackboneStandIn(backbone, plan, plan.rules, warned)]
+    patches: list[PatchedForward] = (
+        [] if _is_on(backbone) or plan.needs_token_types else [BackboneForward(backbone, plan, plan.rules, warned)]
     )
-    stand_ins += [] if backbone is model else [HeadStandIn(model, plan, rules, warned)]
-    _in_place.update({stand_in.module: ref(stand_in) for stand_in in stand_ins})
-    return UnpadHandle(stand_ins)
+    patches += [] if backbone is model else [HeadForward(model, plan, rules, warned)]
+    _in_place.update({patch.module: ref(patch) for patch in patches})
+    return UnpadHandle(patches)
 
 
 def _plan_for(model: PreTrainedModel, share_prefixes: bool | Literal["auto"]) -> tuple[ModelRules, UnpadPlan]:
@@ -147,10 +147,10 @@ def _pads_with_token_types(probe: Probe) -> bool:
         layout = Layout.of("right", [len(example) for example in examples])
         types = np.concatenate([np.arange(length) // 2 > 0 for length in layout.lengths]).astype(np.int64)
         arguments = {"attention_mask": layout.real.astype(np.int64), "token_type_ids": layout.place(types, 0)}
-        return layout.split(main_output(probe.specimen.run(layout, examples, arguments, probe.specimen.tokens(1)[0])))
+        return layout.split(main_output(probe.inputs.run(layout, examples, arguments, probe.inputs.tokens(1)[0])))
 
     examples = probe.singles.examples
-    reference = probe.specimen.reference(lambda: [run([example])[0] for example in examples], probe.rounding)
+    reference = probe.inputs.reference(lambda: [run([example])[0] for example in examples], probe.rounding)
     return reference.agrees(run(examples))
 
 
@@ -194,7 +194,7 @@ def _padded_by_a_stranger(probe: Probe, side: Kind) -> tuple[list[torch.Tensor],
             else np.zeros(layout.lengths.sum(), int)
         )
         arguments["labels"] = layout.place(labels, IGNORED)
-    singles.latest = outputs = probe.specimen.run(layout, singles.examples, arguments, probe.specimen.tokens(1)[0])
+    singles.latest = outputs = probe.inputs.run(layout, singles.examples, arguments, probe.inputs.tokens(1)[0])
     logits, loss = main_output(outputs), torch.zeros(1)
     with suppress(KeyError, TypeError):
         loss = outputs["loss"].reshape(1)

@@ -18,15 +18,15 @@ from hf_padkit.compat.torch_internals import writes_so_far
 from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.anatomy import configs_of, is_a_vision_config
 from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.kernels import Attention, Kernel, additive_mask
 from hf_padkit.models.attention.masks import Block, DeferredMask, blocks_of
 from hf_padkit.models.attention.own_caches import running_step
 from hf_padkit.models.attention.prefix_tree import attend_in_tree
 from hf_padkit.models.attention.varlen import varlen_attention
+from hf_padkit.models.batch_invariance import keeps_bits
+from hf_padkit.models.introspection import configs_of, is_a_vision_config
 from hf_padkit.models.restoring import overriding, setting
-from hf_padkit.models.steady_kernels import keeps_bits
 
 _lengths_by_tensor = WeakIdKeyDictionary()
 _routes: ContextVar[set[str] | None] = ContextVar("routes", default=None)
@@ -44,15 +44,15 @@ def attend(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes `[rows, heads, tokens, size]` and returns `[rows, tokens, heads, size]`, like Transformers' own."""
     kernel = Kernel(module, dropout, scaling, options)
-    attention, recipe = kernel.for_this_layer(), getattr(attention_mask, "recipe", None)
+    attention, rule = kernel.for_this_layer(), getattr(attention_mask, "rule", None)
     if (step := running_step.get()) is not None:
-        if kernel.needs_the_whole_row or (recipe is None and attention_mask is not None):
+        if kernel.needs_the_whole_row or (rule is None and attention_mask is not None):
             raise PadkitError("Its attention needs a mask or a bias over all tokens.")
         _note("with a cache")
-        return step.attend(attention, module, query, key, value, recipe and recipe.sees), None
-    if recipe and recipe.tree is not None and not kernel.needs_the_whole_row:
+        return step.attend(attention, module, query, key, value, rule and rule.sees), None
+    if rule and rule.tree is not None and not kernel.needs_the_whole_row:
         _note("in a tree")
-        return attend_in_tree(attention, query, key, value, recipe.branches), None
+        return attend_in_tree(attention, query, key, value, rule.branches), None
     # Some models hand the text's boundaries to their vision tower too.
     sees_patches = is_a_vision_config(vars(module).get("config"))
     lengths = None if sees_patches else _example_lengths(query, key, attention_mask, options)
@@ -60,7 +60,7 @@ def attend(
     causal = getattr(module, "is_causal", True) if causal is None else causal
     if lengths is None and kernel.is_sdpa:
         _note("whole row")
-        mask = recipe.dense.to(query.device) if recipe else attention_mask
+        mask = rule.dense.to(query.device) if rule else attention_mask
         return sdpa_attention_forward(  # type: ignore[no-any-return]
             module, query, key, value, mask, dropout=dropout, scaling=scaling, **options
         )
@@ -127,7 +127,7 @@ def _blocks(mask: torch.Tensor | None, lengths: tuple[int, ...], causal: bool) -
     if mask is None:
         return blocks_of(lengths, causal=causal)
     if isinstance(mask, DeferredMask):
-        return mask.recipe.blocks(lengths)
+        return mask.rule.blocks(lengths)
     whole = mask[0].expand(-1, sum(lengths), -1)
     blocks = []
     for block in blocks_of(lengths):

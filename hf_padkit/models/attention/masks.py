@@ -39,7 +39,7 @@ def blocks_of(lengths: tuple[int, ...], *, causal: bool = False) -> list[Block]:
     return blocks
 
 
-class MaskRecipe:
+class MaskRule:
     """Transformers' own rule for which query sees which key, with the arguments to build it from."""
 
     def __init__(self, arguments: Batch, width: int, device: torch.device, dtype: torch.dtype) -> None:
@@ -51,7 +51,7 @@ class MaskRecipe:
         """The mask for a layer on this device. Its blocks move there only when they are used."""
         shape = (1, 1, self.width, self.width)
         mask = torch.ones((), dtype=self.dtype, device=device).expand(shape).as_subclass(DeferredMask)
-        mask.recipe = self
+        mask.rule = self
         return mask
 
     @cached_property
@@ -108,7 +108,7 @@ class MaskRecipe:
 class DeferredMask(torch.Tensor):
     """Passes for the dense mask of one row, and becomes it as soon as a model computes anything from it."""
 
-    recipe: MaskRecipe
+    rule: MaskRule
 
     @classmethod
     def __torch_function__(
@@ -119,9 +119,9 @@ class DeferredMask(torch.Tensor):
             return args[0]
         places = [one for one in (*args[1:], *(kwargs or {}).values()) if not isinstance(one, bool)]
         if name == "to" and len(places) == 1 and isinstance(places[0], torch.device | str | int):
-            return args[0].recipe.on(torch.device(places[0]))  # as the hooks of `device_map` do to every argument
+            return args[0].rule.on(torch.device(places[0]))  # as the hooks of `device_map` do to every argument
         if name not in _METADATA:
-            args, kwargs = tree_map_only(cls, lambda mask: mask.recipe.dense.to(mask.device), (args, kwargs))
+            args, kwargs = tree_map_only(cls, lambda mask: mask.rule.dense.to(mask.device), (args, kwargs))
         with as_plain_tensors():
             return func(*args, **(kwargs or {}))
 
@@ -144,7 +144,7 @@ def build_mask(**arguments: Any) -> torch.Tensor | None:
         mask: torch.Tensor | None = (sdpa_mask if boolean else eager_mask)(**arguments)
         return mask
     dtype = torch.bool if boolean else arguments.get("dtype", torch.float32)
-    return MaskRecipe(arguments, width, device, dtype).on(device)
+    return MaskRule(arguments, width, device, dtype).on(device)
 
 
 def _tree_of(width: int) -> Layout | None:

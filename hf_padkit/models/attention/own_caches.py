@@ -50,7 +50,7 @@ class Span:
     cache: OwnCache
     past: int
     size: int
-    donor: OwnCache | None = None
+    copied_from: OwnCache | None = None
     """Of a new cache: one that holds the same first `past` tokens, or will by this one's turn in the layer."""
     decodes: bool = False
 
@@ -61,7 +61,7 @@ class Span:
             length = min(wanted, self.cache.length_after(self.cache.most_new_tokens))
             room = states.new_empty(1, states.shape[1], length, states.shape[3])
             if self.past:
-                room[:, :, : self.past] = (self.donor or self.cache).layers[layer][:, :, : self.past]
+                room[:, :, : self.past] = (self.copied_from or self.cache).layers[layer][:, :, : self.past]
             layers[layer : layer + 1] = [room]
         layers[layer].narrow(2, self.past, self.size).copy_(states)
         return layers[layer]

@@ -3,8 +3,8 @@
 from torch import nn
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.models import anatomy
-from hf_padkit.models.anatomy import pad_id_of, vocab_size_of
+from hf_padkit.models import introspection
+from hf_padkit.models.introspection import pad_id_of, vocab_size_of
 from hf_padkit.rows.tokenizing import Tokenizer, text_part
 
 _USUAL_PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>", "<|finetune_right_pad_id|>")
@@ -39,10 +39,10 @@ def ensure_pad_token(tokenizer: Tokenizer, model: nn.Module | None = None, *, pa
     pad_id: int = tokenizer.pad_token_id
     if model is None:
         return pad_id
-    core, size = anatomy.core_of(model), vocab_size_of(model)
+    core, size = introspection.core_of(model), vocab_size_of(model)
     if size is not None and pad_id >= size:
         core.resize_token_embeddings(max(len(tokenizer), pad_id + 1))
-    config = anatomy.config_of(model)
+    config = introspection.config_of(model)
     parts = [getattr(config, name, None) for name in ("text_config", "encoder", "decoder")]
     for settings in (config, getattr(core, "generation_config", None), *parts):
         if settings is not None:

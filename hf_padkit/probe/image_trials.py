@@ -12,15 +12,15 @@ from torch import nn
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.layout.record import KIND_NAMES, Kind, as_tensors
-from hf_padkit.models.anatomy import device_of, main_output
 from hf_padkit.models.attention.backend import padkit_attention
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.laboratory import Probe
-from hf_padkit.models.probe.measuring import rules_for
-from hf_padkit.models.probe.rules import ModelRules, Verdict
+from hf_padkit.models.introspection import device_of, main_output
+from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.restoring import overriding
 from hf_padkit.models.tolerance import Reference, Results
 from hf_padkit.models.vision_tower import shortened_vision_tower
+from hf_padkit.probe import trials
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.session import Probe
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
@@ -140,17 +140,17 @@ class ImageTrial:
 
     def _each_alone(self, probe: Probe, with_text: bool) -> tuple[list[Example], Reference]:
         first, second = self.samples()
-        examples = [first, *self.collation.prepare([probe.specimen.example(5)] * with_text), second]
+        examples = [first, *self.collation.prepare([probe.inputs.example(5)] * with_text), second]
 
         def alone() -> Results:
             return [result for one in examples for result in self._run(probe, probe.rules, [one], "right")]
 
-        return examples, probe.specimen.reference(alone, probe.rounding)
+        return examples, probe.inputs.reference(alone, probe.rounding)
 
     def _run(self, probe: Probe, rules: ModelRules, examples: Sequence[Example], kind: Kind) -> Results:
         collation = replace(self.collation, rules=rules)
         batch, layout, _ = collation.lay_out(collation.joined(examples), kind)
-        if probe.specimen.has_targets:
+        if probe.inputs.has_targets:
             batch["decoder_input_ids"] = np.tile(probe.singles.targets[0], (len(examples), 1))
         output: torch.Tensor = main_output(probe.model(**as_tensors(batch, device_of(probe.model))))
         return layout.split(output) if rules.output == "tokens" and output.shape[:2] == layout.shape else list(output)

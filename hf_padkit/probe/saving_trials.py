@@ -9,15 +9,15 @@ from torch import nn
 
 from hf_padkit.errors import describe
 from hf_padkit.layout.record import Layout
-from hf_padkit.models.anatomy import configs_of, core_of, main_output
 from hf_padkit.models.attention.backend import padkit_attention, routes_taken
 from hf_padkit.models.attention.prefix_tree import running_tree
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.laboratory import Probe
-from hf_padkit.models.probe.rules import Verdict
+from hf_padkit.models.introspection import configs_of, core_of, main_output
+from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.restoring import overriding, setting
 from hf_padkit.models.sparse_head import finished, head_module_of
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
+from hf_padkit.probe import trials
+from hf_padkit.probe.session import Probe
 
 _BEYOND_ANY_CAP = 1e4
 
@@ -26,15 +26,15 @@ def prefix_tree(probe: Probe) -> Verdict:
     """The longest example, in a tree where other branches leave it early and late, and the shortest beside it."""
     if not (flat := probe.verdict(trials.flat_on_padkit)).safe:
         return flat
-    singles, specimen = probe.singles, probe.specimen
+    singles, probe_inputs = probe.singles, probe.inputs
     short, _, long = singles.examples
     early, late = len(long) // 4, 2 * len(long) // 3
 
     def among_other_branches() -> Results:
-        examples = [*(np.append(long[:size], specimen.tokens(3)) for size in (early, late)), long, short]
+        examples = [*(np.append(long[:size], probe_inputs.tokens(3)) for size in (early, late)), long, short]
         tree = Layout.tree([len(example) for example in examples], np.array([0, early, late, 0]))
         with padkit_attention(probe.model), setting(running_tree, tree):
-            return tree.split(main_output(specimen.run(tree, examples, probe.rules.arguments(tree))))[2:]
+            return tree.split(main_output(probe_inputs.run(tree, examples, probe.rules.arguments(tree))))[2:]
 
     try:
         with routes_taken() as routes:

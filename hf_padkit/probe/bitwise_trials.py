@@ -7,12 +7,12 @@ import numpy as np
 
 from hf_padkit.errors import describe
 from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.anatomy import main_output
 from hf_padkit.models.attention.backend import padkit_attention
-from hf_padkit.models.probe.laboratory import Probe
-from hf_padkit.models.probe.rules import Verdict
-from hf_padkit.models.steady_kernels import steady_kernels
+from hf_padkit.models.batch_invariance import batch_invariant_kernels
+from hf_padkit.models.introspection import main_output
+from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.tolerance import Results, largest_gap
+from hf_padkit.probe.session import Probe
 from hf_padkit.rows.ragged import Array
 
 
@@ -25,21 +25,21 @@ def same_bits_equal(probe: Probe) -> Verdict:
 
 
 def _same_bits(probe: Probe, kind: Kind, batches: Sequence[Sequence[int]]) -> Verdict:
-    specimen, rules = probe.specimen, probe.rules
-    target = specimen.tokens(3)
+    probe_inputs, rules = probe.inputs, probe.rules
+    target = probe_inputs.tokens(3)
 
     def run(examples: Sequence[Array]) -> Results:
         layout = Layout.of(kind, [len(example) for example in examples])
         arguments = rules.arguments(layout)
-        if specimen.has_targets:
+        if probe_inputs.has_targets:
             arguments["decoder_input_ids"] = np.tile(target, (len(examples), 1))
-        output = main_output(specimen.run(layout, examples, arguments))
+        output = main_output(probe_inputs.run(layout, examples, arguments))
         return layout.split(output) if kind == "flat" else list(output)
 
     try:
-        with padkit_attention(probe.model) if kind == "flat" else nullcontext(), steady_kernels() as kernels:
+        with padkit_attention(probe.model) if kind == "flat" else nullcontext(), batch_invariant_kernels() as kernels:
             for lengths in batches:
-                examples = [specimen.example(min(length, rules.hard_limit or length)) for length in lengths]
+                examples = [probe_inputs.example(min(length, rules.hard_limit or length)) for length in lengths]
                 gap = largest_gap(run(examples), [result for example in examples for result in run([example])])
                 if cause := kernels.why_bits_differ(gap):
                     return Verdict("unknown", cause)

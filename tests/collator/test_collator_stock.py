@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_padkit import UnifiedCollator
-from hf_padkit.collate.collator import collation_of
+from hf_padkit.collator.unified import collation_of
 from tests.support.collating import assembled, assert_same_batch, decoder_tokenizer, encoder_tokenizer
 from tests.support.zoo import tiny_model, token_rows
 

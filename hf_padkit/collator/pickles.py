@@ -5,8 +5,8 @@ from dataclasses import asdict, fields
 from hf_padkit.collate.collation import Collation
 from hf_padkit.collate.masking import MaskSeeds
 from hf_padkit.compat.pickling import PickledState
-from hf_padkit.models.probe.length_faults import LengthFault
-from hf_padkit.models.probe.rules import ModelRules, Verdict
+from hf_padkit.models.length_dependence import LengthFault
+from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.labels import DecoderShift, Head
 from hf_padkit.tasks import task_named

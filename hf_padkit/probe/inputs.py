@@ -12,10 +12,10 @@ from transformers.utils import ModelOutput
 
 from hf_padkit.errors import describe
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
-from hf_padkit.models import anatomy
-from hf_padkit.models.anatomy import main_output
-from hf_padkit.models.probe.length_faults import PositionTables
-from hf_padkit.models.probe.rules import ModelRules, Verdict, layout_arguments
+from hf_padkit.models import introspection
+from hf_padkit.models.introspection import main_output
+from hf_padkit.models.length_dependence import PositionTables
+from hf_padkit.models.model_rules import ModelRules, Verdict, layout_arguments
 from hf_padkit.models.restoring import seed_rng
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.rows.ragged import Array
@@ -30,19 +30,19 @@ class CannotRunError(Exception):
     """The model fails on a single example, so there is nothing to compare a batch with."""
 
 
-class Specimen:
+class ProbeInputs:
     """A model under measurement. An example is an array of token ids, audio samples or feature frames."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.task = anatomy.task_of(model)
-        self.input_name = anatomy.input_name_of(model)
+        self.task = introspection.task_of(model)
+        self.input_name = introspection.input_name_of(model)
         self.reads_text = self.input_name == "input_ids"
-        self.vocab_size = anatomy.vocab_size_of(model)
-        self.pad_id = anatomy.pad_id_of(model)
-        self.has_targets = anatomy.is_encoder_decoder(model) and (self.task.generates or not self.task.known)
+        self.vocab_size = introspection.vocab_size_of(model)
+        self.pad_id = introspection.pad_id_of(model)
+        self.has_targets = introspection.is_encoder_decoder(model) and (self.task.generates or not self.task.known)
         self._random = np.random.default_rng(0)
-        settings = [getattr(anatomy.config_of(model), "__dict__", {})]
+        settings = [getattr(introspection.config_of(model), "__dict__", {})]
         settings += [vars(part) for part in settings[0].values() if hasattr(part, "sub_configs")]
         special = {
             token
@@ -63,11 +63,11 @@ class Specimen:
         if self.input_name == "input_values":
             return self._random.standard_normal(length * 320).astype(np.float32)
         if not self.reads_text:
-            features = anatomy.setting_of(self.model, *_FEATURE_SIZES) or 80
+            features = introspection.setting_of(self.model, *_FEATURE_SIZES) or 80
             return self._random.standard_normal((length * 8, features)).astype(np.float32)
         ids = self.tokens(length)
-        end = anatomy.setting_of(self.model, "eos_token_id")
-        if anatomy.is_encoder_decoder(self.model) and end is not None:
+        end = introspection.setting_of(self.model, "eos_token_id")
+        if introspection.is_encoder_decoder(self.model) and end is not None:
             ids[-1] = np.ravel(end)[0]  # their classifiers read the state at the closing EOS
         return ids
 
@@ -76,7 +76,7 @@ class Specimen:
         if self.task.has_choices:
             batch = {name: value[:, None] if np.ndim(value) == 2 else value for name, value in batch.items()}
         seed_rng(self.model, 0)
-        inputs = as_tensors(batch, anatomy.device_of(self.model))
+        inputs = as_tensors(batch, introspection.device_of(self.model))
         if not self.reads_text:
             inputs[self.input_name] = inputs[self.input_name].to(next(self.model.parameters()).dtype)
         return self.model(**inputs)
@@ -89,40 +89,40 @@ class Specimen:
             raise CannotRunError(f"a single example fails with {describe(error)}") from error
         if largest_gap(results, results) > 0:
             raise CannotRunError("a single example gives NaN")
-        return Reference(results, rounding, self.shaken(rounding)(plain_path), least_size)
+        return Reference(results, rounding, self.perturbed(rounding)(plain_path), least_size)
 
     @contextmanager
-    def shaken(self, strength: float, where: npt.NDArray[np.bool_] | None = None) -> Iterator[None]:
+    def perturbed(self, strength: float, where: npt.NDArray[np.bool_] | None = None) -> Iterator[None]:
         """Adds noise of `strength` times their size to the embeddings, or to those at `where`."""
 
-        def shake(module: nn.Module, inputs: object, output: object) -> object:
+        def perturb(module: nn.Module, inputs: object, output: object) -> object:
             if not isinstance(output, torch.Tensor) or (where is not None and output.shape[:2] != where.shape):
                 return output
             noise = self._random.standard_normal(output.shape) * (1 if where is None else where[..., None]) * strength
             return output + torch.as_tensor(noise, dtype=torch.float32).to(output) * output.std()
 
-        main = anatomy.token_embedding_of(self.model)
+        main = introspection.token_embedding_of(self.model)
         table = getattr(main, "weight", None)
         with ExitStack() as stack:
             for module in self.model.modules():
                 if module is main or (isinstance(module, nn.Embedding) and module.weight is table):
-                    stack.callback(module.register_forward_hook(shake).remove)
+                    stack.callback(module.register_forward_hook(perturb).remove)
             yield
 
 
 class SingleRuns:
     """Three short examples, each run alone. It notes in the rules what those passes show of the model."""
 
-    def __init__(self, specimen: Specimen, rules: ModelRules, rounding: float) -> None:
-        self.specimen, self.rules = specimen, rules
-        self.filler = (specimen.pad_id or 0) if specimen.reads_text else 0
-        self.targets = [specimen.tokens(_TARGET_LENGTH) for _ in range(3)] if specimen.has_targets else []
+    def __init__(self, probe_inputs: ProbeInputs, rules: ModelRules, rounding: float) -> None:
+        self.inputs, self.rules = probe_inputs, rules
+        self.filler = (probe_inputs.pad_id or 0) if probe_inputs.reads_text else 0
+        self.targets = [probe_inputs.tokens(_TARGET_LENGTH) for _ in range(3)] if probe_inputs.has_targets else []
         failures = []
         for attempt in product((True, False), _LENGTH_SETS, (True, False)):
             self._takes_mask, self._lengths, self._takes_use_cache = attempt
-            self.examples = [specimen.example(length) for length in self._lengths]
+            self.examples = [probe_inputs.example(length) for length in self._lengths]
             try:
-                self.reference = specimen.reference(self._each_alone, rounding)
+                self.reference = probe_inputs.reference(self._each_alone, rounding)
                 break
             except CannotRunError as error:
                 failures.append(error)
@@ -132,30 +132,30 @@ class SingleRuns:
         sizes = [len(result) if result.ndim else 0 for result in self.alone]
         if sizes == [len(example) for example in self.examples]:
             rules.output = "tokens"
-        elif specimen.has_targets and set(sizes) == {_TARGET_LENGTH}:
+        elif probe_inputs.has_targets and set(sizes) == {_TARGET_LENGTH}:
             rules.output = "targets"
         else:
             rules.output = "example" if len({result.shape for result in self.alone}) == 1 else "other"
         rules.measured, rules.takes_mask, rules.takes_use_cache = True, self._takes_mask, self._takes_use_cache
-        rules.hard_limit = self.tables.hard_limit(specimen.model) if specimen.reads_text else None
+        rules.hard_limit = self.tables.hard_limit(probe_inputs.model) if probe_inputs.reads_text else None
 
     def another(self, index: int) -> Array:
         """Other tokens, as many as this example has."""
-        return self.specimen.example(self._lengths[index])
+        return self.inputs.example(self._lengths[index])
 
     def run(self, index: int, **extra: object) -> ModelOutput:
         layout = Layout.of("right", [len(self.examples[index])])
         arguments = layout_arguments(layout, Verdict(), mask=self._takes_mask)
         if self.targets:
             arguments["decoder_input_ids"] = self.targets[index][None]
-        return self.specimen.run(layout, self.examples[index : index + 1], arguments | extra)
+        return self.inputs.run(layout, self.examples[index : index + 1], arguments | extra)
 
     def together(self, kind: Kind, examples: Sequence[Array], recipe: Verdict, filler: int | None = None) -> Results:
         rules, layout = self.rules, Layout.of(kind, [len(example) for example in examples])
         arguments = rules.arguments(layout, recipe)
         if self.targets:
             arguments["decoder_input_ids"] = np.stack(self.targets)
-        self.latest = self.specimen.run(layout, examples, arguments, self.filler if filler is None else filler)
+        self.latest = self.inputs.run(layout, examples, arguments, self.filler if filler is None else filler)
         output = main_output(self.latest)
         if rules.output == "tokens":
             return layout.split(output)

@@ -8,7 +8,7 @@ import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import KIND_NAMES, Batch, Kind, Layout
-from hf_padkit.models.probe.length_faults import LengthFault
+from hf_padkit.models.length_dependence import LengthFault
 from hf_padkit.planning.budget import Ints
 from hf_padkit.tasks import Task
 
@@ -120,7 +120,7 @@ class ModelRules:
         if targets is not None and targets.has_padding:
             self._require(self.padded_targets, "padding of the targets", "right")
         for fault in self.length_faults:
-            if fault.bites(layout):
+            if fault.affects(layout):
                 row = int(layout.lengths.argmax())
                 raise PadkitError(
                     f"{self.name} cannot take this batch under {what} (length_dependent): {fault.reason}. Row {row} "

@@ -11,12 +11,12 @@ import numpy as np
 
 from hf_padkit.errors import describe
 from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.anatomy import main_output
 from hf_padkit.models.attention.backend import can_switch_attention, padkit_attention, routes_taken
-from hf_padkit.models.probe.laboratory import Probe, has_own_kernel
-from hf_padkit.models.probe.rules import Verdict
-from hf_padkit.models.probe.specimen import SingleRuns
+from hf_padkit.models.introspection import main_output
+from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.tolerance import largest_gap
+from hf_padkit.probe.inputs import SingleRuns
+from hf_padkit.probe.session import Probe, has_own_kernel
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.ragged import Array
 
@@ -49,7 +49,7 @@ def equal(probe: Probe) -> Verdict:
     try:
         results = singles.together("right", [singles.another(2), singles.another(2), singles.examples[2]], Verdict())
     except Exception as error:
-        if probe.specimen.pad_id is None and "pad" in str(error).lower():
+        if probe.inputs.pad_id is None and "pad" in str(error).lower():
             return Verdict("pad_id_mismatch", "its config has no pad id, so it cannot find a row's last token")
         return Verdict("examples_leak", f"a batch fails with {describe(error)}")
     if not singles.reference.explains(largest_gap(results[2:], singles.alone[2:])):
@@ -71,7 +71,7 @@ def flat_on_padkit(probe: Probe) -> Verdict:
 
 def padded_targets(probe: Probe) -> Verdict:
     """Whether the first steps of a decoder are unmoved by filler after them."""
-    if not probe.specimen.has_targets:
+    if not probe.inputs.has_targets:
         return Verdict()
     singles = probe.singles
     longer = np.append(singles.targets[2], [singles.filler] * 4)[None]
@@ -86,7 +86,7 @@ def positions(probe: Probe) -> Verdict:
     singles, gaps = probe.singles, dict[int, float]()
     layout, seen = Layout.of("right", [len(singles.examples[2])]), [first for _, first in singles.tables.lookups]
     with suppress(Exception):
-        for first in dict.fromkeys([0, *seen, singles.filler + 1, 1] if probe.specimen.reads_text else []):
+        for first in dict.fromkeys([0, *seen, singles.filler + 1, 1] if probe.inputs.reads_text else []):
             # An index beyond a table would be fatal on a GPU, so large pad ids are not tried as offsets.
             if (first <= 3 or first in seen) and 0 not in gaps.values():
                 output = singles.run(2, position_ids=layout.positions(first))
@@ -145,10 +145,10 @@ def _padding_verdict(probe: Probe, singles: SingleRuns, kind: Kind) -> Verdict:
         """The shapes stay as they are and only the filler changes, so rounding cannot explain a difference."""
         return not explains(largest_gap(singles.together(kind, examples, verdict, filler), results), same_shapes=True)
 
-    leaks = moves(int(probe.specimen.tokens(1)[0]) if probe.specimen.reads_text else 3)
-    if leaks and probe.specimen.reads_text:
+    leaks = moves(int(probe.inputs.tokens(1)[0]) if probe.inputs.reads_text else 3)
+    if leaks and probe.inputs.reads_text:
         verdict = replace(verdict, needs_pad_id=True)
-        with probe.specimen.shaken(1.0, ~Layout.of(kind, [len(example) for example in examples]).real):
+        with probe.inputs.perturbed(1.0, ~Layout.of(kind, [len(example) for example in examples]).real):
             leaks = moves()
     if leaks and kind == "left" and probe.rules.output == "example":
         return Verdict("wrong_padding_side", "its head reads the first column, which then holds padding")
@@ -163,7 +163,7 @@ def _padding_verdict(probe: Probe, singles: SingleRuns, kind: Kind) -> Verdict:
 
 def _flat(probe: Probe, *, switches_attention: bool) -> Verdict:
     singles = probe.singles
-    if probe.rules.output != "tokens" or not probe.specimen.reads_text or probe.specimen.has_targets:
+    if probe.rules.output != "tokens" or not probe.inputs.reads_text or probe.inputs.has_targets:
         return Verdict("examples_leak", "it reads a whole row as one example")
 
     def attempt(recipe: Verdict) -> Verdict:

@@ -7,7 +7,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaConfig
 
 from hf_padkit import PadkitError, UnifiedCollator, assert_consistent, left_pad, predict
-from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.probe.cache import rules_for
 from tests.support.zoo import tiny_model, token_rows
 
 # Whether right padding, left padding and a flat row work, as found by hand on models with redrawn weights.

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from hf_padkit.compat.transformers_internals import MASKS_RESTART_IN_FLAT_ROWS
 from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.anatomy import read_setting, setting_of, token_embedding_of
+from hf_padkit.models.introspection import read_setting, setting_of, token_embedding_of
 from hf_padkit.models.restoring import Interceptor, TorchFunction
 from hf_padkit.planning.budget import Ints
 
@@ -38,7 +38,7 @@ class LengthFault:
     def classes(self, lengths: Ints) -> Ints:
         return np.where(lengths > self.threshold, 1 if self.single_step else lengths, 0)
 
-    def bites(self, layout: Layout) -> bool:
+    def affects(self, layout: Layout) -> bool:
         several = len(layout.lengths) > 1
         if self.across_rows:
             return several or layout.has_padding

@@ -12,15 +12,15 @@ from torch import nn
 from hf_padkit.compat.torch_internals import hooks_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES, attention_of
 from hf_padkit.errors import PadkitWarning
-from hf_padkit.models import anatomy
+from hf_padkit.models import introspection
+from hf_padkit.models.length_dependence import length_faults_of
+from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.precision import is_half
-from hf_padkit.models.probe.laboratory import Probe, conditions_of, examine, has_own_kernel
-from hf_padkit.models.probe.length_faults import length_faults_of
-from hf_padkit.models.probe.rules import ModelRules, Verdict
-from hf_padkit.models.probe.saving_trials import prefix_tree
-from hf_padkit.models.probe.specimen import CannotRunError
-from hf_padkit.models.probe.trials import EVERY_TRIAL, FALLBACKS, Trial, flat, flat_on_padkit, left, right
 from hf_padkit.models.restoring import lock_of
+from hf_padkit.probe.inputs import CannotRunError
+from hf_padkit.probe.saving_trials import prefix_tree
+from hf_padkit.probe.session import Probe, conditions_of, examine, has_own_kernel
+from hf_padkit.probe.trials import EVERY_TRIAL, FALLBACKS, Trial, flat, flat_on_padkit, left, right
 
 # Ordinary use changes these, and no layout depends on them.
 _IRRELEVANT_SETTINGS = {"problem_type", "use_cache", "id2label", "label2id", "architectures", "dtype"}
@@ -33,7 +33,7 @@ def rules_for(model: nn.Module, trials: Iterable[Trial] = EVERY_TRIAL) -> ModelR
     It leaves no trace on the model, and waits for no other process. The rules are kept until the model's modules,
     dtype, device, config, adapters or hooks change.
     """
-    model = anatomy.unwrap(model)
+    model = introspection.unwrap(model)
     with lock_of(model):
         fingerprint = _fingerprint(model)
         if model not in _known or _known[model][0] != fingerprint:
@@ -71,7 +71,7 @@ def _with_other_kernels(model: nn.Module, rules: ModelRules) -> tuple[Trial, ...
     device, autocast = conditions_of(model)
     if has_own_kernel(rules):
         return (right, left, flat)
-    differs = autocast or is_half(model) or device.type != anatomy.device_of(model).type
+    differs = autocast or is_half(model) or device.type != introspection.device_of(model).type
     return (flat_on_padkit, prefix_tree) if differs else ()
 
 
@@ -94,15 +94,15 @@ def _run_trials(probe: Probe, trials: Iterable[Trial]) -> None:
 
 
 def _unmeasured_rules(model: nn.Module) -> ModelRules:
-    config, task = anatomy.config_of(model), anatomy.task_of(model)
+    config, task = introspection.config_of(model), introspection.task_of(model)
     return ModelRules(
-        name=type(anatomy.core_of(model)).__name__,
+        name=type(introspection.core_of(model)).__name__,
         task=task,
-        encoder_decoder=anatomy.is_encoder_decoder(model),
-        input_name=anatomy.input_name_of(model),
+        encoder_decoder=introspection.is_encoder_decoder(model),
+        input_name=introspection.input_name_of(model),
         attention=attention_of(config),
-        vocab_size=anatomy.vocab_size_of(model),
-        pad_id=anatomy.pad_id_of(model),
+        vocab_size=introspection.vocab_size_of(model),
+        pad_id=introspection.pad_id_of(model),
         length_faults=length_faults_of(config),
         shifts_labels=task.is_causal,
         output="targets" if task.feeds_a_decoder else "other",
@@ -111,7 +111,7 @@ def _unmeasured_rules(model: nn.Module) -> ModelRules:
 
 def _assumed_verdicts(model: nn.Module) -> dict[str, Verdict]:
     """For a model that cannot be measured. Whisper's inputs are never padded, and its decoder is causal."""
-    return dict.fromkeys(["equal", "padded_targets"] if anatomy.has_fixed_frames(model) else ["equal"], Verdict())
+    return dict.fromkeys(["equal", "padded_targets"] if introspection.has_fixed_frames(model) else ["equal"], Verdict())
 
 
 def _fingerprint(model: nn.Module) -> Hashable:
@@ -128,6 +128,6 @@ def _fingerprint(model: nn.Module) -> Hashable:
         weights = [(w.dtype, w.device, w.shape, type(w)) for w in module.parameters(recurse=False)]
         adapters = [repr(own[name]) for name in ADAPTER_SWITCHES if name in own]
         parts.append((id(type(module).forward), id(own.get("forward")), *hooks, *weights, *adapters))
-    for config in anatomy.configs_of(model):
+    for config in introspection.configs_of(model):
         parts.append(repr([item for item in vars(config).items() if item[0] not in _IRRELEVANT_SETTINGS]))
     return tuple(parts)

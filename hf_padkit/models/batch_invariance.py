@@ -29,15 +29,15 @@ _ELEMENT_WISE = {
     *("reciprocal", "rsqrt", "selu", "sigmoid", "silu", "sin", "softplus", "sqrt", "tanh"),
 }
 _ACROSS_ROWS = {"scaled_dot_product_attention", "bmm", "baddbmm", "conv1d", "conv2d", "conv3d", "matmul", "__matmul__"}
-_UNSTEADY = re.compile("einsum|tensordot|grouped_mm|fft|conv_transpose")
+_BATCH_DEPENDENT = re.compile("einsum|tensordot|grouped_mm|fft|conv_transpose")
 
 _rounds_alike: dict[Hashable, dict[int, bool]] = {}
 
 
-class SteadyKernels(Interceptor):
+class BatchInvariantKernels(Interceptor):
     def __init__(self) -> None:
         super().__init__()
-        self.unsteady: set[str] = set()
+        self.batch_dependent: set[str] = set()
         """The functions that were called although nothing can be done about their rounding."""
 
     def call(self, function: TorchFunction, /, *args: Any, **kwargs: Any) -> object:
@@ -52,20 +52,24 @@ class SteadyKernels(Interceptor):
             return _on_whole_vectors(lambda values: function(values, *args[1:], **kwargs), args[0])
         if name in _ACROSS_ROWS and args:
             return _row_by_row(function, args, kwargs, shared_weights=name.startswith("conv"))
-        if _UNSTEADY.search(name):
-            self.unsteady.add(name)
+        if _BATCH_DEPENDENT.search(name):
+            self.batch_dependent.add(name)
         return function(*args, **kwargs)
 
     def why_bits_differ(self, gap: float) -> str | None:
         """Given the largest difference between a batch and single runs."""
         if gap > 0:
             return "its kernels round otherwise in a batch"
-        return f"it calls {min(self.unsteady)}, whose rounding may depend on the batch" if self.unsteady else None
+        return (
+            f"it calls {min(self.batch_dependent)}, whose rounding may depend on the batch"
+            if self.batch_dependent
+            else None
+        )
 
 
 @contextmanager
-def steady_kernels() -> Iterator[SteadyKernels]:
-    with setting(keeps_bits, True), SteadyKernels() as kernels:
+def batch_invariant_kernels() -> Iterator[BatchInvariantKernels]:
+    with setting(keeps_bits, True), BatchInvariantKernels() as kernels:
         yield kernels
 
 

@@ -18,12 +18,11 @@ from transformers import PreTrainedConfig
 from hf_padkit.compat.accelerate_internals import is_partitioned
 from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention_of
-from hf_padkit.models.anatomy import config_of, configs_of, core_of, device_of
 from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.models.introspection import config_of, configs_of, core_of, device_of
+from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.precision import HALF_DTYPES, computes_in, in_float32, is_half
-from hf_padkit.models.probe.rules import ModelRules, Verdict
-from hf_padkit.models.probe.specimen import CannotRunError, SingleRuns, Specimen
 from hf_padkit.models.restoring import (
     as_if_fresh,
     calls_go_unchanged,
@@ -32,6 +31,7 @@ from hf_padkit.models.restoring import (
     seed_rng,
     setting,
 )
+from hf_padkit.probe.inputs import CannotRunError, ProbeInputs, SingleRuns
 
 Result = TypeVar("Result")
 _LARGE, _MOST_WEIGHTS = 20_000_000, 300_000_000
@@ -40,11 +40,11 @@ _INNER_WIDTHS = ("intermediate_size", "moe_intermediate_size", "d_ff", "ffn_dim"
 
 
 class Probe:
-    """One sitting with a model. Trials share its specimen, its single runs and each other's verdicts."""
+    """One sitting with a model. Trials share its probe_inputs, its single runs and each other's verdicts."""
 
     def __init__(self, model: nn.Module, rules: ModelRules, rounding: float) -> None:
         self.model, self.rules, self.rounding = model, rules, rounding
-        self.specimen = Specimen(model)
+        self.inputs = ProbeInputs(model)
 
     def verdict(self, trial: Callable[["Probe"], Verdict]) -> Verdict:
         if trial.__name__ not in self.rules.verdicts:
@@ -53,7 +53,7 @@ class Probe:
 
     @cached_property
     def singles(self) -> SingleRuns:
-        return SingleRuns(self.specimen, self.rules, self.rounding)
+        return SingleRuns(self.inputs, self.rules, self.rounding)
 
 
 @dataclass

@@ -10,15 +10,15 @@ from typing import Literal
 from torch import nn
 from transformers import BatchEncoding
 
-from hf_padkit.collate import stored_collators
 from hf_padkit.collate.collation import Collation, Side
-from hf_padkit.collate.image_trials import measure_with_images
 from hf_padkit.collate.masking import MaskSeeds
+from hf_padkit.collator import pickles
 from hf_padkit.compat.pickling import PickledState, pickled_as_part_of, restored_values, versioned_state
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Batch, Layout, as_tensors
-from hf_padkit.models.probe import trials
-from hf_padkit.models.probe.measuring import rules_for
+from hf_padkit.probe import trials
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import FieldTable
 from hf_padkit.rows.shapes import require_usual_names
@@ -132,14 +132,12 @@ class UnifiedCollator:
         return BatchEncoding(as_tensors(batch) if collation.return_tensors == "pt" else batch)
 
     def __getstate__(self) -> PickledState:
-        values = stored_collators.stored(self._measure(), self._seeds, self._warned)
-        return versioned_state(
-            self, stored_collators.VERSION, values, ("_collation", "_unmeasured", "_seeds", "_warned")
-        )
+        values = pickles.stored(self._measure(), self._seeds, self._warned)
+        return versioned_state(self, pickles.VERSION, values, ("_collation", "_unmeasured", "_seeds", "_warned"))
 
     def __setstate__(self, state: PickledState) -> None:
-        values = restored_values(self, state, stored_collators.VERSION, stored_collators.migrated)
-        (self._collation, self._seeds, self._warned), self._unmeasured = stored_collators.restored(values), None
+        values = restored_values(self, state, pickles.VERSION, pickles.migrated)
+        (self._collation, self._seeds, self._warned), self._unmeasured = pickles.restored(values), None
 
     def _measure(self) -> Collation:
         """Asks the model for all that a batch may need to know, and then lets go of it."""

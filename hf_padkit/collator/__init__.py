@@ -1,0 +1,1 @@
+"""UnifiedCollator, its pickles and the pad token."""

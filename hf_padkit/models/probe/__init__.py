@@ -1,1 +1,0 @@
-"""Measures what one model allows."""
