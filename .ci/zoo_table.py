@@ -1,10 +1,15 @@
-"""Holds every architecture of the zoo to the promise, and writes docs/model-table.md. Exits 1 on any problem."""
+"""Holds every architecture of the zoo to the promise, with the checker too. Exits 1 on any problem.
+
+It also fails if docs/model-table.md is out of date, and renews that page when it is given --write. Other arguments
+name the only model types to try.
+"""
 
 import os
 import sys
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from difflib import unified_diff
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -14,7 +19,7 @@ COLUMNS = "| Model type | Right | Left | Padding-free | `generate` | Sparse head
 INTRODUCTION = """# Model table
 
 What padkit measures on a tiny random model of each architecture, with Transformers {version} on a CPU. padkit never
-reads this table: it [measures your model](models.md). `python .ci/zoo_table.py` writes it, and fails if an offered
+reads this table: it [measures your model](models.md). `python .ci/zoo_table.py` checks it, and fails if an offered
 layout, `predict`, `score` or greedy `generate` differs from the single runs, or if a refused layout works by hand.
 
 A cell says `yes` or names the cause of the refusal. `predict`, `generate` and PadkitTrainer work on all {count} pairs,
@@ -25,13 +30,18 @@ down to batches of equal length. "fails alone" means that stock `generate` raise
 def try_pair(pair):
     import transformers
 
+    from tests.support.checker_trial import false_alarms
     from tests.support.vision_trial import run_vision_trial
     from tests.support.zoo_trial import Trial, run_trial
 
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     try:
-        return run_vision_trial(pair[1]) if pair[0] == WITH_IMAGES else run_trial(pair[1], pair[0])
+        if pair[0] == WITH_IMAGES:
+            return run_vision_trial(pair[1])
+        trial = run_trial(pair[1], pair[0])
+        trial.problems += false_alarms(pair[1], pair[0])
+        return trial
     except Exception:
         return Trial(problems=[traceback.format_exc(limit=-4)])
 
@@ -44,7 +54,7 @@ def main():
     from tests.support.vision import FAMILIES
     from tests.support.zoo import CONFIGS
 
-    only = set(sys.argv[1:])
+    only = set(sys.argv[1:]) - {"--write"}
     names = {head: CONFIGS[head] for head in HEADS} | {WITH_IMAGES: FAMILIES}
     pairs = [(head, name) for head in names for name in names[head] if not only or name in only]
     lines, problems, current = [INTRODUCTION.format(version=transformers.__version__, count=len(pairs))], 0, None
@@ -59,8 +69,13 @@ def main():
                 current = head
             cells = [name, *trial.offered.values(), trial.generation, *trial.savings.values()]
             lines.append(f"| {' | '.join(cells)} |")
-    if not only and not problems:
-        (ROOT / "docs" / "model-table.md").write_text("\n".join(lines) + "\n")
+    page, table = ROOT / "docs" / "model-table.md", "\n".join(lines) + "\n"
+    if not only and "--write" in sys.argv:
+        page.write_text(table)
+    elif not only and page.read_text() != table:
+        sys.stdout.writelines(unified_diff(page.read_text().splitlines(True), table.splitlines(True), n=0))
+        print("docs/model-table.md is out of date. Renew it with: python .ci/zoo_table.py --write")
+        return 1
     print(f"zoo: {len(pairs) - problems} passed, {problems} failed")
     return int(problems > 0)
 

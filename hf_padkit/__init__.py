@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from hf_padkit.check.report import Report
     from hf_padkit.collator.pad_token import ensure_pad_token
     from hf_padkit.collator.unified import UnifiedCollator
+    from hf_padkit.explaining import explain
     from hf_padkit.inference.generation.generating import Generation, generate, generate_iter
     from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
     from hf_padkit.inference.prediction import predict
     from hf_padkit.inference.scoring import Score, score
     from hf_padkit.inference.unpadding.installing import unpad
     from hf_padkit.layout.pooling import pool
+    from hf_padkit.probe.explanation import Explanation
     from hf_padkit.rows.encoding import encode
     from hf_padkit.rows.lengths import sequence_lengths
     from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Explanation",
     "Generation",
     "LengthGroupedBatchSampler",
     "LengthGroupedStream",
@@ -42,6 +45,7 @@ __all__ = [
     "check_consistency",
     "encode",
     "ensure_pad_token",
+    "explain",
     "generate",
     "generate_iter",
     "left_pad",
@@ -56,6 +60,8 @@ __all__ = [
 
 # Names load on first use, so that `import hf_padkit` and `padkit --help` do not wait for torch.
 _HOMES = {
+    "explain": "explaining",
+    "Explanation": "probe.explanation",
     "unpad": "inference.unpadding.installing",
     "Score": "inference.scoring",
     "score": "inference.scoring",

@@ -31,3 +31,10 @@ def describe(error: BaseException) -> str:
     """Another library's error in a few words, to stand inside a sentence."""
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line[:160].rstrip('.')}"
+
+
+def ran_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    # torch's own error is told by its name, so that this module loads without torch.
+    is_named = any(kind.__name__ in ("OutOfMemoryError", "MemoryError") for kind in type(error).__mro__)
+    return is_named or any(part in str(error) for part in words)

@@ -15,9 +15,9 @@ from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.generation.generating import Generation, generate
 from hf_padkit.inference.scoring import scores_of, scoring_rules
+from hf_padkit.models.conditions import can_run_alone
 from hf_padkit.models.introspection import is_encoder_decoder, unwrap
 from hf_padkit.planning.budget import require_whole_number
-from hf_padkit.probe.session import can_run_alone
 from hf_padkit.rows.fields import IGNORED
 
 try:

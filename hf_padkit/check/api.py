@@ -25,11 +25,11 @@ from hf_padkit.check.processes.launching import launched_world_size, run_on_work
 from hf_padkit.check.report import CASE_NAMES, USUAL_CASES, Report, Results
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitError
+from hf_padkit.models.conditions import can_run_alone
 from hf_padkit.models.introspection import config_of, core_of, device_of, image_tokens_of, unwrap
-from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, seed_rng
+from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, quietly, seed_rng
 from hf_padkit.models.vision_tower import shortened_vision_tower
 from hf_padkit.planning.budget import require_whole_number
-from hf_padkit.probe.session import can_run_alone, quietly
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.tables import listed_rows
@@ -255,7 +255,7 @@ def _environment(comparison: AnyComparison) -> dict[str, object]:
 def without_a_trace(model: nn.Module) -> Iterator[None]:
     """The check makes many wrong batches on purpose, so what is said about them is of no use to the user."""
     silence = warnings.catch_warnings(action="ignore")
-    with quietly(), silence, torch.inference_mode(False), keeping_rng(model), keeping_state(model), evaluating(model):
+    with quietly(), silence, torch.inference_mode(False), keeping_rng(model), evaluating(model), keeping_state(model):
         seed_rng(model, 0)
         yield
 

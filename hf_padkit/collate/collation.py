@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Literal, Self
+from typing import Literal, Protocol, Self
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from hf_padkit.collate.masking import Masker
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Kind, Layout
 from hf_padkit.models.introspection import head_of
-from hf_padkit.models.model_rules import ASSUMED_VERDICTS, ModelRules, Verdict, layout_arguments
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.cutting import Cutter
@@ -39,6 +39,15 @@ _UNDER_A_TRAINER = (
 )
 _IMAGE_NAMES = frozenset({*IMAGE_COLUMNS, "pixel_values", "image_patches", "pixel_values_videos"})
 _ONLY_FOR_LABELS = {*SPAN_FIELDS, *LOSS_MASKS, "special_tokens_mask", "loss_weights", "loss_mask"}
+
+
+class LayoutRule(Protocol):
+    """This is what collation needs of a strategy."""
+
+    @property
+    def kind(self) -> Kind: ...
+
+    def arguments(self, rules: ModelRules | None, layout: Layout) -> Batch: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,18 +157,18 @@ class Collation:
             return self
         rules = self.rules.for_images()
         if not all(table.images):
-            rules.verdicts |= {name: verdict for name, verdict in self.rules.verdicts.items() if not verdict.safe}
+            rules = rules.with_verdicts({name: one for name, one in self.rules.verdicts.items() if not one.safe})
         return replace(self, rules=rules)
 
     def joined(self, examples: Sequence[Example]) -> FieldTable:
         return table_of(examples) or self._read(examples, range(len(examples)))
 
-    def lay_out(self, table: FieldTable, kind: Kind) -> tuple[Batch, Layout, Layout | None]:
+    def lay_out(self, table: FieldTable, strategy: LayoutRule) -> tuple[Batch, Layout, Layout | None]:
         """The batch as NumPy arrays, with the layouts of its inputs and of its decoder's input.
 
         Whether the model can take this kind of layout is the caller's concern.
         """
-        if kind == "flat":
+        if (kind := strategy.kind) == "flat":
             table = table.without_own_padding()
         reads_text = table.input_name == "input_ids"
         if kind == "flat" or not table.tokens:
@@ -175,7 +184,9 @@ class Collation:
         }
         first_position = self.rules.first_position if self.rules else 0
         assembly = Assembly(self._fills(), self.shifts(table), first_position, self.head.shift)
-        batch = assembly.inputs(table, layout, self._arguments(table, layout)) | assembly.targets(table, targets)
+        batch = assembly.inputs(table, layout, self._arguments(table, layout, strategy)) | assembly.targets(
+            table, targets
+        )
         if table.images:
             batch |= joined_images(table.images, partial(layout.place, fill=0))
         return batch, layout, targets.get("decoder_input_ids") or targets.get("labels")
@@ -232,24 +243,21 @@ class Collation:
             return Layout.of(kind, lengths, width=self._hard_limit)
         return layout
 
-    def _arguments(self, table: FieldTable, layout: Layout) -> Batch:
+    def _arguments(self, table: FieldTable, layout: Layout, strategy: LayoutRule) -> Batch:
         if not table.tokens:
             return {}
         if self.rules is not None:
             rules = self.rules.for_images() if table.images else self.rules
-            arguments = rules.arguments(layout)
+            arguments = strategy.arguments(rules, layout)
             if "attention_mask" in table.tokens and rules.left.positions and table.own_padding()[0].any():
                 arguments["position_ids"] = layout.positions(rules.first_position)
             return arguments
         if table.input_name != "input_ids":
-            return layout_arguments(layout, Verdict(), mask=self.reader.speech.takes_mask)
+            return layout.mask() if self.reader.speech.takes_mask else {}
         if layout.kind == "flat" and table.images:
             raise PadkitError("Whether images allow a padding-free row depends on the model. Pass model=.")
-        if layout.kind == "left" and (
-            self.seems_an_encoder or table.images or table.targets or self.task.feeds_a_decoder
-        ):
-            return layout_arguments(layout, Verdict())
-        return layout_arguments(layout, ASSUMED_VERDICTS[layout.kind])
+        is_plain_decoder = not (self.seems_an_encoder or table.images or table.targets or self.task.feeds_a_decoder)
+        return strategy.arguments(None, layout) if is_plain_decoder or layout.kind != "left" else layout.mask()
 
     def _fills(self) -> dict[str, float]:
         pad_id = getattr(self._text, "pad_token_id", None)

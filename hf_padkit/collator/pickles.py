@@ -13,6 +13,7 @@ from hf_padkit.tasks import task_named
 
 VERSION = 1
 
+_VERDICT_FIELDS = ("cause", "reason", "positions", "boundaries", "example_numbers", "needs_pad_id")
 _OPTIONS = [field.name for field in fields(Collation) if field.name not in ("rules", "task", "head", "chats")]
 
 
@@ -22,10 +23,18 @@ def stored(collation: Collation, seeds: MaskSeeds | None, warned: set[str]) -> P
         "task": collation.task.name,
         "chats": asdict(collation.chats),
         "head": asdict(collation.head),
-        "rules": collation.rules and asdict(collation.rules) | {"task": collation.rules.task.name},
+        "rules": collation.rules and _stored_rules(collation.rules),
         "seeds": seeds and dict(vars(seeds)),
         "warned": warned,
     }
+
+
+def _stored_rules(rules: ModelRules) -> PickledState:
+    """A verdict is stored by its name, with the fields that this format has."""
+    verdicts = {
+        name: {field: getattr(verdict, field) for field in _VERDICT_FIELDS} for name, verdict in rules.verdicts.items()
+    }
+    return asdict(rules) | {"task": rules.task.name, "verdicts": verdicts}
 
 
 def restored(values: PickledState) -> tuple[Collation, MaskSeeds | None, set[str]]:

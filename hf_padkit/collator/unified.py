@@ -24,6 +24,9 @@ from hf_padkit.rows.field_table import FieldTable
 from hf_padkit.rows.shapes import require_usual_names
 from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
+from hf_padkit.strategies.flat_row import FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.strategies.padding import padding_on
+from hf_padkit.strategies.strategy import Strategy
 from hf_padkit.tasks import TaskName, task_named
 
 
@@ -126,7 +129,7 @@ class UnifiedCollator:
         seeds = self._seeds.draw(len(rows)) if self._seeds and collation.task.masks_tokens else None
         table = collation.table(rows, seeds=seeds)
         collation = collation.for_images(table) if table.images else collation
-        batch, layout, targets = collation.lay_out(table, "flat" if collation.padding_free else collation.side)
+        batch, layout, targets = collation.lay_out(table, _strategy_of(collation))
         self._check_batch(collation, table, layout, targets)
         self._warn_without_labels(batch, table)
         return BatchEncoding(as_tensors(batch) if collation.return_tensors == "pt" else batch)
@@ -141,13 +144,17 @@ class UnifiedCollator:
 
     def _measure(self) -> Collation:
         """Asks the model for all that a batch may need to know, and then lets go of it."""
-        if (model := self._unmeasured) is not None:
-            flat = (trials.flat, trials.flat_on_padkit) if self._collation.padding_free else ()
-            rules = rules_for(model, (*trials.PADDING, trials.left, trials.first_label_unused, *flat))
-            self._collation, self._unmeasured = self._collation.bound_to(model, rules), None
-            if self._collation.head.image_tokens:
-                rules_for(model, [trials.left_without_positions])
-                measure_with_images(model, self._collation, "flat" if flat else self._collation.side)
+        if (model := self._unmeasured) is None:
+            return self._collation
+        flat = (trials.flat, trials.flat_on_padkit) if self._collation.padding_free else ()
+        rules = rules_for(model, (*trials.PADDING, trials.left, trials.first_label_unused, *flat))
+        collation = self._collation.bound_to(model, rules)
+        if collation.head.image_tokens:
+            rules_for(model, [trials.left_without_positions])
+            rules = measure_with_images(model, collation, _strategy_of(collation))
+        self._collation = replace(collation, rules=rules)
+        if all(verdict.lasting for verdict in rules.verdicts.values()):
+            self._unmeasured = None
         return self._collation
 
     def _check_layout(self) -> None:
@@ -214,6 +221,11 @@ class UnifiedCollator:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, PadkitWarning, stacklevel=4)
+
+
+def _strategy_of(collation: Collation) -> Strategy:
+    """The caller runs the batch, so no attention can be switched on for it."""
+    return FLAT_ROW_ON_OWN_ATTENTION if collation.padding_free else padding_on(collation.side)
 
 
 def collation_of(collator: object) -> Collation | None:

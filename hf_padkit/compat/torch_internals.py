@@ -24,6 +24,11 @@ def tables_of(module: nn.Module) -> list[dict[Any, Any]]:
     return [vars(module), module._modules, module._buffers, module._parameters, *hooks]
 
 
+def own_weights_of(module: nn.Module) -> list[nn.Parameter]:
+    """This is `parameters(recurse=False)`, many times faster."""
+    return [weight for weight in module._parameters.values() if weight is not None]
+
+
 def hooks_of(module: nn.Module, *, backward: bool = False) -> dict[int, Callable[..., object]]:
     """A module's own forward hooks by their numbers, and with `backward` the backward ones too."""
     forward = {**module._forward_pre_hooks, **module._forward_hooks}

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -15,10 +16,12 @@ from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.introspection import device_of
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.choice import trials_of
 from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
+from hf_padkit.strategies.padding import LEFT_PADDING
 
 
 def left_pad(
@@ -62,14 +65,16 @@ def left_pad(
         tokenizer=tokenizer, use="prompt", columns=columns, chats=chats, pad_to_multiple_of=pad_to_multiple_of
     )
     if model is not None:
-        collation = collation.bound_to(model, rules_for(model, (trials.left, trials.padded_targets, trials.equal)))
+        collation = collation.bound_to(
+            model, rules_for(model, (), alternatives=[trials_of(LEFT_PADDING), trials.PADDING])
+        )
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
     if (table := collation.joined(examples)).images:
         if model is not None and len(examples) > 1:
             rules_for(model, [trials.left_without_positions])
-            measure_with_images(model, collation, "left", examples)
+            collation = replace(collation, rules=measure_with_images(model, collation, LEFT_PADDING, examples))
         collation = collation.for_images(table)
-    (batch, layout, targets), rules = collation.lay_out(table, "left"), collation.rules
+    (batch, layout, targets), rules = collation.lay_out(table, LEFT_PADDING), collation.rules
     if model is not None and rules is not None:
         rules.require(layout, targets if rules.encoder_decoder else None)
         if layout.has_padding and rules.task.is_causal and not stock_generate_takes_left_padding(model):

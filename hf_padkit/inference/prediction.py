@@ -12,13 +12,14 @@ from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.pooling import Pooling, checked_pooling
-from hf_padkit.models.introspection import unwrap
-from hf_padkit.passes.planner import choose_layout, flat_is_fast, inference_planner
+from hf_padkit.models.introspection import task_of, unwrap
+from hf_padkit.passes.planner import inference_planner
 from hf_padkit.passes.readouts import Output, Outputs
-from hf_padkit.passes.runner import Runner, shared_inputs
-from hf_padkit.probe.cache import rules_for
+from hf_padkit.passes.runner import inference_runner, shared_inputs
+from hf_padkit.probe.choice import choose_strategy
 from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.tokenizing import Tokenizer
+from hf_padkit.strategies.strategy import Needs
 
 
 def predict(
@@ -69,7 +70,8 @@ def predict(
     if not (rows := shared_inputs(inputs, accelerator)):
         return []
     model = unwrap(model, keep_compiled=not bitwise)
-    rules, _ = choose_layout(model, flat=flat_is_fast(model))
+    pools_logits = pooling and output == "logits" and task_of(model).scores == "vocabulary"
+    rules = choose_strategy(model, Needs(), also=[sparse_head] if pools_logits else []).rules
     collation = Collation(tokenizer=tokenizer, use="run", columns=columns).bound_to(model, rules)
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
     if pooling and output == "logits" and rules.output == "example":
@@ -77,11 +79,8 @@ def predict(
             f"{rules.name} gives one row of logits per input, so there is nothing to pool. Leave out pooling, or pass "
             'output="hidden_states".'
         )
-    if pooling and output == "logits" and rules.task.scores == "vocabulary":
-        rules_for(model, [sparse_head])
     planner = inference_planner(model, collation, examples, max_batch_tokens, bitwise=bitwise)
     work = planner.workload(examples, range(len(examples)))
-    readout = Outputs(model, rules, output, pooling, alone=lambda number: work.lay_out(np.array([number])))
-    runner = Runner(model, rules, infers=True, bitwise=planner.bitwise == "steadied")
-    results = runner.results_in_order(work, readout, accelerator)
+    readout = Outputs(model, planner.rules, output, pooling, alone=lambda number: work.lay_out(np.array([number])))
+    results = inference_runner(model, planner.choice).results_in_order(work, readout, accelerator)
     return [nn.functional.normalize(one.float(), dim=-1).to(one.dtype) for one in results] if normalize else results

@@ -14,14 +14,15 @@ from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import prepare_inputs
+from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import setting_of, unwrap
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.passes.likelihoods import Targets, label_logprobs
-from hf_padkit.passes.planner import Pass, choose_layout, flat_is_fast, inference_planner
-from hf_padkit.passes.runner import Runner, shared_inputs
+from hf_padkit.passes.planner import inference_planner
+from hf_padkit.passes.runner import inference_runner, shared_inputs
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.probe.choice import choose_strategy
 from hf_padkit.probe.saving_trials import sparse_head
-from hf_padkit.probe.session import is_sharded
 from hf_padkit.rows.answers import encode_continuations
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
@@ -31,6 +32,7 @@ from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.shapes import is_chat
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit
+from hf_padkit.strategies.strategy import Needs, Pass
 
 
 @pickled_as_part_of("hf_padkit")
@@ -125,7 +127,7 @@ def score(
 
 def scoring_rules(model: nn.Module) -> ModelRules:
     """Raises unless the model can be scored."""
-    rules, _ = choose_layout(model, flat=flat_is_fast(model), also=[sparse_head])
+    rules = choose_strategy(model, Needs(), also=[sparse_head]).rules
     if not rules.task.generates or rules.input_name != "input_ids":
         raise PadkitError(
             f"score takes a model that generates text, and {rules.name} is none. Load it with AutoModelForCausalLM or "
@@ -152,9 +154,9 @@ def scores_of(
     rules = planner.rules
     if not rules.encoder_decoder:
         # No label is scored at the last token. Only a model that is proven causal gives the same without it.
-        spares_last = without_last or (planner.shares_from is not None and not rules.length_faults)
+        spares_last = without_last or (planner.choice.strategy.shares_prefixes and not rules.length_faults)
         examples = [_shifted(one, spares_last) for one in examples]
-        planner = replace(planner, collation=replace(collation, rules=replace(rules, shifts_labels=False)))
+        planner = replace(planner, collation=replace(planner.collation, rules=replace(rules, shifts_labels=False)))
 
     def read(one: Pass) -> list[Score]:
         targets = Targets.of(one, shifted=False)
@@ -165,8 +167,7 @@ def scores_of(
             return [_score(own.clone(), tokens.tolist(), bool(greedy.all())) for own, tokens, greedy in parts]
 
     work = planner.workload(examples, range(len(examples)))
-    runner = Runner(model, rules, infers=True, bitwise=planner.bitwise == "steadied")
-    return runner.results_in_order(work, read, accelerator)
+    return inference_runner(model, planner.choice).results_in_order(work, read, accelerator)
 
 
 def _shifted(example: Example, spares_last: bool) -> Example:

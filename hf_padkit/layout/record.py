@@ -116,6 +116,9 @@ class Layout:
         spans = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
         return [batch[row, start : start + length] for row, (start, length) in enumerate(spans)]
 
+    def mask(self) -> Batch:
+        return {"attention_mask": self.real.astype(np.int64)}
+
     def positions(self, first: int = 0) -> Ints:
         """Positions that count from `first` in every example. Padding holds 0."""
         return self.place(np.arange(self.lengths.sum()) - np.repeat(self.offsets - first, self.lengths), 0)

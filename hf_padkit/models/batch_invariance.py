@@ -9,16 +9,14 @@ import math
 import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from hf_padkit.models.restoring import Interceptor, TorchFunction, setting
-
-keeps_bits = ContextVar("keeps_bits", default=False)
+from hf_padkit.models.restoring import Interceptor, TorchFunction
+from hf_padkit.models.running_pass import running_pass, running_with
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512)
 _STANDARD_SIZE = 64
@@ -57,7 +55,7 @@ class BatchInvariantKernels(Interceptor):
         return function(*args, **kwargs)
 
     def why_bits_differ(self, gap: float) -> str | None:
-        """Given the largest difference between a batch and single runs."""
+        """`gap` is the largest difference between a batch and the single runs."""
         if gap > 0:
             return "its kernels round otherwise in a batch"
         return (
@@ -69,7 +67,10 @@ class BatchInvariantKernels(Interceptor):
 
 @contextmanager
 def batch_invariant_kernels() -> Iterator[BatchInvariantKernels]:
-    with setting(keeps_bits, True), BatchInvariantKernels() as kernels:
+    if (kernels := running_pass().bitwise) is not None:
+        yield kernels
+        return
+    with BatchInvariantKernels() as kernels, running_with(bitwise=kernels):
         yield kernels
 
 

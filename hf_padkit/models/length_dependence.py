@@ -1,6 +1,6 @@
 """What goes wrong only from some length on: faults that are read from the config, and a model's hard limit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -143,3 +143,8 @@ class PositionTables(Interceptor):
 
 def _extends_itself(module: nn.Module) -> bool:
     return any(hasattr(module, name) for name in ("make_weights", "make_weight", "inv_freq"))
+
+
+def faults_of_a_wide_row(faults: Iterable[LengthFault]) -> list[LengthFault]:
+    """These follow the width of a flat row, however short its examples are."""
+    return [fault for fault in faults if "flat" in fault.kinds and not fault.by_position]

@@ -1,31 +1,31 @@
 """What one model allows, as plain values that hold no reference to it."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import numpy as np
-
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.layout.record import KIND_NAMES, Batch, Kind, Layout
+from hf_padkit.layout.record import KIND_NAMES, Kind, Layout
 from hf_padkit.models.length_dependence import LengthFault
-from hf_padkit.planning.budget import Ints
 from hf_padkit.tasks import Task
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether a layout gives every example its own result, and what the model must be passed for that."""
+    """A trial's outcome: whether every example got its own result, and what the model had to be passed for that."""
 
     cause: str | None = None
-    """One of the checker's causes, or None where the layout is safe. "unknown" means that it could not be run."""
+    """This is one of the checker's causes, or None where the trial passed. "unknown" means that it could not run."""
     reason: str = ""
-    """Why it is not safe. On a safe layout, a caveat."""
+    """This says why the trial failed. On a trial that passed, it is a caveat."""
     positions: bool = False
     boundaries: bool = False
     example_numbers: bool = False
     needs_pad_id: bool = False
     """The model finds the padding by its own pad id, so no other filler will do."""
+    lasting: bool = True
+    """False where a passing error, such as running out of memory, stopped the trial. That is not remembered."""
 
     @property
     def safe(self) -> bool:
@@ -39,8 +39,10 @@ def _verdict_of(trial: str) -> Verdict:
     return property(lambda rules: rules.verdict(trial))  # type: ignore[return-value]
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelRules:
+    """This is a snapshot. `rules_for` returns a new one when more has been measured."""
+
     name: str
     task: Task
     encoder_decoder: bool
@@ -53,8 +55,8 @@ class ModelRules:
     """The loss scores token i + 1 at position i, so an example's first label is never used."""
     output: Literal["tokens", "targets", "example", "other"]
     """What the main output's second axis runs over."""
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
-    """By the names of the trials that have run. What has not been tried counts as unsafe."""
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    """They are kept under the names of their trials. What has not been tried counts as unsafe."""
     measured: bool = False
     first_position: int = 0
     hard_limit: int | None = None
@@ -64,7 +66,7 @@ class ModelRules:
     logit_scale: float = 1
     logit_cap: float | None = None
     logit_bias: str | None = None
-    """With the two above, what the model does to its head's output. This is the name of a weight or buffer."""
+    """The model scales its head's output, caps it, and adds the weight or buffer of this name."""
 
     equal = _verdict_of("equal")
     right = _verdict_of("right")
@@ -78,6 +80,9 @@ class ModelRules:
     def verdict(self, trial: str) -> Verdict:
         return self.verdicts.get(trial, _NOT_TRIED)
 
+    def with_verdicts(self, verdicts: Mapping[str, Verdict]) -> "ModelRules":
+        return replace(self, verdicts={**self.verdicts, **verdicts})
+
     def with_images(self, trial: str) -> Verdict:
         return self.verdict(f"{trial} with images")
 
@@ -87,8 +92,8 @@ class ModelRules:
         assumed = dict.fromkeys(("flat", "flat_on_padkit", "prefix_tree"), untried)
         assumed |= {"right": replace(self.right, positions=False), "left": self.verdict("left_without_positions")}
         tried = {name: self.with_images(name) for name in assumed if self.with_images(name).cause != "unknown"}
-        verdicts = self.verdicts | assumed | tried
-        return replace(self, verdicts=verdicts | {"equal": verdicts["right"]})
+        verdicts = assumed | tried
+        return self.with_verdicts(verdicts | {"equal": verdicts["right"]})
 
     def filler(self, preferred: int | None) -> int:
         """The id to pad with: `preferred` (the tokenizer's), unless the model needs its own or cannot embed it."""
@@ -99,16 +104,6 @@ class ModelRules:
         if preferred is not None and (self.vocab_size is None or preferred < self.vocab_size):
             return preferred
         return self.pad_id or 0
-
-    def arguments(self, layout: Layout, verdict: Verdict | None = None) -> Batch:
-        """What the model needs beside the ids to keep the examples of `layout` apart. Arrays are NumPy's."""
-        on_padkit = layout.kind == "flat" and not self.flat.safe
-        if layout.shared is not None:
-            verdict = Verdict(positions=True)
-        verdict = verdict or (self.flat_on_padkit if on_padkit else self.verdict(layout.kind))
-        return layout_arguments(
-            layout, verdict, self.first_position, mask=self.takes_mask, cache_switch=self.takes_use_cache
-        )
 
     def require(self, layout: Layout, targets: Layout | None = None) -> None:
         """Raises unless a plain `model(**batch)` gives each example of this very batch its own result."""
@@ -139,21 +134,6 @@ class ModelRules:
         batches = "Batch only examples of equal length" if self.equal.safe else "Run one example at a time"
         return f"{batches}, as padkit's predict, generate and PadkitTrainer do for this model."
 
-    def classes(self, kind: Kind, parts: Ints, *, traceable: bool = False) -> Ints | None:
-        """Labels examples so that those with one label can safely share a batch. None where all can.
-
-        `parts` are the examples' lengths, with those of their targets. `traceable` also keeps padding away from
-        outputs that could not be cut back to their example afterwards.
-        """
-        safe = self.verdict(kind).safe or (kind == "flat" and self.flat_on_padkit.safe)
-        if not (safe or self.equal.safe) or any(fault.across_rows for fault in self.length_faults):
-            return np.arange(len(parts))
-        keys = [] if safe and not (traceable and self.output == "other") else [parts[:, 0]]
-        if self.encoder_decoder and parts.shape[1] > 1 and not self.padded_targets.safe:
-            keys.append(parts[:, 1])
-        keys += [fault.classes(part) for fault in self.length_faults if kind in fault.kinds for part in parts.T]
-        return np.unique(np.stack(keys, 1), axis=0, return_inverse=True)[1].reshape(-1) if keys else None
-
     def most_new_tokens(self, prompt_length: int, allowed: int) -> int:
         """How many of `allowed` fit a decoder's hard limit. The last token needs no position."""
         return (
@@ -163,7 +143,7 @@ class ModelRules:
         )
 
     def padded_kind(self) -> Kind:
-        """The side to pad on. Where neither is safe, `classes` keeps the batches free of padding."""
+        """Gives the side to pad on, which is the right one unless only the left is safe."""
         return "left" if self.left.safe and not self.right.safe else "right"
 
     def _require(self, verdict: Verdict, what: str, kind: Kind) -> None:
@@ -175,30 +155,3 @@ class ModelRules:
             f"{self.name} does not give each example its own result under {what} ({verdict.cause}): "
             f"{verdict.reason}. {self.advice(kind)}"
         )
-
-
-def layout_arguments(
-    layout: Layout, verdict: Verdict, first_position: int = 0, *, mask: bool = True, cache_switch: bool = True
-) -> Batch:
-    arguments: Batch = {}
-    # In a prefix tree, the full mask stops Transformers from taking each jump in the positions for a new example.
-    if (layout.kind != "flat" or layout.shared is not None) and mask:
-        arguments["attention_mask"] = layout.real.astype(np.int64)
-    if verdict.positions:
-        arguments["position_ids"] = layout.positions(first_position)
-    if verdict.boundaries:
-        arguments |= layout.boundaries()
-    if verdict.example_numbers:
-        arguments["seq_idx"] = layout.example_numbers()
-    if layout.kind == "flat" and cache_switch:
-        # Transformers looks for boundaries in the positions only where there is no mask and no cache.
-        arguments["use_cache"] = False
-    return arguments
-
-
-# What is assumed where no model is given: a decoder whose positions start at 0.
-ASSUMED_VERDICTS: dict[Kind, Verdict] = {
-    "right": Verdict(),
-    "left": Verdict(positions=True),
-    "flat": Verdict(positions=True, boundaries=True),
-}

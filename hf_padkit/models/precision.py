@@ -53,11 +53,41 @@ def in_float32(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if forward := forward_without_autocast(module):
                 stack.enter_context(overriding(module, forward=forward))
-        backends: Any = torch.backends
-        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
-            if backend.fp32_precision in ("tf32", "bf16"):
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
+        stack.enter_context(_exact_float32_kernels(device_of(model).type))
         if is_half(model):
             stack.enter_context(_Widening())
         yield
+
+
+@contextmanager
+def _exact_float32_kernels(device_type: str) -> Iterator[None]:
+    """Turns TF32 and its kin off for this device, and leaves torch's settings as they were, inherited ones too."""
+    backends: Any = torch.backends
+    on_gpu = device_type == "cuda"
+    family = backends.cudnn if on_gpu else backends.mkldnn
+    with ExitStack() as stack:
+        if on_gpu:
+            # cuDNN's own precision has a default that cannot be set again, and its old and new switches must agree.
+            stack.callback(setattr, backends.cudnn, "enabled", backends.cudnn.enabled)
+            backends.cudnn.enabled = False
+        for operation in [backends.cuda.matmul] if on_gpu else [family.matmul, family.conv]:
+            if operation.fp32_precision in ("tf32", "bf16"):
+                stack.callback(setattr, operation, "fp32_precision", _own_precision(operation, [backends, family]))
+                operation.fp32_precision = "ieee"
+        yield
+
+
+def _own_precision(operation: Any, parents: list[Any]) -> str:
+    """torch reports an inherited precision like one that was set, so the parents' are cleared while it is read."""
+    with ExitStack() as stack:
+        for parent in parents:
+            if parent.fp32_precision != "none":
+                stack.callback(setattr, parent, "fp32_precision", parent.fp32_precision)
+                parent.fp32_precision = "none"
+        return str(operation.fp32_precision)
+
+
+def rounding_of(model: nn.Module, autocast: torch.dtype | None) -> float:
+    """Gives the rounding unit of the coarsest precision in which the model computes."""
+    dtypes = {autocast, computes_in(model), *(weight.dtype for weight in model.parameters())}
+    return max(torch.finfo(dtype).eps for dtype in (torch.float32, *(one for one in HALF_DTYPES if one in dtypes)))

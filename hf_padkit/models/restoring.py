@@ -1,7 +1,8 @@
 """Runs a model and puts it back as it was found."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from threading import RLock
 from typing import Any, TypeVar
@@ -22,8 +23,6 @@ _LARGEST_COPIED_BUFFER = 1 << 20
 _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
 _ABSENT = object()
 _Value = TypeVar("_Value")
-calls_go_unchanged = ContextVar("calls_go_unchanged", default=False)
-"""Holds `unpad` off, while padkit measures a model or runs passes that it has laid out itself."""
 _locks: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 
 
@@ -53,28 +52,47 @@ def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[_Value]:
 
 
 def lock_of(model: nn.Module) -> AbstractContextManager[bool]:
-    """One thread at a time on a model, since padkit's passes change its mode and attention for a while."""
+    """padkit's passes change a model's mode and attention for a while, so threads take turns on it."""
     return _locks.setdefault(core_of(model), RLock())
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards each module has the mode that it had."""
-    training = [module for module in model.modules() if module.training]
+    """Runs the model in eval mode without gradients."""
+    with in_mode(model, training=False), torch.no_grad():
+        yield
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Afterwards each module has the mode that it had, set through its own `train` method.
+
+    Some adapters merge into their weights in eval mode and out of them again. That rounds, so those weights get
+    their old values back.
+    """
+    modes = [(module, module.training) for module in model.modules()]
+    if all(mode == training for _, mode in modes):
+        yield
+        return
+    with _RecordingWrites() as first_writes:
+        model.train(training)
     try:
-        if training:
-            model.eval()
-        with torch.no_grad():
-            yield
+        yield
     finally:
-        for module in training:
-            module.training = True
+        with _RecordingWrites() as later_writes:
+            for module, mode in modes:
+                if module.training != mode:
+                    module.train(mode)
+        first_writes.undo_where_repeated(later_writes)
+
+
+def _writes_in_place(function: TorchFunction) -> bool:
+    name = getattr(function, "__name__", "")
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 def writes_to_a_weight(function: TorchFunction, arguments: Sequence[object]) -> bool:
-    name = getattr(function, "__name__", "")
-    in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-    return in_place and bool(arguments) and isinstance(arguments[0], nn.Parameter)
+    return _writes_in_place(function) and bool(arguments) and isinstance(arguments[0], nn.Parameter)
 
 
 class Interceptor(TorchFunctionMode):
@@ -84,6 +102,32 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: TorchFunction, types: object, args: Any = (), kwargs: Any = None) -> object:
         return self.call(func, *args, **(kwargs or {}))
+
+
+class _RecordingWrites(Interceptor):
+    """Keeps the old values of each weight that is written to, in place or through its `data`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._owners: dict[int, nn.Parameter] = {}
+        self._originals: dict[int, tuple[nn.Parameter, torch.Tensor]] = {}
+
+    def call(self, function: TorchFunction, /, *args: Any, **kwargs: object) -> object:
+        if args and type(args[0]) is nn.Parameter:
+            self._owners[args[0].data_ptr()] = args[0]
+        writes = _writes_in_place(function) or getattr(function, "__name__", "") == "__set__"
+        if writes and type(args[0]) in (torch.Tensor, nn.Parameter):
+            weight = self._owners.get(args[0].data_ptr())
+            if weight is not None and id(weight) not in self._originals:
+                self._originals[id(weight)] = weight, weight.data.clone()
+        return function(*args, **kwargs)
+
+    def undo_where_repeated(self, later: "_RecordingWrites") -> None:
+        """A weight that was changed only once stays changed, since its module counts on that."""
+        for key in self._originals.keys() & later._originals.keys():
+            weight, original = self._originals[key]
+            if original.shape == weight.shape:
+                weight.data.copy_(original)
 
 
 class _UndoingWrites(Interceptor):
@@ -157,15 +201,25 @@ def seed_rng(model: nn.Module, seed: int) -> None:
 
 @contextmanager
 def as_if_fresh(model: nn.Module) -> Iterator[None]:
-    """A model that remembers no earlier length, and that keeps nothing of the passes that follow."""
+    """The model forgets the lengths that it has seen, and keeps nothing of the passes that follow."""
     with keeping_state(model), forgetting_lengths(model):
         yield
 
 
 @contextmanager
 def forgetting_lengths(model: nn.Module) -> Iterator[None]:
-    """As `as_if_fresh`, but only for the modules that remember a length. What other modules learn, they keep."""
+    """This is `as_if_fresh` for just the modules that remember a length. Other modules keep what they learn."""
     with _keeping(modules := list(filter(remembers_lengths, model.modules())), configs_of(model)):
         for module in modules:
             forget_long_inputs(module)
+        yield
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hides what Transformers and padkit log about inputs that the user never gave."""
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("transformers", "hf_padkit")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         yield

@@ -13,9 +13,9 @@ from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.introspection import device_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.sparse_head import Projection, read_logits
-from hf_padkit.passes.planner import Pass
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import IGNORED
+from hf_padkit.strategies.strategy import Pass
 
 
 @dataclass(frozen=True)

@@ -1,66 +1,45 @@
-"""Plans padkit's own passes: the fastest safe layout, which examples share a pass, and its tensors."""
+"""Plans padkit's own passes: which strategy each example gets, and which examples share a pass."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import nn
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.compat.torch_internals import is_compiled
-from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitWarning
-from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
-from hf_padkit.models.introspection import config_of, device_of
-from hf_padkit.models.length_dependence import LengthFault, length_faults_of
+from hf_padkit.layout.record import Batch
+from hf_padkit.models.introspection import device_of
+from hf_padkit.models.length_dependence import faults_of_a_wide_row
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.precision import is_half
 from hf_padkit.planning.budget import Budget, Ints
-from hf_padkit.planning.prefixes import alphabetical_order, shared_fraction, shared_lengths, split_sharing
+from hf_padkit.planning.prefixes import shared_fraction, split_sharing
 from hf_padkit.planning.splitting import split_cheapest, split_further
-from hf_padkit.probe import trials
 from hf_padkit.probe.bitwise_trials import same_bits_equal, same_bits_flat
-from hf_padkit.probe.cache import rules_for, verdict_as_it_runs
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.choice import StrategyChoice, choose_strategy
 from hf_padkit.probe.image_trials import measure_with_images
-from hf_padkit.probe.saving_trials import prefix_tree
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.media.images import IMAGES, has_pixels
+from hf_padkit.rows.media.images import IMAGES
+from hf_padkit.strategies.flat_row import fit_a_flat_row
+from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
+from hf_padkit.strategies.prefix_tree import shareable_fraction
+from hf_padkit.strategies.strategy import Needs, Obstacle, Pass, Strategy
 
 # Audio samples or feature frames that take about the compute of one token.
 _POSITIONS_PER_TOKEN = {"input_values": 320, "input_features": 8}
-# So few shared tokens pay neither for a tree nor for its trial.
-_SHARED_BY_CHANCE = 4
+# Every tree computes its first example whole, so a long beginning needs room for many examples after it.
+_EXAMPLES_PER_BEGINNING = 8
 
-
-@dataclass(frozen=True)
-class Pass:
-    """Examples that run together. Readouts reach each one's positions through the layouts alone."""
-
-    numbers: list[int]
-    positions: int
-    """How many are computed, padding included."""
-    real_tokens: int = 0
-    inputs: Batch = field(default_factory=dict)
-    layout: Layout | None = None
-    targets: Layout | None = None
-    own_flat_row: bool = False
-    """Whether padkit made it padding-free, and so must ready the model for it."""
-    images_are_tokens: bool = False
-    """Its images have their places among the ids, so the model's outputs are as long as those."""
-    idle: bool = False
-    """It runs only so that other processes do not wait, and counts for nothing."""
-
-    @property
-    def has_images(self) -> bool:
-        return has_pixels(self.inputs)
+NEEDS_ITS_OWN_ROW = Obstacle("a row has holes in its mask, positions of its own, or pixels for the whole row")
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Examples as the planning sees them, and the way from any group of them to a pass."""
+    """The examples as the planning sees them, and the way from any group of them to a pass."""
 
     lengths: Ints
     budget: Budget
@@ -69,16 +48,14 @@ class Workload:
     classes: Ints | None = None
     """Only examples of one class may share a pass."""
     ids: Sequence[Ints] | None = None
-    """Given where passes are prefix trees, whose budget counts distinct positions."""
+    """These are given where passes share beginnings, so that the budget counts distinct positions."""
 
     def passes(self, members: Ints | None = None) -> Iterator[Pass]:
-        """The cheapest passes over these examples, or over all. Each is laid out only when it is its turn."""
+        """Yields the cheapest passes over these examples, or over all. Each is laid out only when it is its turn."""
         members = np.arange(len(self.lengths)) if members is None else members
         classes = None if self.classes is None else self.classes[members]
-        if self.ids is not None:
-            groups = (
-                split_sharing([self.ids[at] for at in members], self.budget.room(), classes) if len(members) else []
-            )
+        if self.ids is not None and len(members):
+            groups = split_sharing([self.ids[at] for at in members], self.budget.room(), classes)
         else:
             groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
         return (self.lay_out(members[group]) for group in groups)
@@ -90,33 +67,39 @@ class Workload:
 @dataclass(frozen=True)
 class PassSize:
     tokens: int
-    """The size of pass that the device runs fastest, per token."""
+    """The device runs passes of this size fastest, per token."""
     pass_cost: int
-    """What one more pass costs, in tokens."""
+    """One more pass costs as much as this many tokens."""
+
+
+def pass_size_for(model: nn.Module, rules: ModelRules, device: torch.device | None = None) -> PassSize:
+    """`device` is where the model will run, if an engine has yet to move it there."""
+    scale = _POSITIONS_PER_TOKEN.get(rules.input_name, 1)
+    # A CPU is fastest while the activations fit its cache. A GPU idles unless it is given a lot at once.
+    tokens, pass_cost = (1024, 48) if (device or device_of(model)).type == "cpu" else (32768, 4096)
+    return PassSize(tokens * scale, pass_cost * scale)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Planner:
-    """Regroups examples freely. It holds no model, so DataLoader workers can run it."""
+    """It regroups examples freely. It holds no model, so DataLoader workers can run it."""
 
     collation: Collation
-    rules: ModelRules
-    kind: Kind
+    choice: StrategyChoice
     pass_size: PassSize
     max_batch_tokens: int | None = None
     batch_size: int | None = None
     """Without `max_batch_tokens`, no pass is larger than a padded batch of this many rows."""
     fields: frozenset[str] | None = None
-    """The fields that may reach the model. None for all."""
+    """Only these fields may reach the model. None lets all through."""
     seed: int = 0
-    never_pads: bool = False
-    traceable: bool = False
-    """Whether the outputs will be cut back to their examples."""
-    shares_from: float | None = None
-    """Examples run as prefix trees where that spares at least this share of their tokens."""
 
-    bitwise: Literal["steadied", "alone"] | None = None
-    """How each example's bits are kept from depending on the others."""
+    @property
+    def rules(self) -> ModelRules:
+        return self.choice.rules
+
+    def with_choice(self, choice: StrategyChoice) -> Self:
+        return replace(self, choice=choice, collation=replace(self.collation, rules=choice.rules))
 
     def prepare(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Example]:
         seeds = None
@@ -132,149 +115,85 @@ class Planner:
         return list(self.workload(self.prepare(rows, numbers, epoch), numbers).passes())
 
     def workload(self, examples: Sequence[Example], numbers: Sequence[int]) -> Workload:
-        fits = self.kind != "flat" or self.bitwise or fit_a_flat_row(examples)
-        kind = self.kind if fits else self.rules.padded_kind()
-        shown = np.array([IMAGES in one for one in examples])
-        alone = shown.copy()
-        if shown.any() and not self.bitwise:
-            trial = image_trial_for(self.rules, kind)
-            kind = kind if self.rules.with_images(trial).safe or not self.rules.with_images("right").safe else "right"
-            alone &= not self.rules.with_images(image_trial_for(self.rules, kind)).safe
-        lengths = sizes = self.collation.lengths(examples)
-        classes = self.rules.classes(kind, lengths, traceable=self.traceable)
-        if classes is not None and shown.any() and not alone.any() and kind != "flat":  # their rules may allow more
-            own = self.rules.for_images().classes(kind, lengths, traceable=self.traceable)
-            classes = np.where(shown, len(examples) + (0 if own is None else own), classes)
-        if self.never_pads and (classes is None or self.rules.equal.safe):
-            classes = np.unique(lengths, axis=0, return_inverse=True)[1].reshape(-1)
-        if self.bitwise:
-            alone |= [self.bitwise == "alone" or not fit_a_flat_row([one]) for one in examples]
-        if alone.any():
-            classes = np.where(alone, -1 - np.arange(len(alone)), 0 if classes is None else classes)
-        if self.collation.padding == "max_length":
-            sizes = np.maximum(lengths, self.collation.cut_at or 0)
-        sizes = Budget(multiple=self.collation.pad_to_multiple_of).rounded(sizes)
-        most = (
-            min(self.pass_size.tokens, self.batch_size * int(sizes.max(0).sum()))
-            if self.batch_size
-            else self.pass_size.tokens
-        )
-
-        if self.shares_from is not None and is_worth_sharing(examples, self.shares_from):
-            return self._sharing_workload(examples, numbers, lengths)
+        lengths = self.collation.lengths(examples)
+        main, strategies = self._strategies_for(examples)
+        sequences = [example[self.rules.input_name] for example in examples] if main.kind == "flat" else []
 
         def lay_out(members: Ints) -> Pass:
-            members = members[np.argsort(-lengths[members, 0], kind="stable")]  # equal lengths share a kernel
-            own_kind = "right" if alone[members[0]] else kind
-            return self.lay_out([examples[at] for at in members], [numbers[at] for at in members], own_kind)
+            strategy = strategies[members[0]]
+            if strategy.kind == "flat":
+                members = members[strategy.order([sequences[at] for at in members])]
+            else:
+                members = members[np.argsort(-lengths[members, 0], kind="stable")]
+            return self.lay_out([examples[at] for at in members], [numbers[at] for at in members], strategy)
 
-        budget = Budget(
-            max_tokens=most if self.max_batch_tokens is None else self.max_batch_tokens, padding_free=kind == "flat"
-        )
+        classes = self._classes(examples, strategies, lengths)
+        if main.shares_prefixes:
+            budget = Budget(max_tokens=self._most_distinct_tokens(sequences, lengths), padding_free=True)
+            return Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences)
+        sizes = self._padded_sizes(lengths)
+        budget = Budget(max_tokens=self._most_positions(self.pass_size.tokens, sizes), padding_free=main.kind == "flat")
         return Workload(sizes, budget, self.pass_size.pass_cost, lay_out, classes)
 
-    def _sharing_workload(self, examples: Sequence[Example], numbers: Sequence[int], lengths: Ints) -> Workload:
-        ids = [example["input_ids"] for example in examples]
-        # Every pass computes its first example whole, so long beginnings need room for many examples after them.
-        most = max(
-            self.pass_size.tokens, min(8 * self.pass_size.tokens, 8 * int(lengths.mean() * shared_fraction(ids)))
-        )
-        most = self.max_batch_tokens or (min(most, self.batch_size * int(lengths.max())) if self.batch_size else most)
-        most = max(1, min([most, *(fault.threshold for fault in _faults_of_a_wide_row(self.rules.length_faults))]))
+    def lay_out(self, examples: Sequence[Example], numbers: list[int], strategy: Strategy) -> Pass:
+        one = strategy.lay_out(self.collation, examples, numbers)
+        if self.fields is None:
+            return one
+        return replace(one, inputs={name: value for name, value in one.inputs.items() if name in self.fields})
 
-        def lay_out(members: Ints) -> Pass:
-            members = members[alphabetical_order([ids[at] for at in members])]
-            return self.lay_out_as_tree([examples[at] for at in members], [numbers[at] for at in members])
+    def _strategies_for(self, examples: Sequence[Example]) -> tuple[Strategy, list[Strategy]]:
+        """Gives the strategy that the budget goes by, and the strategy of each example."""
+        has_images = [IMAGES in example for example in examples]
+        if self.choice.needs.bitwise:
+            # An example's strategy must not depend on the other examples.
+            main = self.choice.strategy
+            fits = (not shown and fit_a_flat_row([one]) for one, shown in zip(examples, has_images, strict=True))
+            return main, [main if one_fits else SINGLE_EXAMPLES for one_fits in fits]
+        text = self.choice.with_needs(**needs_of(examples, self.choice.needs))
+        if not any(has_images):
+            return text.strategy, [text.strategy] * len(examples)
+        for_images = text.with_needs(images=True).strategy
+        if text.strategy.kind == "flat" and for_images not in (text.strategy, SINGLE_EXAMPLES):
+            text = text.with_needs(padding_free=False)
+        return text.strategy, [for_images if shown else text.strategy for shown in has_images]
 
-        budget = Budget(max_tokens=most, padding_free=True)
-        return Workload(lengths, budget, self.pass_size.pass_cost, lay_out, self.rules.classes("flat", lengths), ids)
+    def _classes(self, examples: Sequence[Example], strategies: Sequence[Strategy], lengths: Ints) -> Ints | None:
+        """Examples share a pass only if they have one strategy, and that strategy lets them."""
+        distinct, needs = list(dict.fromkeys(strategies)), self.choice.needs
+        if len(distinct) == 1:
+            return distinct[0].classes(self.rules, lengths, needs)
+        classes = np.zeros(len(examples), dtype=np.int64)
+        for number, strategy in enumerate(distinct):
+            members = np.array([own == strategy for own in strategies])
+            within = strategy.classes(self.rules, lengths[members], needs)
+            classes[members] = number * len(examples) + (0 if within is None else within)
+        return classes
 
-    def lay_out_as_tree(self, examples: Sequence[Example], numbers: list[int]) -> Pass:
-        """Each example shares its beginning with the one before it. `labels` stay those of a flat row."""
-        flat, ids = self.lay_out(examples, numbers, "flat"), [example["input_ids"] for example in examples]
-        if not (shared := shared_lengths(ids)).any():
-            return flat
-        tree = Layout.tree([len(one) for one in ids], shared)
-        inputs = as_tensors({"input_ids": tree.place(np.concatenate(ids), 0), **self.rules.arguments(tree)})
-        labels = {"labels": flat.inputs["labels"]} if "labels" in flat.inputs else {}
-        return replace(flat, positions=tree.width, inputs=inputs | labels, layout=tree)
+    def _padded_sizes(self, lengths: Ints) -> Ints:
+        if self.collation.padding == "max_length":
+            lengths = np.maximum(lengths, self.collation.cut_at or 0)
+        return Budget(multiple=self.collation.pad_to_multiple_of).rounded(lengths)
 
-    def lay_out(self, examples: Sequence[Example], numbers: list[int], kind: Kind) -> Pass:
-        batch, layout, targets = self.collation.lay_out(self.collation.joined(examples), kind)
-        targets = targets if self.rules.encoder_decoder else None
-        layouts = [layout, targets] if targets else [layout]
-        return Pass(
-            numbers,
-            positions=sum(int(np.prod(one.shape)) for one in layouts),
-            real_tokens=sum(int(one.lengths.sum()) for one in layouts),
-            inputs=as_tensors({name: batch[name] for name in batch if self.fields is None or name in self.fields}),
-            layout=layout,
-            targets=targets,
-            own_flat_row=kind == "flat",
-            images_are_tokens=bool(self.collation.head.image_tokens),
-        )
+    def _most_positions(self, fastest: int, sizes: Ints) -> int:
+        if self.max_batch_tokens is not None:
+            return self.max_batch_tokens
+        return min(fastest, self.batch_size * int(sizes.max(0).sum())) if self.batch_size else fastest
 
-
-def image_trial_for(rules: ModelRules, kind: Kind) -> str:
-    return "flat_on_padkit" if kind == "flat" and rules.flat_on_padkit.safe else kind
-
-
-def pass_size_for(model: nn.Module, rules: ModelRules, device: torch.device | None = None) -> PassSize:
-    """`device` is where the model will run, if an engine has yet to move it there."""
-    scale = _POSITIONS_PER_TOKEN.get(rules.input_name, 1)
-    # A CPU is fastest while the activations fit its cache. A GPU idles unless it is given a lot at once.
-    tokens, pass_cost = (1024, 48) if (device or device_of(model)).type == "cpu" else (32768, 4096)
-    return PassSize(tokens * scale, pass_cost * scale)
+    def _most_distinct_tokens(self, sequences: Sequence[Ints], lengths: Ints) -> int:
+        beginning = int(lengths.mean() * shared_fraction(sequences))
+        fastest = max(self.pass_size.tokens, _EXAMPLES_PER_BEGINNING * min(self.pass_size.tokens, beginning))
+        thresholds = [fault.threshold for fault in faults_of_a_wide_row(self.rules.length_faults)]
+        return max(1, min([self._most_positions(fastest, lengths), *thresholds]))
 
 
-def choose_layout(model: nn.Module, *, flat: bool, also: Iterable[trials.Trial] = ()) -> tuple[ModelRules, Kind]:
-    """A flat row if one is wanted and attention then runs per example, and otherwise the safe side to pad on."""
-    if flat and not flat_row_fault(model):
-        rules = rules_for(model, [trials.flat_on_padkit, *also])
-        if rules.flat_on_padkit.safe or (rules.flat.safe and "flash" in (rules.attention or "")):
-            return rules, "flat"
-    rules = rules_for(model, [*trials.PADDING, *also])
-    if not rules.measured and rules.input_name == "input_ids":
-        message = f"{rules.name} gets only rows of equal length in a batch, which is much slower: {rules.right.reason}."
-        warnings.warn(message, PadkitWarning, stacklevel=2)
-    return rules, rules.padded_kind()
-
-
-def flat_row_fault(model: nn.Module) -> str | None:
-    """Why a long flat row would go wrong although a short one passes."""
-    return next((fault.reason for fault in _faults_of_a_wide_row(length_faults_of(config_of(model)))), None)
-
-
-def _faults_of_a_wide_row(faults: Iterable[LengthFault]) -> Iterator[LengthFault]:
-    return (fault for fault in faults if "flat" in fault.kinds and not fault.by_position)
-
-
-def flat_is_fast(
-    model: nn.Module, *, training: bool = False, autocast: bool = False, device: torch.device | None = None
-) -> bool:
-    kind, config = (device or device_of(model)).type, config_of(model)
-    if is_compiled(model):  # attention for each example would be traced anew for every set of lengths
-        return False
-    if kind == "cpu" or "flash" in (attention_of(config) or ""):
-        return True
-    # On a GPU, a kernel launch per example costs more than the padding. The single kernel needs half precision.
-    half = kind == "cuda" and (autocast or is_half(model) or torch.is_autocast_enabled(kind))
-    settings = getattr(config, "__dict__", {}).items()
-    half = half and attention_of(config) != "eager"  # such a model may have terms that the kernel lacks
-    return half and not (training and any("att" in name and "drop" in name and value for name, value in settings))
-
-
-def least_worth_sharing(model: nn.Module, device: torch.device | None = None) -> float:
-    """Attention in a tree has not been timed on a GPU, so there it must at least halve the positions."""
-    return 0.03 if (device or device_of(model)).type == "cpu" else 0.5
-
-
-def is_worth_sharing(examples: Sequence[Example], least: float) -> bool:
-    """Tokens are the same only where nothing but the ids tells them apart."""
-    if not all(example.keys() <= {"input_ids", "labels"} and not example.schema.choices for example in examples):
-        return False
-    ids = [example["input_ids"] for example in examples]
-    return shared_fraction(ids) > max(least, _SHARED_BY_CHANCE / max(1, sum(map(len, ids))) if least else 0)
+def needs_of(examples: Sequence[Example], given: Needs) -> Batch:
+    """Gives the fields of `Needs` that depend on the examples."""
+    insists, may_share = given.share_prefixes is True, given.share_prefixes and not given.no_sharing
+    fraction = shareable_fraction(examples, however_few=insists) if may_share else 0
+    fields: Batch = {"shared_fraction": fraction}
+    if insists and not fraction:
+        fields["no_sharing"] = given.no_sharing or Obstacle("the examples share nothing")
+    return fields if fit_a_flat_row(examples) else fields | {"no_flat_row": NEEDS_ITS_OWN_ROW}
 
 
 def inference_planner(
@@ -286,61 +205,38 @@ def inference_planner(
     bitwise: bool = False,
     requires_grad: bool = False,
 ) -> Planner:
-    """The fastest safe way to run these examples. It tries on the model only what they could use."""
+    """Finds the fastest safe way to run these examples. It tries on the model only what they could use."""
+    has_images = any(IMAGES in one for one in examples)
     if bitwise:
-        if any(IMAGES in one for one in examples):
-            say_one_at_a_time(rules_for(model, ()), "the inputs hold images")
-        return _bitwise_planner(
-            model, collation, max_batch_tokens, "gradients are asked for" if requires_grad else None
-        )
-    rules, kind = choose_layout(model, flat=flat_is_fast(model) and fit_a_flat_row(examples))
-    if len(examples) > 1 and any(IMAGES in one for one in examples):
-        measure_with_images(model, collation, image_trial_for(rules, kind), examples)
-    least = least_worth_sharing(model)
-    shares = (
-        is_worth_sharing(examples, least)
-        and not is_compiled(model)
-        and rules_for(model, [prefix_tree]).prefix_tree.safe
-    )
-    return Planner(
-        collation=collation,
-        rules=rules,
-        kind=kind,
-        pass_size=pass_size_for(model, rules),
-        max_batch_tokens=max_batch_tokens,
-        traceable=True,
-        shares_from=least if shares else None,
-    )
+        choice = _bitwise_choice(model, requires_grad=requires_grad)
+        if has_images:
+            warn_one_at_a_time(choice.rules, "the inputs hold images")
+    else:
+        needs = Needs(traceable=True)
+        choice = choose_strategy(model, replace(needs, **needs_of(examples, needs)))
+        if has_images and len(examples) > 1:
+            choice = choice.with_rules(measure_with_images(model, collation, choice.strategy, examples))
+    size = pass_size_for(model, choice.rules)
+    planner = Planner(collation=collation, choice=choice, pass_size=size, max_batch_tokens=max_batch_tokens)
+    return planner.with_choice(choice)
 
 
-def _bitwise_planner(
-    model: nn.Module, collation: Collation, max_batch_tokens: int | None, obstacle: str | None
-) -> Planner:
-    """Passes without padding or sharing, laid out alike for any inputs. They hold one input where bits would differ."""
-    rules, kind = choose_layout(model, flat=True)
-    is_flat = kind == "flat" and rules.flat_on_padkit.safe
-    rules = rules_for(model, () if is_flat else trials.PADDING)
-    obstacle = obstacle or (None if is_flat else rules.equal.reason)
-    if obstacle := obstacle or verdict_as_it_runs(model, same_bits_flat if is_flat else same_bits_equal).reason:
-        say_one_at_a_time(rules, obstacle)
-    return Planner(
-        collation=collation,
-        rules=rules,
-        kind="flat" if is_flat and not obstacle else "right",
-        pass_size=pass_size_for(model, rules),
-        max_batch_tokens=max_batch_tokens,
-        never_pads=not is_flat,
-        bitwise="alone" if obstacle else "steadied",
-    )
+def _bitwise_choice(model: nn.Module, *, requires_grad: bool) -> StrategyChoice:
+    """Such passes have no padding and share nothing. They hold one input where bits would differ."""
+    choice = choose_strategy(model, Needs(bitwise=True, share_prefixes=False))
+    if requires_grad:
+        cause = "gradients are asked for"
+    elif choice.strategy == SINGLE_EXAMPLES:
+        cause = choice.rules.equal.reason
+    else:
+        trial = same_bits_flat if choice.strategy.kind == "flat" else same_bits_equal
+        cause = rules_for(model, [trial]).verdict(trial.name).reason
+    if not cause:
+        return choice
+    warn_one_at_a_time(choice.rules, cause)
+    return replace(choice, strategy=SINGLE_EXAMPLES)
 
 
-def say_one_at_a_time(rules: ModelRules, cause: str) -> None:
+def warn_one_at_a_time(rules: ModelRules, cause: str) -> None:
     message = f"With bitwise=True, {rules.name} runs one input at a time, which is slower, since {cause}."
     warnings.warn(message, PadkitWarning, stacklevel=2)
-
-
-def fit_a_flat_row(examples: Iterable[Example]) -> bool:
-    """False where an example has holes in its mask, positions of its own, or pixels that belong to a whole row."""
-    return not any(
-        "position_ids" in row or "pixel_values" in row or not np.all(row.get("attention_mask", 1)) for row in examples
-    )

@@ -15,7 +15,7 @@ from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models import introspection
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.sparse_head import Projection, read_logits
-from hf_padkit.passes.planner import Pass
+from hf_padkit.strategies.strategy import Pass
 
 Output = Literal["logits", "hidden_states"]
 

@@ -19,17 +19,18 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import is_progress_bar_enabled
 
 from hf_padkit.compat.torch_internals import eagerly
-from hf_padkit.errors import PadkitError
-from hf_padkit.models.attention.backend import padkit_attention
-from hf_padkit.models.attention.prefix_tree import running_tree
+from hf_padkit.errors import PadkitError, ran_out_of_memory
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
+from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import calls_go_unchanged, evaluating, forgetting_lengths, lock_of, setting
-from hf_padkit.passes.planner import Pass, Workload
+from hf_padkit.models.restoring import evaluating, lock_of
+from hf_padkit.passes.planner import Workload
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.splitting import balance_across_ranks
-from hf_padkit.probe.session import is_sharded
+from hf_padkit.probe.choice import StrategyChoice
 from hf_padkit.rows.tables import listed_rows
+from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
+from hf_padkit.strategies.strategy import Pass
 
 Result = TypeVar("Result")
 
@@ -88,23 +89,21 @@ class Runner:
         return [by_number[number] for number in range(len(work.lengths))]
 
     def _read(self, one: Pass, readout: Callable[[Pass], Result]) -> Result:
-        """A backward pass belongs in the readout too, since gradient checkpointing needs the same attention."""
         with ExitStack() as stack:
-            stack.enter_context(setting(calls_go_unchanged, True))
             if self.infers:
                 stack.enter_context(lock_of(self.model))
                 stack.enter_context(evaluating(self.model))
-            if self.rules.length_faults:
-                stack.enter_context(forgetting_lengths(self.model))
-            if one.own_flat_row and self.rules.flat_on_padkit.safe:
-                stack.enter_context(padkit_attention(self.model))
-            if one.layout is not None and one.layout.shared is not None:
-                stack.enter_context(setting(running_tree, one.layout))
+            stack.enter_context(one.strategy.active(self.model, self.rules, one))
             if self.bitwise:
                 stack.enter_context(batch_invariant_kernels())
-            if self.bitwise or (self.infers and one.own_flat_row):
+            if self.bitwise or (self.infers and one.strategy.kind == "flat"):
                 stack.enter_context(eagerly())
             return readout(one)
+
+
+def inference_runner(model: nn.Module, choice: StrategyChoice) -> Runner:
+    batches_to_the_bit = choice.needs.bitwise and choice.strategy != SINGLE_EXAMPLES
+    return Runner(model, choice.rules, infers=True, bitwise=batches_to_the_bit)
 
 
 def progress_bar(total: int | None, accelerator: Accelerator | None) -> tqdm:
@@ -113,7 +112,7 @@ def progress_bar(total: int | None, accelerator: Accelerator | None) -> tqdm:
 
 
 def own_share(model: nn.Module, lengths: Ints, accelerator: Accelerator | None) -> Ints:
-    """The examples that this process runs for all."""
+    """Gives the examples that this process runs on behalf of all."""
     if accelerator is None or accelerator.num_processes == 1:
         return np.arange(len(lengths))
     if is_sharded(model):
@@ -146,7 +145,7 @@ def from_all_processes(results: Iterable[Result], accelerator: Accelerator | Non
 def shared_inputs(
     inputs: Iterable[object], accelerator: Accelerator | None, numbers: Sequence[int] | None = None
 ) -> list[object]:
-    """The inputs as rows. Each process runs a share of them for all, so all must have been given the same."""
+    """Lists the inputs as rows. Each process runs a share of them for all, so all must have been given the same."""
     rows = listed_rows(inputs)
     if accelerator is not None and accelerator.num_processes > 1:
         digests = (sha256(b"".join(_bytes_of(row))).digest()[:8] for row in rows)
@@ -163,7 +162,7 @@ def shared_inputs(
 
 
 def _bytes_of(value: object) -> Iterator[bytes]:
-    """The same on every process for equal values, wherever they lie. Of other objects, only the type counts."""
+    """Equal values give the same bytes on every process. Of other objects, only the type counts."""
     if isinstance(value, Mapping):
         value = [[name, value[name]] for name in sorted(value, key=str)]
     if isinstance(value, torch.Tensor):
@@ -179,12 +178,12 @@ def _bytes_of(value: object) -> Iterator[bytes]:
 
 
 def counts_by_kind(passes: Sequence[Pass]) -> list[int]:
-    """How many are without images, and how many with."""
+    """Counts the passes without images, and those with."""
     return [sum(one.has_images == kind for one in passes) for kind in (False, True)]
 
 
 def in_lockstep(passes: Sequence[Pass], counts: Ints, spares: Sequence[Pass]) -> list[Pass]:
-    """For when each pass is a collective: every process runs the same modules in the same order.
+    """Orders the passes so that every process runs the same modules in turn, for when each pass is a collective.
 
     `counts` has each process's `counts_by_kind`. The cheapest pass of a kind makes up the number, without counting.
     """
@@ -196,8 +195,3 @@ def in_lockstep(passes: Sequence[Pass], counts: Ints, spares: Sequence[Pass]) ->
             like = [*like, *gather_object(like)][:1]
         ordered += own + [replace(one, idle=True) for one in like] * (of_ranks.max() - len(own))
     return ordered
-
-
-def ran_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(part in str(error) for part in words)

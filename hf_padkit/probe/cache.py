@@ -1,96 +1,134 @@
-"""Runs the trials that a call needs, and remembers their verdicts for as long as the model stays the same."""
+"""The one cache of verdicts. `rules_for` runs the trials that a call needs, once for each set of conditions."""
 
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 
-from hf_padkit.compat.torch_internals import hooks_of
-from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES, attention_of
+from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.models import introspection
+from hf_padkit.models.conditions import conditions_of
 from hf_padkit.models.length_dependence import length_faults_of
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.precision import is_half
 from hf_padkit.models.restoring import lock_of
-from hf_padkit.probe.inputs import CannotRunError
-from hf_padkit.probe.saving_trials import prefix_tree
-from hf_padkit.probe.session import Probe, conditions_of, examine, has_own_kernel
-from hf_padkit.probe.trials import EVERY_TRIAL, FALLBACKS, Trial, flat, flat_on_padkit, left, right
+from hf_padkit.probe.failures import CannotRunError, PassingError
+from hf_padkit.probe.fingerprint import fingerprint_of
+from hf_padkit.probe.session import Probe, Trial, has_own_kernel, run_probe
+from hf_padkit.probe.trials import EVERY_TRIAL
 
-# Ordinary use changes these, and no layout depends on them.
-_IRRELEVANT_SETTINGS = {"problem_type", "use_cache", "id2label", "label2id", "architectures", "dtype"}
-_known: WeakKeyDictionary[nn.Module, tuple[Hashable, ModelRules]] = WeakKeyDictionary()
+Measure = Callable[..., ModelRules]
+"""It is called like `rules_for`, without the model."""
+
+# A model that keeps changing must not fill the memory with verdicts that no longer hold.
+_MOST_ENTRIES = 32
+_entries: WeakKeyDictionary[nn.Module, dict[Hashable, ModelRules]] = WeakKeyDictionary()
 
 
-def rules_for(model: nn.Module, trials: Iterable[Trial] = EVERY_TRIAL) -> ModelRules:
-    """What `model` allows, with the verdicts of at least these trials.
+@dataclass(frozen=True)
+class _Wanted:
+    trials: Sequence[Trial]
+    alternatives: Sequence[Sequence[Trial]]
 
-    It leaves no trace on the model, and waits for no other process. The rules are kept until the model's modules,
-    dtype, device, config, adapters or hooks change.
+    def next_trial(self, rules: ModelRules) -> Trial | None:
+        needed: list[Trial] = []
+        for group in self.alternatives:
+            needed += group
+            if not group or group[0].name not in rules.verdicts or rules.verdict(group[0].name).safe:
+                break
+        return next((one for one in (*needed, *self.trials) if one.name not in rules.verdicts), None)
+
+
+def rules_for(
+    model: nn.Module, trials: Iterable[Trial] = EVERY_TRIAL, *, alternatives: Sequence[Sequence[Trial]] = ()
+) -> ModelRules:
+    """Gives what `model` allows, with the verdicts of at least these trials.
+
+    The groups of `alternatives` are run in turn until the first trial of one passes. All trials run together where
+    they can, because setting up the probe is the slow part. It leaves no trace, and waits for no other process.
     """
-    model = introspection.unwrap(model)
+    model, wanted = introspection.unwrap(model), _Wanted(tuple(trials), alternatives)
     with lock_of(model):
-        fingerprint = _fingerprint(model)
-        if model not in _known or _known[model][0] != fingerprint:
-            _known[model] = fingerprint, _unmeasured_rules(model)
-        rules = _known[model][1]
-        if missing := [trial for trial in trials if trial.__name__ not in rules.verdicts]:
-            before = set(rules.verdicts)
-            try:
-                examine(model, rules, lambda probe: _run_trials(probe, missing))
-            except CannotRunError as error:
-                unknown = Verdict("unknown", f"it could not be measured, since {error}")
-                given_up = missing if rules.measured else [*missing, *EVERY_TRIAL]
-                assumed = {} if rules.measured else _assumed_verdicts(model)
-                rules.verdicts = {trial.__name__: unknown for trial in given_up} | assumed | rules.verdicts
-            for trial in _with_other_kernels(model, rules):
-                if trial.__name__ not in before and rules.verdict(trial.__name__).safe:
-                    _confirm(model, rules, trial)
+        key, entries = cache_key(model), _entries.setdefault(model, {})
+        rules = entries.pop(key, None) or _unmeasured_rules(model)
+        try:
+            while wanted.next_trial(rules):
+                rules = _measured_further(model, rules, wanted)
+        except PassingError as error:
+            return _interrupted(rules, wanted, error)
+        finally:
+            entries[key] = rules
+            if len(entries) > _MOST_ENTRIES:
+                del entries[next(iter(entries))]
         return rules
 
 
-def verdict_as_it_runs(model: nn.Module, trial: Trial) -> Verdict:
-    """Of a trial that is about the real kernels alone. Some of those go by the number of threads."""
-    with lock_of(model):
-        rules, name = rules_for(model, ()), f"{trial.__name__} on {torch.get_num_threads()} threads"
-        if name not in rules.verdicts:
-            try:
-                rules.verdicts[name] = examine(model, rules, trial, as_it_runs=True)
-            except CannotRunError as error:
-                rules.verdicts[name] = Verdict("unknown", f"it could not be measured, since {error}")
-        return rules.verdicts[name]
+def _measured_further(model: nn.Module, rules: ModelRules, wanted: _Wanted) -> ModelRules:
+    """Runs the next wanted trials that need the same kind of kernels."""
+    first, probes = wanted.next_trial(rules), list[Probe]()
+    assert first is not None
+    on_real_kernels = first.kernels == "real"
+
+    def run_trials(probe: Probe) -> None:
+        probes.append(probe)
+        while (one := wanted.next_trial(probe.rules)) and (one.kernels == "real") == on_real_kernels:
+            probe.verdict(one)
+
+    try:
+        run_probe(model, rules, run_trials, on_real_kernels=on_real_kernels)
+    except CannotRunError as error:
+        rules = probes[-1].rules if probes else rules
+        failed = wanted.next_trial(rules) or first
+        rules = _after_failed_single_runs(model, rules, failed, error)
+    else:
+        rules = probes[-1].rules
+    for one in probes[-1].trials_run if probes else ():
+        if rules.verdict(one.name).safe and _will_run_on_other_kernels(model, rules, one):
+            rules = _confirmed(model, rules, one)
+    return rules
 
 
-def _with_other_kernels(model: nn.Module, rules: ModelRules) -> tuple[Trial, ...]:
-    """The trials whose passes will really run on other kernels than those that they were judged on."""
-    device, autocast = conditions_of(model)
+def _after_failed_single_runs(model: nn.Module, rules: ModelRules, failed: Trial, error: CannotRunError) -> ModelRules:
+    unknown = Verdict("unknown", f"it could not be measured, since {error}")
+    if rules.measured:
+        return rules.with_verdicts({failed.name: unknown})
+    verdicts = {one.name: unknown for one in (failed, *EVERY_TRIAL)} | {"equal": Verdict()}
+    if introspection.has_fixed_frames(model):  # Whisper's inputs are never padded, and its decoder is causal
+        verdicts["padded_targets"] = Verdict()
+    return replace(rules, verdicts={**verdicts, **rules.verdicts})
+
+
+def _interrupted(rules: ModelRules, wanted: _Wanted, error: PassingError) -> ModelRules:
+    """Counts the missing trials as failed, for this call alone."""
+    reason = f"it could not be measured just now ({error})"
+    message = f"{rules.name} runs in safer and slower batches for this call, since {reason}."
+    warnings.warn(message, PadkitWarning, stacklevel=3)
+    while one := wanted.next_trial(rules):
+        rules = rules.with_verdicts({one.name: Verdict("unknown", reason, lasting=False)})
+    return rules
+
+
+def _will_run_on_other_kernels(model: nn.Module, rules: ModelRules, trial: Trial) -> bool:
     if has_own_kernel(rules):
-        return (right, left, flat)
-    differs = autocast or is_half(model) or device.type != introspection.device_of(model).type
-    return (flat_on_padkit, prefix_tree) if differs else ()
+        return trial.kernels == "model's"
+    conditions = conditions_of(model)
+    will_move = conditions.device.type != introspection.device_of(model).type
+    return trial.kernels == "padkit's" and bool(conditions.autocast or is_half(model) or will_move)
 
 
-def _confirm(model: nn.Module, rules: ModelRules, trial: Trial) -> None:
-    """The same trial again, to show that the real kernels run and agree. A single run that fails shows nothing."""
+def _confirmed(model: nn.Module, rules: ModelRules, trial: Trial) -> ModelRules:
+    """Runs the trial again, to show that the real kernels run and agree. A single run that fails shows nothing."""
     with suppress(CannotRunError):
-        second = examine(model, replace(rules, verdicts=dict(rules.verdicts)), trial, as_it_runs=True)
+        second = run_probe(model, rules, lambda probe: probe.run(trial), on_real_kernels=True)
         if not second.safe:
             reason = f"on its own device and at its own precision, {second.reason}"
-            rules.verdicts[trial.__name__] = replace(second, reason=reason)
             warnings.warn(f"{rules.name} takes a slower path, since {reason}.", PadkitWarning, stacklevel=2)
-            rules_for(model, FALLBACKS.get(trial, ()))
-
-
-def _run_trials(probe: Probe, trials: Iterable[Trial]) -> None:
-    """Where a layout fails, so that another must be taken or advised, the next best are tried in the same sitting."""
-    for trial in trials:
-        if not probe.verdict(trial).safe:
-            _run_trials(probe, (one for one in FALLBACKS.get(trial, ()) if one.__name__ not in probe.rules.verdicts))
+            return rules.with_verdicts({trial.name: replace(second, reason=reason)})
+    return rules
 
 
 def _unmeasured_rules(model: nn.Module) -> ModelRules:
@@ -109,25 +147,6 @@ def _unmeasured_rules(model: nn.Module) -> ModelRules:
     )
 
 
-def _assumed_verdicts(model: nn.Module) -> dict[str, Verdict]:
-    """For a model that cannot be measured. Whisper's inputs are never padded, and its decoder is causal."""
-    return dict.fromkeys(["equal", "padded_targets"] if introspection.has_fixed_frames(model) else ["equal"], Verdict())
-
-
-def _fingerprint(model: nn.Module) -> Hashable:
-    device, autocast = conditions_of(model)
-    parts: list[Hashable] = [device.type, autocast]
-    for module in model.modules():
-        own = vars(module)
-        # Transformers adds its own hooks the first time that hidden states are asked for.
-        hooks = [
-            number
-            for number, hook in hooks_of(module).items()
-            if not getattr(hook, "__module__", "").startswith("transformers.")
-        ]
-        weights = [(w.dtype, w.device, w.shape, type(w)) for w in module.parameters(recurse=False)]
-        adapters = [repr(own[name]) for name in ADAPTER_SWITCHES if name in own]
-        parts.append((id(type(module).forward), id(own.get("forward")), *hooks, *weights, *adapters))
-    for config in introspection.configs_of(model):
-        parts.append(repr([item for item in vars(config).items() if item[0] not in _IRRELEVANT_SETTINGS]))
-    return tuple(parts)
+def cache_key(model: nn.Module) -> Hashable:
+    conditions = conditions_of(model)
+    return conditions.device.type, conditions.autocast, conditions.threads, fingerprint_of(model)

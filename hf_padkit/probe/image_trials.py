@@ -1,30 +1,33 @@
 """The trials of the layouts again, on rows with images. Only a processor or a user's row can supply their fields."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import nn
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.errors import PadkitError, describe
-from hf_padkit.layout.record import KIND_NAMES, Kind, as_tensors
-from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.errors import PadkitError
+from hf_padkit.layout.record import KIND_NAMES, as_tensors
 from hf_padkit.models.introspection import device_of, main_output
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.restoring import overriding
 from hf_padkit.models.tolerance import Reference, Results
 from hf_padkit.models.vision_tower import shortened_vision_tower
 from hf_padkit.probe import trials
-from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.session import Probe
+from hf_padkit.probe.cache import Measure, rules_for
+from hf_padkit.probe.choice import trials_of
+from hf_padkit.probe.session import Probe, Trial
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
 from hf_padkit.rows.media.vision import Vision
+from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
+from hf_padkit.strategies.padding import RIGHT_PADDING
+from hf_padkit.strategies.strategy import Strategy
 
 # Height and width. They are unequal, so that tiles, pixel masks and grids differ between the rows.
 _SIZES = ([(56, 112)], [(140, 84), (60, 60)])
@@ -54,12 +57,18 @@ def with_few_tiles(vision: Vision) -> AbstractContextManager[None]:
     return overriding(vision.processor.image_processor, do_image_splitting=False) if splits else nullcontext()
 
 
-def measure_with_images(model: nn.Module, collation: Collation, kind: str, examples: Iterable[Example] = ()) -> None:
-    """Adds to the model's rules the verdict of one trial of a layout, and of right padding where that fails."""
-    if (trial := ImageTrial.of(collation, examples)) is not None:
-        for name in dict.fromkeys([kind, "right"]):
-            if rules_for(model, [trial.named(name, trial.of_layout(name))]).with_images(name).safe:
-                return
+def measure_with_images(
+    model: nn.Module,
+    collation: Collation,
+    strategy: Strategy,
+    examples: Iterable[Example] = (),
+    measure: Measure | None = None,
+) -> ModelRules:
+    """Gives the model's rules with the verdict of this strategy on images, and of right padding where that fails."""
+    images, measure = ImageTrial.of(collation, examples), measure or partial(rules_for, model)
+    strategy = strategy if strategy.kind != "right" else RIGHT_PADDING
+    tried = dict.fromkeys([strategy, RIGHT_PADDING])
+    return measure((), alternatives=[[images.trial_of(one)] for one in tried] if images else ())
 
 
 @dataclass(eq=False)
@@ -79,46 +88,40 @@ class ImageTrial:
         return cls(plain, given) if given or plain.reader.vision.is_on else None
 
     @staticmethod
-    def named(name: str, trial: trials.Trial) -> trials.Trial:
+    def named(name: str, run: Callable[[Probe], Verdict]) -> Trial:
         def with_images(probe: Probe) -> Verdict:
             with shortened_vision_tower(probe.model):
-                return trial(probe)
+                return run(probe)
 
-        with_images.__name__ = f"{name} with images"
-        return with_images
+        return Trial(f"{name} with images", with_images, "a batch with images")
 
-    def of_layout(self, name: str) -> trials.Trial:
-        kind: Kind = "right" if name == "right" else "left" if name == "left" else "flat"
+    def trial_of(self, strategy: Strategy) -> Trial:
+        return self.named(strategy.name, partial(self._verdict_of, strategy))
 
-        def trial(probe: Probe) -> Verdict:
-            of_text = probe.verdict(getattr(trials, name))
-            if not of_text.safe and kind == "flat":
-                return of_text
-            if not self.samples():
-                return Verdict("unknown", "no row with an image could be made")
-            # PaliGemma cannot pad plain text, but the token types of its images give it a proper mask.
-            examples, reference = self._singles(probe, with_text=of_text.safe)
-            of_text = (
-                of_text if of_text.safe else Verdict(positions=kind == "left" and probe.verdict(trials.positions).safe)
-            )
-            verdict = Verdict("length_dependent", "its own positions would count the tokens before a row")
-            for recipe in _recipes(probe, of_text, kind):
-                rules = replace(
-                    probe.rules,
-                    verdicts=probe.rules.verdicts | {"flat with images": recipe, f"{kind} with images": recipe},
-                )
-                try:
-                    with padkit_attention(probe.model) if name == "flat_on_padkit" else nullcontext():
-                        if reference.agrees(self._run(probe, rules, examples, kind)):
-                            return recipe
-                    verdict = Verdict(
-                        "wrong_position_ids", f"rows with images get other results under {KIND_NAMES[kind]}"
-                    )
-                except Exception as error:
-                    verdict = Verdict("examples_leak", f"a batch with images fails with {describe(error)}")
-            return verdict
+    def _verdict_of(self, strategy: Strategy, probe: Probe) -> Verdict:
+        of_text = probe.verdict(trials_of(strategy)[0])
+        if not of_text.safe and strategy.kind == "flat":
+            return of_text
+        if not self.samples():
+            return Verdict("unknown", "no row with an image could be made")
+        # PaliGemma cannot pad plain text, but the token types of its images give it a proper mask.
+        examples, reference = self._singles(probe, with_text=of_text.safe)
+        if not of_text.safe:
+            of_text = Verdict(positions=strategy.kind == "left" and probe.verdict(trials.positions).safe)
 
-        return trial
+        def attempt(candidate: Verdict, probe: Probe) -> Verdict:
+            rules = probe.rules.with_verdicts({f"{strategy.name} with images": candidate})
+            if reference.agrees(self._run(probe, rules, examples, strategy)):
+                return candidate
+            reason = f"rows with images get other results under {KIND_NAMES[strategy.kind]}"
+            return Verdict("wrong_position_ids", reason)
+
+        verdict = Verdict("length_dependent", "its own positions would count the tokens before a row")
+        for candidate in _candidates(probe, of_text):
+            one = Trial(strategy.name, partial(attempt, candidate), "a batch with images", "examples_leak")
+            if (verdict := probe.run(one)).safe:
+                break
+        return verdict
 
     def _samples(self) -> list[Example]:
         vision = self.collation.reader.vision
@@ -143,21 +146,23 @@ class ImageTrial:
         examples = [first, *self.collation.prepare([probe.inputs.example(5)] * with_text), second]
 
         def alone() -> Results:
-            return [result for one in examples for result in self._run(probe, probe.rules, [one], "right")]
+            return [result for one in examples for result in self._run(probe, probe.rules, [one], SINGLE_EXAMPLES)]
 
         return examples, probe.inputs.reference(alone, probe.rounding)
 
-    def _run(self, probe: Probe, rules: ModelRules, examples: Sequence[Example], kind: Kind) -> Results:
-        collation = replace(self.collation, rules=rules)
-        batch, layout, _ = collation.lay_out(collation.joined(examples), kind)
+    def _run(self, probe: Probe, rules: ModelRules, examples: Sequence[Example], strategy: Strategy) -> Results:
+        one = strategy.lay_out(replace(self.collation, rules=rules), examples, list(range(len(examples))))
+        batch, layout = dict(one.inputs), one.layout
+        assert layout is not None
         if probe.inputs.has_targets:
             batch["decoder_input_ids"] = np.tile(probe.singles.targets[0], (len(examples), 1))
-        output: torch.Tensor = main_output(probe.model(**as_tensors(batch, device_of(probe.model))))
+        with strategy.active(probe.model, rules, one):
+            output: torch.Tensor = main_output(probe.model(**as_tensors(batch, device_of(probe.model))))
         return layout.split(output) if rules.output == "tokens" and output.shape[:2] == layout.shape else list(output)
 
 
-def _recipes(probe: Probe, of_text: Verdict, kind: Kind) -> Iterator[Verdict]:
-    """With the positions of plain text, and with the model's own."""
+def _candidates(probe: Probe, of_text: Verdict) -> Iterator[Verdict]:
+    """Yields the recipe with the positions of plain text, and then the one with the model's own."""
     # Positions on three axes equal the plain ones for the smallest image, so a trial might miss the difference.
     if of_text.positions and not any(hasattr(module, "get_rope_index") for module in probe.model.modules()):
         yield of_text

@@ -1,97 +1,112 @@
-"""The trials of the paths that spare work: the prefix tree and the sparse head."""
+"""The trials of the paths that save more than padding: shared beginnings and the sparse head."""
 
 import math
-from operator import attrgetter
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from hf_padkit.errors import describe
-from hf_padkit.layout.record import Layout
-from hf_padkit.models.attention.backend import padkit_attention, routes_taken
-from hf_padkit.models.attention.prefix_tree import running_tree
+from hf_padkit.models.attention.backend import routes_taken
 from hf_padkit.models.introspection import configs_of, core_of, main_output
 from hf_padkit.models.model_rules import Verdict
-from hf_padkit.models.restoring import overriding, setting
+from hf_padkit.models.restoring import in_mode, overriding
 from hf_padkit.models.sparse_head import finished, head_module_of
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.probe import trials
-from hf_padkit.probe.session import Probe
+from hf_padkit.probe.session import Measurement, Probe, Trial, trial
+from hf_padkit.strategies.prefix_tree import PREFIX_TREE
+from hf_padkit.strategies.strategy import Strategy
 
 _BEYOND_ANY_CAP = 1e4
 
 
+@trial(subject="a prefix tree", kernels="padkit's")
 def prefix_tree(probe: Probe) -> Verdict:
-    """The longest example, in a tree where other branches leave it early and late, and the shortest beside it."""
     if not (flat := probe.verdict(trials.flat_on_padkit)).safe:
         return flat
-    singles, probe_inputs = probe.singles, probe.inputs
+    return _among_other_branches(PREFIX_TREE, probe)
+
+
+def general_trial_of(strategy: Strategy) -> Trial:
+    kernels: Any = "padkit's" if strategy.uses_padkit_attention else "model's"
+    return Trial(strategy.name, partial(_among_other_branches, strategy), strategy.description, kernels=kernels)
+
+
+def _among_other_branches(strategy: Strategy, probe: Probe) -> Verdict:
+    """Runs the longest example beside two that part from it early and late, and beside the shortest."""
+    singles, candidate = probe.singles, Verdict(positions=probe.verdict(trials.positions).safe)
+    rules = probe.rules.with_verdicts({strategy.name: candidate})
     short, _, long = singles.examples
-    early, late = len(long) // 4, 2 * len(long) // 3
 
-    def among_other_branches() -> Results:
-        examples = [*(np.append(long[:size], probe_inputs.tokens(3)) for size in (early, late)), long, short]
-        tree = Layout.tree([len(example) for example in examples], np.array([0, early, late, 0]))
-        with padkit_attention(probe.model), setting(running_tree, tree):
-            return tree.split(main_output(probe_inputs.run(tree, examples, probe.rules.arguments(tree))))[2:]
+    def results_beside_new_branches() -> Results:
+        forks = (len(long) // 4, 2 * len(long) // 3)
+        branches = [np.append(long[:size], probe.inputs.tokens(3, unlike=long[size])) for size in forks]
+        return singles.together(strategy, rules, [*branches, long, short]).results[2:]
 
-    try:
-        with routes_taken() as routes:
-            results, again = among_other_branches(), among_other_branches()
-    except Exception as error:
-        return Verdict("unknown", f"a prefix tree fails with {describe(error)}")
-    if routes != {"in a tree"} or not singles.reference.explains(largest_gap(results, again), same_shapes=True):
-        return Verdict("examples_leak", "the branches of a prefix tree see each other")
+    with routes_taken() as routes:
+        results, again = results_beside_new_branches(), results_beside_new_branches()
+    took_its_route = strategy.attention_route is None or routes == {strategy.attention_route}
+    if not (took_its_route and singles.reference.explains(largest_gap(results, again), same_shapes=True)):
+        return Verdict("examples_leak", "examples that begin alike see each other")
     if not singles.reference.explains(largest_gap(results, [singles.alone[2], singles.alone[0]])):
         return Verdict("wrong_position_ids", "a token's result depends on more than the tokens before it")
-    return Verdict(positions=True)
+    return candidate
 
 
-def sparse_head(probe: Probe) -> Verdict:
-    """Whether the logits are one module's output for each position, at most scaled, capped and shifted.
-
-    It notes those three in the rules.
-    """
-    singles, rules, head = probe.singles, probe.rules, head_module_of(probe.model)
-    if rules.task.scores != "vocabulary" or head is None or rules.output not in ("tokens", "targets"):
+@trial(subject="its head, run apart from the rest,")
+def sparse_head(probe: Probe) -> Verdict | Measurement:
+    """Finds whether the logits are one module's output for each position, at most scaled, capped and shifted."""
+    singles, head = probe.singles, head_module_of(probe.model)
+    if probe.rules.task.scores != "vocabulary" or head is None or probe.rules.output not in ("tokens", "targets"):
         return Verdict("unknown", "it has no head over a vocabulary")
-    forward, seen = head.forward, []
-
-    def known_values(states: torch.Tensor) -> torch.Tensor:
-        """The model's own code turns these into logits, which shows what it does."""
-        logits = forward(states.flatten(0, -2))
-        wide = torch.linspace(-60, 60, logits.shape[1], device=logits.device)
-        seen.extend([logits, torch.stack([wide * 0, wide * 0 + 1, wide * 0 + _BEYOND_ANY_CAP, wide]).to(logits)])
-        return seen[1][None].clone()
-
-    try:
-        with overriding(head, forward=known_values):
-            outputs = main_output(singles.run(1))[0]
-        (logits, values), core = seen, core_of(probe.model)
-        tensors = [pair for pair in (*core.named_parameters(), *core.named_buffers()) if pair[1].is_floating_point()]
-        biases = (
-            name for name, one in tensors if one.numel() == len(outputs[0]) and (one.flatten() == outputs[0]).all()
-        )
-        rules.logit_count, rules.logit_bias = len(outputs[0]), next(biases, None)
-        bias = attrgetter(rules.logit_bias)(core) if rules.logit_bias else None
-        of_one, of_most = ((outputs[row] - outputs[0]).median().item() for row in (1, 2))
-        rules.logit_scale, rules.logit_cap = _scale_and_cap(probe, of_one, of_most)
-        as_the_model = all(
-            Reference([theirs], probe.rounding).agrees([finished(given, rules, bias)])
-            for given, theirs in zip(values, outputs, strict=True)
-        )
-        if as_the_model and singles.reference.explains(
-            largest_gap([finished(logits, rules, bias)], singles.alone[1:2])
-        ):
-            return Verdict()
-    except Exception as error:
-        return Verdict("unknown", f"its head cannot run apart from the rest ({describe(error)})")
+    head_output, known_values, logits_of_known = _with_known_head_output(probe, head)
+    bias_name, bias = _tensor_equal_to(logits_of_known[0], core_of(probe.model))
+    of_one, of_most = ((logits_of_known[row] - logits_of_known[0]).median().item() for row in (1, 2))
+    scale, cap = _scale_and_cap(probe, of_one, of_most)
+    facts = {"logit_count": len(logits_of_known[0]), "logit_bias": bias_name, "logit_scale": scale, "logit_cap": cap}
+    rules = replace(probe.rules, **facts)  # type: ignore[arg-type]
+    as_the_model = all(
+        Reference([theirs], probe.rounding).agrees([finished(given, rules, bias).to(theirs.device)])
+        for given, theirs in zip(known_values, logits_of_known, strict=True)
+    )
+    ours = finished(head_output, rules, bias).to(singles.alone[1].device)
+    if as_the_model and singles.reference.explains(largest_gap([ours], singles.alone[1:2])):
+        return Measurement(Verdict(), facts)
     return Verdict("unknown", "it does more to its head's output than scale, cap or shift it")
 
 
+def _with_known_head_output(probe: Probe, head: nn.Module) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Swaps the head's output for known values, which the model's own code then turns into logits.
+
+    It returns the real output, the known values, and their logits.
+    """
+    forward, seen = head.forward, []
+
+    def known_values(states: torch.Tensor) -> torch.Tensor:
+        output = forward(states.flatten(0, -2))
+        wide = torch.linspace(-60, 60, output.shape[1], device=output.device)
+        seen.extend([output, torch.stack([wide * 0, wide * 0 + 1, wide * 0 + _BEYOND_ANY_CAP, wide]).to(output)])
+        return seen[1][None].clone()
+
+    with overriding(head, forward=known_values):
+        logits = main_output(probe.singles.run(1))[0]
+    output, values = seen
+    return output, values, logits
+
+
+def _tensor_equal_to(values: torch.Tensor, model: nn.Module) -> tuple[str | None, torch.Tensor | None]:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        has_the_size = tensor.is_floating_point() and tensor.numel() == len(values)
+        if has_the_size and (tensor.flatten().to(values.device) == values).all():
+            return name, tensor
+    return None, None
+
+
 def _scale_and_cap(probe: Probe, of_one: float, of_most: float) -> tuple[float, float | None]:
-    """Both must be among the config's settings. That makes them exact, and true of a model as of its small twin."""
+    """Both must be among the config's settings. That makes them exact, and true of a model as of its proxy."""
     settings = [value for config in configs_of(probe.model) for value in vars(config).values()]
     numbers = [value for value in settings if type(value) in (int, float) and value > 0]
     known = [1, *numbers, *(1 / value for value in numbers)]
@@ -104,23 +119,12 @@ def _scale_and_cap(probe: Probe, of_one: float, of_most: float) -> tuple[float, 
     return nearest(math.atanh(of_one / of_most) * of_most), nearest(of_most)
 
 
-def has_dropout(model: nn.Module) -> bool:
-    """The noise that can be told without a pass. Adapters and NEFTune add theirs where a twin would not show it."""
-    return any(
-        (isinstance(module, nn.Dropout) and module.p > 0) or getattr(module, "neftune_noise_alpha", None)
-        for module in model.modules()
-    )
-
-
-def draws_noise_in_training(probe: Probe) -> bool:
-    """Whether two examples would get different results for the tokens that they share, as under dropout."""
-    settings = (item for config in configs_of(probe.model) for item in vars(config).items())
-    if any(("layerdrop" in name or "drop_path" in name) and value for name, value in settings):
-        return True  # these strike too seldom for one pass to show them
+@trial(subject="a pass in training mode")
+def no_noise_in_training(probe: Probe) -> Verdict:
+    """Finds the noise that no setting tells of. Under it, two examples differ even in the tokens that they share."""
     singles = probe.singles
-    probe.model.train()
-    try:
+    with in_mode(probe.model, training=True):
         trained = main_output(singles.run(2))[0]
-    finally:
-        probe.model.eval()
-    return not singles.reference.explains(largest_gap([trained], singles.alone[2:]), same_shapes=True)
+    if singles.reference.explains(largest_gap([trained], singles.alone[2:]), same_shapes=True):
+        return Verdict()
+    return Verdict("unknown", "it trains with dropout or other noise, which each example must draw for itself")

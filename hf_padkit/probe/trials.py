@@ -1,76 +1,81 @@
-"""The trials of the layouts. Each holds one way of batching to the same examples run alone.
+"""The trials of padding and of the flat row. Each holds one strategy to the same examples run alone."""
 
-A trial is a function from the probe to a verdict, which the rules keep under the function's name.
-"""
-
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from hf_padkit.errors import describe
-from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.attention.backend import can_switch_attention, padkit_attention, routes_taken
+from hf_padkit.models.attention.backend import can_switch_attention, routes_taken
 from hf_padkit.models.introspection import main_output
 from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.tolerance import largest_gap
-from hf_padkit.probe.inputs import SingleRuns
-from hf_padkit.probe.session import Probe, has_own_kernel
+from hf_padkit.probe.failures import raise_if_passing, suppress_lasting_errors
+from hf_padkit.probe.session import Measurement, Probe, Trial, has_own_kernel, trial
+from hf_padkit.probe.single_runs import BatchRun
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.ragged import Array
+from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
+from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.strategies.strategy import Strategy
 
-Trial = Callable[[Probe], Verdict]
 
-
+@trial(kernels="model's")
 def right(probe: Probe) -> Verdict:
-    return _padded(probe, "right")
+    return _padded(probe, RIGHT_PADDING)
 
 
+@trial(kernels="model's")
 def left(probe: Probe) -> Verdict:
-    return _padded(probe, "left")
+    return _padded(probe, LEFT_PADDING)
 
 
+@trial()
 def left_without_positions(probe: Probe) -> Verdict:
     """Rotary positions are relative, so a shift of a whole row only changes its rounding."""
     if not (verdict := probe.verdict(left)).positions:
         return verdict
     singles = probe.singles
-    if verdict.safe and singles.reference.agrees(singles.together("left", singles.examples, Verdict())):
+    if verdict.safe and singles.reference.agrees(_run(probe, LEFT_PADDING, Verdict(), singles.examples).results):
         return Verdict()
     return Verdict("wrong_position_ids", "it needs position_ids, and those of its images are not known")
 
 
+@trial(cause_of_errors="examples_leak")
 def equal(probe: Probe) -> Verdict:
-    """Examples of one length, unpadded. It fails only where the rows of a batch affect each other."""
+    """Examples of one length fail only where the rows of a batch affect each other."""
     if probe.rules.right.safe or probe.rules.left.safe:
         return Verdict()  # the longest row of that trial had no padding
     singles = probe.singles
     try:
-        results = singles.together("right", [singles.another(2), singles.another(2), singles.examples[2]], Verdict())
+        run = _run(probe, EQUAL_LENGTHS, Verdict(), [singles.another(2), singles.another(2), singles.examples[2]])
     except Exception as error:
+        raise_if_passing(error)
         if probe.inputs.pad_id is None and "pad" in str(error).lower():
             return Verdict("pad_id_mismatch", "its config has no pad id, so it cannot find a row's last token")
-        return Verdict("examples_leak", f"a batch fails with {describe(error)}")
-    if not singles.reference.explains(largest_gap(results[2:], singles.alone[2:])):
+        raise
+    if not singles.reference.explains(largest_gap(run.results[2:], singles.alone[2:])):
         return Verdict("examples_leak", "rows of a batch change each other even without padding")
     return Verdict()
 
 
+@trial(subject="a flat row", cause_of_errors="examples_leak", kernels="model's")
 def flat(probe: Probe) -> Verdict:
-    """A padding-free row under a plain `model(**batch)`, with the attention that the model has now."""
-    return _flat(probe, switches_attention=False)
+    """Tries a padding-free row under a plain `model(**batch)`, with the attention that the model has now."""
+    return _flat(probe, FLAT_ROW_ON_OWN_ATTENTION)
 
 
+@trial(subject="a flat row", cause_of_errors="examples_leak", kernels="padkit's")
 def flat_on_padkit(probe: Probe) -> Verdict:
-    """A padding-free row once padkit's attention is switched on."""
     if can_switch_attention(probe.model) and not has_own_kernel(probe.rules):
-        return _flat(probe, switches_attention=True)
+        return _flat(probe, FLAT_ROW)
     return Verdict("unknown", "its attention cannot be switched") if probe.verdict(flat).safe else probe.rules.flat
 
 
+@trial(subject="a padded target", cause_of_errors="padding_leaks")
 def padded_targets(probe: Probe) -> Verdict:
-    """Whether the first steps of a decoder are unmoved by filler after them."""
+    """Tries whether the first steps of a decoder are unmoved by filler after them."""
     if not probe.inputs.has_targets:
         return Verdict()
     singles = probe.singles
@@ -81,24 +86,27 @@ def padded_targets(probe: Probe) -> Verdict:
     return Verdict()
 
 
-def positions(probe: Probe) -> Verdict:
-    """Whether some `position_ids` reproduce the model's own. It notes in the rules where they start."""
+@trial()
+def positions(probe: Probe) -> Verdict | Measurement:
+    """Finds the `position_ids` that reproduce the model's own, and where they start."""
     singles, gaps = probe.singles, dict[int, float]()
-    layout, seen = Layout.of("right", [len(singles.examples[2])]), [first for _, first in singles.tables.lookups]
-    with suppress(Exception):
+    refusal = Verdict("wrong_position_ids", "it takes no position_ids, or none that give its own results")
+    seen = [first for _, first in singles.tables.lookups]
+    with suppress_lasting_errors():
         for first in dict.fromkeys([0, *seen, singles.filler + 1, 1] if probe.inputs.reads_text else []):
             # An index beyond a table would be fatal on a GPU, so large pad ids are not tried as offsets.
             if (first <= 3 or first in seen) and 0 not in gaps.values():
-                output = singles.run(2, position_ids=layout.positions(first))
+                output = singles.run(2, position_ids=first + np.arange(len(singles.examples[2]))[None])
                 gaps[first] = largest_gap([main_output(output)[0]], singles.alone[2:])
-        probe.rules.first_position = best = min(gaps, key=lambda first: gaps[first])
-        if singles.reference.explains(gaps[best]):
-            return Verdict()
-    return Verdict("wrong_position_ids", "it takes no position_ids, or none that give its own results")
+        best = min(gaps, key=lambda first: gaps[first])
+        return Measurement(Verdict() if singles.reference.explains(gaps[best]) else refusal, {"first_position": best})
+    return refusal
 
 
-def first_label_unused(probe: Probe) -> Verdict:
-    """Whether a causal model's loss shifts the labels. It notes that in the rules."""
+@trial()
+def first_label_unused(probe: Probe) -> Measurement:
+    """Finds whether a causal model's loss shifts the labels."""
+    shifts = probe.rules.shifts_labels
     if probe.rules.task.is_causal:
         singles = probe.singles
         ids = singles.examples[0][None]
@@ -106,88 +114,96 @@ def first_label_unused(probe: Probe) -> Verdict:
         def loss_on(scored: Array) -> float:
             return float(singles.run(0, labels=np.where(scored, ids, IGNORED))["loss"])
 
-        with suppress(Exception):
+        with suppress_lasting_errors():
             # With no other label, a shifted loss has nothing to average. Only an auxiliary loss needs a closer look.
             first = np.arange(ids.size) == 0
-            probe.rules.shifts_labels = not loss_on(first) > 0 or loss_on(~first) == loss_on(ids >= 0)
-    return Verdict() if probe.rules.shifts_labels else Verdict("wrong_labels", "its loss does not shift the labels")
+            shifts = not loss_on(first) > 0 or loss_on(~first) == loss_on(ids >= 0)
+    verdict = Verdict() if shifts else Verdict("wrong_labels", "its loss does not shift the labels")
+    return Measurement(verdict, {"shifts_labels": shifts})
 
 
 PADDING: tuple[Trial, ...] = (right, padded_targets, equal)
 EVERY_TRIAL: tuple[Trial, ...] = (*PADDING, left, flat, flat_on_padkit, positions, first_label_unused)
-FALLBACKS: dict[Trial, tuple[Trial, ...]] = {right: (left,), left: PADDING, flat: PADDING, flat_on_padkit: PADDING}
 
 
-def _padded(probe: Probe, kind: Kind) -> Verdict:
-    singles = probe.singles
-    try:
-        verdict = _padding_verdict(probe, singles, kind)
-    except Exception as error:
-        verdict = Verdict("padding_leaks", f"a padded batch fails with {describe(error)}")
+def _run(
+    probe: Probe, strategy: Strategy, candidate: Verdict, examples: Sequence[Array], filler: int | None = None
+) -> BatchRun:
+    """`candidate` says what the model is passed, and becomes the verdict if the results are right."""
+    return probe.singles.together(strategy, probe.rules.with_verdicts({strategy.name: candidate}), examples, filler)
+
+
+def _padded(probe: Probe, strategy: Strategy) -> Verdict:
+    """Where even rows of equal length fail, that is the cause to report."""
+    padding = Trial(strategy.name, partial(_padding_verdict, strategy), "a padded batch", "padding_leaks")
+    verdict = probe.run(padding)
     return verdict if verdict.safe or probe.verdict(equal).safe else probe.verdict(equal)
 
 
-def _padding_verdict(probe: Probe, singles: SingleRuns, kind: Kind) -> Verdict:
-    if kind == "left" and probe.rules.output == "other":
+def _padding_verdict(strategy: Strategy, probe: Probe) -> Verdict:
+    singles, on_the_left = probe.singles, strategy.kind == "left"
+    if on_the_left and probe.rules.output == "other":
         return Verdict("wrong_padding_side", "its outputs cannot be traced back to left-padded inputs")
-    verdict, examples, explains = Verdict(), singles.examples, singles.reference.explains
-    results = singles.together(kind, examples, verdict)
-    gap = largest_gap(results, singles.alone)
-    if (kind == "left" or not explains(gap)) and probe.verdict(positions).safe:
-        # A model that derives its positions from the mask, or ignores them, gives the same bits either way.
-        told = singles.together(kind, examples, Verdict(positions=True))
-        told_gap = largest_gap(told, singles.alone)
-        if largest_gap(told, results) > 0 and (told_gap <= gap or explains(told_gap)):
-            verdict, results, gap = Verdict(positions=True), told, told_gap
-    caveat = singles.pooler_caveat()
-
-    def moves(filler: int | None = None) -> bool:
-        """The shapes stay as they are and only the filler changes, so rounding cannot explain a difference."""
-        return not explains(largest_gap(singles.together(kind, examples, verdict, filler), results), same_shapes=True)
-
-    leaks = moves(int(probe.inputs.tokens(1)[0]) if probe.inputs.reads_text else 3)
+    candidate, run = _with_positions_if_they_help(probe, strategy)
+    leaks = _filler_moves_the_results(probe, strategy, candidate, run)
     if leaks and probe.inputs.reads_text:
-        verdict = replace(verdict, needs_pad_id=True)
-        with probe.inputs.perturbed(1.0, ~Layout.of(kind, [len(example) for example in examples]).real):
-            leaks = moves()
-    if leaks and kind == "left" and probe.rules.output == "example":
+        # It may find the padding by its own pad id, so that id stays and only its embedding changes.
+        candidate = replace(candidate, needs_pad_id=True)
+        with probe.inputs.perturbed(1.0, ~strategy.layout(singles.examples).real):
+            leaks = _filler_moves_the_results(probe, strategy, candidate, run)
+    if leaks and on_the_left and probe.rules.output == "example":
         return Verdict("wrong_padding_side", "its head reads the first column, which then holds padding")
     if leaks:
         return Verdict("padding_leaks", "what the padding holds reaches the real tokens, in spite of the mask")
-    if not explains(gap) and kind == "left":
+    if singles.reference.agrees(run.results):
+        return replace(candidate, reason=singles.pooler_caveat(run.outputs))
+    if on_the_left:
         return Verdict("wrong_position_ids", "it counts the padding as positions, and position_ids do not stop it")
-    if not explains(gap):
-        return Verdict("padding_leaks", "its outputs depend on how wide the batch is")
-    return replace(verdict, reason=caveat)
+    return Verdict("padding_leaks", "its outputs depend on how wide the batch is")
 
 
-def _flat(probe: Probe, *, switches_attention: bool) -> Verdict:
-    singles = probe.singles
-    if probe.rules.output != "tokens" or not probe.inputs.reads_text or probe.inputs.has_targets:
+def _with_positions_if_they_help(probe: Probe, strategy: Strategy) -> tuple[Verdict, BatchRun]:
+    singles, explains = probe.singles, probe.singles.reference.explains
+    plain = _run(probe, strategy, Verdict(), singles.examples)
+    plain_gap = largest_gap(plain.results, singles.alone)
+    if (strategy.kind == "left" or not explains(plain_gap)) and probe.verdict(positions).safe:
+        numbered = _run(probe, strategy, Verdict(positions=True), singles.examples)
+        gap = largest_gap(numbered.results, singles.alone)
+        # A model that derives its positions from the mask, or ignores them, gives the same bits either way.
+        if largest_gap(numbered.results, plain.results) > 0 and (gap <= plain_gap or explains(gap)):
+            return Verdict(positions=True), numbered
+    return Verdict(), plain
+
+
+def _filler_moves_the_results(probe: Probe, strategy: Strategy, candidate: Verdict, before: BatchRun) -> bool:
+    """The shapes stay as they are and only the filler changes, so rounding cannot explain a difference."""
+    other_filler = int(probe.inputs.tokens(1)[0]) if probe.inputs.reads_text else 3
+    after = _run(probe, strategy, candidate, probe.singles.examples, None if candidate.needs_pad_id else other_filler)
+    return not probe.singles.reference.explains(largest_gap(after.results, before.results), same_shapes=True)
+
+
+def _flat(probe: Probe, strategy: Strategy) -> Verdict:
+    if probe.singles.facts()["output"] != "tokens" or not probe.inputs.reads_text or probe.inputs.has_targets:
         return Verdict("examples_leak", "it reads a whole row as one example")
+    candidate = Verdict(positions=probe.verdict(positions).safe, boundaries=True)
+    with suppress_lasting_errors():
+        if (verdict := _flat_verdict(probe, strategy, candidate)).safe:
+            return verdict
+        numbered = _flat_verdict(probe, strategy, replace(candidate, example_numbers=True))
+        return numbered if numbered.safe else verdict
+    # The model may just not take the boundaries as arguments.
+    return _flat_verdict(probe, strategy, replace(candidate, boundaries=False))
 
-    def attempt(recipe: Verdict) -> Verdict:
-        with padkit_attention(probe.model) if switches_attention else nullcontext(), routes_taken() as routes:
-            among_others = singles.together(
-                "flat", [singles.another(0), singles.examples[1], singles.another(2)], recipe
-            )
-            results = singles.together("flat", singles.examples, recipe)
-        if not singles.reference.explains(largest_gap(among_others[1:2], results[1:2]), same_shapes=True):
-            return Verdict("examples_leak", "the examples of a flat row see each other")
-        if not singles.reference.agrees(results):
-            return Verdict("wrong_position_ids", "its positions do not restart with each example of a flat row")
-        if switches_attention and routes != {"per example"}:
-            return Verdict("unknown", "its attention is more than SDPA can compute")
-        return replace(recipe, reason=singles.pooler_caveat())
 
-    recipe = Verdict(positions=probe.verdict(positions).safe, boundaries=True)
-    try:
-        verdict = attempt(recipe)
-        if not verdict.safe and (numbered := attempt(replace(recipe, example_numbers=True))).safe:
-            return numbered
-        return verdict
-    except Exception:
-        try:  # it may just not take the boundaries as arguments
-            return attempt(replace(recipe, boundaries=False))
-        except Exception as error:
-            return Verdict("examples_leak", f"a flat row fails with {describe(error)}")
+def _flat_verdict(probe: Probe, strategy: Strategy, candidate: Verdict) -> Verdict:
+    singles = probe.singles
+    with routes_taken() as routes:
+        among_others = _run(probe, strategy, candidate, [singles.another(0), singles.examples[1], singles.another(2)])
+        run = _run(probe, strategy, candidate, singles.examples)
+    if not singles.reference.explains(largest_gap(among_others.results[1:2], run.results[1:2]), same_shapes=True):
+        return Verdict("examples_leak", "the examples of a flat row see each other")
+    if not singles.reference.agrees(run.results):
+        return Verdict("wrong_position_ids", "its positions do not restart with each example of a flat row")
+    if strategy.attention_route and routes != {strategy.attention_route}:
+        return Verdict("unknown", "its attention is more than SDPA can compute")
+    return replace(candidate, reason=singles.pooler_caveat(run.outputs))

@@ -1,7 +1,9 @@
 """What the passes of a step must heed of the way in which the model is distributed. One class for each engine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from accelerate.utils import gather_object
@@ -9,13 +11,17 @@ from torch import nn
 from transformers import Trainer
 
 from hf_padkit.compat.accelerate_internals import forget_preparation
+from hf_padkit.models.conditions import Placement, is_sharded, planned_placement
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import setting
-from hf_padkit.probe.session import Workplace, is_sharded, workplace
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.choice import StrategyChoice, choose_strategy
+from hf_padkit.probe.session import Trial
+from hf_padkit.strategies.strategy import Needs
 
 
 class Engine:
-    """DDP, or a single process."""
+    """This one serves DDP and a single process."""
 
     def __init__(self, trainer: Trainer, model: nn.Module) -> None:
         self.accelerator, self.model = trainer.accelerator, model
@@ -68,19 +74,22 @@ def allow_wrapping(trainer: Trainer) -> None:
 
 
 @contextmanager
-def at_its_workplace(trainer: Trainer) -> Iterator[None]:
+def as_the_trainer_will_run(trainer: Trainer) -> Iterator[None]:
     """Meanwhile the model is measured for the device and the autocast that the Trainer will give it."""
     autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
-    shards = bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
-    with setting(workplace, Workplace(trainer.args.device, autocast, shards, trainer.twins)):
+    shards, compiles = bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled), bool(trainer.args.torch_compile)
+    with setting(planned_placement, Placement(trainer.args.device, autocast, shards, compiles, trainer.proxy_models)):
         yield
 
 
-def agreed(trainer: Trainer, rules: ModelRules) -> bool:
-    """What has failed on any process is given up on all. False where some process had to learn of that."""
+def agreed_rules(trainer: Trainer, *arguments: Any, **options: Any) -> ModelRules:
+    """This is `rules_for` on the Trainer's model. What has failed on any process is given up on all."""
+    rules = rules_for(trainer.model, *arguments, **options)
     if trainer.args.world_size == 1:
-        return True
-    of_ranks = gather_object([rules.verdicts])
-    failed = {name: verdict for own in reversed(of_ranks) for name, verdict in own.items() if not verdict.safe}
-    rules.verdicts.update(failed)
-    return not any(own[name].safe for own in of_ranks for name in own.keys() & failed.keys())
+        return rules
+    of_ranks = reversed(gather_object([rules.verdicts]))
+    return rules.with_verdicts({name: verdict for own in of_ranks for name, verdict in own.items() if not verdict.safe})
+
+
+def agreed_choice(trainer: Trainer, needs: Needs, also: Iterable[Trial] = ()) -> StrategyChoice:
+    return choose_strategy(trainer.model, needs, also=also, measure=partial(agreed_rules, trainer))

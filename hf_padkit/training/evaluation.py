@@ -18,11 +18,12 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.introspection import config_of
 from hf_padkit.models.restoring import overriding
-from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.readouts import for_each_example
 from hf_padkit.passes.runner import Runner, counts_by_kind, in_lockstep
 from hf_padkit.rows.fields import IGNORED, Row
 from hf_padkit.rows.ragged import Array
+from hf_padkit.strategies.padding import RIGHT_PADDING
+from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options
 from hf_padkit.training.metrics import ComputeMetrics
 from hf_padkit.training.schedule import ProcessGroup, batched
@@ -83,7 +84,9 @@ class _Windows(Dataset[_Window]):
         groups = [(fetch(self.rows, group), group) for group in share.groups]
         passes, batch = [one for group in groups for one in self.planner.passes(*group)], None
         if self.with_batch and isinstance(planner := self.planner, RowPlanner):
-            batch = planner.lay_out(planner.prepare(*groups[0]), groups[0][1], "right").inputs  # as the predictions
+            batch = planner.lay_out(
+                planner.prepare(*groups[0]), groups[0][1], RIGHT_PADDING
+            ).inputs  # as the predictions
         elif self.with_batch:
             batch = passes[0].inputs
         return _Window(len(numbers), Step(passes, share.idle), batch)

@@ -15,10 +15,10 @@ from transformers.trainer_utils import seed_worker
 from hf_padkit.compat.torch_internals import tree_map_only
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
-from hf_padkit.passes.planner import Pass
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import Row
 from hf_padkit.sampling.stream import LengthGroupedStream
+from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.schedule import ProcessGroup, Schedule, Share, batched
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 
@@ -33,7 +33,9 @@ class Step:
     passes: Sequence[Pass] = ()
     idle: bool = False
     stock_widths: Mapping[int, Ints] | None = None
-    """For NEFTune: by row number, how wide the row's stock batch is."""
+    """NEFTune needs to know, by row number, how wide the row's stock batch is."""
+    stock_batches: Sequence[Sequence[int]] = ()
+    """The stock Trainer would batch the rows of all processes like this."""
 
     def pin_memory(self) -> "Step":
         """DataLoader calls this."""
@@ -72,10 +74,10 @@ def unchanged(item: object) -> object:
 def _step(planner: StepPlanner, share: Share, rows_of: Callable[[list[int]], list[object]]) -> Step:
     passes = [one for group in share.groups for one in planner.passes(rows_of(group), group, share.epoch)]
     widths: dict[int, Ints] = {}
-    if isinstance(planner, RowPlanner) and planner.stock_width:
+    if isinstance(planner, RowPlanner) and planner.neftune:
         for batch in share.stock_batches:
             widths |= dict.fromkeys(batch, planner.stock_width.of(planner.lengths(rows_of(batch), batch)))
-    return Step(passes, share.idle, widths or None)
+    return Step(passes, share.idle, widths or None, share.stock_batches)
 
 
 @dataclass(frozen=True)

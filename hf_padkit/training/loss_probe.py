@@ -19,15 +19,16 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import core_of, device_of, head_of, main_output
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import Interceptor, TorchFunction, overriding
-from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.runner import Runner
-from hf_padkit.probe.inputs import CannotRunError
-from hf_padkit.probe.session import Probe, examine
+from hf_padkit.probe.failures import CannotRunError, PassingError
+from hf_padkit.probe.session import Probe, run_probe
 from hf_padkit.rows.field_table import Example, FieldTable
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
 from hf_padkit.rows.media.images import TOKEN_TYPES
 from hf_padkit.rows.ragged import Array, Ragged
 from hf_padkit.sampling.draws import seeded_generators
+from hf_padkit.strategies.padding import padding_on
+from hf_padkit.strategies.strategy import Needs, Pass
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_users_loss, overrides_of
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner
@@ -67,16 +68,15 @@ def measure_loss(trainer: Trainer, rules: ModelRules, batches: Batches, *, train
 def sparse_loss_agrees(trainer: Trainer, rules: ModelRules, batches: Batches, *, training: bool) -> bool:
     """Whether the loss through the sparse head is the one that the Trainer would compute. No process waits."""
     trial = _Trial(trainer, rules, batches, training, late=False)
-    try:
-        return examine(trainer.model, rules, trial.sparse_loss_agrees)
-    except Exception:
-        return False
+    with suppress(Exception):  # this is measured anew for each run, so a passing error costs only that run
+        return run_probe(trainer.model, rules, trial.sparse_loss_agrees)
+    return False
 
 
 def _on_every_process(trainer: Trainer, trial: "_Trial") -> Finding:
     try:
-        found = examine(trainer.model, trial.rules, trial)
-    except CannotRunError:
+        found = run_probe(trainer.model, trial.rules, trial)
+    except (CannotRunError, PassingError):
         found = "unmeasured"
     return found if trainer.args.world_size == 1 or len(set(gather_object([found]))) == 1 else "does not add up"
 
@@ -114,7 +114,7 @@ class _Trial:
         if not losses.any():
             return "unmeasured"
         # A flat row is one row, so only a loss that counts labels can mean the same there.
-        flat = any(one.own_flat_row for one in parts)
+        flat = any(one.strategy.kind == "flat" for one in parts)
         for reduction in (one for one in (usual, *get_args(Reduction)) if not flat or "labels" in one):
             items = torch.stack([items_per_row(one.inputs, reduction).sum() for one in parts])
             shares = torch.ones(len(items)) if reduction == "sum" else items / items.sum().clamp(min=1)
@@ -241,19 +241,20 @@ def made_batches(planner: RowPlanner, examples: Sequence[Example]) -> Batches:
     tables = sorted((collation.joined([one]) for one in examples), key=lambda table: -table.lengths.max())
     tables = [_as_text(table) for table in tables] if any(table.images for table in tables) else tables
     labelled = [table for table in tables if _has_a_label(table)] or tables
-    scale, side = _SPEECH_SCALES.get(rules.input_name, 1), rules.padded_kind()
+    scale, side = _SPEECH_SCALES.get(rules.input_name, 1), padding_on(rules.padded_kind())
+    strategy = planner.choice.with_needs(no_padding=None).strategy
 
     def batches(classes: int | None) -> list[Pass]:
         size = _row_count(classes, per_token="labels" not in tables[0].fixed)
         sources = list(islice(cycle(labelled[: len(_LENGTHS)]), size))
         rows = [_shortened(table, length * scale, length) for table, length in zip(sources, cycle(_LENGTHS))]
         lengths = collation.lengths(rows)
-        if np.any(rules.classes(planner.kind, lengths)):  # the model cannot pad
+        if np.any(strategy.classes(rules, lengths, Needs())):  # the model cannot pad
             rows = [_shortened(table, lengths[:, 0].min(), lengths[:, -1].min()) for table in sources]
         _vary(rows, classes, rules)
         if len(labelled) < len(tables) and "labels" in tables[0].fixed:  # a row without a label may still count
             rows[-1]["labels"] = np.full_like(rows[-1]["labels"], IGNORED)
-        parts = [planner.lay_out(rows[span], [0], planner.kind) for span in _parts(size)]
+        parts = [planner.lay_out(rows[span], [0], strategy) for span in _parts(size)]
         return [planner.lay_out(rows, [0], side), *parts]
 
     return batches
@@ -299,7 +300,7 @@ def _has_a_label(table: FieldTable) -> bool:
 
 
 def _vary(rows: Sequence[Batch], classes: int | None, rules: ModelRules) -> None:
-    """Deals the classes out in turn, and gives the rows unequal numbers of labels and unequal weights."""
+    """Assigns the classes in turn, and gives the rows unequal numbers of labels and unequal weights."""
     turns = count()
     for number, row in enumerate(rows):
         for name in row.keys() - {*INPUT_NAMES, "attention_mask", "labels"}:

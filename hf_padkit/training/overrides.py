@@ -38,10 +38,15 @@ def has_users_loss(trainer: Trainer) -> bool:
 
 def has_library_loss(trainer: Trainer) -> bool:
     """Whether all code behind the loss is that of Transformers, PEFT or SFTTrainer, which average over labels."""
-    core = core_of(trainer.model)
-    forwards = (inspect.unwrap(module.forward) for module in (core, unwrap(trainer.model)))
+    return has_stock_forward(trainer.model) and not has_users_loss(trainer)
+
+
+def has_stock_forward(model: nn.Module) -> bool:
+    """Whether the model's `forward` and its loss are those of Transformers or PEFT."""
+    core = core_of(model)
+    forwards = (inspect.unwrap(module.forward) for module in (core, unwrap(model)))
     stock = all(package_of(forward) in ("transformers", "peft") for forward in forwards)
-    return stock and not has_users_loss(trainer) and not any("loss_function" in name for name in vars(core))
+    return stock and not any("loss_function" in name for name in vars(core))
 
 
 def has_router_loss(trainer: Trainer) -> bool:

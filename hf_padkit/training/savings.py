@@ -1,104 +1,162 @@
-"""When a Trainer may do less work for the same step: the loss through the sparse head, and shared beginnings."""
+"""What a Trainer asks of the strategies, and when it may take the loss through the sparse head or share beginnings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from accelerate.utils import gather_object
+from torch import nn
 from transformers import Trainer
 
+from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.torch_internals import is_compiled, output_hooks_of
+from hf_padkit.compat.trainer_internals import generation_options_of
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.introspection import core_of
+from hf_padkit.models.introspection import core_of, input_name_of, is_encoder_decoder, setting_of, task_of
 from hf_padkit.models.sparse_head import head_module_of
-from hf_padkit.passes.planner import is_worth_sharing, least_worth_sharing
-from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.inputs import CannotRunError
-from hf_padkit.probe.saving_trials import draws_noise_in_training, has_dropout, prefix_tree, sparse_head
-from hf_padkit.probe.session import examine
+from hf_padkit.passes.planner import needs_of
+from hf_padkit.probe.choice import StrategyChoice, obstacle_to_sharing
 from hf_padkit.rows.field_table import Example
-from hf_padkit.training.engines import agreed
+from hf_padkit.strategies.strategy import Needs, Obstacle
+from hf_padkit.training.engines import agreed_choice
 from hf_padkit.training.loss_probe import made_batches, sparse_loss_agrees
-from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_router_loss, overrides_of, package_of
+from hf_padkit.training.overrides import (
+    has_own_loss,
+    has_router_loss,
+    has_stock_forward,
+    has_users_loss,
+    overrides_of,
+    package_of,
+)
 from hf_padkit.training.step_planners import RowPlanner
 
-
-def need_of_full_logits(trainer: Trainer, *, training: bool) -> str | None:
-    """Why the loss must come from all logits, as far as that can be told without a pass."""
-    args, model = trainer.args, trainer.model
-    steps = overrides_of(trainer, "training_step" if training else "prediction_step")
-    head = head_module_of(model)
-    hooks = [hook for module in (model, core_of(model), head) for hook in output_hooks_of(module)]
-    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-    zero = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
-    causes = {
-        "its loss is not that of Transformers": has_own_loss(trainer) or not has_library_loss(trainer),
-        "it has an auxiliary loss": has_router_loss(trainer),
-        "a step of your own may read the logits": any(map(_is_external, steps)),
-        "a hook of your own may read the logits": any(map(_is_external, hooks)),
-        # The head's gradient is taken before the loss is scaled.
-        "float16 would lose small gradients": trainer.accelerator.mixed_precision == "fp16"
-        or any(w.dtype == torch.float16 for w in model.parameters()),
-        "it is compiled": args.torch_compile or is_compiled(model),
-        "DataParallel runs replicas of it": args.n_gpu > 1,
-        "FSDP 1 hides the head's weights": fsdp is not None and fsdp.fsdp_version == 1,
-        # Each chunk would gather the adapter's weights, and the processes have unequally many chunks.
-        "ZeRO-3 shards the parts of its head": zero
-        and zero.zero_stage == 3
-        and head
-        and any(True for _ in head.children()),
-    }
-    return next((cause for cause, holds in causes.items() if holds), None)
+OWN_COLLATOR = Obstacle("a collator of your own makes the batches", "Leave out data_collator, or pass UnifiedCollator.")
 
 
-def why_not_sparse(trainer: Trainer, planner: RowPlanner, examples: Sequence[Example], *, training: bool) -> str | None:
-    """None where the loss through the sparse head has proved to be the Trainer's own, on every process."""
-    if cause := need_of_full_logits(trainer, training=training):
-        return cause
-    if planner.rules.task.scores != "vocabulary" or planner.rules.input_name != "input_ids":
-        return "it is no language model"
-    verdict = rules_for(trainer.model, [sparse_head]).sparse_head
-    agrees = verdict.safe and sparse_loss_agrees(
-        trainer, planner.rules, made_batches(planner, examples), training=training
+def needs_of_training(model: nn.Module) -> Needs:
+    """Gives what training asks of a strategy, whatever the Trainer's settings are."""
+    task = task_of(model)
+    return Needs(
+        training=True,
+        no_flat_row=None if task.labels_each_token else Obstacle("its loss treats each row as one example"),
+        no_sharing=None if task.is_causal else Obstacle("its tokens see those that follow them"),
     )
+
+
+def needs_of_trainer(trainer: Trainer, collation: Collation, *, training: bool) -> Needs:
+    needs, wish = needs_of_training(trainer.model), trainer.flat_rows
+    if collation.padding_free and wish == "auto":
+        wish = True
+    asked_for_padding = wish is False or collation.padding == "max_length"
+    padded = Obstacle("padded batches were asked for") if asked_for_padding else None
+    return replace(
+        needs,
+        training=training,
+        traceable=not training,
+        padding_free=wish if training else False,
+        share_prefixes=False,  # until the first rows show whether it pays
+        no_flat_row=_why_no_flat_row(trainer, padded, insists=wish is True) or needs.no_flat_row,
+        no_sharing=padded or needs.no_sharing,
+        no_padding=_why_no_padding(trainer, training=training),
+    )
+
+
+def _why_no_flat_row(trainer: Trainer, padded: Obstacle | None, *, insists: bool) -> Obstacle | None:
+    if trainer.args.n_gpu > 1:
+        return Obstacle("DataParallel splits a batch by rows", "Start one process for each GPU with accelerate launch.")
+    if insists:
+        return None
+    if has_users_loss(trainer):
+        remedy = "Pass padding_free=True if it does not."
+        return Obstacle("a loss of your own may expect a row for each example", remedy)
+    return padded
+
+
+def _why_no_padding(trainer: Trainer, *, training: bool) -> Obstacle | None:
+    if training:
+        has_replicas = task_of(trainer.model).labels == "span" and trainer.args.n_gpu > 1
+        return Obstacle("the replicas of DataParallel do not see which columns are padding") if has_replicas else None
+    if not getattr(trainer.args, "predict_with_generate", False):
+        return None
+    # An encoder's padding counts only towards these two.
+    options = generation_options_of(trainer)
+    penalty = options.get("encoder_repetition_penalty") not in (None, 1)
+    counts = not is_encoder_decoder(trainer.model) or penalty or options.get("encoder_no_repeat_ngram_size")
+    return Obstacle("stock generate counts the padding towards its limits and penalties") if counts else None
+
+
+def model_needs_full_logits(model: nn.Module) -> Obstacle | None:
+    """Says why this model's loss must come from all logits, as far as that can be told without a pass."""
+    hooks = [hook for module in (model, core_of(model), head_module_of(model)) for hook in output_hooks_of(module)]
+    if task_of(model).scores != "vocabulary" or input_name_of(model) != "input_ids":
+        return Obstacle("it is no language model")
+    if not has_stock_forward(model):
+        return Obstacle("its loss is not that of Transformers")
+    if setting_of(model, "output_router_logits"):
+        return Obstacle("it has an auxiliary loss", "Set output_router_logits=False.")
+    if any(map(_is_external, hooks)):
+        return Obstacle("a hook of your own may read the logits", "Remove the hook.")
+    if any(weight.dtype == torch.float16 for weight in model.parameters()):
+        return _FLOAT16
+    return Obstacle("it is compiled") if is_compiled(model) else None
+
+
+# The head's gradient is taken before the loss is scaled.
+_FLOAT16 = Obstacle("float16 would lose small gradients", "Use bfloat16.")
+
+
+def trainer_needs_full_logits(trainer: Trainer, *, training: bool) -> Obstacle | None:
+    state, head = trainer.accelerator.state, head_module_of(trainer.model)
+    fsdp, zero = getattr(state, "fsdp_plugin", None), getattr(state, "deepspeed_plugin", None)
+    steps = overrides_of(trainer, "training_step" if training else "prediction_step")
+    head_has_parts = head is not None and any(True for _ in head.children())
+    causes = {
+        Obstacle("its loss is not that of Transformers"): has_own_loss(trainer),
+        Obstacle("it has an auxiliary loss"): has_router_loss(trainer),
+        Obstacle("a step of your own may read the logits"): any(map(_is_external, steps)),
+        _FLOAT16: trainer.accelerator.mixed_precision == "fp16",
+        Obstacle("it is compiled"): trainer.args.torch_compile,
+        Obstacle("DataParallel runs replicas of it"): trainer.args.n_gpu > 1,
+        Obstacle("FSDP 1 hides the head's weights", "Use FSDP2."): fsdp is not None and fsdp.fsdp_version == 1,
+        # Each chunk would gather the adapter's weights, and the processes have unequally many chunks.
+        Obstacle("ZeRO-3 shards the parts of its head"): zero and zero.zero_stage == 3 and head_has_parts,
+    }
+    return model_needs_full_logits(trainer.model) or next((cause for cause, holds in causes.items() if holds), None)
+
+
+def why_not_sparse(
+    trainer: Trainer, planner: RowPlanner, examples: Sequence[Example], *, training: bool
+) -> Obstacle | None:
+    """It is None where the loss through the sparse head has proved to be the Trainer's own, on every process."""
+    if obstacle := trainer_needs_full_logits(trainer, training=training):
+        return obstacle
+    verdict, batches = planner.rules.sparse_head, made_batches(planner, examples)
+    agrees = verdict.safe and sparse_loss_agrees(trainer, planner.rules, batches, training=training)
     if all(gather_object([agrees]) if trainer.args.world_size > 1 else [agrees]):
         return None
-    return verdict.reason or "its loss is not the mean cross-entropy of its labels"
+    return Obstacle(verdict.reason or "its loss is not the mean cross-entropy of its labels")
 
 
-def least_share(trainer: Trainer, planner: RowPlanner, examples: Sequence[Example], *, training: bool) -> float | None:
-    """The share of a step's tokens from which on it runs as prefix trees. None for never."""
-    model, insists = trainer.model, trainer.share_prefixes is True
-    least = 0 if insists else least_worth_sharing(model, trainer.args.device)
-    if not (insists or (trainer.share_prefixes and is_worth_sharing(examples, least))):
-        return None
-    if cause := _why_no_tree(trainer, planner):
-        if insists and training:
-            raise refusal_to_share(trainer, cause)
-        return None
-    return None if training and not insists and _draws_noise(trainer, planner) else least
+def with_sharing(
+    trainer: Trainer, choice: StrategyChoice, examples: Sequence[Example], not_sparse: Obstacle | None
+) -> StrategyChoice:
+    """Lets steps share beginnings if these first examples would. Only the sparse head's loss can read a tree."""
+    wish, needs = trainer.share_prefixes, choice.needs
+    unshifted = None if choice.rules.shifts_labels else Obstacle("its tokens see those that follow them")
+    needs = replace(needs, share_prefixes=wish, no_sharing=not_sparse or needs.no_sharing or unshifted)
+    fraction = needs_of(examples, needs)["shared_fraction"]
+    sharing = agreed_choice(trainer, replace(needs, shared_fraction=fraction))
+    if sharing.strategy.shares_prefixes:
+        return sharing
+    obstacle = obstacle_to_sharing(sharing)
+    if wish is True and needs.training:
+        raise refusal_to_share(trainer, obstacle)
+    return choice.with_needs(share_prefixes=False, no_sharing=obstacle)
 
 
-def refusal_to_share(trainer: Trainer, cause: str | None) -> PadkitError:
+def refusal_to_share(trainer: Trainer, obstacle: Obstacle) -> PadkitError:
     name = type(core_of(trainer.model)).__name__
-    return PadkitError(f'{name} cannot be trained on shared beginnings: {cause}. Use share_prefixes="auto".')
-
-
-def _why_no_tree(trainer: Trainer, planner: RowPlanner) -> str | None:
-    if trainer.flat_rows is False or planner.collation.padding == "max_length":
-        return "padded batches were asked for"
-    if not planner.rules.shifts_labels:
-        return "its tokens see those that follow them"
-    agreed(trainer, rules := rules_for(trainer.model, [prefix_tree]))
-    return rules.prefix_tree.reason or None
-
-
-def _draws_noise(trainer: Trainer, planner: RowPlanner) -> bool:
-    if trainer.neftune_noise_alpha or has_dropout(trainer.model):
-        return True
-    try:
-        return examine(trainer.model, planner.rules, draws_noise_in_training)
-    except CannotRunError:
-        return True
+    return PadkitError(f'{name} cannot be trained on shared beginnings: {obstacle.reason}. Use share_prefixes="auto".')
 
 
 def _is_external(code: object) -> bool:

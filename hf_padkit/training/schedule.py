@@ -34,7 +34,7 @@ class ProcessGroup:
     accumulation: int
 
     def share(self, batches: Groups, epoch: int, lengths: Ints | None = None, *, merge: bool = False) -> Share:
-        """This process's part of a step's batches: dealt by cost given the rows' `lengths`, and otherwise in turn."""
+        """This process's part of a step's batches: balanced by the rows' `lengths`, or else taken in turn."""
         if lengths is not None:
             rows = np.concatenate(batches)
             groups = [rows[balance_across_ranks(lengths, self.size)[self.rank]].tolist()]
@@ -42,7 +42,7 @@ class ProcessGroup:
             groups = batches[self.rank :: self.size]
             groups = [[row for group in groups for row in group]] if merge else groups
         groups = [group for group in groups if group]
-        return Share(groups, epoch, stock_batches=batches) if groups else Share([batches[0][:1]], epoch, idle=True)
+        return Share(groups or [batches[0][:1]], epoch, idle=not groups, stock_batches=batches)
 
 
 @dataclass

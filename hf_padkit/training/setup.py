@@ -16,24 +16,25 @@ from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.compat.trainer_internals import (
     PRIVATE_HOOKS,
     columns_taken_by,
-    generation_options_of,
     train_batch_size_of,
     without_unused_columns,
 )
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.layout.record import Kind
-from hf_padkit.models.introspection import image_tokens_of, task_of
+from hf_padkit.models.conditions import facts_of
+from hf_padkit.models.introspection import image_tokens_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.passes.planner import (
-    choose_layout,
-    fit_a_flat_row,
-    flat_is_fast,
-    flat_row_fault,
-    image_trial_for,
-    pass_size_for,
-)
+from hf_padkit.passes.planner import NEEDS_ITS_OWN_ROW, pass_size_for
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.choice import StrategyChoice, obstacle_to_skipping_padding
+from hf_padkit.probe.explanation import (
+    Explanation,
+    missed,
+    padding_saving,
+    sharing_saving,
+    sparse_head_saving,
+    title_of,
+)
 from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.field_table import Example
@@ -41,8 +42,11 @@ from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIE
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
+from hf_padkit.strategies.flat_row import fit_a_flat_row
+from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.strategies.strategy import Needs, Obstacle
 from hf_padkit.tasks import Reduction
-from hf_padkit.training.engines import agreed, at_its_workplace
+from hf_padkit.training.engines import agreed_choice, agreed_rules, as_the_trainer_will_run
 from hf_padkit.training.loaders import Rows, fetch, is_stream
 from hf_padkit.training.loss_probe import Finding, collated_batches, made_batches, measure_loss
 from hf_padkit.training.overrides import (
@@ -59,7 +63,14 @@ from hf_padkit.training.overrides import (
     without_spent_masks,
 )
 from hf_padkit.training.row_checks import require_good_rows
-from hf_padkit.training.savings import least_share, need_of_full_logits, refusal_to_share, why_not_sparse
+from hf_padkit.training.savings import (
+    OWN_COLLATOR,
+    needs_of_trainer,
+    refusal_to_share,
+    trainer_needs_full_logits,
+    why_not_sparse,
+    with_sharing,
+)
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StepPlanner, StockWidth
 from hf_padkit.training.weighting import LAYOUT_FIELDS, usual_reduction
 
@@ -69,25 +80,49 @@ _READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, 
 _READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS}
 
 
+@dataclass(frozen=True)
+class StepPlan:
+    planner: StepPlanner
+    reduction: Reduction | None
+    """It is None for a loss that does not add up: each stock batch then runs whole, and all count alike."""
+    not_sparse: Obstacle | None = OWN_COLLATOR
+    """It is None where the loss comes through the sparse head."""
+
+
 @dataclass
 class Setup:
     rows: Rows
-    planner: StepPlanner
-    rules: ModelRules
-    reduction: Reduction | None
-    """None for a loss that does not add up: each stock batch then runs whole, and all count alike."""
-    fit: "Callable[[Setup, list[object], list[int]], None] | None" = None
-    """Measures the loss on some rows, and chooses the passes by it. None once that is done."""
-    sparse: bool = False
-    """Whether the loss comes through the sparse head."""
-    sees_images: bool = False
+    plan: StepPlan
+    sees_images: bool
+    fit: Callable[[StepPlan, list[object], list[int]], StepPlan] | None = None
+    """It measures the loss on some rows, and chooses the passes by it. It is None once that is done."""
+
+    @property
+    def planner(self) -> StepPlanner:
+        return self.plan.planner
+
+    @property
+    def rules(self) -> ModelRules:
+        return self.planner.rules
+
+    @property
+    def reduction(self) -> Reduction | None:
+        return self.plan.reduction
 
     def planner_for(self, rows: list[object], numbers: list[int]) -> StepPlanner:
-        """The planner, fitted to the first rows that it is asked about."""
+        """Gives the planner, fitted to the first rows that it is asked about."""
         if fit := self.fit:
             self.fit = None
-            fit(self, rows, numbers)
+            self.plan = fit(self.plan, rows, numbers)
         return self.planner
+
+    def explanation(self) -> Explanation:
+        savings = dict.fromkeys(("skip_padding", "share_prefixes"), missed(OWN_COLLATOR))
+        title = self.rules.name
+        if isinstance(planner := self.planner, RowPlanner):
+            title, unshared = title_of(planner.choice), planner.choice.with_needs(share_prefixes=False)
+            savings = {"skip_padding": padding_saving(unshared), "share_prefixes": sharing_saving(planner.choice)}
+        return Explanation(title, savings | {"sparse_head": sparse_head_saving(self.plan.not_sparse)})
 
 
 def refuse_what_cannot_work(trainer: Trainer) -> None:
@@ -113,17 +148,21 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
     if training:
         _warn_of_inexact_losses(trainer)
     collation, columns = _collation_for(trainer, dataset)
-    with at_its_workplace(trainer):
+    with as_the_trainer_will_run(trainer):
+        planner: StepPlanner
         if collation is None:
-            setup = _external_setup(trainer, dataset, training=training)
+            rows, planner = _external_planner(trainer, dataset, training=training)
         else:
-            setup = _own_setup(trainer, dataset, collation, columns, training=training)
-    setup.sees_images = bool(image_tokens_of(trainer.model))
+            rows, planner = _own_planner(trainer, dataset, collation, columns, training=training)
+    plan = StepPlan(planner, usual_reduction(trainer.model, planner.rules))
+    setup = Setup(rows, plan, sees_images=bool(image_tokens_of(trainer.model)))
     if training:
         own_order = trainer.batch_sampler is not None or overrides_of(trainer, PRIVATE_HOOKS.train_sampler)
         reads_all = not own_order or isinstance(trainer.batch_sampler, LengthGroupedBatchSampler)
         check_rows(trainer, setup, dataset, "train_dataset", surely_read=reads_all)
-    setup.fit = partial(at_its_workplace(trainer)(_fit), trainer, training=training, reads_logits=reads_logits)
+    setup.fit = partial(
+        as_the_trainer_will_run(trainer)(_fitted), trainer, training=training, reads_logits=reads_logits
+    )
     if not is_stream(setup.rows) and (size := len(setup.rows)):
         numbers = np.unique(np.linspace(0, size - 1, min(size, _SAMPLE_ROWS), dtype=int)).tolist()
         skips = isinstance(setup.planner, ExternalPlanner) and has_library_loss(trainer)
@@ -140,9 +179,8 @@ def check_rows(trainer: Trainer, setup: Setup, rows: Rows, name: str, *, surely_
             return
         collation = Collation(use="run").bound_to(trainer.model, setup.rules)
         pass_size = pass_size_for(trainer.model, setup.rules)
-        planner = RowPlanner(
-            collation=collation, rules=setup.rules, kind="right", pass_size=pass_size, columns=_ids_alone
-        )
+        choice = StrategyChoice(RIGHT_PADDING, setup.rules, facts_of(trainer.model), Needs(), {})
+        planner = RowPlanner(collation=collation, choice=choice, pass_size=pass_size, columns=_ids_alone)
     elif _collation_for(trainer, rows)[0] is None:
         return
     try:
@@ -165,188 +203,175 @@ def _collation_for(trainer: Trainer, rows: Rows) -> tuple[Collation | None, Call
     return collation_of(trainer.data_collator), columns
 
 
-def _external_setup(trainer: Trainer, dataset: Rows, *, training: bool) -> Setup:
+def _external_planner(trainer: Trainer, dataset: Rows, *, training: bool) -> tuple[Rows, ExternalPlanner]:
     if training and trainer.flat_rows is True and not trls_text_collator(trainer):
         raise PadkitError("padding_free=True needs a UnifiedCollator. Leave out data_collator, or pass one.")
     rules = rules_for(trainer.model, (trials.positions, trials.first_label_unused))
     dataset, collate = without_unused_columns(trainer, dataset, "Training" if training else "Evaluation")
     if training and trainer.flat_rows is True:
         collate = replace(trls_text_collator(trainer), padding_free=True, pad_to_multiple_of=None)
-    return Setup(dataset, ExternalPlanner(collate, rules.input_name), rules, usual_reduction(trainer.model, rules))
+    return dataset, ExternalPlanner(collate, rules)
 
 
-def _own_setup(
+def _own_planner(
     trainer: Trainer, dataset: Rows, collation: Collation, columns: Callable[[Row], Row] | None, *, training: bool
-) -> Setup:
-    model, args = trainer.model, trainer.args
-    # Evaluation runs on one device, also under DataParallel.
-    batch_size = train_batch_size_of(trainer) if training else args.per_device_eval_batch_size
-    rules, kind = _layout(trainer, collation, training=training)
-    while not agreed(trainer, rules):
-        rules, kind = _layout(trainer, collation, training=training)
-    collation, never_pads = collation.bound_to(model, rules), _must_not_pad(trainer, rules, training=training)
-    stock = trls_text_collator(trainer) or collation
+) -> tuple[Rows, RowPlanner]:
+    args, choice = trainer.args, _first_choice(trainer, collation, training=training)
+    collation, stock = collation.bound_to(trainer.model, choice.rules), trls_text_collator(trainer) or collation
     least = (collation.cut_at or 0) if collation.padding == "max_length" else 0
-    stock_width = StockWidth(stock.padding_free, stock.pad_to_multiple_of, least)
-    if never_pads or rules.length_faults or kind == "flat" or not rules.verdict(kind).safe or rules.output == "other":
-        collation = replace(collation, padding="longest", pad_to_multiple_of=None)
-    elif _is_compiled(trainer) and not collation.pad_to_multiple_of:
-        collation = replace(collation, pad_to_multiple_of=_WIDTHS_OF_A_COMPILED_MODEL)
     fields = None
     if args.remove_unused_columns:
         named = {*columns_taken_by(trainer), *collation.head.arguments, *(collation.pad_values or ())}
         fields = frozenset(named | LAYOUT_FIELDS | {*INPUT_NAMES, "labels"})
         read = _READ_BY_THE_COLLATOR | ({"offset_mapping"} if collation.whole_word_mask else set())
-        dataset = _without_unused_columns(
-            dataset, fields | read | {args.length_column_name, *(collation.columns or {}).values()}
-        )
-    pass_size = pass_size_for(model, rules, args.device)
+        read |= {args.length_column_name, *(collation.columns or {}).values()}
+        dataset = _without_unused_columns(dataset, fields | read)
+    # Evaluation runs on one device, also under DataParallel.
+    batch_size = train_batch_size_of(trainer) if training else args.per_device_eval_batch_size
+    size = pass_size_for(trainer.model, choice.rules, args.device)
     # A generation's cache and a decoder's logits grow with the rows, however short their inputs are.
-    grows_by_row = not training and (rules.encoder_decoder or getattr(args, "predict_with_generate", False))
-    planner = RowPlanner(
+    grows_by_row = not training and (choice.rules.encoder_decoder or getattr(args, "predict_with_generate", False))
+    return dataset, RowPlanner(
         columns=columns,
         most_rows=batch_size if grows_by_row else None,
-        stock_width=stock_width if training and trainer.neftune_noise_alpha else None,
-        collation=collation,
-        rules=rules,
-        kind=kind,
-        pass_size=replace(pass_size, tokens=pass_size.tokens * max(1, args.n_gpu)) if training else pass_size,
+        stock_width=StockWidth(stock.padding_free, stock.pad_to_multiple_of, least),
+        neftune=bool(training and trainer.neftune_noise_alpha),
+        collation=_with_safe_widths(collation, choice),
+        choice=choice,
+        pass_size=replace(size, tokens=size.tokens * max(1, args.n_gpu)) if training else size,
         batch_size=batch_size,
         max_batch_tokens=trainer.max_batch_tokens,
         fields=fields,
         seed=args.seed if collation.seed is None else collation.seed,
-        never_pads=never_pads,
-        traceable=not training,
     )
-    return Setup(dataset, planner, rules, usual_reduction(model, rules))
 
 
-def _layout(trainer: Trainer, collation: Collation, *, training: bool) -> tuple[ModelRules, Kind]:
-    model, args, per_token = trainer.model, trainer.args, task_of(trainer.model).labels_each_token
-    if training and (trainer.flat_rows is True or (collation.padding_free and trainer.flat_rows == "auto")):
-        rules = rules_for(model, (trials.flat_on_padkit, trials.flat, trials.first_label_unused))
-        if reason := _why_not_flat(trainer, rules):
-            raise PadkitError(f'{rules.name} cannot be trained padding-free: {reason}. Use padding_free="auto".')
-        return rules, "flat"
-    # Compiled or fixed shapes must not vary freely.
-    shapes_are_free = not (_is_compiled(trainer) or collation.padding == "max_length" or args.n_gpu > 1)
-    # A loss of the user's own may expect a row per example, also for what it only logs.
-    flat = training and trainer.flat_rows is not False and per_token and shapes_are_free and not has_users_loss(trainer)
-    asked_of_trl = getattr(trls_text_collator(trainer), "padding_free", False)
-    flat = flat and (
-        asked_of_trl or flat_is_fast(model, training=True, autocast=args.bf16 or args.fp16, device=args.device)
-    )
-    # One sitting is cheaper than two.
-    sparse = training and task_of(model).scores == "vocabulary" and not need_of_full_logits(trainer, training=True)
-    return choose_layout(model, flat=flat, also=[trials.first_label_unused, *[sparse_head] * sparse])
+def _first_choice(trainer: Trainer, collation: Collation, *, training: bool) -> StrategyChoice:
+    """Chooses from the settings alone. The first rows and the loss may change the choice later."""
+    needs = needs_of_trainer(trainer, collation, training=training)
+    insists = needs.padding_free is True
+    if needs.padding_free and getattr(trls_text_collator(trainer), "padding_free", False) and not _compiles(trainer):
+        needs = replace(needs, padding_free=True)  # SFTTrainer was asked for it, and must not be refused
+    also = [trials.first_label_unused, *trials.PADDING * bool(needs.no_padding)]
+    if training and not trainer_needs_full_logits(trainer, training=True):
+        also.append(sparse_head)
+    choice = agreed_choice(trainer, needs, also)
+    if insists and choice.strategy.kind != "flat":
+        reason = obstacle_to_skipping_padding(choice).reason
+        raise PadkitError(f'{choice.rules.name} cannot be trained padding-free: {reason}. Use padding_free="auto".')
+    return choice
 
 
-def _is_compiled(trainer: Trainer) -> bool:
+def _compiles(trainer: Trainer) -> bool:
     return bool(trainer.args.torch_compile or is_compiled(trainer.model))
 
 
-def _why_not_flat(trainer: Trainer, rules: ModelRules) -> str | None:
-    if trainer.args.n_gpu > 1:
-        return "DataParallel splits a batch by rows (accelerate launch starts one process per GPU instead)"
-    if not (rules.flat.safe or rules.flat_on_padkit.safe):
-        return f"{rules.flat.reason} ({rules.flat.cause})"
-    if fault := flat_row_fault(trainer.model):
-        return f"{fault} (length_dependent)"
-    return None if rules.task.labels_each_token else "its loss treats each row as one example"
+def _with_safe_widths(collation: Collation, choice: StrategyChoice) -> Collation:
+    """Padding beyond the longest example is kept only where any padding is harmless."""
+    rules = choice.rules
+    if choice.strategy not in (RIGHT_PADDING, LEFT_PADDING) or rules.length_faults or rules.output == "other":
+        return replace(collation, padding="longest", pad_to_multiple_of=None)
+    if choice.facts.compiled and not collation.pad_to_multiple_of:
+        return replace(collation, pad_to_multiple_of=_WIDTHS_OF_A_COMPILED_MODEL)
+    return collation
 
 
-def _must_not_pad(trainer: Trainer, rules: ModelRules, *, training: bool) -> bool:
-    if training:  # the replicas of DataParallel do not see which columns are padding
-        return bool(rules.task.labels == "span" and trainer.args.n_gpu > 1)
-    if not getattr(trainer.args, "predict_with_generate", False):
-        return False
-    # Stock generate counts a decoder's padding towards its limits and penalties, and an encoder's towards these two.
-    options = generation_options_of(trainer)
-    penalty = options.get("encoder_repetition_penalty") not in (None, 1)
-    return not rules.encoder_decoder or penalty or bool(options.get("encoder_no_repeat_ngram_size"))
-
-
-def _fit(
-    trainer: Trainer, setup: Setup, rows: list[object], numbers: list[int], *, training: bool, reads_logits: bool
-) -> None:
-    planner, examples = setup.planner, []
-    not_sparse: str | None = "its collator or its metrics need all logits"
-    if isinstance(planner, RowPlanner) and (setup.sees_images or not reads_logits):
-        examples = planner.prepare(rows, numbers)
-        if any(IMAGES in one for one in examples):
-            measure_with_images(
-                trainer.model, planner.collation, image_trial_for(planner.rules, planner.kind), examples
-            )
-            agreed(trainer, planner.rules)
-    if isinstance(planner, RowPlanner) and not reads_logits:
+def _fitted(
+    trainer: Trainer, plan: StepPlan, rows: list[object], numbers: list[int], *, training: bool, reads_logits: bool
+) -> StepPlan:
+    """Gives the plan that these first rows and the loss on them allow."""
+    if isinstance(planner := plan.planner, ExternalPlanner):
+        if training and trainer.share_prefixes is True:
+            raise refusal_to_share(trainer, OWN_COLLATOR)
+        return plan if has_library_loss(trainer) else _fitted_to_the_loss(trainer, plan, rows, numbers, training)
+    examples = planner.prepare(rows, numbers) if image_tokens_of(trainer.model) or not reads_logits else []
+    planner = _with_trials_for(trainer, planner, examples, training=training, reads_logits=reads_logits)
+    not_sparse: Obstacle | None = Obstacle("its metrics need all logits")
+    if not reads_logits:
         not_sparse = why_not_sparse(trainer, planner, examples, training=training)
-    setup.sparse = not_sparse is None
+    plan = replace(plan, planner=planner, not_sparse=not_sparse)
     # A loss that has proved to be the mean over its labels adds up.
-    if not (setup.sparse and fit_a_flat_row(examples)):
-        _fit_to_the_loss(trainer, setup, rows, numbers, training=training)
-    if isinstance(planner := setup.planner, RowPlanner) and setup.sparse:
-        setup.planner = replace(planner, shares_from=least_share(trainer, planner, examples, training=training))
-    elif training and trainer.share_prefixes is True:
-        raise refusal_to_share(trainer, not_sparse)
+    if not_sparse or not fit_a_flat_row(examples):
+        plan = _fitted_to_the_loss(trainer, plan, rows, numbers, training)
+    planner = plan.planner
+    assert isinstance(planner, RowPlanner)
+    return replace(plan, planner=planner.with_choice(with_sharing(trainer, planner.choice, examples, not_sparse)))
 
 
-def _fit_to_the_loss(trainer: Trainer, setup: Setup, rows: list[object], numbers: list[int], *, training: bool) -> None:
+def _with_trials_for(
+    trainer: Trainer, planner: RowPlanner, examples: list[Example], *, training: bool, reads_logits: bool
+) -> RowPlanner:
+    measure, choice = partial(agreed_rules, trainer), planner.choice
+    if any(IMAGES in one for one in examples):
+        choice = choice.with_rules(
+            measure_with_images(trainer.model, planner.collation, choice.strategy, examples, measure)
+        )
+    if not (reads_logits or trainer_needs_full_logits(trainer, training=training)):
+        choice = choice.with_rules(measure([sparse_head]))
+    return planner.with_choice(choice)
+
+
+def _fitted_to_the_loss(
+    trainer: Trainer, plan: StepPlan, rows: list[object], numbers: list[int], training: bool
+) -> StepPlan:
     """Falls back from a flat row to padding, and from there to whole batches, as the rows or the loss need."""
-    planner, known = setup.planner, has_library_loss(trainer)
-    if isinstance(planner, ExternalPlanner) and known:
-        return
     if trainer.args.world_size > 1 and has_own_loss(trainer):  # its collectives need the same shapes everywhere
         rows, numbers = gather_object([(rows, numbers) if trainer.args.process_index == 0 else None])[0]
     found: Finding | None
-    if isinstance(planner, ExternalPlanner):
-        found = measure_loss(trainer, setup.rules, collated_batches(planner, rows, setup.rules), training=training)
+    if isinstance(planner := plan.planner, ExternalPlanner):
+        found = measure_loss(trainer, planner.rules, collated_batches(planner, rows, planner.rules), training=training)
     else:
-        found = _measure_own_passes(trainer, setup, planner, planner.prepare(rows, numbers), training=training)
-    planner, rules = setup.planner, setup.rules
-    if found is None or (found == "unmeasured" and known):
-        return
+        planner, found = _measure_own_passes(trainer, planner, planner.prepare(rows, numbers), training=training)
+    plan, rules = replace(plan, planner=planner), planner.rules
+    if found is None or (found == "unmeasured" and has_library_loss(trainer)):
+        return plan
     if found not in ("unmeasured", "does not add up"):
-        setup.reduction = found
-    elif rules.task.labels == "span" and not has_users_loss(trainer):
-        if isinstance(planner, RowPlanner):
-            setup.planner = replace(planner, never_pads=True)
-    elif rules.equal.cause == "pad_id_mismatch":
+        return replace(plan, reduction=found)
+    if rules.task.labels == "span" and not has_users_loss(trainer):
+        if isinstance(planner, ExternalPlanner):
+            return plan
+        unpadded = planner.choice.with_needs(no_padding=Obstacle("its loss takes a softmax over the padding too"))
+        return replace(plan, planner=planner.with_choice(unpadded))
+    if rules.equal.cause == "pad_id_mismatch":
         _warn(f"The loss could not be measured, since {rules.name} takes no batch: {rules.equal.reason}")
-    elif has_users_loss(trainer) or not has_router_loss(trainer):
-        if isinstance(planner, RowPlanner):
-            rules_for(trainer.model, [trials.left])  # the loss may count on the side that the collator pads
-        setup.planner, setup.reduction = planner.keeping_batches(), None
-        if training:
-            _say_why_batches_stay_whole(trainer, setup, found)
+        return plan
+    if has_router_loss(trainer) and not has_users_loss(trainer):
+        return plan
+    if isinstance(planner, RowPlanner):  # the loss may count on the side that the collator pads
+        planner = planner.with_choice(planner.choice.with_rules(agreed_rules(trainer, [trials.left, *trials.PADDING])))
+    if training:
+        _say_why_batches_stay_whole(trainer, planner, found)
+    return replace(plan, planner=planner.keeping_batches(), reduction=None)
 
 
 def _measure_own_passes(
-    trainer: Trainer, setup: Setup, planner: RowPlanner, examples: list[Example], *, training: bool
-) -> Finding | None:
-    """Leaves `setup` with the layout that was measured. None where there is nothing to measure."""
-    model = trainer.model
-    if not fit_a_flat_row(examples):
-        rules_for(model, trials.PADDING)  # for the steps that must pad
+    trainer: Trainer, planner: RowPlanner, examples: list[Example], *, training: bool
+) -> tuple[RowPlanner, Finding | None]:
+    """Gives the planner whose passes were measured, and the finding, which is None where there is nothing to find."""
+    if not fit_a_flat_row(examples):  # some steps must pad
+        planner = planner.with_choice(
+            planner.choice.with_rules(agreed_choice(trainer, Needs(padding_free=False)).rules)
+        )
+    rules, is_users = planner.rules, has_users_loss(trainer)
     has_loss = training or trainer.can_return_loss or examples[0].keys() & {"labels", *trainer.label_names}
-    is_speech = planner.rules.input_name != "input_ids"
-    stays_as_it_is = has_library_loss(trainer) or (
-        planner.rules.task.scores == "letters" and not has_users_loss(trainer)
-    )
-    if not has_loss or (is_speech and stays_as_it_is) or (planner.never_pads and not has_users_loss(trainer)):
-        return None
-    if planner.kind == "flat":
+    is_known_for_speech = has_library_loss(trainer) or (rules.task.scores == "letters" and not is_users)
+    is_known = is_known_for_speech and rules.input_name != "input_ids"
+    if not has_loss or is_known or (planner.choice.needs.no_padding and not is_users):
+        return planner, None
+    if planner.choice.strategy.kind == "flat":
+        obstacle = NEEDS_ITS_OWN_ROW
         if fit_a_flat_row(examples):
-            found = measure_loss(trainer, planner.rules, made_batches(planner, examples), training=training)
+            found = measure_loss(trainer, rules, made_batches(planner, examples), training=training)
             if found != "does not add up" and (found != "unmeasured" or has_library_loss(trainer)):
-                return found
-        setup.rules, kind = choose_layout(model, flat=False, also=[trials.first_label_unused])
-        collation = replace(planner.collation, rules=setup.rules, padding_free=False)
-        setup.planner = planner = replace(planner, kind=kind, rules=setup.rules, collation=collation)
-    return measure_loss(trainer, planner.rules, made_batches(planner, examples), training=training)
+                return planner, found
+            obstacle = Obstacle("its loss on a flat row is not that of the padded batch")
+        planner = planner.with_choice(agreed_choice(trainer, replace(planner.choice.needs, no_flat_row=obstacle)))
+        planner = replace(planner, collation=replace(planner.collation, padding_free=False))
+    return planner, measure_loss(trainer, planner.rules, made_batches(planner, examples), training=training)
 
 
-def _say_why_batches_stay_whole(trainer: Trainer, setup: Setup, found: Finding) -> None:
-    rules = setup.rules
+def _say_why_batches_stay_whole(trainer: Trainer, planner: StepPlanner, found: Finding) -> None:
+    rules = planner.rules
     cause = "could not be measured on a few short rows"
     if found == "does not add up":
         cause = "on a batch is no weighted mean of its losses on the batch's parts"
@@ -354,7 +379,7 @@ def _say_why_batches_stay_whole(trainer: Trainer, setup: Setup, found: Finding) 
         f"The loss of {rules.name} {cause}, so a step cannot be regrouped. Each stock batch runs whole and padded, "
         "which is slower, and the step is the mean over those batches."
     )
-    if isinstance(setup.planner, RowPlanner) and (rules.length_faults or not (rules.right.safe or rules.left.safe)):
+    if isinstance(planner, RowPlanner) and (rules.length_faults or not (rules.right.safe or rules.left.safe)):
         message += " As under the stock Trainer, a row's batch mates can then change this model's results."
     trainer.warn_once(message)
 

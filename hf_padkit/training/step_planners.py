@@ -1,25 +1,29 @@
 """From the rows of a step to its passes: regrouped by padkit, or as the stock Trainer would batch them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from hf_padkit.layout.record import Batch, Kind, Layout
-from hf_padkit.passes.planner import Pass, Planner, Workload
+from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.passes.planner import Planner, Workload
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
+from hf_padkit.strategies.padding import padding_on
+from hf_padkit.strategies.strategy import Obstacle, Pass
 
 
 @dataclass(frozen=True)
 class StockWidth:
     """How wide the user's own collator makes a batch."""
 
-    flat: bool
-    multiple: int | None
-    least: int
+    flat: bool = False
+    multiple: int | None = None
+    least: int = 0
 
     def of(self, lengths: Ints) -> Ints:
         """A width for each part, such as source and target."""
@@ -34,8 +38,9 @@ class RowPlanner(Planner):
     columns: Callable[[Row], Row] | None = None
     """Picks what the collator may see of a row."""
     most_rows: int | None = None
-    stock_width: StockWidth | None = None
-    """Given where NEFTune needs it."""
+    stock_width: StockWidth = field(default_factory=StockWidth)
+    neftune: bool = False
+    """NEFTune's noise goes by the width of each row's stock batch."""
     whole: bool = False
     """Each group of rows is one padded batch, in its own order."""
 
@@ -56,15 +61,18 @@ class RowPlanner(Planner):
         if not self.whole:
             return super().passes(rows, numbers, epoch)
         examples, wanted = self.prepare(rows, numbers, epoch), self.collation.side
-        side = wanted if self.rules.verdict(wanted).safe else self.rules.padded_kind()
-        work = replace(self, kind=side).workload(examples, numbers)
-        # Predictions must not suffer from padding, whatever the loss needs.
-        if self.traceable and work.classes is not None and np.ptp(work.classes):
-            return list(work.passes())
-        return [self.lay_out(examples, list(numbers), side)]
+        side: Any = wanted if self.rules.verdict(wanted).safe else self.rules.padded_kind()
+        if self.choice.needs.traceable:  # predictions must not suffer from padding, whatever the loss needs
+            on_that_side = self.with_choice(self.choice.with_needs(side=side, padding_free=False))
+            work = on_that_side.workload(examples, numbers)
+            if work.classes is not None and np.ptp(work.classes):
+                return list(work.passes())
+        return [self.lay_out(examples, list(numbers), padding_on(side))]
 
     def keeping_batches(self) -> "RowPlanner":
-        return replace(self, whole=True, stock_width=None, shares_from=None)
+        cause = Obstacle("its loss is no weighted mean over examples, so each stock batch runs whole")
+        choice = self.choice.with_needs(no_flat_row=cause, no_sharing=cause, side=None)
+        return replace(self, choice=choice, whole=True, neftune=False)
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ class ExternalPlanner:
     """Calls a collator that padkit does not know on the batches that the stock Trainer would give it."""
 
     collate: Callable[[list[object]], Batch]
-    input_name: str
+    rules: ModelRules
     regroups = False
 
     def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
@@ -84,7 +92,7 @@ class ExternalPlanner:
         mask, layout = inputs.get("attention_mask"), _recognise_layout(inputs, len(numbers))
         if isinstance(mask, torch.Tensor) and mask.ndim <= 3:
             return [Pass(list(numbers), mask.numel(), int(mask.count_nonzero()), inputs, layout)]
-        positions = int(np.prod(np.shape(inputs.get(self.input_name, ()))[:2]))
+        positions = int(np.prod(np.shape(inputs.get(self.rules.input_name, ()))[:2]))
         return [Pass(list(numbers), positions, positions, inputs, layout)]
 
     def keeping_batches(self) -> "ExternalPlanner":

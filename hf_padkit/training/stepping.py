@@ -1,7 +1,8 @@
 """Runs the passes of one optimizer step, each weighted so that together they give the gradient of one batch."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
@@ -12,15 +13,18 @@ from accelerate.utils import gather_object
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
+from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.restoring import overriding
-from hf_padkit.passes.planner import Pass
 from hf_padkit.passes.runner import Runner, counts_by_kind, in_lockstep
 from hf_padkit.planning.budget import Ints
+from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.engines import engine_of
 from hf_padkit.training.loaders import Step
-from hf_padkit.training.overrides import has_own_loss
+from hf_padkit.training.overrides import has_own_loss, overrides_of
+from hf_padkit.training.schedule import is_one_ranks
 from hf_padkit.training.setup import Setup
+from hf_padkit.training.step_planners import RowPlanner
 from hf_padkit.training.weighting import (
     items_per_row,
     loss_of_one_pass,
@@ -34,15 +38,19 @@ from hf_padkit.training.weighting import (
 @dataclass
 class _Tally:
     real_tokens: int = 0
-    positions: int = 0
+    slots: int = 0
+    """These are tokens and padding. A shared token counts for each of its rows, as it does among the real tokens."""
+    computed_positions: int = 0
+    stock_positions: int = 0
     seconds: float = 0
 
     def logs(self) -> dict[str, float]:
-        if not (self.positions and self.seconds):
+        if not (self.slots and self.seconds):
             return {}
         return {
-            "padding_fraction": 1 - self.real_tokens / self.positions,
+            "padding_fraction": 1 - self.real_tokens / self.slots,
             "real_tokens_per_second": self.real_tokens / self.seconds,
+            "positions_saved": 1 - self.computed_positions / self.stock_positions,
         }
 
 
@@ -55,10 +63,12 @@ class Throughput(TrainerCallback):  # type: ignore[misc]
     def start_step(self) -> None:
         self._started = time.perf_counter()
 
-    def count(self, real_tokens: int, positions: int) -> None:
+    def count(self, real_tokens: int, slots: int, computed_positions: int, stock_positions: int) -> None:
         for tally in (self._recent, self._whole_run):
             tally.real_tokens += real_tokens
-            tally.positions += positions
+            tally.slots += slots
+            tally.computed_positions += computed_positions
+            tally.stock_positions += stock_positions
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self._recent, self._whole_run = _Tally(), _Tally()
@@ -102,16 +112,11 @@ def run_step(
     if not step.passes:
         return loss
     work = [one for one in step.passes if not step.idle and _items_in(one, setup)]
-    own = [sum(_items_in(one, setup) for one in work), sum(one.real_tokens for one in work), sum(map(_slots_in, work))]
-    figures = torch.tensor([[*own, *counts_by_kind(work)]])
-    if accelerator.num_processes > 1:
-        figures = accelerator.gather(figures.to(trainer.args.device)).cpu()
-    total, real_tokens, positions = figures[:, :3].sum(0).tolist()
-    throughput.count(real_tokens, positions)
+    total, counts = _count_step(trainer, setup, throughput, step, work)
 
     # Code of the user's may gather statistics in every pass.
     lockstep = engine.syncs_every_pass or has_own_loss(trainer) or own_step
-    counts, idle = figures[:, 3:].numpy(), [replace(min(step.passes, key=lambda one: one.positions), idle=True)]
+    idle = [replace(min(step.passes, key=lambda one: one.positions), idle=True)]
     if lockstep and not counts.any():  # no row has a label, and the step still needs a backward pass
         work, counts = idle, np.array(gather_object([counts_by_kind(idle)]))
     passes = in_lockstep(work, counts, work or idle) if lockstep else work or idle
@@ -133,9 +138,53 @@ def run_step(
     return sum((part for _, part in Runner(trainer.model, setup.rules).run(passes, backward)), loss)
 
 
-def _slots_in(one: Pass) -> int:
-    """Tokens and padding. A shared token counts for each of its rows, as it does among the real tokens."""
-    return max(one.positions, one.real_tokens)
+def _count_step(
+    trainer: Trainer, setup: Setup, throughput: Throughput, step: Step, work: Sequence[Pass]
+) -> tuple[int, Ints]:
+    """Gives the items of all processes and each one's `counts_by_kind`, from one exchange that also serves the logs."""
+    sums = [
+        sum(_items_in(one, setup) for one in work),
+        sum(one.real_tokens for one in work),
+        sum(max(one.positions, one.real_tokens) for one in work),
+        sum(one.positions for one in work),
+        sum(one.positions for one in step.passes if not step.idle),
+    ]
+    figures = torch.tensor([[*sums, *counts_by_kind(work), *_longest_in_stock_batches(step).ravel()]])
+    if trainer.accelerator.num_processes > 1:
+        # A sampler for one rank tells of this process's batches alone, and their number may differ.
+        own_batches = is_one_ranks(trainer.batch_sampler) or overrides_of(trainer, PRIVATE_HOOKS.train_sampler)
+        if own_batches:
+            figures[0, 4] = _stock_positions(setup, step, figures[0, 7:].numpy()) or sums[4]
+            figures = figures[:, :7]
+        figures = trainer.accelerator.gather(figures.to(trainer.args.device)).cpu()
+    items, real_tokens, slots, computed, as_given = figures[:, :5].sum(0).tolist()
+    stock = _stock_positions(setup, step, figures[:, 7:].numpy().max(0))
+    throughput.count(real_tokens, slots, computed, stock or as_given)
+    return items, figures[:, 5:7].numpy()
+
+
+def _longest_in_stock_batches(step: Step) -> Ints:
+    """Gives, for each stock batch, the longest input and the longest target among this process's rows."""
+    lengths: dict[int, list[int]] = defaultdict(lambda: [0, 0])
+    for one in () if step.idle else step.passes:
+        for part, layout in enumerate((one.layout, one.targets)):
+            of_rows = [] if layout is None else layout.lengths.reshape(len(one.numbers), -1).max(1).tolist()
+            for number, length in zip(one.numbers, of_rows, strict=False):
+                lengths[number][part] = length
+    longest = [np.max([lengths[number] for number in batch], 0) for batch in step.stock_batches]
+    return np.array(longest, dtype=np.int64).reshape(-1, 2)
+
+
+def _stock_positions(setup: Setup, step: Step, longest: Ints) -> int:
+    """Gives 0 where padkit does not make the batches, since they then are the stock ones."""
+    if not isinstance(setup.planner, RowPlanner) or not len(longest):
+        return 0
+    padded, first = replace(setup.planner.stock_width, flat=False), step.passes[0]
+    choices = len(first.layout.lengths) // len(first.numbers) if first.layout else 1
+    return sum(
+        len(batch) * choices * int(padded.of(widths[widths > 0][None]).sum())
+        for batch, widths in zip(step.stock_batches, longest.reshape(-1, 2), strict=True)
+    )
 
 
 def _items_in(one: Pass, setup: Setup) -> int:
@@ -146,7 +195,9 @@ def _items_in(one: Pass, setup: Setup) -> int:
 def weighted(trainer: Trainer, setup: Setup, model: nn.Module, one: Pass, weight: float) -> Iterator[None]:
     """Makes `trainer.compute_loss` return the pass's own mean loss times `weight`, whoever has overridden it."""
     replicas = replicas_of(model)
-    sparse_loss = sparse_loss_of(trainer, setup.rules, one) if setup.sparse and takes_the_sparse_loss(one) else None
+    sparse_loss = (
+        sparse_loss_of(trainer, setup.rules, one) if not setup.plan.not_sparse and takes_the_sparse_loss(one) else None
+    )
 
     def compute_weighted_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
         result = (sparse_loss or compute_loss)(model, inputs, *arguments, **options)

@@ -1,5 +1,6 @@
 """A Trainer that takes the same steps as the stock one, without the padding and with the exact gradient."""
 
+import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal
@@ -89,8 +90,9 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         self.eval_dataset: Rows = self._as_sets(self.eval_dataset)
         self._training_setup: Setup | None = None
         self._throughput, self._order_mark, self._runs_steps = Throughput(), OrderMark(), False
+        self._explained: Setup | None = None
         self._said: set[str] = set()
-        self.twins: dict[nn.Module, nn.Module] = {}
+        self.proxy_models: dict[nn.Module, nn.Module] = {}
         self.add_callback(self._throughput)
         self.add_callback(self._order_mark)
 
@@ -127,6 +129,8 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
                 return training_step(model, inputs, num_items_in_batch)
             assert self._training_setup is not None
             setup = self._training_setup
+            if setup is not self._explained and inputs.step.passes:  # a stream's first rows have decided by now
+                self._log_savings(setup)
             return run_step(self, training_step, setup, self._throughput, model, inputs.step, own_step=own_step)
 
         allow_wrapping(self)
@@ -208,6 +212,12 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         elif "train_loss" in logs:
             logs.update(self._throughput.of_whole_run())
         super().log(logs, *arguments, **options)
+
+    def _log_savings(self, setup: Setup) -> None:
+        """It shows at Transformers' default verbosity, since nobody would look for what they do not know is off."""
+        self._explained = setup
+        if self.args.should_log and self.args.get_process_log_level() <= logging.WARNING:
+            logging.getLogger("hf_padkit").warning("padkit: %s", setup.explanation().in_one_line())
 
     def _evaluation_loader(self, rows: Rows) -> EvaluationLoader:
         if rows is None:

@@ -7,7 +7,7 @@ import pytest
 from hf_padkit import check_consistency
 from hf_padkit.check.cases import saving_cases
 from hf_padkit.inference import scoring
-from hf_padkit.inference.unpadding.forwards import HeadForward
+from hf_padkit.inference.unpadding.head import PaddedHeadCall
 from hf_padkit.inference.unpadding.installing import UnpadHandle
 from hf_padkit.layout.record import Layout
 from tests.support.zoo import tiny_model, token_rows
@@ -21,13 +21,6 @@ def gpt2():
     model = tiny_model("gpt2")
     assert [case.status for case in check_consistency(model, cases=CASES).cases] == ["pass", "pass"]
     return model
-
-
-@pytest.fixture
-def trusting(gpt2, monkeypatch):
-    """`unpad` tries its plan at every call, and would refuse a broken one."""
-    monkeypatch.setattr("hf_padkit.inference.unpadding.installing._why_it_fails", lambda *_: None)
-    return gpt2
 
 
 @pytest.mark.parametrize(
@@ -67,10 +60,10 @@ def test_score_fails_on_other_tokens(gpt2, monkeypatch):
     assert case.status == "fail" and "other tokens" in case.reason
 
 
-def test_both_fail_on_a_broken_prefix_tree_although_the_inputs_share_nothing(trusting, monkeypatch):
+def test_both_fail_on_a_broken_prefix_tree_although_the_inputs_share_nothing(gpt2, monkeypatch):
     right = Layout.positions
     monkeypatch.setattr(Layout, "positions", lambda self, *given: right(self, *given) + (self.shared is not None))
-    cases = check_consistency(trusting, inputs=token_rows([5, 14, 9]), cases=CASES).cases
+    cases = check_consistency(gpt2, inputs=token_rows([5, 14, 9]), cases=CASES).cases
     assert [(case.status, "begin alike" in case.reason) for case in cases] == [("fail", True)] * 2
 
 
@@ -80,9 +73,9 @@ def test_unpad_fails_where_it_does_nothing(gpt2, monkeypatch):
     assert case.status == "fail" and "left padding" in case.reason
 
 
-def test_unpad_fails_where_a_pad_predicts_the_first_token(trusting, monkeypatch):
-    monkeypatch.setattr(HeadForward, "_serve", lambda self, call, _: self.__wrapped__(**call | {"use_cache": False}))
-    (case,) = check_consistency(trusting, cases=["unpad"]).cases
+def test_unpad_fails_where_a_pad_predicts_the_first_token(gpt2, monkeypatch):
+    monkeypatch.setattr(PaddedHeadCall, "run", lambda self, call: self.forward(**call | {"use_cache": False}))
+    (case,) = check_consistency(gpt2, cases=["unpad"]).cases
     assert (case.status, case.cause) == ("fail", "wrong_loss_scale")
 
 

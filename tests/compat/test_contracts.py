@@ -221,6 +221,13 @@ def test_tables_of(tables_of):
     assert [len(table) - len(then) for table, then in before] == [1] * 6
 
 
+@contract("torch_internals", "torch", "own_weights_of")
+def test_own_weights_of(own_weights_of):
+    layer = nn.Linear(2, 2, bias=False)
+    layer.inner = nn.Linear(2, 2)
+    assert own_weights_of(layer) == [layer.weight]
+
+
 @contract("torch_internals", "torch", "hooks_of")
 def test_hooks_of(hooks_of):
     module = nn.ReLU()

@@ -5,6 +5,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, WhisperForConditionalGeneration
 
 from hf_padkit import PadkitError, UnifiedCollator, generate, predict, unpad
+from tests.support.counting import record_inputs
 from tests.support.vision import KINDS, alone, image_rows, loss_of_the_rows, tiny_vlm
 from tests.support.vision_trial import run_vision_trial
 
@@ -29,15 +30,15 @@ def test_rows_run_flat_and_equal_ids_of_other_images_are_not_shared(family):
 
 @pytest.mark.parametrize("family", [kind for kind in KINDS if kind != "mllama"])
 @pytest.mark.parametrize("side", ["right", "left"])
-@pytest.mark.filterwarnings("error::hf_padkit.PadkitWarning")
+@pytest.mark.filterwarnings("error::hf_padkit.PadkitWarning", "ignore:unpad saves nothing on PaliGemma")
 def test_unpad(family, side):
-    (model, processor), rows, widths = tiny_vlm(family), image_rows(family), []
+    (model, processor), rows = tiny_vlm(family), image_rows(family)
     batch = UnifiedCollator(processor, model=model, padding_side=side)(rows)
     batch.pop("position_ids", None)
     expected = [model(**alone(processor, row)).logits[0] for row in rows]
     loss = loss_of_the_rows(model, processor, rows)
     with unpad(model):
-        model.get_decoder().layers[0].register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[:2]))
+        widths = record_inputs(model.get_decoder().layers[0], lambda states: states.shape[:2])
         output = model(**batch)
     for logits, real, own in zip(output.logits, batch["attention_mask"].bool(), expected, strict=True):
         torch.testing.assert_close(logits[real], own, atol=1e-3, rtol=0)

@@ -10,10 +10,11 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from hf_padkit import PadkitError, PadkitWarning, generate, predict, unpad
+from tests.support.counting import positions_embedded_by
 from tests.support.training import NO_DROPOUT, gradient_of, loss_of_one_batch, relative_error
 from tests.support.zoo import tiny_model, token_rows
 
-pytestmark = pytest.mark.filterwarnings("error::hf_padkit.errors.PadkitWarning")
+pytestmark = pytest.mark.filterwarnings("error::hf_padkit.errors.PadkitWarning", "ignore:unpad saves nothing")
 
 [BEGINNING] = token_rows([8], seed=3)
 ROWS = [*token_rows([3, 14, 1]), *(BEGINNING + ending for ending in token_rows([2, 5], seed=1))]
@@ -35,12 +36,6 @@ def labelled(batch):
 
 def assert_close(ours, expected):
     torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
-
-
-def embedded_by(model):
-    seen = []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-    return seen
 
 
 @pytest.mark.parametrize(
@@ -89,7 +84,7 @@ def test_loss_and_gradient_with_the_backward_pass_after_the_end(checkpointing, a
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
     expected = loss_of_one_batch(model, [{"input_ids": row, "labels": row} for row in ROWS if len(row) > 1])
     expected.backward()
-    gradient, batch, seen = gradient_of(model), labelled(padded(ROWS, "left")), embedded_by(model)
+    gradient, batch, seen = gradient_of(model), labelled(padded(ROWS, "left")), positions_embedded_by(model)
     model.zero_grad()
     if checkpointing == "torch":
         apply_activation_checkpointing(model, check_fn=lambda module: "DecoderLayer" in type(module).__name__)
@@ -160,7 +155,7 @@ def test_long_rows_and_rows_of_nothing_but_padding():
 )
 def test_beginnings_are_shared_only_where_that_changes_nothing(dropout, share, shared):
     model = tiny_model("llama", attention_dropout=dropout).train()
-    seen = embedded_by(model)
+    seen = positions_embedded_by(model)
     with unpad(model, share_prefixes=share):
         model(**padded(ROWS))
     assert seen[-1] == sum(map(len, ROWS)) - len(BEGINNING) * shared

@@ -18,6 +18,7 @@ from torch.nn.functional import cross_entropy, logsigmoid, normalize
 from transformers import DataCollatorForSeq2Seq, Trainer
 
 from hf_padkit import PadkitError, PadkitWarning, predict, unpad
+from tests.support.counting import positions_embedded_by
 from tests.support.processes import run_on_processes
 from tests.support.training import (
     NO_DROPOUT,
@@ -53,13 +54,6 @@ def preferences():
 
 def without_dropout(name, head="causal_lm", **changes):
     return tiny_model(name, head, **NO_DROPOUT.get(name, {}) | changes)
-
-
-def positions_computed_by(model):
-    """A list that receives the size of each pass."""
-    seen = []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-    return seen
 
 
 def logprobs_alone(model, row, start):
@@ -102,7 +96,7 @@ def test_dpo(tmp_path, name, reference):
     models = [model for model in (ours.model, ours.ref_model) if model is not None]
     for model in models:
         unpad(model)
-    seen = list(map(positions_computed_by, models))
+    seen = list(map(positions_embedded_by, models))
     gradient = steps_of(ours)
     assert [size for sizes in seen for size in sizes] == [DISTINCT_TOKENS] * 2
     assert relative_error(gradient, steps_of(trainer())) < 1e-4
@@ -125,7 +119,7 @@ def test_reward_model(tmp_path, name):
     args = arguments(tmp_path, RewardConfig, **ONE_STEP)
     ours, stock = (RewardTrainer(build(), args, None, preferences(), None, numeral_tokenizer()) for _ in range(2))
     unpad(ours.model)
-    seen = positions_computed_by(ours.model)
+    seen = positions_embedded_by(ours.model)
     gradient = steps_of(ours)
     assert seen == [DISTINCT_TOKENS if name == "llama" else sum(len(row) for pair in PAIRS for row in pair)]
     assert relative_error(gradient, steps_of(stock)) < 1e-4
@@ -164,7 +158,7 @@ def test_grpo_log_probabilities(tmp_path, name, gap):
 
     stock = logprobs()
     unpad(trainer.model)
-    seen = positions_computed_by(trainer.model)
+    seen = positions_embedded_by(trainer.model)
     ours = logprobs()
     alone = torch.cat([logprobs_alone(model, row, len(prompt)) for prompt, row in zip(prompts, rows, strict=True)])
     assert seen == [DISTINCT_TOKENS]
@@ -177,10 +171,10 @@ def test_grpo_log_probabilities(tmp_path, name, gap):
 
 def test_a_whole_grpo_step_with_its_generation(tmp_path):
     stock = grpo_trainer(tmp_path, tiny_model("llama"))
-    padded, expected = positions_computed_by(stock.model), steps_of(stock)
+    padded, expected = positions_embedded_by(stock.model), steps_of(stock)
     ours = grpo_trainer(tmp_path, tiny_model("llama"))
     unpad(ours.model)
-    seen = positions_computed_by(ours.model)
+    seen = positions_embedded_by(ours.model)
     assert relative_error(steps_of(ours), expected) < 1e-4
     assert seen[-1] < padded[-1] / 2
 
@@ -206,7 +200,7 @@ def test_sentence_transformers_encode(tmp_path, name, pooling, side):
     model, texts = sentence_model(tmp_path, name, pooling, side), list(map(text, PROMPTS))
     alone, stock = (model.encode(texts, batch_size=size, convert_to_tensor=True) for size in (1, 3))
     unpad(model)
-    seen = positions_computed_by(model[0].auto_model)
+    seen = positions_embedded_by(model[0].auto_model)
     torch.testing.assert_close(model.encode(texts, convert_to_tensor=True), alone, atol=1e-4, rtol=0)
     assert seen == [sum(map(len, PROMPTS))]
     assert torch.allclose(stock, alone, atol=1e-4, rtol=0) == (side == "right")
@@ -225,7 +219,7 @@ def test_sentence_transformers_step(tmp_path):
 
     ours = trainer(build())
     unpad(ours.model)
-    seen = positions_computed_by(ours.model[0].auto_model)
+    seen = positions_embedded_by(ours.model[0].auto_model)
     gradient = steps_of(ours)
     assert sum(seen) == sum(map(len, PROMPTS + CHOSEN))
     assert relative_error(gradient, steps_of(trainer(build()))) < 1e-4
@@ -243,7 +237,7 @@ def test_the_stock_trainer(tmp_path, side):
     args = arguments(tmp_path, activation_checkpointing=True)
     trainer = Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), Dataset.from_list(rows))
     unpad(model)
-    seen = positions_computed_by(model)
+    seen = positions_embedded_by(model)
     assert_exact_steps(trainer, in_steps(rows, 4))
     assert seen[:4] == [17, 11, 25, 17]
     loss = trainer.evaluate(Dataset.from_list(rows))["eval_loss"]
@@ -309,7 +303,7 @@ def step_on_two_processes(rank, wrap, checkpointing, unpad_first):
         model.activation_checkpointing_enable()
     wrapped = wrap(model)
     unpad(wrapped)
-    seen = positions_computed_by(model)
+    seen = positions_embedded_by(model)
     loss = wrapped(**padded_batch(batches[rank])).loss
     loss.backward()
     gradients = [weight.grad.full_tensor() if wrap is sharded else weight.grad for weight in model.parameters()]

@@ -7,6 +7,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import PreTrainedTokenizerFast
 
 from hf_padkit.layout.record import as_tensors
+from hf_padkit.strategies.flat_row import FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.strategies.padding import padding_on
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 _CORPUS = ["the cat sat on the mat", "Answer: yes yes no", "the other one\n\nthen there", string.printable] * 5
@@ -58,5 +60,7 @@ def as_lists(batch):
 
 
 def assembled(collation, examples, kind):
-    batch, layout, _ = collation.lay_out(collation.joined(examples), kind)
+    batch, layout, _ = collation.lay_out(
+        collation.joined(examples), FLAT_ROW_ON_OWN_ATTENTION if kind == "flat" else padding_on(kind)
+    )
     return as_tensors(batch), layout

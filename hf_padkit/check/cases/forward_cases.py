@@ -20,8 +20,9 @@ from hf_padkit.inference.prediction import predict
 from hf_padkit.layout.record import Kind, Layout
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.introspection import setting_of
-from hf_padkit.passes.planner import choose_layout, flat_is_fast
+from hf_padkit.probe.choice import choose_strategy
 from hf_padkit.rows.fields import IGNORED
+from hf_padkit.strategies.strategy import Needs
 from hf_padkit.training.weighting import loss_on_real_tokens
 
 KINDS: dict[str, Kind] = {"right_padding": "right", "left_padding": "left", "padding_free": "flat"}
@@ -41,7 +42,7 @@ def check_layout(comparison: Comparison[Subject], name: str) -> Case:
     except PadkitError as refusal:
         return _refused(comparison, name, refusal)
     gap = tried(comparison, batch)
-    if gap.ok and subject.forward is None and kind == choose_layout(subject.model, flat=flat_is_fast(subject.model))[1]:
+    if gap.ok and subject.forward is None and kind == choose_strategy(subject.model, Needs()).strategy.kind:
         planned = comparison.measure(partial(predicted, subject, comparison.members), confirm=False)
         if not planned.ok:
             fix = "Make the batches with UnifiedCollator."

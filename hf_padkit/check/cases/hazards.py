@@ -28,7 +28,7 @@ def find_hazards(comparison: Comparison[Subject]) -> list[Hazard]:
         batch = by_hand(subject, comparison.members, "right")
         words = "position_ids = mask.cumsum(-1) - 1, with images"
         batch = batch.changed(position_ids=batch.positions(0))
-        works = subject.rules.for_images().right.safe
+        works = subject.rules_of(comparison.members).right.safe
         return list(filter(None, [_tried(comparison, "plain_positions_with_images", words, batch) if works else None]))
     by_length = sorted(comparison.members, key=lambda member: subject.examples[member].length)
     pair = [by_length[0], by_length[len(by_length) // 2]]

@@ -16,6 +16,7 @@ from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.introspection import config_of, image_tokens_of
 from hf_padkit.models.restoring import overriding
 from hf_padkit.probe.inputs import ProbeInputs
+from hf_padkit.strategies.flat_row import FLAT_ROW
 
 ONE_AT_A_TIME = "Run one example at a time."
 EQUAL_LENGTHS = "Batch only examples of equal length, as padkit's predict, generate and PadkitTrainer do."
@@ -141,7 +142,7 @@ def _flat_remedies(comparison: Comparison[Subject], batch: PlacedBatch) -> Itera
             yield Finding(cause, reason, sentence(", and ".join(chosen))), batch.changed(**fields)
     if rules.flat_on_padkit.safe:
         fix = 'Load the model with attn_implementation="padkit", and use UnifiedCollator with padding_free=True.'
-        arguments = as_tensors(rules.arguments(Layout.of("flat", batch.lengths)))
+        arguments = as_tensors(FLAT_ROW.arguments(rules, Layout.of("flat", batch.lengths)))
         apart = batch.changed(attention_mask=None, **arguments)
         yield Finding(cause, reason, fix), replace(apart, setting=lambda: padkit_attention(subject.model))
     side = rules.padded_kind()

@@ -19,6 +19,7 @@ from hf_padkit.layout.record import Kind
 from hf_padkit.models.introspection import device_of, has_fixed_frames, main_output, setting_of, takes
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import as_if_fresh
+from hf_padkit.probe.cache import rules_for
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
 from hf_padkit.rows.media.images import CROSS_MASK, Images
 from hf_padkit.rows.tokenizing import text_part
@@ -139,7 +140,9 @@ class Subject:
         return self.tokenizer if self.sees_images else None
 
     def rules_of(self, members: Iterable[int]) -> ModelRules:
-        return self.rules.for_images() if any(self.examples[at].images for at in members) else self.rules
+        if not any(self.examples[at].images for at in members):
+            return self.rules
+        return rules_for(self.model, ()).for_images()  # the cases have measured more with images since
 
     @property
     def end_token(self) -> int | None:

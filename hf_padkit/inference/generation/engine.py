@@ -5,17 +5,18 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from hf_padkit.errors import PadkitWarning, describe
+from hf_padkit.errors import PadkitWarning, describe, ran_out_of_memory
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.models.introspection import device_of
-from hf_padkit.passes.planner import Pass
-from hf_padkit.passes.runner import Runner, ran_out_of_memory
+from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
 from hf_padkit.planning.splitting import split_cheapest
+from hf_padkit.strategies.strategy import AS_GIVEN, Pass, Strategy
 
 
 @dataclass(eq=False)
@@ -25,7 +26,12 @@ class Route(ABC):
     runner: Runner
     budget: Budget
     batch_cost: float = 0
-    is_flat = False
+    strategy: ClassVar[Strategy] = AS_GIVEN
+    """It readies the model for each step."""
+
+    def pass_for(self, jobs: Sequence[Job]) -> Pass:
+        positions = sum(job.request.positions for job in jobs)
+        return Pass([job.request.number for job in jobs], positions, strategy=self.strategy)
 
     def queue(self, requests: Sequence[Request]) -> list[Request]:
         lengths = [(max(1, len(one.prompt)) * one.rows, one.most_new_tokens * one.rows) for one in requests]
@@ -59,7 +65,7 @@ def decode(route: Route, requests: Sequence[Request]) -> Iterator[Job]:
             ):
                 running.append(Job(waiting.popleft(), device))
                 held += running[-1].request.positions
-            yield Pass([job.request.number for job in running], held, own_flat_row=route.is_flat)
+            yield route.pass_for(running)
 
     def start_again() -> None:
         waiting.extendleft(job.request for job in reversed(running))

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import transformers
 
+from hf_padkit.errors import ran_out_of_memory
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.inference.generation.user_state import Changes
-from hf_padkit.models.batch_invariance import keeps_bits
-from hf_padkit.passes.runner import ran_out_of_memory
+from hf_padkit.models.running_pass import running_pass
 
 # These look at the scores alone, so one call can serve the whole batch.
 _BLIND_PROCESSORS = (
@@ -106,7 +106,7 @@ class Job:
 
 def advance(jobs: Sequence[Job], scores: torch.Tensor) -> None:
     """Gives each running row its next token. `scores` are their float32 logits, job by job, and are written to."""
-    apart = keeps_bits.get()
+    apart = running_pass().bitwise is not None
     groups = [list(group) for _, group in groupby(jobs, lambda job: job if apart else job.request.options)]
     for group, own in zip(groups, scores.split([sum(len(job.rows) for job in one) for one in groups]), strict=True):
         _advance_alike(group, own)

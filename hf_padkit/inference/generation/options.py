@@ -44,7 +44,7 @@ _ARGUMENTS = ("generation_config", "logits_processor", "stopping_criteria", "pre
 
 
 class Options:
-    """Those of a call, or of the rows that change some of the call's in the same way."""
+    """The generation options of one group of prompts."""
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, given: Batch, call: "Options | None" = None) -> None:
         self._core, self._made_from = core_of(model), (model, tokenizer, given)

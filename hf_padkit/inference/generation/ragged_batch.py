@@ -13,13 +13,14 @@ from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job, advance
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.layout.record import Batch, as_tensors
-from hf_padkit.models.attention.own_caches import DecodingStep, OwnCache, Span, running_step
+from hf_padkit.models.attention.own_caches import DecodingStep, OwnCache, Span
 from hf_padkit.models.introspection import config_of, device_of
-from hf_padkit.models.restoring import setting
+from hf_padkit.models.running_pass import running_with
 from hf_padkit.models.sparse_head import read_logits
 from hf_padkit.passes.planner import pass_size_for
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
+from hf_padkit.strategies.flat_row import FLAT_ROW
 
 # Samples that share a cache read their prompt once, but each also passes over the others' tokens.
 _SAMPLES_PER_CACHE = 8
@@ -42,7 +43,7 @@ class RaggedBatch(Route):
     positions  2 3 4 | 9 | 6 6
     """
 
-    is_flat = True
+    strategy = FLAT_ROW
 
     def __post_init__(self) -> None:
         model = self.runner.model
@@ -112,7 +113,7 @@ class RaggedBatch(Route):
         # The full mask stops Transformers from taking each jump in the positions for a new example.
         inputs["attention_mask"] = np.ones_like(inputs["input_ids"])
         distinct = sorted(set(read))
-        with setting(running_step, DecodingStep(spans, self._windows, self._device)):
+        with running_with(step=DecodingStep(spans, self._windows, self._device)):
             logits = read_logits(
                 model,
                 rules,

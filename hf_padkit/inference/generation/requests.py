@@ -15,7 +15,7 @@ from hf_padkit.inference.generation.options import Options
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import device_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.probe.session import quietly
+from hf_padkit.models.restoring import quietly
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.media.images import IMAGES
 

@@ -1,7 +1,7 @@
 """The trials of generation: which routes give a model the scores that each prompt gets alone."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from transformers import LogitsProcessorList
 
-from hf_padkit.collate.collation import Collation
-from hf_padkit.errors import describe
+from hf_padkit.collate.collation import Collation, Side
 from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.options import Options
@@ -18,21 +17,24 @@ from hf_padkit.inference.generation.padded_batch import PaddedBatch
 from hf_padkit.inference.generation.ragged_batch import RaggedBatch, cache_windows
 from hf_padkit.inference.generation.requests import Request, captured
 from hf_padkit.inference.generation.stock_loops import OneAtATime, StockLoop
-from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
-from hf_padkit.models.introspection import device_of
+from hf_padkit.models.introspection import device_of, is_encoder_decoder
 from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.tolerance import Results, largest_gap
-from hf_padkit.passes.planner import flat_row_fault
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
 from hf_padkit.probe import trials
-from hf_padkit.probe.cache import rules_for, verdict_as_it_runs
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.choice import safe_strategies
 from hf_padkit.probe.image_trials import ImageTrial
 from hf_padkit.probe.saving_trials import sparse_head
-from hf_padkit.probe.session import Probe
+from hf_padkit.probe.session import Probe, Trial, trial
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
+from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
+from hf_padkit.strategies.flat_row import FLAT_ROW
+from hf_padkit.strategies.padding import LEFT_PADDING, padding_on
+from hf_padkit.strategies.strategy import Needs, Obstacle
 
 RouteName = Literal["ragged", "ragged samples", "shrinking", "padded", "equal"]
 
@@ -45,54 +47,76 @@ _GREEDY_TO_THE_END = _GREEDY | dict.fromkeys(("forced_bos_token_id", "forced_eos
 _SAMPLED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 
-def route_is_safe(model: nn.Module, route: RouteName) -> bool:
-    if route == "ragged samples":
-        return route_is_safe(model, "ragged") and rules_for(model, [ragged_samples]).verdict("ragged_samples").safe
-    if route in ("ragged", "shrinking") and (rules_for(model, ()).encoder_decoder or cache_windows(model) is None):
-        return False
-    if route == "ragged":
-        return not flat_row_fault(model) and rules_for(model, [ragged_batch]).verdict(ragged_batch.__name__).safe
-    rules = rules_for(model, (trials.left, trials.equal) if route != "shrinking" else (trials.left, *trials.PADDING))
-    pads = rules.verdict(rules.padded_kind() if rules.encoder_decoder else "left").safe
-    if not rules.equal.safe or (route != "equal" and not pads) or (route == "shrinking" and not rules.right.safe):
-        return False
-    trial = {"shrinking": shrinking_batch, "padded": padded_batch, "equal": equal_prompts}[route]
-    return rules_for(model, [trial]).verdict(trial.__name__).safe
+def route_is_safe(model: nn.Module, route: RouteName, *, bitwise: bool = False) -> bool:
+    return obstacle_to(model, route, bitwise=bitwise) is None
+
+
+def obstacle_to(model: nn.Module, route: RouteName, *, bitwise: bool = False) -> Obstacle | None:
+    """A route needs its strategy to be the one that is chosen for decoding, and then must pass its own trials."""
+    has_encoder, is_ragged = is_encoder_decoder(model), route in ("ragged", "ragged samples")
+    if (is_ragged or route == "shrinking") and (has_encoder or cache_windows(model) is None):
+        return Obstacle("its cache holds more than the keys and values of its own tokens")
+    side: Side | None = None if has_encoder else "left"
+    needs = Needs(decoding=True, bitwise=bitwise, side=side, share_prefixes=False, padding_free=is_ragged and "auto")
+    if route == "equal":
+        needs = replace(needs, no_padding=Obstacle("prompts of equal length were asked for"))
+    choice = next(safe_strategies(model, needs))
+    wanted = FLAT_ROW if is_ragged else EQUAL_LENGTHS if route == "equal" else padding_on(side or "right")
+    if choice.strategy != wanted and not (route == "padded" and choice.strategy == LEFT_PADDING):
+        return choice.obstacles.get(wanted) or list(choice.obstacles.values())[-1]
+    for one in _TRIALS[route]:
+        if not (verdict := rules_for(model, [one]).verdict(one.name)).safe:
+            return Obstacle(verdict.reason)
+    return None
 
 
 def why_bits_would_differ(model: nn.Module) -> str:
-    """Empty where a ragged batch gives each prompt the bits that it gets alone."""
-    if not route_is_safe(model, "ragged"):
+    """It is empty where a ragged batch gives each prompt the bits that it gets alone."""
+    if not route_is_safe(model, "ragged", bitwise=True):
         return "its prompts cannot be decoded in one row without padding"
-    return verdict_as_it_runs(model, same_bits_decoding).reason
+    return rules_for(model, [same_bits_decoding]).verdict(same_bits_decoding.name).reason
 
 
 def stock_generate_takes_left_padding(model: nn.Module) -> bool:
-    """False only where a left-padded batch was seen to fail although prompts of equal length work."""
+    """It is False only where a left-padded batch was seen to fail although prompts of equal length work."""
     return route_is_safe(model, "padded") or not route_is_safe(model, "equal")
 
 
+@trial()
 def ragged_batch(probe: Probe) -> Verdict:
-    if not (flat := probe.verdict(trials.flat_on_padkit)).safe:
-        return flat
     probe.verdict(sparse_head)
     return _decodes_alike(probe, RaggedBatch(Runner(probe.model, probe.rules), Budget()))
 
 
+@trial()
 def ragged_samples(probe: Probe) -> Verdict:
     return _decodes_alike(probe, RaggedBatch(Runner(probe.model, probe.rules), Budget()), (PROBED_LENGTH,), samples=2)
 
 
+@trial()
 def shrinking_batch(probe: Probe) -> Verdict:
+    if not (right := probe.verdict(trials.right)).safe:  # the prefill pads on that side
+        return right
     return _decodes_alike(probe, PaddedBatch(Runner(probe.model, probe.rules), Budget(), always_shares=True))
 
 
+@trial()
 def padded_batch(probe: Probe) -> Verdict:
     return _decodes_alike(probe, StockLoop(Runner(probe.model, probe.rules), Budget()))
 
 
+@trial()
 def equal_prompts(probe: Probe) -> Verdict:
     return _decodes_alike(probe, StockLoop(Runner(probe.model, probe.rules), Budget()), (7, 7))
+
+
+_TRIALS: dict[RouteName, tuple[Trial, ...]] = {
+    "ragged": (ragged_batch,),
+    "ragged samples": (ragged_batch, ragged_samples),
+    "shrinking": (shrinking_batch,),
+    "padded": (padded_batch,),
+    "equal": (equal_prompts,),
+}
 
 
 def takes_padded_images(model: nn.Module, collation: Collation, examples: Sequence[Example]) -> bool:
@@ -100,22 +124,18 @@ def takes_padded_images(model: nn.Module, collation: Collation, examples: Sequen
         return False
     of_text = (5,) if route_is_safe(model, "padded") else ()
 
-    def trial(probe: Probe) -> Verdict:
+    def decoding(probe: Probe) -> Verdict:
         return _decodes_alike(probe, StockLoop(Runner(probe.model, probe.rules), Budget()), of_text, images.samples())
 
-    return rules_for(model, [images.named("decoding", trial)]).with_images("decoding").safe
+    return rules_for(model, [images.named("decoding", decoding)]).with_images("decoding").safe
 
 
+@trial(kernels="real")
 def same_bits_decoding(probe: Probe) -> Verdict:
-    script, route = (
-        _Script(probe, (3, 4, 7, 19, 37)),
-        RaggedBatch(Runner(probe.model, probe.rules, bitwise=True), Budget()),
-    )
-    try:
-        with batch_invariant_kernels() as kernels:
-            gap = largest_gap(script.scores(route, together=True), script.scores(route, together=False))
-    except Exception as error:
-        return Verdict("unknown", f"a batch fails with {describe(error)}")
+    script = _Script(probe, (3, 4, 7, 19, 37))
+    route = RaggedBatch(Runner(probe.model, probe.rules, bitwise=True), Budget())
+    with batch_invariant_kernels() as kernels:
+        gap = largest_gap(script.scores(route, together=True), script.scores(route, together=False))
     cause = kernels.why_bits_differ(gap)
     return Verdict("unknown", cause) if cause else Verdict()
 
@@ -129,12 +149,9 @@ def _decodes_alike(
 ) -> Verdict:
     script = _Script(probe, lengths, images, samples)
     alone = partial(script.scores, OneAtATime(route.runner, Budget()), together=False)
-    reference = probe.inputs.reference(alone, probe.rounding)
-    try:
-        scores = script.scores(route, together=True)
-    except Exception as error:
-        return Verdict("unknown", f"a batch fails with {describe(error)}")
-    return Verdict() if reference.agrees(scores) else Verdict("examples_leak", "a batch gets other scores")
+    if probe.inputs.reference(alone, probe.rounding).agrees(script.scores(route, together=True)):
+        return Verdict()
+    return Verdict("examples_leak", "a batch gets other scores")
 
 
 class _Script:
@@ -166,10 +183,13 @@ class _Script:
         if not isinstance(route, OneAtATime):
             requests = captured(self.model, self.rules, requests)
         jobs = [Job(request, device_of(self.model)) for request in requests]
-        with padkit_attention(self.model) if route.is_flat else nullcontext():
-            if together and route.is_flat and len(jobs) > 1:
-                route.step(jobs[:-1])  # so that the last prompt joins others that are under way
-            for group in [jobs] if together else [[job] for job in jobs]:
-                while running := [job for job in group if job.rows]:
-                    route.step(running)
+
+        def step(running: Sequence[Job]) -> None:
+            list(route.runner.run([route.pass_for(running)], lambda _: route.step(running)))
+
+        if together and isinstance(route, RaggedBatch) and len(jobs) > 1:
+            step(jobs[:-1])  # so that the last prompt joins others that are under way
+        for group in [jobs] if together else [[job] for job in jobs]:
+            while running := [job for job in group if job.rows]:
+                step(running)
         return [scores for own in seen for scores in own]

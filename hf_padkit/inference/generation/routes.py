@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.padded_batch import PaddedBatch
 from hf_padkit.inference.generation.padded_cache import cache_budget
@@ -26,7 +25,7 @@ from hf_padkit.inference.generation.stock_loops import OneAtATime, StockLoop
 from hf_padkit.inference.generation.transcribing import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
 from hf_padkit.models.introspection import device_of, has_fixed_frames
 from hf_padkit.models.restoring import evaluating, lock_of
-from hf_padkit.passes.planner import pass_size_for, say_one_at_a_time
+from hf_padkit.passes.planner import pass_size_for, warn_one_at_a_time
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
 from hf_padkit.probe.cache import rules_for
@@ -35,7 +34,7 @@ from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
 # On a CPU, and elsewhere. Each holds keys and values for all 1,500 frames of its encoder.
 _CLIPS_AT_A_TIME = {True: 16, False: 64}
 
-Choice = tuple[type[Route], Hashable]
+RouteKey = tuple[type[Route], Hashable]
 """A route, and what prompts must have in common to share one of its batches."""
 
 
@@ -48,14 +47,9 @@ class Router:
 
     def __post_init__(self) -> None:
         model = self.runner.model
-        self._is_safe, self._say_why = (
-            cache(partial(route_is_safe, model)),
-            cache(partial(say_one_at_a_time, self.runner.rules)),
-        )
-        self._bits_differ, self._on_cpu = (
-            cache(partial(why_bits_would_differ, model)),
-            device_of(model).type == "cpu" and not is_compiled(model),
-        )
+        self._is_safe = cache(partial(route_is_safe, model))
+        self._say_why = cache(partial(warn_one_at_a_time, self.runner.rules))
+        self._bits_differ = cache(partial(why_bits_would_differ, model))
         self._pads_images = False
         # Past a window that the probe did not reach, only the model's own cache is known to be right.
         window = min((cache_windows(model) or {}).values(), default=np.inf)
@@ -70,7 +64,7 @@ class Router:
             return alone + captured(model, rules, [one for one in requests if not _needs_stock_generate(one)])
 
     def routes(self, requests: Sequence[Request]) -> Iterator[tuple[Route, list[Request]]]:
-        groups: dict[Choice, list[Request]] = defaultdict(list)
+        groups: dict[RouteKey, list[Request]] = defaultdict(list)
         several = sum(request.options.samples for request in requests) > 1
         most = max((request.most_new_tokens for request in requests), default=0)
         shown: list[Any] = [one.extras for one in requests if IMAGES in one.extras and not _needs_stock_generate(one)]
@@ -86,7 +80,7 @@ class Router:
         for (kind, _), group in groups.items():
             yield self._route(kind), group
 
-    def _for_a_clip(self, request: Request, several: bool) -> Choice:
+    def _for_a_clip(self, request: Request, several: bool) -> RouteKey:
         model = self.runner.model
         if self.bitwise:
             self._say_why("its inputs are clips")
@@ -96,7 +90,7 @@ class Router:
             return ClipBatch, (request.options, request.own_limit)
         return OneClipAtATime, None
 
-    def _to_the_bit(self, request: Request) -> Choice:
+    def _to_the_bit(self, request: Request) -> RouteKey:
         """It must not depend on the other prompts."""
         cause = "its inputs or options need Transformers' own loop"
         if not (_needs_stock_generate(request) or request.extras or request.options.needs_stock_loop):
@@ -106,7 +100,7 @@ class Router:
             self._say_why(cause)
         return OneAtATime if cause else RaggedBatch, None
 
-    def _fastest(self, request: Request, most_new_tokens: int, several: bool) -> Choice:
+    def _fastest(self, request: Request, most_new_tokens: int, several: bool) -> RouteKey:
         rules, options, length = self.runner.rules, request.options, len(request.prompt)
         if _needs_stock_generate(request) or (request.extras and not self._pads_images):
             return OneAtATime, None
@@ -114,7 +108,7 @@ class Router:
             return StockLoop, None
         if not (options.needs_stock_loop or request.extras):
             ragged: RouteName = "ragged samples" if options.samples > 1 else "ragged"
-            if self._on_cpu and length + request.most_new_tokens <= self._first_fault and self._is_safe(ragged):
+            if length + request.most_new_tokens <= self._first_fault and self._is_safe(ragged):
                 return RaggedBatch, None
             if length + most_new_tokens <= min(self._first_fault, self._padded_until) and self._is_safe("shrinking"):
                 return PaddedBatch, request.rows
@@ -128,13 +122,18 @@ class Router:
         return StockLoop, (options, length * unpadded, request.most_new_tokens * alike_to_the_end, pads)
 
     def _route(self, kind: type[Route]) -> Route:
-        runner = replace(self.runner, bitwise=self.bitwise and kind is RaggedBatch)
+        rules = rules_for(self.runner.model, ())  # with what the trials of the routes have found
+        runner = replace(self.runner, rules=rules, bitwise=self.bitwise and kind is RaggedBatch)
         default, pass_size = cache_budget(runner.model), pass_size_for(runner.model, runner.rules)
         positions, batch_cost = default.positions, default.batch_cost
         if kind is StockLoop:  # it prefills the padding too, and decodes finished rows
             positions, batch_cost = min(positions, 8 * pass_size.tokens), 8 * pass_size.pass_cost
         if kind is ClipBatch:
-            return kind(runner, Budget(_CLIPS_AT_A_TIME[self._on_cpu], self.max_batch_tokens), batch_cost)
+            return kind(
+                runner,
+                Budget(_CLIPS_AT_A_TIME[device_of(runner.model).type == "cpu"], self.max_batch_tokens),
+                batch_cost,
+            )
         return kind(runner, Budget(default.rows, self.max_batch_tokens or positions), batch_cost)
 
 

@@ -16,7 +16,7 @@ from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job, advance
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request
-from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
+from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models.introspection import (
     device_of,
     has_fixed_frames,
@@ -25,8 +25,8 @@ from hf_padkit.models.introspection import (
     is_encoder_decoder,
     setting_of,
 )
-from hf_padkit.models.restoring import keeping_rng, seed_rng
-from hf_padkit.probe.session import quietly
+from hf_padkit.models.restoring import keeping_rng, quietly, seed_rng
+from hf_padkit.strategies.padding import padding_on
 
 Samples = list[list[int]]
 
@@ -110,14 +110,14 @@ class StockLoop(Route):
 
     def step(self, jobs: Sequence[Job]) -> None:
         model, rules, requests = self.runner.model, self.runner.rules, [job.request for job in jobs]
-        kind: Kind = rules.padded_kind() if rules.encoder_decoder else "left"
-        layout = Layout.of(kind, [len(request.prompt) for request in requests])
+        strategy = padding_on(rules.padded_kind() if rules.encoder_decoder else "left")
+        layout = Layout.of(strategy.kind, [len(request.prompt) for request in requests])
         batch = {"input_ids": layout.place(np.concatenate([one.prompt for one in requests]), rules.filler(None))}
-        batch |= rules.arguments(layout) if layout.has_padding else {"attention_mask": layout.real.astype(np.int64)}
+        batch |= strategy.arguments(rules, layout) if layout.has_padding else layout.mask()
         if any(request.extras for request in requests):
             collation = Collation(rules=rules, task=rules.task, head=head_of(model), use="prompt")
             batch = collation.lay_out(
-                collation.table([one.extras or {"input_ids": one.prompt} for one in requests]), kind
+                collation.table([one.extras or {"input_ids": one.prompt} for one in requests]), strategy
             )[0]
             batch.pop("position_ids", None)  # `generate` makes them from the mask, also for images
         options, most = requests[0].options, max(request.most_new_tokens for request in requests)

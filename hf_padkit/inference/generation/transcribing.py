@@ -9,7 +9,6 @@ import torch
 from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
-from hf_padkit.errors import describe
 from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.options import Options
@@ -18,8 +17,9 @@ from hf_padkit.inference.generation.stock_loops import OneAtATime, as_inputs_of,
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import config_of
 from hf_padkit.models.model_rules import Verdict
+from hf_padkit.models.restoring import quietly
 from hf_padkit.models.tolerance import Results
-from hf_padkit.probe.session import Probe, quietly
+from hf_padkit.probe.session import Probe, trial
 
 # Options that treat all clips alike, and keep nothing from step to step.
 _SHARED_BY_A_BATCH = {
@@ -128,6 +128,7 @@ def _end_of(tokens: list[int], most: int, options: Options) -> list[int]:
     return sorted(options.end_tokens)[:1] if len(tokens) < most else []
 
 
+@trial()
 def clip_batch(probe: Probe) -> Verdict:
     """Two clips, of which the first is made to end early."""
     model: PreTrainedModel = probe.model
@@ -152,8 +153,5 @@ def clip_batch(probe: Probe) -> Verdict:
         return [scores for own in seen.values() for scores in own]
 
     reference = probe_inputs.reference(lambda: [*scores_of([0]), *scores_of([1])], probe.rounding)
-    try:
-        together = scores_of([0, 1], custom_generate=_ShrinkingLoop().decode)
-    except Exception as error:
-        return Verdict("unknown", f"a batch fails with {describe(error)}")
+    together = scores_of([0, 1], custom_generate=_ShrinkingLoop().decode)
     return Verdict() if reference.agrees(together) else Verdict("examples_leak", "a batch gets other scores")

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from itertools import filterfalse, pairwise
+from threading import Lock
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_padkit.compat.torch_internals import writes_so_far
@@ -21,15 +21,17 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.kernels import Attention, Kernel, additive_mask
 from hf_padkit.models.attention.masks import Block, DeferredMask, blocks_of
-from hf_padkit.models.attention.own_caches import running_step
 from hf_padkit.models.attention.prefix_tree import attend_in_tree
 from hf_padkit.models.attention.varlen import varlen_attention
-from hf_padkit.models.batch_invariance import keeps_bits
 from hf_padkit.models.introspection import configs_of, is_a_vision_config
-from hf_padkit.models.restoring import overriding, setting
+from hf_padkit.models.recomputation import also_when_recomputed
+from hf_padkit.models.restoring import overriding
+from hf_padkit.models.running_pass import running_pass, running_with
 
 _lengths_by_tensor = WeakIdKeyDictionary()
-_routes: ContextVar[set[str] | None] = ContextVar("routes", default=None)
+_switching = Lock()
+_switched: dict[int, tuple[int, ExitStack]] = {}
+"""For each config that is switched, by its id: how many passes need that, and the way back."""
 
 
 def attend(
@@ -45,7 +47,7 @@ def attend(
     """Takes `[rows, heads, tokens, size]` and returns `[rows, tokens, heads, size]`, like Transformers' own."""
     kernel = Kernel(module, dropout, scaling, options)
     attention, rule = kernel.for_this_layer(), getattr(attention_mask, "rule", None)
-    if (step := running_step.get()) is not None:
+    if (step := running_pass().step) is not None:
         if kernel.needs_the_whole_row or (rule is None and attention_mask is not None):
             raise PadkitError("Its attention needs a mask or a bias over all tokens.")
         _note("with a cache")
@@ -74,7 +76,7 @@ def attend(
     _note("per example")
     blocks = _blocks(attention_mask, lengths, causal)
     by_blocks = partial(_attend_by_blocks, attention, query, key, value, blocks)
-    if query.is_cuda and kernel.is_sdpa and not dropout and len(blocks) > 1 and not keeps_bits.get():
+    if query.is_cuda and kernel.is_sdpa and not dropout and len(blocks) > 1 and not running_pass().bitwise:
         return varlen_attention(query, key, value, blocks, lengths, scaling, by_blocks), None
     return by_blocks(), None
 
@@ -137,13 +139,15 @@ def _blocks(mask: torch.Tensor | None, lengths: tuple[int, ...], causal: bool) -
 
 
 def _note(route: str) -> None:
-    if (routes := _routes.get()) is not None:
+    if (routes := running_pass().attention_routes) is not None:
         routes.add(route)
 
 
-def routes_taken() -> AbstractContextManager[set[str] | None]:
+@contextmanager
+def routes_taken() -> Iterator[set[str]]:
     """Collects how attention was computed meanwhile: "per example", "in a tree", "with a cache" or "whole row"."""
-    return setting(_routes, set())
+    with running_with(attention_routes=(routes := set[str]())):
+        yield routes
 
 
 def can_switch_attention(model: nn.Module) -> bool:
@@ -152,10 +156,28 @@ def can_switch_attention(model: nn.Module) -> bool:
     return bool(parts) and all(attention_of(part.config) in ("sdpa", "eager", NAME) for part in parts)
 
 
+def padkit_attention(model: nn.Module) -> AbstractContextManager[None]:
+    """Switches the back end on for some passes, and for their recomputation under activation checkpointing."""
+    configs = list(filterfalse(is_a_vision_config, configs_of(model)))
+    return also_when_recomputed(model, partial(_switched_on, configs))
+
+
 @contextmanager
-def padkit_attention(model: nn.Module) -> Iterator[None]:
-    """Switches the back end on for some passes. Under gradient checkpointing, keep it on for the backward pass."""
-    with ExitStack() as stack:
-        for config in filterfalse(is_a_vision_config, configs_of(model)):
-            stack.enter_context(overriding(config, **{ATTENTION_SETTING: NAME}))
+def _switched_on(configs: list[PreTrainedConfig]) -> Iterator[None]:
+    """Passes on several threads may end in any order, so the last one to end switches back."""
+    with _switching:
+        for config in configs:
+            users, way_back = _switched.get(id(config), (0, ExitStack()))
+            if not users:
+                way_back.enter_context(overriding(config, **{ATTENTION_SETTING: NAME}))
+            _switched[id(config)] = users + 1, way_back
+    try:
         yield
+    finally:
+        with _switching:
+            for config in configs:
+                users, way_back = _switched.pop(id(config))
+                if users > 1:
+                    _switched[id(config)] = users - 1, way_back
+                else:
+                    way_back.close()

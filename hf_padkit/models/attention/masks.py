@@ -14,8 +14,8 @@ from hf_padkit.compat.torch_internals import as_plain_tensors, tree_map_only
 from hf_padkit.compat.transformers_internals import mask_device, mask_query_length, supports_sdpa
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
-from hf_padkit.models.attention.own_caches import running_step
-from hf_padkit.models.attention.prefix_tree import Branches, branches_of, rule_in, running_tree
+from hf_padkit.models.attention.prefix_tree import Branches, branches_of, rule_in
+from hf_padkit.models.running_pass import running_pass
 
 _METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "size", "dim", "__len__"}
 
@@ -45,6 +45,7 @@ class MaskRule:
     def __init__(self, arguments: Batch, width: int, device: torch.device, dtype: torch.dtype) -> None:
         self.arguments, self.width, self.device, self.dtype = arguments, width, device, dtype
         self._blocks: dict[tuple[int, ...], list[Block]] = {}
+        # The mask remembers the tree, so a recomputation for the backward pass finds it.
         self.tree = _tree_of(width)
 
     def on(self, device: torch.device) -> "DeferredMask":
@@ -61,7 +62,7 @@ class MaskRule:
 
     @cached_property
     def dense(self) -> torch.Tensor:
-        if running_step.get() is not None:
+        if running_pass().step is not None:
             raise PadkitError("It reads the mask itself, which would have to span the cached tokens too.")
         mask: torch.Tensor
         if self.tree is not None:
@@ -131,7 +132,7 @@ def build_mask(**arguments: Any) -> torch.Tensor | None:
     config_class: type = type(arguments.get("config"))
     # Any other model may add the mask to its scores itself, or rely on it for causality.
     boolean = _written_for_sdpa(config_class)
-    width, device, decodes = arguments["kv_length"], mask_device(arguments), running_step.get() is not None
+    width, device, decodes = arguments["kv_length"], mask_device(arguments), running_pass().step is not None
     one_whole_row = (
         arguments["batch_size"] == 1
         and (arguments.get("attention_mask") is None or _tree_of(width) is not None or decodes)
@@ -148,7 +149,7 @@ def build_mask(**arguments: Any) -> torch.Tensor | None:
 
 
 def _tree_of(width: int) -> Layout | None:
-    return tree if (tree := running_tree.get()) is not None and tree.width == width else None
+    return tree if (tree := running_pass().tree) is not None and tree.width == width else None
 
 
 @cache

@@ -1,7 +1,6 @@
 """Attention for a step of decoding in one flat row, where each example has a key-value cache of its own length."""
 
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
@@ -16,8 +15,6 @@ _ROOM = 64
 
 View = tuple[int, torch.Tensor | None]
 """The first key that a span's tokens see, and their mask from there on. None for plain causal attention."""
-
-running_step: ContextVar["DecodingStep | None"] = ContextVar("running_step", default=None)
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Attention in a prefix tree: each token sees its ancestors and itself, and no mask spans the whole row."""
 
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +11,6 @@ from hf_padkit.models.attention.kernels import Attention
 
 # Short branches share one call of SDPA up to this many tokens, which spares copying their ancestors for each.
 _TOKENS_PER_CALL = 128
-
-running_tree: ContextVar[Layout | None] = ContextVar("running_tree", default=None)
-"""Set for a forward pass. Its masks remember the tree, so a recomputation for the backward pass needs no help."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,76 @@
+"""`explain`: which savings a model gets, read from the same choices that training and inference make."""
+
+from dataclasses import replace
+
+from torch import nn
+from transformers import GenerationMixin
+
+from hf_padkit.errors import PadkitError
+from hf_padkit.inference.generation.options import Options
+from hf_padkit.inference.generation.route_trials import obstacle_to
+from hf_padkit.models.introspection import core_of, task_of, unwrap
+from hf_padkit.probe.choice import choose_strategy
+from hf_padkit.probe.explanation import (
+    Explanation,
+    Saving,
+    missed,
+    padding_saving,
+    sharing_saving,
+    sparse_head_saving,
+    title_of,
+)
+from hf_padkit.probe.saving_trials import sparse_head
+from hf_padkit.strategies.strategy import Needs, Obstacle
+from hf_padkit.training.savings import model_needs_full_logits, needs_of_training
+
+
+def explain(model: nn.Module, *, training: bool = False) -> Explanation:
+    """Says for each saving whether the model gets it here, and if not, why and what would change that.
+
+    "Here" is the model's device and precision, with any autocast that is on during this call.
+
+    Args:
+        model: Any Transformers model, also with an adapter or inside a wrapper. It is measured, and left as it was.
+        training: Explains `PadkitTrainer` with its default settings, in place of `predict` and `score`.
+
+    Returns:
+        An `Explanation`, which prints as a table.
+
+    Raises:
+        PadkitError: If `model` is no module.
+
+    Example:
+        >>> explanation = explain(model, training=True)
+        >>> explanation["skip_padding"].available, explanation["share_prefixes"].reason
+        (True, 'It trains with a dropout of 0.1 in transformer.drop, and each example must draw its own noise. ...')
+    """
+    if not isinstance(model, nn.Module):
+        raise PadkitError(f"explain takes a loaded model, not {type(model).__name__}. For a Trainer, pass its model.")
+    model = unwrap(model, keep_compiled=True)
+    needs = needs_of_training(model) if training else Needs(traceable=True)
+    unshared = choose_strategy(model, needs, also=[sparse_head])
+    not_sparse = model_needs_full_logits(model) if training else None
+    if not not_sparse and not (verdict := unshared.rules.sparse_head).safe:
+        not_sparse = Obstacle(verdict.reason)
+    # Only the loss through the sparse head can read a tree.
+    no_sharing = needs.no_sharing or (not_sparse if training else None)
+    sharing = choose_strategy(model, replace(needs, shared_fraction=1, no_sharing=no_sharing))
+    savings = {
+        "skip_padding": padding_saving(unshared),
+        "share_prefixes": sharing_saving(sharing),
+        "sparse_head": sparse_head_saving(not_sparse),
+        "continuous_batching": _decoding_saving(unwrap(model)),
+    }
+    return Explanation(title_of(unshared), savings)
+
+
+def _decoding_saving(model: nn.Module) -> Saving:
+    if not isinstance(core_of(model), GenerationMixin) or not task_of(model).generates:
+        return missed(Obstacle("it generates no text"))
+    if Options(model, None, {"stop_strings": None}).one_at_a_time:
+        return missed(Obstacle("it has a generate method or default options that only serve one prompt at a time"))
+    if obstacle_to(model, "ragged") is None:
+        return Saving(True, "A finished prompt leaves the batch, and a waiting one takes its place.")
+    if (obstacle := obstacle_to(model, "shrinking")) is None:
+        return Saving(True, "A finished prompt leaves the batch.")
+    return missed(replace(obstacle, remedy="Finished prompts keep their place until the batch ends."))

@@ -1,0 +1,65 @@
+"""Reads a caller's padded batch: whether `unpad` can serve it, and how the plan says to run it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from transformers import PreTrainedModel
+
+from hf_padkit.layout.record import Batch, Kind
+from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.probe.choice import StrategyChoice
+
+Mask = npt.NDArray[np.bool_]
+
+_CACHES = ("past_key_values", "cache", "cache_params", "mems")
+
+
+@dataclass(frozen=True)
+class UnpadPlan:
+    """It holds for one model under one set of conditions."""
+
+    choice: StrategyChoice
+    """It is that of the backbone, for rows that share nothing."""
+    head_rules: ModelRules
+    head_side: Kind | None = None
+    """A head that gives one result for each row needs its padding on this side."""
+    needs_token_types: bool = False
+    """PaliGemma's mask is sound only where token types make it, so its rows are just moved to right padding."""
+
+
+@dataclass(frozen=True)
+class HeadCall:
+    """What the head's part of a call tells the backbone's."""
+
+    plan: UnpadPlan
+    has_positions: bool
+    has_images: bool = False
+    """The batch is padded on the right, which is exact even where the backbone cannot take the padding off."""
+
+
+def sequences_in(call: Batch) -> torch.Tensor | None:
+    sequences: torch.Tensor | None = call.get("input_ids")
+    return call.get("inputs_embeds") if sequences is None else sequences
+
+
+def why_padding_stays(module: PreTrainedModel, call: Batch, *, has_choices: bool) -> str | None:
+    mask, sequences = call["attention_mask"], sequences_in(call)
+    assert sequences is not None
+    if call.get("use_cache") or any(call.get(name) is not None for name in _CACHES):
+        return "it passes a cache or asks for one"
+    attentions = call.get("output_attentions")
+    if attentions or (attentions is None and module.config.output_attentions):
+        return "it asks for the attention weights"
+    if call.get("pixel_values_videos") is not None:
+        return "it holds video"
+    if mask.ndim != 2 + has_choices or sequences.shape[: mask.ndim] != mask.shape:
+        return f"its mask has the shape {list(mask.shape)}, and not one value for each token"
+    return None if mask.max() == 1 and mask.min() >= 0 else "its mask holds other values than 0 and 1, or no 1"
+
+
+def may_save_work(call: Batch, real: Mask) -> bool:
+    """It is False for a batch without padding whose rows all begin differently."""
+    ids = call.get("input_ids")
+    return not real.all() or (ids is not None and len(set(ids[..., 0].flatten().tolist())) < real[..., 0].size)

@@ -1,0 +1,62 @@
+"""Puts a function of `unpad` in the place of a module's `forward`, so that copies and pickles do not keep it."""
+
+import inspect
+from collections.abc import Callable
+from operator import itemgetter
+
+from torch import nn
+
+from hf_padkit.layout.record import Batch
+from hf_padkit.models.running_pass import running_pass
+
+Handler = Callable[[Callable[..., object], Batch], object]
+"""It is given the module's own `forward`, and the call's arguments by name."""
+
+
+class PatchedForward:
+    """It is set as an attribute, since some libraries call `forward` itself, past any hook."""
+
+    def __init__(self, module: nn.Module, handler: Handler) -> None:
+        self.module, self.handler, self.active = module, handler, True
+        self.replaced_by_unpad = vars(module).get("forward")
+        self.__wrapped__: Callable[..., object] = module.forward  # which gives it that signature
+        self._positional = list(inspect.signature(module.forward).parameters)
+        vars(module)["forward"] = self
+
+    def __call__(self, *arguments: object, **options: object) -> object:
+        if not self.active or running_pass().bypasses_unpad:
+            return self.__wrapped__(*arguments, **options)
+        call: Batch = dict(zip(self._positional, arguments, strict=False)) | options
+
+        def forward(**given: object) -> object:
+            """A call that is unchanged goes on as it came, also to a `forward` that takes `*args`."""
+            unchanged = given.keys() == call.keys() and all(given[name] is call[name] for name in call)
+            return self.__wrapped__(*arguments, **options) if unchanged else self.__wrapped__(**given)
+
+        return self.handler(forward, dict(call))
+
+    def remove(self) -> None:
+        """Where accelerate has wrapped it since, it stays in place and lets every call through."""
+        attributes = vars(self.module)
+        if attributes.get("forward") is self and self.active:
+            del attributes["forward"]
+            attributes.update({"forward": self.replaced_by_unpad} if self.replaced_by_unpad else {})
+        self.active = False
+
+    @property
+    def __func__(self) -> Callable[..., object]:
+        """accelerate wraps and binds this for mixed precision, so a copy of the model then binds its own `forward`."""
+        plain: Callable[..., object] = self.__wrapped__.__func__  # type: ignore[attr-defined]
+
+        def forward(module: nn.Module, /, *arguments: object, **options: object) -> object:
+            return self(*arguments, **options) if module is self.module else plain(module, *arguments, **options)
+
+        # With `functools.wraps`, accelerate's unwrapping would strip the patch too.
+        vars(forward)["__signature__"] = inspect.signature(plain)
+        return forward
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy or a pickle of the model gets its own plain `forward`."""
+        if self.replaced_by_unpad:
+            return itemgetter(0), ([self.replaced_by_unpad],)
+        return getattr, (self.module, "forward")

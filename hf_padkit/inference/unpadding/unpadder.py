@@ -1,0 +1,139 @@
+"""Receives the calls of one model and of its backbone while `unpad` is on, and passes each to what serves it."""
+
+import traceback
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_padkit.errors import PadkitWarning
+from hf_padkit.inference.unpadding.backbone import PaddedBackboneCall, why_a_field_keeps_the_padding
+from hf_padkit.inference.unpadding.calls import (
+    HeadCall,
+    Mask,
+    UnpadPlan,
+    may_save_work,
+    sequences_in,
+    why_padding_stays,
+)
+from hf_padkit.inference.unpadding.head import PaddedHeadCall
+from hf_padkit.inference.unpadding.patching import PatchedForward
+from hf_padkit.layout.record import Batch
+from hf_padkit.models.conditions import Conditions, conditions_of
+from hf_padkit.models.introspection import is_encoder_decoder, token_embedding_of
+from hf_padkit.models.restoring import lock_of, setting
+from hf_padkit.models.running_pass import running_with
+from hf_padkit.probe.choice import StrategyChoice, obstacle_to_skipping_padding
+from hf_padkit.probe.explanation import missed
+from hf_padkit.rows.media.images import has_pixels
+
+Forward = Callable[..., object]
+
+on_trial: ContextVar["Unpadder | None"] = ContextVar("on_trial", default=None)
+"""While the probe tries one, any other on the same model lets calls through."""
+_head_call: ContextVar[tuple["Unpadder", Conditions, HeadCall] | None] = ContextVar("head_call", default=None)
+
+
+def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Gives the innermost model that embeds the tokens, which heads may call directly, or else the encoder."""
+    outer = model.get_encoder() if is_encoder_decoder(model) else model
+    embedding = token_embedding_of(outer)
+    parts = [part for part in outer.modules() if isinstance(part, PreTrainedModel)]
+    return next((part for part in reversed(parts) if embedding in part.modules()), model)
+
+
+@dataclass(eq=False)
+class Unpadder:
+    model: PreTrainedModel
+    plan: UnpadPlan
+    """It is the latest one."""
+    current_plan: Callable[[], UnpadPlan]
+    """It measures the model again if that has changed."""
+    insists_on_sharing: bool = False
+    _warned: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.backbone = backbone_of(self.model)
+
+    def patch(self, *, with_backbone: bool = True) -> list[PatchedForward]:
+        patches = [PatchedForward(self.backbone, self._call_backbone)] if with_backbone else []
+        return patches + ([] if self.backbone is self.model else [PatchedForward(self.model, self._call_head)])
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, PadkitWarning, stacklevel=2)
+
+    def warn_of_no_saving(self, choice: StrategyChoice) -> None:
+        self.warn_once(
+            "no saving",
+            f"unpad saves nothing on {self.plan.head_rules.name}, though it keeps each row's results right. "
+            f"{missed(obstacle_to_skipping_padding(choice)).reason}",
+        )
+
+    def _call_head(self, forward: Forward, call: Batch) -> object:
+        with lock_of(self.model):
+            if not self._is_a_batch(call):
+                return forward(**call)
+            if cause := why_padding_stays(self.model, call, has_choices=self.plan.head_rules.task.has_choices):
+                return self._with_its_padding(self.model, forward, call, cause)
+            real = call["attention_mask"].cpu().numpy() != 0
+            if not self._has_work(call, real):
+                with running_with(bypasses_unpad=True):
+                    return forward(**call)
+            self.plan = plan = self.current_plan()
+            has_images = has_pixels(call) or plan.needs_token_types
+            told = HeadCall(plan, has_positions=call.get("position_ids") is not None, has_images=has_images)
+            with setting(_head_call, (self, conditions_of(self.model), told)):
+                rows = real.reshape(-1, real.shape[-1])
+                return PaddedHeadCall(self.model, forward, plan, rows, real.shape[:-1]).run(call)
+
+    def _call_backbone(self, forward: Forward, call: Batch) -> object:
+        with lock_of(self.model):
+            owner, conditions, told = _head_call.get() or (None, None, None)
+            told = told if owner is self else None
+            if not self._is_a_batch(call) or self.plan.needs_token_types:
+                return forward(**call)
+            rules, has_images = self.plan.choice.rules, bool(told and told.has_images)
+            cause = why_a_field_keeps_the_padding(call, rules, has_images=has_images)
+            if cause := cause or why_padding_stays(self.backbone, call, has_choices=rules.task.has_choices):
+                return self._with_its_padding(self.backbone, forward, call, "" if has_images else cause)
+            real = call["attention_mask"].cpu().numpy() != 0
+            if not self._has_work(call, real):
+                return forward(**call)
+            # An autocast may begin between the head and the backbone.
+            is_current = told is not None and conditions == conditions_of(self.model)
+            self.plan = plan = told.plan if told and is_current else self.current_plan()
+            if not plan.choice.strategy.skips_padding and not real.all() and on_trial.get() is None:
+                self.warn_of_no_saving(plan.choice)
+            insists = self.insists_on_sharing
+            return PaddedBackboneCall(self.backbone, forward, plan.choice, call, real, insists, has_images).run()
+
+    def _is_a_batch(self, call: Batch) -> bool:
+        has_a_mask = isinstance(call.get("attention_mask"), torch.Tensor)
+        return has_a_mask and sequences_in(call) is not None and on_trial.get() in (None, self)
+
+    def _has_work(self, call: Batch, real: Mask) -> bool:
+        """A batch that can gain nothing runs as it is, which also spares looking whether the model has changed."""
+        return bool(self.plan.choice.rules.length_faults) or has_pixels(call) or may_save_work(call, real)
+
+    def _with_its_padding(self, module: PreTrainedModel, forward: Forward, call: Batch, cause: str) -> object:
+        """An empty `cause` means that the padding does no harm."""
+        mask = call["attention_mask"]
+        if (
+            cause
+            and "padding" not in self._warned
+            and not _is_called_by_generate()
+            and (mask.ndim > 3 or not mask.all())
+        ):
+            message = f"unpad lets a call of {type(module).__name__} through with its padding, since {cause}."
+            self.warn_once("padding", f"{message} Its rows may differ from their single runs.")
+        with running_with(bypasses_unpad=True):
+            return forward(**call)
+
+
+def _is_called_by_generate() -> bool:
+    return any(frame.f_code.co_name == "generate" for frame, _ in traceback.walk_stack(None))

@@ -1,0 +1,103 @@
+"""The conditions under which a model will run, and the facts that decide between strategies without a pass."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from hf_padkit.compat.accelerate_internals import is_partitioned
+from hf_padkit.compat.torch_internals import is_compiled
+from hf_padkit.compat.transformers_internals import attention_of
+from hf_padkit.models.attention.backend import can_switch_attention
+from hf_padkit.models.introspection import config_of, configs_of, device_of, setting_of
+from hf_padkit.models.precision import is_half
+
+
+@dataclass(frozen=True)
+class Conditions:
+    device: torch.device
+    autocast: torch.dtype | None
+    threads: int
+    """Some CPU kernels round by the number of threads."""
+
+
+@dataclass
+class Placement:
+    """Where and how a Trainer will run a model that it has not prepared yet."""
+
+    device: torch.device
+    autocast: torch.dtype | None
+    will_shard: bool
+    will_compile: bool
+    proxies: dict[nn.Module, nn.Module] = field(default_factory=dict)
+    """The proxy model that has served for each model, so that it is built once."""
+
+
+planned_placement: ContextVar[Placement | None] = ContextVar("planned_placement", default=None)
+
+
+def conditions_of(model: nn.Module) -> Conditions:
+    if placement := planned_placement.get():
+        return Conditions(placement.device, placement.autocast, torch.get_num_threads())
+    device = device_of(model)
+    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    return Conditions(device, autocast, torch.get_num_threads())
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """These are plain values, so DataLoader workers can choose a strategy without the model."""
+
+    device_type: str
+    half_precision: bool
+    compiled: bool
+    attention: str | None
+    switchable_attention: bool
+    attention_dropout: bool
+    training_noise: str | None
+    """What makes two examples get different results for the tokens that they share, as far as settings tell."""
+    router_loss: bool
+
+
+def facts_of(model: nn.Module) -> ModelFacts:
+    conditions, placement, config = conditions_of(model), planned_placement.get(), config_of(model)
+    settings = getattr(config, "__dict__", {}).items()
+    return ModelFacts(
+        device_type=conditions.device.type,
+        half_precision=conditions.autocast is not None or is_half(model),
+        compiled=is_compiled(model) or bool(placement and placement.will_compile),
+        attention=attention_of(config),
+        switchable_attention=can_switch_attention(model),
+        attention_dropout=any("att" in name and "drop" in name and value for name, value in settings),
+        training_noise=_training_noise_of(model),
+        router_loss=bool(setting_of(model, "output_router_logits")),
+    )
+
+
+def _training_noise_of(model: nn.Module) -> str | None:
+    """A trial on a proxy model would not show the noise of adapters or NEFTune, so it is read off the modules."""
+    for name, module in model.named_modules():
+        attributes = vars(module)
+        if isinstance(module, nn.Dropout) and module.p > 0:
+            return f"lora_dropout={module.p}" if "lora_dropout" in name else f"a dropout of {module.p} in {name}"
+        if isinstance(rate := attributes.get("attention_dropout"), float) and rate > 0:
+            return f"attention_dropout={rate}"
+        if alpha := attributes.get("neftune_noise_alpha"):
+            return f"neftune_noise_alpha={alpha}"
+    # These drop whole layers, which happens too seldom for one pass to show it.
+    settings = (item for config in configs_of(model) for item in vars(config).items())
+    rare = (f"{name}={value}" for name, value in settings if value and ("layerdrop" in name or "drop_path" in name))
+    return next(rare, None)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a pass would wait for other processes."""
+    # FSDP2 gives a module a subclass of its own, which still tells while the weights are gathered.
+    wrapped = any(type(part).__name__.startswith(("FullyShardedDataParallel", "FSDP")) for part in model.modules())
+    return wrapped or any(isinstance(weight, DTensor) or is_partitioned(weight) for weight in model.parameters())
+
+
+def can_run_alone(model: nn.Module) -> bool:
+    return not is_sharded(model) and not any(weight.is_meta for weight in model.parameters())

@@ -1,0 +1,18 @@
+"""All strategies, fastest first. The first one that is safe is taken."""
+
+from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
+from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
+from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.strategies.prefix_tree import PREFIX_TREE
+from hf_padkit.strategies.strategy import Strategy
+
+STRATEGIES: tuple[Strategy, ...] = (
+    PREFIX_TREE,
+    FLAT_ROW,
+    FLAT_ROW_ON_OWN_ATTENTION,
+    RIGHT_PADDING,
+    LEFT_PADDING,
+    EQUAL_LENGTHS,
+    SINGLE_EXAMPLES,
+)
