@@ -257,8 +257,7 @@ def test_copies_of_a_model_that_accelerate_has_wrapped_for_mixed_precision(tmp_p
     stock, handle = model(**batch).logits, unpad(model)
     accelerator = Trainer(model, arguments(tmp_path, bf16=True)).accelerator
     model = accelerator.prepare(model)
-    seen = []
-    hook = model.transformer.wte.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    seen = positions_embedded_by(model)
     with torch.no_grad():
         assert model(**batch).logits.dtype == torch.float32
         copy = deepcopy(model)
@@ -270,7 +269,7 @@ def test_copies_of_a_model_that_accelerate_has_wrapped_for_mixed_precision(tmp_p
     rows = [{"input_ids": row, "labels": row} for row in PROMPTS]
     assert model(**batch).loss.item() == pytest.approx(loss_of_one_batch(model, rows).item(), rel=1e-5)
     assert seen[:4] == [26, 42, 42, 26]
-    hook.remove()
+    model.transformer.wte._forward_pre_hooks.clear()
     assert torch.equal(pickle.loads(pickle.dumps(model))(**batch).logits, stock)
     handle.remove()
     assert torch.equal(model(**batch).logits, stock)

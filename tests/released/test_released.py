@@ -93,6 +93,14 @@ def test_pickled_collators_give_the_same_batches(name, then):
     assert observing.collated(pickled_again, then["rows"]) == then["batches"]
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("path", sorted((DATA / "pickles_69d64d3").iterdir()), ids=lambda path: path.stem)
+def test_collators_that_store_verdicts_by_name_give_the_same_batches(path):
+    """These are the collators of `freeze.collators()` that know a model, pickled in format 1 at that commit."""
+    then = released("collators")[path.stem]
+    assert observing.collated(pickle.loads(path.read_bytes()), then["rows"]) == then["batches"]
+
+
 @cases_of("samplers")
 def test_pickled_samplers_and_streams_go_on_as_before(name, then):
     for batches in (unpickled(name), pickle.loads(pickle.dumps(unpickled(name)))):
