@@ -1,5 +1,6 @@
 import os
 from collections import defaultdict
+from functools import partial
 
 # Test workers share few cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -15,11 +16,37 @@ settings.load_profile("padkit")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
+    real, pretend = map(item.get_closest_marker, ("cuda", "pretend_cuda"))
+    if real and not pretend and not _has_a_gpu():
+        pytest.skip("needs a GPU")
+    if pretend and not real and _has_a_gpu():
+        pytest.skip("pretend CUDA needs a machine without a GPU, or CUDA_VISIBLE_DEVICES set to nothing")
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Pretend CUDA patches torch for good, so each of its tests runs in a forked process."""
+    test = pyfuncitem.obj
+    if (marker := pyfuncitem.get_closest_marker("pretend_cuda")) and not _has_a_gpu():
+        pyfuncitem.obj = partial(_on_pretend_cuda, test, marker.kwargs)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
+
+
+def _on_pretend_cuda(test, options, /, **fixtures):
+    from tests.support import pretend_cuda
+    from tests.support.processes import run_forked
+
+    pretend_cuda.import_what_tests_need()
+    run_forked(lambda: (pretend_cuda.install(**options), test(**fixtures)))
+
+
+def _has_a_gpu():
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Runs a script on real gloo processes over loopback."""
+"""Runs a script on real gloo processes over loopback, or a function in a forked process."""
 
 import os
 import runpy
@@ -6,7 +6,10 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,6 +34,33 @@ def run_on_processes(count, *command, timeout=600, check=True):
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def run_forked(function):
+    """The child has this process's imports, and whatever it changes ends with it. Its failure fails the test."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            with os.fdopen(writer, "w") as report:
+                try:
+                    function()
+                    report.write("passed")
+                except pytest.skip.Exception as reason:
+                    report.write(f"skipped {reason}")
+                except BaseException:
+                    report.write(traceback.format_exc())
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with os.fdopen(reader) as report:
+        outcome = report.read()
+    status = os.waitpid(child, 0)[1]
+    if outcome.startswith("skipped "):
+        pytest.skip(outcome.removeprefix("skipped "))
+    if outcome != "passed":
+        pytest.fail(outcome or f"The forked process died with status {status}.", pytrace=False)
 
 
 def run_script():
