@@ -1,3 +1,4 @@
+import logging
 import os
 from collections import defaultdict
 from functools import partial
@@ -64,3 +65,16 @@ def pytest_collection_modifyitems(config, items):
     kept = {item for own in cases.values() for item in (own[0], own[-1] if len(own) > 3 else own[0])}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+
+
+@pytest.fixture(autouse=True)
+def failed_audits(caplog):
+    """An audit that cannot run lets the call go on, which would hide a broken audit. A test may clear the list."""
+    records = []
+    handler = logging.Handler()
+    handler.emit = lambda record: records.append(record) if record.getMessage().startswith("An audit") else None
+    with caplog.at_level(logging.INFO, "hf_padkit"):
+        logging.getLogger("hf_padkit").addHandler(handler)
+        yield records
+        logging.getLogger("hf_padkit").removeHandler(handler)
+    assert not records, logging.Formatter().format(records[0])

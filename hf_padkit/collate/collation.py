@@ -21,7 +21,7 @@ from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.cutting import Cutter
 from hf_padkit.rows.field_reading import read_aligned, read_fields, read_inputs
 from hf_padkit.rows.field_table import Example, FieldTable, table_of
-from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, Row
+from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, Row
 from hf_padkit.rows.labels import Head, Labeller
 from hf_padkit.rows.lengths import LengthColumns, measure_rows
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
@@ -120,7 +120,19 @@ class Collation:
                 [read[at] for at in own], seeds and [seeds[at] for at in own], [numbers[at] for at in own]
             )
             examples.update(zip(own, table.examples(), strict=True))
+        for at, adapter in enumerate(self.adapters_of(read, numbers)):
+            examples[at].adapter = adapter
         return [examples[at] for at in range(len(read))]
+
+    def adapters_of(self, rows: Sequence[object], numbers: Sequence[int]) -> list[str | None]:
+        """Gives the adapter that each row names, as PEFT's `adapter_names` takes it."""
+        names = [row.get(ADAPTER_COLUMN) if isinstance(row, Mapping) else None for row in rows]
+        for name, number in zip(names, numbers, strict=True):
+            if name is not None and self.rules and not (isinstance(name, str) and name in self.head.adapters):
+                fix = f"Use one of {', '.join(map(repr, self.head.adapters))}."
+                fix = fix if self.head.adapters else "Pass a PeftModel with that adapter, or remove the column."
+                raise PadkitError(f"Row {number}: `{ADAPTER_COLUMN}` is {name!r:.60}, which the model lacks. {fix}")
+        return names
 
     def lengths(self, examples: Sequence[Example]) -> Ints:
         """`[examples, parts]`, with a part for each choice, or for a decoder's targets."""

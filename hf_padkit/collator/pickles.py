@@ -11,9 +11,11 @@ from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.labels import DecoderShift, Head
 from hf_padkit.tasks import task_named
 
-VERSION = 1
+VERSION = 2
+EARLIER_VERSIONS = (1,)
+"""Version 1 lacks the unsafe tokens of a verdict and the adapters of a head, which then take their defaults."""
 
-_VERDICT_FIELDS = ("cause", "reason", "positions", "boundaries", "example_numbers", "needs_pad_id")
+_VERDICT_FIELDS = ("cause", "reason", "positions", "boundaries", "example_numbers", "needs_pad_id", "unsafe_tokens")
 _OPTIONS = [field.name for field in fields(Collation) if field.name not in ("rules", "task", "head", "chats")]
 
 

@@ -21,6 +21,7 @@ from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import FieldTable
+from hf_padkit.rows.fields import ADAPTER_COLUMN
 from hf_padkit.rows.shapes import require_usual_names
 from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
@@ -132,6 +133,8 @@ class UnifiedCollator:
         batch, layout, targets = collation.lay_out(table, _strategy_of(collation))
         self._check_batch(collation, table, layout, targets)
         self._warn_without_labels(batch, table)
+        if any(isinstance(row, dict) and ADAPTER_COLUMN in row for row in rows):
+            batch |= _adapter_argument(collation.adapters_of(rows, range(len(rows))), layout)
         return BatchEncoding(as_tensors(batch) if collation.return_tensors == "pt" else batch)
 
     def __getstate__(self) -> PickledState:
@@ -139,7 +142,7 @@ class UnifiedCollator:
         return versioned_state(self, pickles.VERSION, values, ("_collation", "_unmeasured", "_seeds", "_warned"))
 
     def __setstate__(self, state: PickledState) -> None:
-        values = restored_values(self, state, pickles.VERSION, pickles.migrated)
+        values = restored_values(self, state, pickles.VERSION, pickles.migrated, pickles.EARLIER_VERSIONS)
         (self._collation, self._seeds, self._warned), self._unmeasured = pickles.restored(values), None
 
     def _measure(self) -> Collation:
@@ -185,6 +188,7 @@ class UnifiedCollator:
             )
         if rules is not None:
             rules.require(layout, targets if rules.encoder_decoder else None)
+            rules.require_safe_tokens(layout, table)
             if "attention_mask" in table.tokens:
                 sides: tuple[Side, Side] = ("left", "right")
                 for side, pads in zip(sides, table.own_padding(), strict=True):
@@ -221,6 +225,16 @@ class UnifiedCollator:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, PadkitWarning, stacklevel=4)
+
+
+def _adapter_argument(names: list[str | None], layout: Layout) -> Batch:
+    if not any(names):
+        return {}
+    if None in names:
+        raise PadkitError(f'Row {names.index(None)} has no `{ADAPTER_COLUMN}`. Name its adapter, or use "__base__".')
+    if layout.kind == "flat" and len(set(names)) > 1:
+        raise PadkitError("A padding-free row takes one adapter, and these rows name several. Leave padding_free off.")
+    return {ADAPTER_COLUMN: names[: layout.shape[0]]}
 
 
 def _strategy_of(collation: Collation) -> Strategy:

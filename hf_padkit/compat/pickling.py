@@ -36,7 +36,11 @@ def versioned_state(instance: object, version: int, values: PickledState, replac
 
 
 def restored_values(
-    instance: object, state: PickledState, version: int, migrate: Callable[[PickledState], PickledState]
+    instance: object,
+    state: PickledState,
+    version: int,
+    migrate: Callable[[PickledState], PickledState],
+    earlier: Collection[int] = (),
 ) -> PickledState:
     """For `__setstate__`: gives the instance its other attributes back, and returns the values that were stored.
 
@@ -45,7 +49,7 @@ def restored_values(
     """
     others = _with_slots(state)
     values = dict(others.pop(_KEY)) if _KEY in others else {"version": version, **migrate(others)}
-    if (found := values.pop("version", None)) != version:
+    if (found := values.pop("version", None)) != version and found not in earlier:
         raise PadkitError(
             f"This {type(instance).__name__} was pickled with state version {found!r}, and this release of padkit "
             f"reads version {version}. Upgrade padkit, or build the object anew."

@@ -35,6 +35,11 @@ def hooks_of(module: nn.Module, *, backward: bool = False) -> dict[int, Callable
     return {**forward, **module._backward_pre_hooks, **module._backward_hooks} if backward else forward
 
 
+def global_hooks() -> list[int]:
+    """Gives the numbers of the forward hooks that are registered for all modules."""
+    return [*nn.modules.module._global_forward_pre_hooks, *nn.modules.module._global_forward_hooks]
+
+
 def output_hooks_of(module: nn.Module | None) -> list[Callable[..., object]]:
     """Those of a module's own hooks that are shown its output."""
     return [] if module is None else list(module._forward_hooks.values())

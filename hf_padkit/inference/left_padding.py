@@ -77,6 +77,7 @@ def left_pad(
     (batch, layout, targets), rules = collation.lay_out(table, LEFT_PADDING), collation.rules
     if model is not None and rules is not None:
         rules.require(layout, targets if rules.encoder_decoder else None)
+        rules.require_safe_tokens(layout, table)
         if layout.has_padding and rules.task.is_causal and not stock_generate_takes_left_padding(model):
             warnings.warn(
                 f"This batch is right for {rules.name}'s forward pass, but its generate reads the padding. "

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import get_args
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import nn
@@ -13,9 +12,10 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.pooling import Pooling, checked_pooling
 from hf_padkit.models.introspection import task_of, unwrap
+from hf_padkit.passes.inference_passes import InferencePlan, results_in_order
 from hf_padkit.passes.planner import inference_planner
 from hf_padkit.passes.readouts import Output, Outputs
-from hf_padkit.passes.runner import inference_runner, shared_inputs
+from hf_padkit.passes.runner import shared_inputs
 from hf_padkit.probe.choice import choose_strategy
 from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.tokenizing import Tokenizer
@@ -79,8 +79,11 @@ def predict(
             f"{rules.name} gives one row of logits per input, so there is nothing to pool. Leave out pooling, or pass "
             'output="hidden_states".'
         )
-    planner = inference_planner(model, collation, examples, max_batch_tokens, bitwise=bitwise)
-    work = planner.workload(examples, range(len(examples)))
-    readout = Outputs(model, planner.rules, output, pooling, alone=lambda number: work.lay_out(np.array([number])))
-    results = inference_runner(model, planner.choice).results_in_order(work, readout, accelerator)
+
+    def plan() -> InferencePlan[torch.Tensor]:
+        planner = inference_planner(model, collation, examples, max_batch_tokens, bitwise=bitwise)
+        work = planner.workload(examples, range(len(examples)))
+        return InferencePlan(planner, work, Outputs(model, output, pooling, planner))
+
+    results = results_in_order(model, plan, accelerator)
     return [nn.functional.normalize(one.float(), dim=-1).to(one.dtype) for one in results] if normalize else results

@@ -14,19 +14,22 @@ from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import prepare_inputs
+from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.introspection import setting_of, unwrap
+from hf_padkit.models.introspection import device_of, setting_of, unwrap
 from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.models.sparse_head import Projection, read_logits
+from hf_padkit.passes.inference_passes import InferencePlan, results_in_order
 from hf_padkit.passes.likelihoods import Targets, label_logprobs
 from hf_padkit.passes.planner import inference_planner
-from hf_padkit.passes.runner import inference_runner, shared_inputs
+from hf_padkit.passes.runner import shared_inputs
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.probe.choice import choose_strategy
 from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.answers import encode_continuations
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import IGNORED, LOSS_MASKS
+from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, LOSS_MASKS
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.rows.ragged import is_single
@@ -148,26 +151,56 @@ def scores_of(
     bitwise: bool = False,
 ) -> list[Score]:
     """With `without_last`, a decoder-only model never reads an example's last token, even if it could look ahead."""
-    planner = inference_planner(
-        model, collation, examples, max_batch_tokens, bitwise=bitwise, requires_grad=requires_grad
-    )
-    rules = planner.rules
-    if not rules.encoder_decoder:
-        # No label is scored at the last token. Only a model that is proven causal gives the same without it.
-        spares_last = without_last or (planner.choice.strategy.shares_prefixes and not rules.length_faults)
-        examples = [_shifted(one, spares_last) for one in examples]
-        planner = replace(planner, collation=replace(planner.collation, rules=replace(rules, shifts_labels=False)))
 
-    def read(one: Pass) -> list[Score]:
+    def plan() -> InferencePlan[Score]:
+        options = {"bitwise": bitwise, "requires_grad": requires_grad}
+        planner, own = inference_planner(model, collation, examples, max_batch_tokens, **options), examples
+        rules = planner.rules
+        if not rules.encoder_decoder:
+            # No label is scored at the last token. Only a model that is proven causal gives the same without it.
+            spares_last = without_last or (planner.choice.strategy.shares_prefixes and not rules.length_faults)
+            own = [_shifted(one, spares_last) for one in examples]
+            planner = replace(planner, collation=replace(planner.collation, rules=replace(rules, shifts_labels=False)))
+        return InferencePlan(planner, planner.workload(own, range(len(own))), _Scores(model, rules, requires_grad))
+
+    return results_in_order(model, plan, accelerator)
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """Reads out a `Score` for each example. Their labels sit at the positions that score them."""
+
+    model: nn.Module
+    rules: ModelRules
+    requires_grad: bool
+
+    @property
+    def uses_sparse_head(self) -> bool:
+        return self.rules.sparse_head.safe
+
+    def __call__(self, one: Pass) -> list[Score]:
         targets = Targets.of(one, shifted=False)
-        with torch.set_grad_enabled(requires_grad):
-            logprobs, likeliest = label_logprobs(model, rules, one, targets)
-            each = (logprobs if requires_grad else logprobs.cpu()).split(counts := targets.counts.tolist())
+        with torch.set_grad_enabled(self.requires_grad):
+            logprobs, likeliest = label_logprobs(self.model, self.rules, one, targets)
+            each = (logprobs if self.requires_grad else logprobs.cpu()).split(counts := targets.counts.tolist())
             parts = zip(each, torch.tensor(targets.tokens).split(counts), likeliest.cpu().split(counts), strict=True)
             return [_score(own.clone(), tokens.tolist(), bool(greedy.all())) for own, tokens, greedy in parts]
 
-    work = planner.workload(examples, range(len(examples)))
-    return inference_runner(model, planner.choice).results_in_order(work, read, accelerator)
+    def alone(self, single: Pass, *, sparse: bool) -> torch.Tensor:
+        """Gives the logits that score the last labels, as many as one chunk holds."""
+        targets = Targets.of(single, shifted=False)
+
+        def read(head: Projection, states: torch.Tensor) -> torch.Tensor:
+            positions = targets.among(len(states), single).positions[-head.rows_at_a_time :]
+            return head.logits_of(states[torch.as_tensor(positions, device=states.device)])
+
+        inputs = {name: value for name, value in single.inputs.items() if name != "labels"}
+        return read_logits(self.model, self.rules, as_tensors(inputs, device_of(self.model)), read, sparse=sparse)
+
+    def paired(self, single: Pass, result: Score, alone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        first = len(result.token_ids) - len(alone)
+        tokens = torch.tensor(result.token_ids[first:], dtype=torch.int64, device=alone.device)
+        return result.token_logprobs[first:], alone.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
 def _shifted(example: Example, spares_last: bool) -> Example:
@@ -194,7 +227,7 @@ def _labelled(collation: Collation, rows: list[object], limit: int | None) -> li
     pairs = {number: row for number, row in enumerate(rows) if _is_a_pair(row)}
     encoded = encode_continuations(reader.tokenizer, pairs, limit, as_targets=has_decoder)
     taken, labelled = {"input_ids", "attention_mask", "labels", *LOSS_MASKS, *collation.head.arguments}, list[object]()
-    taken |= {*IMAGE_COLUMNS}
+    taken |= {*IMAGE_COLUMNS, ADAPTER_COLUMN}
     for number, row in enumerate(reader.read([encoded.get(at, row) for at, row in enumerate(rows)], range(len(rows)))):
         if "labels" not in row and has_decoder:
             raise PadkitError(f"Input {number} has no target to score. Pass a pair, or a row that holds both texts.")

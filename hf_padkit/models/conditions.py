@@ -11,7 +11,7 @@ from hf_padkit.compat.accelerate_internals import is_partitioned
 from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.models.attention.backend import can_switch_attention
-from hf_padkit.models.introspection import config_of, configs_of, device_of, setting_of
+from hf_padkit.models.introspection import config_of, configs_of, core_of, device_of, setting_of
 from hf_padkit.models.precision import is_half
 
 
@@ -59,6 +59,7 @@ class ModelFacts:
     training_noise: str | None
     """What makes two examples get different results for the tokens that they share, as far as settings tell."""
     router_loss: bool
+    activated_adapter: bool
 
 
 def facts_of(model: nn.Module) -> ModelFacts:
@@ -73,7 +74,13 @@ def facts_of(model: nn.Module) -> ModelFacts:
         attention_dropout=any("att" in name and "drop" in name and value for name, value in settings),
         training_noise=_training_noise_of(model),
         router_loss=bool(setting_of(model, "output_router_logits")),
+        activated_adapter=_has_an_activated_adapter(model),
     )
+
+
+def _has_an_activated_adapter(model: nn.Module) -> bool:
+    configs = getattr(core_of(model), "peft_config", None) or {}
+    return any(getattr(config, "alora_invocation_tokens", None) for config in configs.values())
 
 
 def _training_noise_of(model: nn.Module) -> str | None:

@@ -125,6 +125,7 @@ def head_of(model: nn.Module) -> Head:
         arguments=frozenset(arguments),
         input_name=input_name_of(model),
         image_tokens=image_tokens_of(model),
+        adapters=adapter_names_of(model),
     )
 
 
@@ -205,3 +206,15 @@ def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
     """Every Transformers config that a module of the model reads."""
     found = (vars(module).get("config") for module in model.modules())
     return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any("experts" in name for name, _ in model.named_modules())
+
+
+def adapter_names_of(model: nn.Module) -> tuple[str, ...]:
+    """Gives the names that the model's `adapter_names` argument takes. It is empty where there is no such argument."""
+    peft_model = unwrap(model)
+    if "adapter_names" not in getattr(peft_model, "special_peft_forward_args", ()):
+        return ()
+    return (*(name for name, config in peft_model.peft_config.items() if not config.is_prompt_learning), "__base__")

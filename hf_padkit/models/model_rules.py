@@ -1,13 +1,17 @@
 """What one model allows, as plain values that hold no reference to it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import KIND_NAMES, Kind, Layout
 from hf_padkit.models.length_dependence import LengthFault
+from hf_padkit.rows.field_table import FieldTable
+from hf_padkit.rows.ragged import Array, Ragged
 from hf_padkit.tasks import Task
 
 
@@ -24,6 +28,8 @@ class Verdict:
     example_numbers: bool = False
     needs_pad_id: bool = False
     """The model finds the padding by its own pad id, so no other filler will do."""
+    unsafe_tokens: tuple[int, ...] = ()
+    """The trial fails only where a row holds one of these special tokens."""
     lasting: bool = True
     """False where a passing error, such as running out of memory, stopped the trial. That is not remembered."""
 
@@ -95,6 +101,14 @@ class ModelRules:
         verdicts = assumed | tried
         return self.with_verdicts(verdicts | {"equal": verdicts["right"]})
 
+    def unsafe_token_in(self, verdict: Verdict, sequences: Iterable[Array]) -> int | None:
+        """Finds a token of these rows for which the verdict does not hold. A BOS or an EOS may stand at the ends."""
+        for ids in sequences if verdict.unsafe_tokens else ():
+            inside = np.append(ids[1:-1], [token for token in (ids[0], ids[-1]) if token == self.pad_id])
+            if len(found := inside[np.isin(inside, verdict.unsafe_tokens)]):
+                return int(found[0])
+        return None
+
     def filler(self, preferred: int | None) -> int:
         """The id to pad with: `preferred` (the tokenizer's), unless the model needs its own or cannot embed it."""
         if self.right.needs_pad_id or self.left.needs_pad_id:
@@ -121,6 +135,18 @@ class ModelRules:
                     f"{self.name} cannot take this batch under {what} (length_dependent): {fault.reason}. Row {row} "
                     f"has {layout.lengths[row]} tokens and the batch is {layout.width} wide. Keep batches within "
                     f"{fault.threshold} tokens, or use predict, generate or PadkitTrainer, which keep such rows apart."
+                )
+
+    def require_safe_tokens(self, layout: Layout, table: FieldTable) -> None:
+        verdict = self.verdict(layout.kind)
+        if not verdict.unsafe_tokens or not (layout.kind == "flat" or layout.has_padding):
+            return
+        masks = Ragged(table.tokens.get("attention_mask", table.inputs.values >= 0) != 0, table.lengths).rows()
+        for number, ids, real in zip(table.numbers, table.inputs.rows(), masks, strict=True):
+            if (token := self.unsafe_token_in(verdict, [ids[real]])) is not None:
+                raise PadkitError(
+                    f"Row {number} holds the special token {token}, and {self.name} does not give such a row its own "
+                    f"result under {KIND_NAMES[layout.kind]} (examples_leak). {self.advice(layout.kind)}"
                 )
 
     def advice(self, kind: Kind) -> str:

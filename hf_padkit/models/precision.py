@@ -12,6 +12,7 @@ from hf_padkit.models.introspection import device_of
 from hf_padkit.models.restoring import Interceptor, TorchFunction, overriding, writes_to_a_weight
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+_COARSE_FLOAT32 = {"tf32": torch.float16, "bf16": torch.bfloat16}
 _READS_METADATA = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_floating_point", "data_ptr"}
 _READS_A_PART = {"embedding", "__getitem__"}
 
@@ -91,3 +92,17 @@ def rounding_of(model: nn.Module, autocast: torch.dtype | None) -> float:
     """Gives the rounding unit of the coarsest precision in which the model computes."""
     dtypes = {autocast, computes_in(model), *(weight.dtype for weight in model.parameters())}
     return max(torch.finfo(dtype).eps for dtype in (torch.float32, *(one for one in HALF_DTYPES if one in dtypes)))
+
+
+def rounding_as_it_runs(model: nn.Module, autocast: torch.dtype | None) -> float:
+    """This is `rounding_of`, with the autocast that accelerate puts inside `forward`, and with TF32."""
+    if autocast is None and any(map(forward_without_autocast, model.modules())):
+        autocast = torch.bfloat16
+    backends: Any = torch.backends
+    precisions = [backends.mkldnn.matmul.fp32_precision]
+    if device_of(model).type == "cuda":
+        convolves = any(isinstance(part, nn.Conv1d | nn.Conv2d) and part.groups == 1 for part in model.modules())
+        precisions = [backends.cuda.matmul.fp32_precision, convolves and backends.cudnn.conv.fp32_precision]
+    # TF32 has as many digits as float16.
+    coarse = [torch.finfo(dtype).eps for name, dtype in _COARSE_FLOAT32.items() if name in precisions]
+    return max([rounding_of(model, autocast), *coarse])

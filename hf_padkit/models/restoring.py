@@ -163,21 +163,45 @@ def keeping_state(model: nn.Module) -> Iterator[None]:
 def _keeping(modules: Sequence[nn.Module], configs: Sequence[object]) -> Iterator[None]:
     tables = [*map(vars, configs), *(table for module in modules for table in tables_of(module))]
     saved = [(table, dict(table)) for table in tables]
+    with _keeping_buffers(modules):
+        try:
+            yield
+        finally:
+            for table, before in saved:
+                table.clear()
+                table.update(before)
+
+
+def keeping_buffers(model: nn.Module) -> AbstractContextManager[None]:
+    return _keeping_buffers(list(model.modules()))
+
+
+@contextmanager
+def _keeping_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
     buffers = [
-        (buffer, buffer.clone())
+        (module, name, buffer, buffer.clone())
         for module in modules
-        for buffer in module.buffers(recurse=False)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
         if not buffer.is_meta and buffer.numel() <= _LARGEST_COPIED_BUFFER
     ]
     try:
         yield
     finally:
-        for table, before in saved:
-            table.clear()
-            table.update(before)
-        for buffer, before_values in buffers:
+        for module, name, buffer, before_values in buffers:
+            if getattr(module, name, None) is not buffer:
+                setattr(module, name, buffer)
             if not torch.equal(buffer, before_values):
                 buffer.data = before_values
+
+
+@contextmanager
+def without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """For a checkpointed layer, an activated LoRA sets hooks that only a backward pass would take off."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if vars(module).get("gradient_checkpointing") is True:
+                stack.enter_context(overriding(module, gradient_checkpointing=False))
+        yield
 
 
 @contextmanager

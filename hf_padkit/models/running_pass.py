@@ -18,7 +18,7 @@ class RunningPass:
     bypasses_unpad: bool = False
     """The batch is laid out as it must be, so `unpad` lets the call through."""
     is_a_check: bool = False
-    """The probe runs the pass, and its results go to no user."""
+    """The probe or an audit runs the pass, and its results go to no user."""
     tree: Layout | None = None
     """The pass is this prefix tree."""
     step: "DecodingStep | None" = None

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 Results = Sequence[torch.Tensor]
+ROUNDING_UNITS_IN_FLOAT32 = 100
 
 
 def largest_gap(ours: Results, theirs: Results) -> float:
@@ -35,7 +36,7 @@ class Reference:
     def explains(self, gap: float, *, same_shapes: bool = False) -> bool:
         """Whether rounding can cause this gap. Two passes of the same shapes round almost alike."""
         # Almost, since a mixture of experts rounds differently when other tokens are routed elsewhere.
-        in_float32, in_half = (8, 2) if same_shapes else (100, 6)
+        in_float32, in_half = (8, 2) if same_shapes else (ROUNDING_UNITS_IN_FLOAT32, 6)
         noise = gap / (in_float32 if self.rounding < 1e-6 else in_half)
         return noise <= self.rounding * self._size or (noise < np.inf and noise <= self._moved)
 

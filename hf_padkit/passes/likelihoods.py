@@ -1,7 +1,7 @@
 """The readouts of labels: their log-probabilities, and their mean as a loss. Logits exist a chunk at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.introspection import device_of
 from hf_padkit.models.model_rules import ModelRules
@@ -39,6 +40,17 @@ class Targets:
         counts = np.add.reduceat(scored, layout.offsets, dtype=np.int64)
         return cls(labels[scored], layout.slots[np.flatnonzero(scored) - shifted], counts)
 
+    def among(self, outputs: int, one: Pass) -> "Targets":
+        """Moves the positions past any outputs that the model puts before each row, as it does for virtual tokens."""
+        layout = one.targets or one.layout
+        assert layout is not None
+        (rows, width), extra = layout.shape, outputs // layout.shape[0] - layout.width
+        if extra < 0 or outputs % rows:
+            raise PadkitError(
+                f"The model gives {outputs} rows of logits for {rows * width} tokens, so none can be scored."
+            )
+        return replace(self, positions=self.positions + extra * (self.positions // width + 1)) if extra else self
+
     def chunks(self, size: int, device: torch.device) -> Iterator[tuple[torch.Tensor, ...]]:
         """Distinct positions; and for the labels that they score, their numbers, their places and their tokens."""
         distinct, places = np.unique(self.positions, return_inverse=True)
@@ -59,7 +71,7 @@ def label_logprobs(
             return logits.log_softmax(-1)[places, tokens], logits.argmax(-1)[places] == tokens
 
         parts = []
-        for positions, numbers, *labels in targets.chunks(head.rows_at_a_time, states.device):
+        for positions, numbers, *labels in targets.among(len(states), one).chunks(head.rows_at_a_time, states.device):
             # Computed again for the backward pass, so that no chunk's logits are kept.
             parts.append((numbers, *checkpoint(of_chunk, states[positions], *labels, use_reentrant=False)))
         numbers, logprobs, likeliest = map(torch.cat, zip(*parts, strict=True))

@@ -24,6 +24,7 @@ from hf_padkit.probe.choice import StrategyChoice, choose_strategy
 from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import IMAGES
+from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.flat_row import fit_a_flat_row
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
 from hf_padkit.strategies.prefix_tree import shareable_fraction
@@ -137,9 +138,13 @@ class Planner:
 
     def lay_out(self, examples: Sequence[Example], numbers: list[int], strategy: Strategy) -> Pass:
         one = strategy.lay_out(self.collation, examples, numbers)
-        if self.fields is None:
-            return one
-        return replace(one, inputs={name: value for name, value in one.inputs.items() if name in self.fields})
+        inputs = {name: value for name, value in one.inputs.items() if self.fields is None or name in self.fields}
+        return replace(one, inputs=inputs | _adapter_argument(examples, one), examples=examples)
+
+    def single_pass(self, example: Example, number: int) -> Pass:
+        """Lays one example out without any padding, whatever widths were asked for."""
+        unpadded = replace(self.collation, padding="longest", pad_to_multiple_of=None)
+        return replace(self, collation=unpadded).lay_out([example], [number], SINGLE_EXAMPLES)
 
     def _strategies_for(self, examples: Sequence[Example]) -> tuple[Strategy, list[Strategy]]:
         """Gives the strategy that the budget goes by, and the strategy of each example."""
@@ -147,8 +152,7 @@ class Planner:
         if self.choice.needs.bitwise:
             # An example's strategy must not depend on the other examples.
             main = self.choice.strategy
-            fits = (not shown and fit_a_flat_row([one]) for one, shown in zip(examples, has_images, strict=True))
-            return main, [main if one_fits else SINGLE_EXAMPLES for one_fits in fits]
+            return main, [main if self._keeps_its_bits(one) else SINGLE_EXAMPLES for one in examples]
         text = self.choice.with_needs(**needs_of(examples, self.choice.needs))
         if not any(has_images):
             return text.strategy, [text.strategy] * len(examples)
@@ -157,15 +161,21 @@ class Planner:
             text = text.with_needs(padding_free=False)
         return text.strategy, [for_images if shown else text.strategy for shown in has_images]
 
+    def _keeps_its_bits(self, example: Example) -> bool:
+        verdict = self.choice.strategy.verdict(self.rules)
+        is_plain = self.rules.unsafe_token_in(verdict, ids_of([example])) is None
+        return is_plain and IMAGES not in example and fit_a_flat_row([example])
+
     def _classes(self, examples: Sequence[Example], strategies: Sequence[Strategy], lengths: Ints) -> Ints | None:
-        """Examples share a pass only if they have one strategy, and that strategy lets them."""
-        distinct, needs = list(dict.fromkeys(strategies)), self.choice.needs
+        """Examples share a pass only if they have one strategy and one adapter, and that strategy lets them."""
+        kinds = [(strategy, example.adapter) for strategy, example in zip(strategies, examples, strict=True)]
+        distinct, needs = list(dict.fromkeys(kinds)), self.choice.needs
         if len(distinct) == 1:
-            return distinct[0].classes(self.rules, lengths, needs)
+            return strategies[0].classes(self.rules, lengths, needs)
         classes = np.zeros(len(examples), dtype=np.int64)
-        for number, strategy in enumerate(distinct):
-            members = np.array([own == strategy for own in strategies])
-            within = strategy.classes(self.rules, lengths[members], needs)
+        for number, kind in enumerate(distinct):
+            members = np.array([own == kind for own in kinds])
+            within = kind[0].classes(self.rules, lengths[members], needs)
             classes[members] = number * len(examples) + (0 if within is None else within)
         return classes
 
@@ -186,11 +196,23 @@ class Planner:
         return max(1, min([self._most_positions(fastest, lengths), *thresholds]))
 
 
+def _adapter_argument(examples: Sequence[Example], one: Pass) -> Batch:
+    if examples[0].adapter is None or one.layout is None:
+        return {}
+    return {"adapter_names": [examples[0].adapter] * one.layout.shape[0]}
+
+
+def ids_of(examples: Sequence[Example]) -> list[Array]:
+    """Gives the ids of each example, with those of its choices end to end, or else its audio or features."""
+    cells = (example[example.schema.input_name] for example in examples)
+    return [np.concatenate(cell) if isinstance(cell, list) else cell for cell in cells]
+
+
 def needs_of(examples: Sequence[Example], given: Needs) -> Batch:
     """Gives the fields of `Needs` that depend on the examples."""
     insists, may_share = given.share_prefixes is True, given.share_prefixes and not given.no_sharing
     fraction = shareable_fraction(examples, however_few=insists) if may_share else 0
-    fields: Batch = {"shared_fraction": fraction}
+    fields: Batch = {"shared_fraction": fraction, "sequences": ids_of(examples)}
     if insists and not fraction:
         fields["no_sharing"] = given.no_sharing or Obstacle("the examples share nothing")
     return fields if fit_a_flat_row(examples) else fields | {"no_flat_row": NEEDS_ITS_OWN_ROW}

@@ -24,12 +24,9 @@ from hf_padkit.models.batch_invariance import batch_invariant_kernels
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import evaluating, lock_of
-from hf_padkit.passes.planner import Workload
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.splitting import balance_across_ranks
-from hf_padkit.probe.choice import StrategyChoice
 from hf_padkit.rows.tables import listed_rows
-from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
 from hf_padkit.strategies.strategy import Pass
 
 Result = TypeVar("Result")
@@ -75,19 +72,6 @@ class Runner:
             assert halve is not None
             yield from self.run(halve(one), readout, halve)
 
-    def results_in_order(
-        self, work: Workload, readout: Callable[[Pass], Sequence[Result]], accelerator: Accelerator | None
-    ) -> list[Result]:
-        def results() -> Iterator[tuple[int, Result]]:
-            mine = own_share(self.model, work.lengths, accelerator)
-            with progress_bar(len(mine), accelerator) as bar:
-                for one, own in self.run(work.passes(mine), readout, work.halve):
-                    bar.update(len(one.numbers))
-                    yield from zip(one.numbers, own, strict=True)
-
-        by_number = dict(from_all_processes(results(), accelerator))
-        return [by_number[number] for number in range(len(work.lengths))]
-
     def _read(self, one: Pass, readout: Callable[[Pass], Result]) -> Result:
         with ExitStack() as stack:
             if self.infers:
@@ -99,11 +83,6 @@ class Runner:
             if self.bitwise or (self.infers and one.strategy.kind == "flat"):
                 stack.enter_context(eagerly())
             return readout(one)
-
-
-def inference_runner(model: nn.Module, choice: StrategyChoice) -> Runner:
-    batches_to_the_bit = choice.needs.bitwise and choice.strategy != SINGLE_EXAMPLES
-    return Runner(model, choice.rules, infers=True, bitwise=batches_to_the_bit)
 
 
 def progress_bar(total: int | None, accelerator: Accelerator | None) -> tqdm:

@@ -18,6 +18,7 @@ from hf_padkit.models.precision import is_half
 from hf_padkit.models.restoring import lock_of
 from hf_padkit.probe.failures import CannotRunError, PassingError
 from hf_padkit.probe.fingerprint import fingerprint_of
+from hf_padkit.probe.given_up import given_up_for
 from hf_padkit.probe.session import Probe, Trial, has_own_kernel, run_probe
 from hf_padkit.probe.trials import EVERY_TRIAL
 
@@ -59,12 +60,12 @@ def rules_for(
             while wanted.next_trial(rules):
                 rules = _measured_further(model, rules, wanted)
         except PassingError as error:
-            return _interrupted(rules, wanted, error)
+            return _interrupted(rules, wanted, error).with_verdicts(given_up_for(model))
         finally:
             entries[key] = rules
             if len(entries) > _MOST_ENTRIES:
                 del entries[next(iter(entries))]
-        return rules
+        return rules.with_verdicts(failures) if (failures := given_up_for(model)) else rules
 
 
 def _measured_further(model: nn.Module, rules: ModelRules, wanted: _Wanted) -> ModelRules:

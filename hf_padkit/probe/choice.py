@@ -62,8 +62,11 @@ def choose_strategy(
     model: nn.Module, needs: Needs, *, also: Iterable[Trial] = (), measure: Measure | None = None
 ) -> StrategyChoice:
     """Runs only the trials that the choice needs, and those of `also` in the same probe."""
-    choice = next(safe_strategies(model, needs, also=also, measure=measure))
-    rules = choice.rules
+    choices = safe_strategies(model, needs, also=also, measure=measure)
+    choice = last = next(choices)
+    while last.strategy.verdict(last.rules).unsafe_tokens and not needs.sequences:
+        last = next(choices)  # for the rows to come that hold such a token
+    choice, rules = replace(choice, rules=last.rules), last.rules
     if not rules.measured and rules.input_name == "input_ids" and choice.strategy == EQUAL_LENGTHS:
         message = f"{rules.name} gets only rows of equal length in a batch, which is much slower: {rules.right.reason}."
         warnings.warn(message, PadkitWarning, stacklevel=2)
@@ -84,7 +87,8 @@ def _safe_strategies(
     obstacles: dict[Strategy, Obstacle] = {}
     applicable = [strategy for strategy in STRATEGIES if strategy.applies(facts, needs)]
     for strategy in applicable:
-        if obstacle := needs.ruled_out.get(strategy.name) or strategy.obstacle(facts, rules, needs):
+        obstacle = needs.ruled_out.get(strategy.name) or _obstacle_of_adapters(strategy, facts)
+        if obstacle := obstacle or strategy.obstacle(facts, rules, needs):
             obstacles[strategy] = obstacle
     candidates = [strategy for strategy in applicable if strategy not in obstacles]
 
@@ -95,6 +99,8 @@ def _safe_strategies(
     for place, strategy in enumerate(candidates):
         rules = measured([trials_of(one) for one in candidates[place:]])
         verdict = _verdict_for(strategy, rules, needs)
+        if (token := rules.unsafe_token_in(verdict, needs.sequences)) is not None:
+            verdict = Verdict("unknown", f"a row holds the special token {token}, which it then treats otherwise")
         if verdict.safe and strategy.shares_prefixes and needs.training and needs.share_prefixes is not True:
             rules = measured([[no_noise_in_training]])
             verdict = rules.verdict(no_noise_in_training.name)
@@ -102,6 +108,12 @@ def _safe_strategies(
             yield StrategyChoice(strategy, rules, facts, needs, dict(obstacles))
         else:
             obstacles[strategy] = _obstacle_from(strategy, verdict)
+
+
+def _obstacle_of_adapters(strategy: Strategy, facts: ModelFacts) -> Obstacle | None:
+    if facts.activated_adapter and strategy.skips_padding:
+        return Obstacle("its activated LoRA looks for the invocation tokens in each row of the batch")
+    return None
 
 
 def _keeping_failures(newer: ModelRules, older: ModelRules) -> ModelRules:

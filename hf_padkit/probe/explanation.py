@@ -69,7 +69,8 @@ def padding_saving(choice: StrategyChoice) -> Saving:
     """`choice` is for examples that share nothing."""
     how = f"It gets {choice.strategy.description}."
     if choice.strategy.skips_padding:
-        return Saving(True, how)
+        tokens = " or ".join(map(str, choice.strategy.verdict(choice.rules).unsafe_tokens))
+        return Saving(True, f"{how} Rows that hold the token {tokens} are batched otherwise." if tokens else how)
     return Saving(False, f"{missed(obstacle_to_skipping_padding(choice)).reason} {how}")
 
 

@@ -7,16 +7,18 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from hf_padkit.compat.accelerate_internals import is_partitioned
-from hf_padkit.compat.torch_internals import hooks_of, own_weights_of
+from hf_padkit.compat.torch_internals import global_hooks, hooks_of, own_weights_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
 
+# Transformers collects hidden states by hooks, PEFT passes a call's arguments on, and the others gather weights.
+_LIBRARIES_WITH_HOOKS = ("transformers", "peft", "deepspeed")
 # Ordinary use changes these, and no layout depends on them.
 _IRRELEVANT_SETTINGS = {"problem_type", "use_cache", "id2label", "label2id", "architectures", "dtype"}
 
 
 def fingerprint_of(model: nn.Module) -> Hashable:
     """It holds no reference to the model. `unpad` takes it in every call, so it walks the modules only once."""
-    parts: list[Hashable] = []
+    parts: list[Hashable] = [*global_hooks()]
     configs = {}
     for module in model.modules():
         attributes = vars(module)
@@ -43,9 +45,18 @@ def unpatched_forward(module: nn.Module) -> object:
 
 
 def users_hooks_of(module: nn.Module) -> list[int]:
-    """Gives the numbers of a module's forward hooks. Transformers adds its own when hidden states are asked for."""
-    hooks = hooks_of(module).items()
-    return [number for number, hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.")]
+    """Gives the numbers of a module's forward hooks, without those that the libraries set for their own ends."""
+    return [number for number, hook in hooks_of(module).items() if library_of(hook) not in _LIBRARIES_WITH_HOOKS]
+
+
+def users_hooks_in(model: nn.Module) -> frozenset[int]:
+    own = (number for module in model.modules() for number in users_hooks_of(module))
+    return frozenset([*own, *global_hooks()])
+
+
+def library_of(hook: object) -> str:
+    function = getattr(hook, "func", hook)  # of a partial
+    return str(getattr(function, "__module__", "")).partition(".")[0]
 
 
 def _identity_of(forward: object) -> Hashable:

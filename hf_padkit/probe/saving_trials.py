@@ -17,6 +17,7 @@ from hf_padkit.models.sparse_head import finished, head_module_of
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.probe import trials
 from hf_padkit.probe.session import Measurement, Probe, Trial, trial
+from hf_padkit.probe.special_tokens import with_unsafe_tokens
 from hf_padkit.strategies.prefix_tree import PREFIX_TREE
 from hf_padkit.strategies.strategy import Strategy
 
@@ -53,7 +54,7 @@ def _among_other_branches(strategy: Strategy, probe: Probe) -> Verdict:
         return Verdict("examples_leak", "examples that begin alike see each other")
     if not singles.reference.explains(largest_gap(results, [singles.alone[2], singles.alone[0]])):
         return Verdict("wrong_position_ids", "a token's result depends on more than the tokens before it")
-    return candidate
+    return with_unsafe_tokens(probe, strategy, candidate)
 
 
 @trial(subject="its head, run apart from the rest,")

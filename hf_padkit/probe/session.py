@@ -18,7 +18,7 @@ from hf_padkit.models.conditions import can_run_alone, conditions_of, planned_pl
 from hf_padkit.models.introspection import device_of
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.precision import computes_in, in_float32, is_half, rounding_of
-from hf_padkit.models.restoring import as_if_fresh, evaluating, keeping_rng, quietly
+from hf_padkit.models.restoring import as_if_fresh, evaluating, keeping_rng, quietly, without_checkpointing
 from hf_padkit.models.running_pass import running_with
 from hf_padkit.probe.failures import CannotRunError, raise_if_passing
 from hf_padkit.probe.inputs import ProbeInputs
@@ -138,7 +138,14 @@ def has_own_kernel(rules: ModelRules) -> bool:
 def _isolated(model: nn.Module) -> Iterator[None]:
     # The mode changes outside `as_if_fresh`, so that a module can take out again what eval mode has merged.
     plain_pass = running_with(bypasses_unpad=True, is_a_check=True, tree=None, step=None, bitwise=None)
-    with _with_random_adapters(model), evaluating(model), as_if_fresh(model), plain_pass, eagerly():
+    with (
+        _with_random_adapters(model),
+        evaluating(model),
+        as_if_fresh(model),
+        without_checkpointing(model),
+        plain_pass,
+        eagerly(),
+    ):
         yield
 
 

@@ -12,7 +12,7 @@ from transformers.utils import ModelOutput
 from hf_padkit.models.introspection import main_output
 from hf_padkit.models.length_dependence import PositionTables
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.tolerance import Results, largest_gap
+from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.probe.failures import CannotRunError
 from hf_padkit.probe.inputs import ProbeInputs
 from hf_padkit.rows.ragged import Array
@@ -32,7 +32,8 @@ class BatchRun:
 
 class SingleRuns:
     def __init__(self, inputs: ProbeInputs, rounding: float) -> None:
-        self.inputs = inputs
+        self.inputs, self._rounding = inputs, rounding
+        self._with_tokens: dict[tuple[int, ...], tuple[list[Array], Reference]] = {}
         self.filler = (inputs.pad_id or 0) if inputs.reads_text else 0
         self.targets = [inputs.tokens(_TARGET_LENGTH) for _ in range(3)] if inputs.has_targets else []
         failures = []
@@ -70,9 +71,22 @@ class SingleRuns:
         """Makes an example with other tokens, as many as this one has."""
         return self.inputs.example(self._lengths[index])
 
-    def run(self, index: int, **extra: object) -> ModelOutput:
-        """Runs one example through the model's plain `forward`."""
-        example = self.examples[index]
+    def with_tokens_inside(self, tokens: tuple[int, ...]) -> tuple[list[Array], Reference]:
+        """Gives the two longer examples with these tokens in their middle, and their single runs."""
+        if tokens not in self._with_tokens:
+            examples = [self.examples[index].copy() for index in (1, 2)]
+            for example in examples:
+                example[1 : min(1 + len(tokens), len(example) - 1)] = tokens[: len(example) - 2]
+
+            def alone() -> Results:
+                return [main_output(self.run(index, example))[0] for index, example in enumerate(examples)]
+
+            self._with_tokens[tokens] = examples, self.inputs.reference(alone, self._rounding)
+        return self._with_tokens[tokens]
+
+    def run(self, index: int, example: Array | None = None, /, **extra: object) -> ModelOutput:
+        """Runs one example through the model's plain `forward`, or another in its place."""
+        example = self.examples[index] if example is None else example
         arguments = {"attention_mask": np.ones((1, len(example)), np.int64)} if self._takes_mask else {}
         if self.targets:
             arguments["decoder_input_ids"] = self.targets[index][None]
@@ -88,7 +102,7 @@ class SingleRuns:
         output = main_output(outputs)
         if rules.output == "tokens":
             return BatchRun(layout.split(output), outputs)
-        if rules.output == "other" and layout.has_padding:
+        if rules.output == "other" and layout.has_padding and examples is self.examples:
             return BatchRun([row[: len(alone)] for row, alone in zip(output, self.alone, strict=True)], outputs)
         return BatchRun(list(output), outputs)
 

@@ -7,18 +7,21 @@ from functools import partial
 import numpy as np
 
 from hf_padkit.models.attention.backend import can_switch_attention, routes_taken
-from hf_padkit.models.introspection import main_output
+from hf_padkit.models.introspection import has_experts, main_output
 from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.tolerance import largest_gap
 from hf_padkit.probe.failures import raise_if_passing, suppress_lasting_errors
 from hf_padkit.probe.session import Measurement, Probe, Trial, has_own_kernel, trial
 from hf_padkit.probe.single_runs import BatchRun
+from hf_padkit.probe.special_tokens import with_unsafe_tokens
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
 from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
 from hf_padkit.strategies.strategy import Strategy
+
+_SAYS_THAT_IT_LEAKS = "keep packed sequences apart"
 
 
 @trial(kernels="model's")
@@ -156,7 +159,7 @@ def _padding_verdict(strategy: Strategy, probe: Probe) -> Verdict:
     if leaks:
         return Verdict("padding_leaks", "what the padding holds reaches the real tokens, in spite of the mask")
     if singles.reference.agrees(run.results):
-        return replace(candidate, reason=singles.pooler_caveat(run.outputs))
+        return with_unsafe_tokens(probe, strategy, replace(candidate, reason=singles.pooler_caveat(run.outputs)))
     if on_the_left:
         return Verdict("wrong_position_ids", "it counts the padding as positions, and position_ids do not stop it")
     return Verdict("padding_leaks", "its outputs depend on how wide the batch is")
@@ -186,13 +189,20 @@ def _flat(probe: Probe, strategy: Strategy) -> Verdict:
     if probe.singles.facts()["output"] != "tokens" or not probe.inputs.reads_text or probe.inputs.has_targets:
         return Verdict("examples_leak", "it reads a whole row as one example")
     candidate = Verdict(positions=probe.verdict(positions).safe, boundaries=True)
-    with suppress_lasting_errors():
-        if (verdict := _flat_verdict(probe, strategy, candidate)).safe:
-            return verdict
-        numbered = _flat_verdict(probe, strategy, replace(candidate, example_numbers=True))
-        return numbered if numbered.safe else verdict
-    # The model may just not take the boundaries as arguments.
-    return _flat_verdict(probe, strategy, replace(candidate, boundaries=False))
+    try:
+        verdict = _flat_verdict(probe, strategy, candidate)
+        if (
+            not verdict.safe
+            and (numbered := _flat_verdict(probe, strategy, replace(candidate, example_numbers=True))).safe
+        ):
+            verdict = numbered
+    except Exception as error:
+        raise_if_passing(error)
+        if _SAYS_THAT_IT_LEAKS in str(error):
+            return Verdict("examples_leak", "its kernels cannot keep the examples of a flat row apart")
+        # The model may just not take the boundaries as arguments.
+        verdict = _flat_verdict(probe, strategy, replace(candidate, boundaries=False))
+    return with_unsafe_tokens(probe, strategy, verdict)
 
 
 def _flat_verdict(probe: Probe, strategy: Strategy, candidate: Verdict) -> Verdict:
@@ -200,10 +210,24 @@ def _flat_verdict(probe: Probe, strategy: Strategy, candidate: Verdict) -> Verdi
     with routes_taken() as routes:
         among_others = _run(probe, strategy, candidate, [singles.another(0), singles.examples[1], singles.another(2)])
         run = _run(probe, strategy, candidate, singles.examples)
-    if not singles.reference.explains(largest_gap(among_others.results[1:2], run.results[1:2]), same_shapes=True):
+    gap = largest_gap(among_others.results[1:2], run.results[1:2])
+    if not singles.reference.explains(gap, same_shapes=True) or (gap > 0 and _neighbours_never_move_a_bit(probe)):
         return Verdict("examples_leak", "the examples of a flat row see each other")
     if not singles.reference.agrees(run.results):
         return Verdict("wrong_position_ids", "its positions do not restart with each example of a flat row")
     if strategy.attention_route and routes != {strategy.attention_route}:
         return Verdict("unknown", "its attention is more than SDPA can compute")
     return replace(candidate, reason=singles.pooler_caveat(run.outputs))
+
+
+def _neighbours_never_move_a_bit(probe: Probe) -> bool:
+    """Half precision could hide a leak in its tolerance, unless the same shapes are seen to give the very same bits.
+
+    Experts round by how the tokens are routed, and int8 picks its outliers across the batch.
+    """
+    if probe.rounding < 1e-6 or has_experts(probe.model):
+        return False
+    singles = probe.singles
+    batches = ([singles.another(2), singles.examples[2], singles.another(2)] for _ in range(2))
+    first, second = (_run(probe, EQUAL_LENGTHS, Verdict(), batch).results[1:2] for batch in batches)
+    return largest_gap(first, second) == 0

@@ -29,10 +29,12 @@ class Example(Row):
     """One prepared row: NumPy arrays under the names that the model takes, and its `Images` if it has any."""
 
     schema: Schema
+    adapter: str | None = None
+    """The row names this adapter of a PEFT model."""
 
     def part(self, tokens: slice) -> "Example":
         part = Example(self | {name: self[name][tokens] for name in self.schema.tokens})
-        part.schema = self.schema
+        part.schema, part.adapter = self.schema, self.adapter
         return part
 
 

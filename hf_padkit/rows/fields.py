@@ -9,6 +9,7 @@ Row = dict[str, Any]
 
 IGNORED = -100
 """The label that losses ignore."""
+ADAPTER_COLUMN = "adapter_names"
 INPUT_NAMES = ("input_ids", "input_values", "input_features")
 LABEL_NAMES = ("labels", "label", "label_ids")
 LOSS_MASKS = ("completion_mask", "assistant_masks")

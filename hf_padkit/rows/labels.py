@@ -45,6 +45,8 @@ class Head:
     arguments: frozenset[str] = frozenset()
     """What `forward` takes by name."""
     input_name: str = "input_ids"
+    adapters: tuple[str, ...] = ()
+    """A row may name one of these in `adapter_names`."""
     image_tokens: tuple[int, ...] = ()
     """The id that stands for a piece of an image, and then those that mark one."""
 

@@ -12,7 +12,7 @@ from hf_padkit.rows.answers import encode_completions, encode_extractions, first
 from hf_padkit.rows.chats.labelling import ChatEncoder
 from hf_padkit.rows.chats.messages import BareChat
 from hf_padkit.rows.chats.templates import ChatSettings, Conversation
-from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, Row, label_name_in
+from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, INPUT_NAMES, LABEL_NAMES, Row, label_name_in
 from hf_padkit.rows.labels import Head
 from hf_padkit.rows.media.image_sources import with_listed_images
 from hf_padkit.rows.media.images import IMAGES, is_image_field
@@ -283,7 +283,7 @@ class RowReader:
     def _others(self, row: Row, shape: Shape, encoded: Row) -> Row:
         """The columns that stay. What stands beside a mere prompt is no input to the model."""
         if self.use == "prompt" or (self.use == "run" and not shape.columns.keys() & {"completion", "target"}):
-            return {}
+            return {name: row[name] for name in (ADAPTER_COLUMN,) if name in row}
         replaced = {
             *(column for part, column in shape.columns.items() if part not in shape.keeps),
             *(LABEL_NAMES if "labels" in encoded else ()),

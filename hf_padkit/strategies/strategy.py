@@ -44,6 +44,8 @@ class Needs:
     share_prefixes: Wish = "auto"
     shared_fraction: float = 0
     """A prefix tree would save this fraction of the examples' tokens."""
+    sequences: Sequence[Array] = field(default=(), compare=False)
+    """These are the examples' ids, which may hold a token that a strategy gets wrong."""
     side: Side | None = None
     """Padding may go on this side alone."""
     decoding: bool = False
@@ -163,6 +165,8 @@ class Pass:
     strategy: Strategy = AS_GIVEN
     images_are_tokens: bool = False
     """Its images have their places among the ids, so the model's outputs are as long as those."""
+    examples: Sequence[Example] = ()
+    """An audit reruns some of them, and may have the pass planned again."""
     idle: bool = False
     """It runs only so that other processes do not wait, and counts for nothing."""
 

@@ -24,9 +24,10 @@ from hf_padkit.rows.fields import IGNORED, Row
 from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.padding import RIGHT_PADDING
 from hf_padkit.strategies.strategy import Pass
-from hf_padkit.training.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options
+from hf_padkit.training.auditing import audited
+from hf_padkit.training.loading.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options
+from hf_padkit.training.loading.schedule import ProcessGroup, batched
 from hf_padkit.training.metrics import ComputeMetrics
-from hf_padkit.training.schedule import ProcessGroup, batched
 from hf_padkit.training.setup import Setup
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 from hf_padkit.training.stepping import weighted
@@ -169,7 +170,8 @@ class Evaluation:
             yield window.pin_memory() if args.dataloader_pin_memory and torch.cuda.is_available() else window
 
     def _run_window(self, window: _Window) -> list[_RowResult]:
-        processes, passes = self.args.world_size, window.step.passes
+        processes, step = self.args.world_size, window.step
+        passes = audited(self.trainer, self.setup, self.trainer.model, step.passes, idle=step.idle)
         # All processes run equally many passes, since a sharded model or a compute_loss may hold a collective.
         own = [] if window.step.idle else passes
         own = in_lockstep(own, np.array(gather_object([counts_by_kind(own)])), passes) if processes > 1 else own

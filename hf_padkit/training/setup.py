@@ -23,6 +23,7 @@ from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.conditions import facts_of
 from hf_padkit.models.introspection import image_tokens_of
 from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.passes.audit import Audit
 from hf_padkit.passes.planner import NEEDS_ITS_OWN_ROW, pass_size_for
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import rules_for
@@ -38,7 +39,7 @@ from hf_padkit.probe.explanation import (
 from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
+from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
@@ -47,7 +48,8 @@ from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
 from hf_padkit.strategies.strategy import Needs, Obstacle
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.engines import agreed_choice, agreed_rules, as_the_trainer_will_run
-from hf_padkit.training.loaders import Rows, fetch, is_stream
+from hf_padkit.training.loading.loaders import Rows, fetch, is_stream
+from hf_padkit.training.loading.row_checks import require_good_rows
 from hf_padkit.training.loss_probe import Finding, collated_batches, made_batches, measure_loss
 from hf_padkit.training.overrides import (
     as_trl_reads,
@@ -62,7 +64,6 @@ from hf_padkit.training.overrides import (
     trls_text_collator,
     without_spent_masks,
 )
-from hf_padkit.training.row_checks import require_good_rows
 from hf_padkit.training.savings import (
     OWN_COLLATOR,
     needs_of_trainer,
@@ -77,7 +78,7 @@ from hf_padkit.training.weighting import LAYOUT_FIELDS, usual_reduction
 _SAMPLE_ROWS = 16
 _WIDTHS_OF_A_COMPILED_MODEL = 32
 _READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, *TAG_COLUMNS, "special_tokens_mask"}
-_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS}
+_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN}
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class StepPlan:
     """It is None for a loss that does not add up: each stock batch then runs whole, and all count alike."""
     not_sparse: Obstacle | None = OWN_COLLATOR
     """It is None where the loss comes through the sparse head."""
+    given_up: frozenset[str] = frozenset()
+    """An audit has ruled these strategies out during the run."""
 
 
 @dataclass
@@ -96,6 +99,7 @@ class Setup:
     sees_images: bool
     fit: Callable[[StepPlan, list[object], list[int]], StepPlan] | None = None
     """It measures the loss on some rows, and chooses the passes by it. It is None once that is done."""
+    audit: Audit | None = None
 
     @property
     def planner(self) -> StepPlanner:
@@ -236,7 +240,7 @@ def _own_planner(
         most_rows=batch_size if grows_by_row else None,
         stock_width=StockWidth(stock.padding_free, stock.pad_to_multiple_of, least),
         neftune=bool(training and trainer.neftune_noise_alpha),
-        collation=_with_safe_widths(collation, choice),
+        collation=with_safe_widths(collation, choice),
         choice=choice,
         pass_size=replace(size, tokens=size.tokens * max(1, args.n_gpu)) if training else size,
         batch_size=batch_size,
@@ -266,7 +270,7 @@ def _compiles(trainer: Trainer) -> bool:
     return bool(trainer.args.torch_compile or is_compiled(trainer.model))
 
 
-def _with_safe_widths(collation: Collation, choice: StrategyChoice) -> Collation:
+def with_safe_widths(collation: Collation, choice: StrategyChoice) -> Collation:
     """Padding beyond the longest example is kept only where any padding is harmless."""
     rules = choice.rules
     if choice.strategy not in (RIGHT_PADDING, LEFT_PADDING) or rules.length_faults or rules.output == "other":
@@ -285,6 +289,11 @@ def _fitted(
             raise refusal_to_share(trainer, OWN_COLLATOR)
         return plan if has_library_loss(trainer) else _fitted_to_the_loss(trainer, plan, rows, numbers, training)
     examples = planner.prepare(rows, numbers) if image_tokens_of(trainer.model) or not reads_logits else []
+    if training and (named := [number for number, one in zip(numbers, examples, strict=True) if one.adapter]):
+        raise PadkitError(
+            f"Row {named[0]} has `{ADAPTER_COLUMN}`, which PEFT takes only for inference. Train one adapter at a time, "
+            "and remove the column."
+        )
     planner = _with_trials_for(trainer, planner, examples, training=training, reads_logits=reads_logits)
     not_sparse: Obstacle | None = Obstacle("its metrics need all logits")
     if not reads_logits:

@@ -19,10 +19,11 @@ from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.runner import Runner, counts_by_kind, in_lockstep
 from hf_padkit.planning.budget import Ints
 from hf_padkit.strategies.strategy import Pass
+from hf_padkit.training.auditing import audited
 from hf_padkit.training.engines import engine_of
-from hf_padkit.training.loaders import Step
+from hf_padkit.training.loading.loaders import Step
+from hf_padkit.training.loading.schedule import is_one_ranks
 from hf_padkit.training.overrides import has_own_loss, overrides_of
-from hf_padkit.training.schedule import is_one_ranks
 from hf_padkit.training.setup import Setup
 from hf_padkit.training.step_planners import RowPlanner
 from hf_padkit.training.weighting import (
@@ -111,6 +112,7 @@ def run_step(
     loss = torch.zeros((), device=trainer.args.device)
     if not step.passes:
         return loss
+    step = replace(step, passes=audited(trainer, setup, model, step.passes, idle=step.idle))
     work = [one for one in step.passes if not step.idle and _items_in(one, setup)]
     total, counts = _count_step(trainer, setup, throughput, step, work)
 

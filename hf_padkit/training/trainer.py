@@ -21,8 +21,8 @@ from hf_padkit.rows.shapes import usual_columns
 from hf_padkit.rows.tables import holds_columns, is_a_table, listed_rows
 from hf_padkit.training.engines import allow_wrapping
 from hf_padkit.training.evaluation import Evaluation
-from hf_padkit.training.loaders import EvaluationLoader, IndexedLoader, Rows, Step, StreamLoader, TrainingLoader
-from hf_padkit.training.ordering import OrderMark, groups_by_length, training_loader
+from hf_padkit.training.loading.loaders import EvaluationLoader, IndexedLoader, Rows, Step, StreamLoader, TrainingLoader
+from hf_padkit.training.loading.ordering import OrderMark, groups_by_length, training_loader
 from hf_padkit.training.overrides import (
     is_sft,
     leaves_evaluation_to_another,

@@ -228,6 +228,12 @@ def test_own_weights_of(own_weights_of):
     assert own_weights_of(layer) == [layer.weight]
 
 
+@contract("torch_internals", "torch", "global_hooks")
+def test_global_hooks(global_hooks):
+    with nn.modules.module.register_module_forward_hook(min) as hook:
+        assert global_hooks() == [hook.id]
+
+
 @contract("torch_internals", "torch", "hooks_of")
 def test_hooks_of(hooks_of):
     module = nn.ReLU()

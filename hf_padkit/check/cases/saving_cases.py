@@ -67,7 +67,10 @@ def _score_gap(subject: Subject, baseline: Baseline) -> Gap:
         places = (tokens != IGNORED).nonzero()[:, 0]
         if ours.token_ids != tokens[places].tolist():
             return baseline.no_result(f"score reads other tokens than those of example {subject.numbers[member]}.")
-        alone = _logits_alone(subject, baseline, member).log_softmax(-1)[places, tokens[places]]
+        logits = _logits_alone(subject, baseline, member)
+        if not subject.rules.encoder_decoder:  # as in the model's own loss, virtual tokens come before the real ones
+            logits = logits[-subject.examples[member].length :]
+        alone = logits.log_softmax(-1)[places, tokens[places]]
         gaps[member], size = differences(ours.token_logprobs[:, None], alone[:, None]), max(size, size_of([alone]))
     # A log-probability is a logit less a soft maximum of all. Both move, and the result is rounded to float32.
     return Gap.among(gaps, 2 * baseline.tolerance + 8 * torch.finfo(torch.float32).eps * size)

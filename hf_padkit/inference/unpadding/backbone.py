@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,7 @@ from hf_padkit.models.restoring import overriding
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import shared_fraction
 from hf_padkit.probe.choice import StrategyChoice, obstacle_to_sharing
+from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.prefix_tree import PREFIX_TREE
 from hf_padkit.strategies.strategy import Obstacle, Pass, Strategy
 
@@ -61,19 +62,58 @@ class PaddedBackboneCall:
     real: Mask
     insists_on_sharing: bool
     has_images: bool
+    strategy: Strategy | None = None
+    """An audit sets it, so that its few rows run as the whole batch does."""
 
     def run(self) -> object:
-        real, rules = self.real, self.choice.rules
-        passes = list(self._passes())
-        if len(passes) > 1:
+        if len(self.passes) > 1:
             self._require_several_passes_to_work()
-        elif real.all() and passes[0][1].positions == real.size:
+        elif self.runs_as_it_is:
             return self.forward(**self.call)
         outputs = []
-        for move, one in passes:
-            with one.strategy.active(self.backbone, rules, one), self._as_on_the_padded_batch(move):
+        for move, one in self.passes:
+            with one.strategy.active(self.backbone, self.choice.rules, one), self._as_on_the_padded_batch(move):
                 outputs.append(tree_map(move.back, self.forward(**self._inputs(move, one))))
         return outputs[0] if len(outputs) == 1 else tree_map(_sum_of_tensors, *outputs)
+
+    @cached_property
+    def passes(self) -> list[tuple[Relayout, Pass]]:
+        return list(self._passes())
+
+    @property
+    def runs_as_it_is(self) -> bool:
+        return bool(self.real.all()) and [one.positions for _, one in self.passes] == [self.real.size]
+
+    def sequences_of(self, rows: Ints) -> list[Array]:
+        """Gives these rows' ids, or zeros where the call brings embeddings."""
+        return [self._tokens[row][self.real[row]] for row in rows]
+
+    def with_rows(self, rows: Ints, strategy: Strategy) -> "PaddedBackboneCall":
+        """Gives the call for just these rows, which must then run by this strategy."""
+        index = torch.as_tensor(rows, device=self.call["attention_mask"].device)
+        call = self._without_whole_row_labels() | {
+            name: self.call[name][index] for name in (*self._token_fields, "attention_mask")
+        }
+        call["position_ids"] = None if self._own_positions is None else self._own_positions[..., index, :]
+        call = {name: value for name, value in call.items() if name != "position_ids" or value is not None}
+        return replace(self, call=call, real=self.real[rows], strategy=strategy)
+
+    def alone(self, row: int) -> object:
+        """Runs one row through the plain `forward`."""
+        real = torch.as_tensor(self.real[row], device=self.call["attention_mask"].device)
+        call = {name: value for name, value in self._without_whole_row_labels().items() if name != "position_ids"}
+        call |= {name: self.call[name][row][real][None] for name in (*self._token_fields, "attention_mask")}
+        if self._own_positions is not None:
+            call["position_ids"] = self._own_positions[..., row : row + 1, real]
+        return self.forward(**call)
+
+    def _without_whole_row_labels(self) -> Batch:
+        return {name: value for name, value in self.call.items() if name != "labels" or name in self._token_fields}
+
+    @cached_property
+    def _tokens(self) -> Array:
+        ids = self.call.get("input_ids")
+        return np.zeros(self.real.shape, np.float32) if ids is None else ids.cpu().numpy()
 
     @cached_property
     def _token_fields(self) -> Batch:
@@ -97,19 +137,20 @@ class PaddedBackboneCall:
             choice = choice.with_needs(no_flat_row=_OWN_POSITIONS)
         lengths = real.sum(1)
         kept = np.flatnonzero(lengths)
+        if choice.strategy.verdict(choice.rules).unsafe_tokens or choice.rules.prefix_tree.unsafe_tokens:
+            choice = choice.with_needs(sequences=self.sequences_of(kept))
         classes = choice.strategy.classes(choice.rules, lengths[kept, None], choice.needs)
         shareable = self._token_fields.keys() == {"input_ids"} and self._own_positions is None
-        tokens = self.call["input_ids"].cpu().numpy() if shareable else real
         for rows in [kept] if classes is None else [kept[classes == label] for label in np.unique(classes)]:
-            sequences = [tokens[row][real[row]] for row in rows]
-            strategy = self._sharing_strategy(choice, sequences) if shareable else choice.strategy
+            sequences = self.sequences_of(rows)
+            strategy = self.strategy or (self._sharing_strategy(choice, sequences) if shareable else choice.strategy)
             if strategy.kind == "flat" and self._own_positions is not None:
                 # A tree whose branches share nothing keeps them apart, whatever their positions are.
                 strategy, layout = PREFIX_TREE, Layout.tree(lengths[rows], np.zeros_like(rows))
             else:
                 order = strategy.order(sequences) if strategy.shares_prefixes else np.arange(len(rows))
                 rows, layout = rows[order], strategy.layout([sequences[at] for at in order])
-            yield Relayout(real, rows, layout), strategy.bare_pass(layout)
+            yield Relayout(real, rows, layout), replace(strategy.bare_pass(layout), numbers=rows.tolist())
 
     def _sharing_strategy(self, choice: StrategyChoice, sequences: list[Ints]) -> Strategy:
         if not choice.needs.share_prefixes or not (fraction := shared_fraction(sequences)):

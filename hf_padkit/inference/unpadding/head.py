@@ -17,6 +17,8 @@ from hf_padkit.models.introspection import pad_id_of
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.media.images import CROSS_MASK, has_pixels, is_image_field
 
+_DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
+
 
 @dataclass(frozen=True)
 class PaddedHeadCall:
@@ -26,6 +28,8 @@ class PaddedHeadCall:
     real: Mask
     """It has a row for each sequence, also where the batch has an axis of choices."""
     row_axes: tuple[int, ...]
+    keeps_columns: bool = False
+    """No token may move, since an adapter has been told where they are."""
 
     def run(self, call: Batch) -> object:
         rules, real = self.plan.head_rules, self.real
@@ -37,11 +41,15 @@ class PaddedHeadCall:
         after_padding = real & ~np.roll(real, 1, 1)
         after_padding[:, 0] = False
         if rules.shifts_labels and call.get("labels") is not None:
-            if (after_padding & (real.cumsum(1) > 1)).any():
+            if (after_padding & (real.cumsum(1) > 1)).any() and not self.keeps_columns:
                 return self._repadded(call, "right")  # the token before a gap must predict the one after it
             call["labels"] = _ignoring(call["labels"], after_padding)
         if call.get("shift_labels") is not None:
             call["shift_labels"] = _ignoring(call["shift_labels"], ~real)
+        if self.keeps_columns:
+            return self.forward(**call)
+        if rules.encoder_decoder and all(call.get(name) is None for name in _DECODER_INPUTS) and not real.all():
+            return self._repadded(call, "right")  # BART then feeds its decoder the padded ids themselves
         if self.plan.head_side and not real.all():
             return self._repadded(call, self.plan.head_side)
         return self.forward(**call)

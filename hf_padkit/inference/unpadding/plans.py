@@ -14,16 +14,18 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.inference.unpadding.calls import UnpadPlan
 from hf_padkit.inference.unpadding.unpadder import Unpadder, backbone_of, on_trial
 from hf_padkit.layout.record import Kind
-from hf_padkit.models.conditions import facts_of
+from hf_padkit.models.conditions import facts_of, is_sharded
 from hf_padkit.models.introspection import config_of, image_tokens_of, main_output, takes
 from hf_padkit.models.length_dependence import faults_of_a_wide_row, length_faults_of
 from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.restoring import setting
 from hf_padkit.models.running_pass import running_with
 from hf_padkit.models.tolerance import largest_gap
+from hf_padkit.passes.audit import Audit
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import cache_key, rules_for
 from hf_padkit.probe.choice import StrategyChoice, obstacle_to_sharing, safe_strategies
+from hf_padkit.probe.given_up import given_up_for
 from hf_padkit.probe.saving_trials import prefix_tree
 from hf_padkit.probe.session import Probe, Trial, trial
 from hf_padkit.probe.single_runs import BatchRun
@@ -54,7 +56,8 @@ class Plans:
         """Raises for a model on which no padded batch can be made right in one pass."""
         plan = self.current()
         rules, inner = plan.head_rules, plan.choice.rules
-        if plan.choice.strategy in (EQUAL_LENGTHS, SINGLE_EXAMPLES) and not plan.needs_token_types:
+        needs_several_passes = plan.choice.strategy in (EQUAL_LENGTHS, SINGLE_EXAMPLES) and not plan.needs_token_types
+        if needs_several_passes and not given_up_for(self.model):  # what an audit fell back to goes on working
             obstacles = plan.choice.obstacles
             cause = obstacles.get(RIGHT_PADDING) or next(iter(obstacles.values()))
             if not rules.equal.safe and rules.equal.cause != "unknown":
@@ -69,13 +72,14 @@ class Plans:
 
     def current(self) -> UnpadPlan:
         facts, training = facts_of(self._backbone), self._backbone.training
-        if (key := (cache_key(self.model), facts, training)) in self._known:
+        if (key := (state := cache_key(self.model), facts, training, *given_up_for(self.model))) in self._known:
             return self._known[key]
         plan = _plan_for(self.model, self._needs(training))
         if not plan.choice.rules.measured and self._known:
             # It was sharded since, and no proxy model can be built. What the real one showed still holds.
             before = next(reversed(self._known.values()))
             plan = replace(before, choice=replace(before.choice, facts=facts).with_needs(training=training))
+        plan = replace(plan, audit=None if is_sharded(self.model) else Audit(self._backbone, key=state))
         verdicts = (*plan.choice.rules.verdicts.values(), *plan.head_rules.verdicts.values())
         if all(verdict.lasting for verdict in verdicts):
             self._known = dict([*self._known.items()][1 - _MOST_PLANS :]) | {key: plan}
@@ -93,7 +97,7 @@ def _plan_for(model: PreTrainedModel, needs: Needs) -> UnpadPlan:
     backbone, ruled_out = backbone_of(model), dict[str, Obstacle]()
     rules = rules_for(model, [trials.first_label_unused, trials.equal, trials.positions])
     sides: list[Kind | None] = ["right", "left"] if rules.output == "example" else [None]
-    for choice in _strategies_of_one_pass(backbone, needs):
+    for choice in _strategies_of_one_pass(backbone, needs, has_adapters=hasattr(model, "peft_config")):
         for side in sides if choice.strategy.name not in ruled_out else ():
             plan = UnpadPlan(choice, rules, side)
             trial = Trial(f"unpad by {choice.strategy.name}, {side}", partial(_whole_model, plan), "an unpadded batch")
@@ -107,9 +111,9 @@ def _plan_for(model: PreTrainedModel, needs: Needs) -> UnpadPlan:
     return UnpadPlan(choice, rules, needs_token_types=needs_token_types)
 
 
-def _strategies_of_one_pass(backbone: PreTrainedModel, needs: Needs) -> Iterator[StrategyChoice]:
+def _strategies_of_one_pass(backbone: PreTrainedModel, needs: Needs, *, has_adapters: bool) -> Iterator[StrategyChoice]:
     """A flat row that is slower than padding still beats a pass for each length."""
-    also = [*trials.PADDING, prefix_tree]
+    also = [*trials.PADDING, prefix_tree, *[trials.left] * has_adapters]
     for wish in (needs.padding_free, True):
         for choice in safe_strategies(backbone, replace(needs, padding_free=wish), also=also):
             if choice.strategy in (EQUAL_LENGTHS, SINGLE_EXAMPLES):

@@ -6,15 +6,18 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from hf_padkit.errors import PadkitWarning
+from hf_padkit.inference.unpadding.auditing import run_audited
 from hf_padkit.inference.unpadding.backbone import PaddedBackboneCall, why_a_field_keeps_the_padding
 from hf_padkit.inference.unpadding.calls import (
     HeadCall,
     Mask,
     UnpadPlan,
+    has_arguments_for_each_row,
     may_save_work,
     sequences_in,
     why_padding_stays,
@@ -84,12 +87,14 @@ class Unpadder:
             if not self._has_work(call, real):
                 with running_with(bypasses_unpad=True):
                     return forward(**call)
-            self.plan = plan = self.current_plan()
+            # The probe cannot run while PEFT's hooks hold values for this batch.
+            is_pinned = has_arguments_for_each_row(self.model)
+            self.plan = plan = self.plan if is_pinned else self.current_plan()
             has_images = has_pixels(call) or plan.needs_token_types
             told = HeadCall(plan, has_positions=call.get("position_ids") is not None, has_images=has_images)
             with setting(_head_call, (self, conditions_of(self.model), told)):
                 rows = real.reshape(-1, real.shape[-1])
-                return PaddedHeadCall(self.model, forward, plan, rows, real.shape[:-1]).run(call)
+                return PaddedHeadCall(self.model, forward, plan, rows, real.shape[:-1], is_pinned).run(call)
 
     def _call_backbone(self, forward: Forward, call: Batch) -> object:
         with lock_of(self.model):
@@ -99,18 +104,41 @@ class Unpadder:
                 return forward(**call)
             rules, has_images = self.plan.choice.rules, bool(told and told.has_images)
             cause = why_a_field_keeps_the_padding(call, rules, has_images=has_images)
-            if cause := cause or why_padding_stays(self.backbone, call, has_choices=rules.task.has_choices):
+            choices = rules.task.has_choices
+            if cause := cause or why_padding_stays(self.backbone, call, has_choices=choices, is_outermost=not told):
                 return self._with_its_padding(self.backbone, forward, call, "" if has_images else cause)
             real = call["attention_mask"].cpu().numpy() != 0
             if not self._has_work(call, real):
                 return forward(**call)
+            if told and not (told.has_positions or told.has_images):
+                call = _without_column_numbers(call)
+            if has_arguments_for_each_row(self.model):
+                return self._in_place(forward, call, real)
             # An autocast may begin between the head and the backbone.
             is_current = told is not None and conditions == conditions_of(self.model)
             self.plan = plan = told.plan if told and is_current else self.current_plan()
-            if not plan.choice.strategy.skips_padding and not real.all() and on_trial.get() is None:
-                self.warn_of_no_saving(plan.choice)
-            insists = self.insists_on_sharing
-            return PaddedBackboneCall(self.backbone, forward, plan.choice, call, real, insists, has_images).run()
+            while True:
+                if not plan.choice.strategy.skips_padding and not real.all() and on_trial.get() is None:
+                    self.warn_of_no_saving(plan.choice)
+                padded = PaddedBackboneCall(
+                    self.backbone, forward, plan.choice, call, real, self.insists_on_sharing, has_images
+                )
+                if (outputs := run_audited(padded, plan.audit)) is not None:
+                    return outputs
+                self.plan = plan = self.current_plan()
+
+    def _in_place(self, forward: Forward, call: Batch, real: Mask) -> object:
+        """Leaves every token where it is, and gives it the position that it has alone."""
+        rules, starts = self.plan.choice.rules, real.argmax(1)
+        is_right, has_gaps = not starts.any(), (np.diff(real, prepend=False) & real).sum(1).max() > 1
+        pads_at_the_end = not real[:, -1].all()
+        if has_gaps or not (is_right or rules.left.safe) or (pads_at_the_end and not rules.right.safe):
+            return self._with_its_padding(self.backbone, forward, call, "its adapter needs each token in its place")
+        if not is_right and rules.left.positions and call.get("position_ids") is None:
+            positions = np.where(real, real.cumsum(1) - 1 + rules.first_position, 0)
+            call = call | {"position_ids": torch.as_tensor(positions, device=call["attention_mask"].device)}
+        with running_with(bypasses_unpad=True):
+            return forward(**call)
 
     def _is_a_batch(self, call: Batch) -> bool:
         has_a_mask = isinstance(call.get("attention_mask"), torch.Tensor)
@@ -133,6 +161,14 @@ class Unpadder:
             self.warn_once("padding", f"{message} Its rows may differ from their single runs.")
         with running_with(bypasses_unpad=True):
             return forward(**call)
+
+
+def _without_column_numbers(call: Batch) -> Batch:
+    """Some heads number the columns themselves where the caller gave no positions, which counts the padding."""
+    positions = call.get("position_ids")
+    if positions is None or not (positions == torch.arange(positions.shape[-1], device=positions.device)).all():
+        return call
+    return call | {"position_ids": None}
 
 
 def _is_called_by_generate() -> bool:

@@ -20,7 +20,7 @@ from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.lengths import part_lengths
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
-from hf_padkit.training.loaders import (
+from hf_padkit.training.loading.loaders import (
     IndexedLoader,
     StreamedSteps,
     StreamLoader,
@@ -31,8 +31,8 @@ from hf_padkit.training.loaders import (
     unchanged,
     worker_options,
 )
+from hf_padkit.training.loading.schedule import ProcessGroup, Schedule, batched, is_one_ranks
 from hf_padkit.training.overrides import overrides_of
-from hf_padkit.training.schedule import ProcessGroup, Schedule, batched, is_one_ranks
 from hf_padkit.training.setup import Setup
 
 _ROWS_ENCODED_AT_ONCE, _ROWS_WITH_IMAGES_AT_ONCE = 1000, 32

@@ -19,7 +19,7 @@ from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import Row
 from hf_padkit.sampling.stream import LengthGroupedStream
 from hf_padkit.strategies.strategy import Pass
-from hf_padkit.training.schedule import ProcessGroup, Schedule, Share, batched
+from hf_padkit.training.loading.schedule import ProcessGroup, Schedule, Share, batched
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 
 Rows = Any

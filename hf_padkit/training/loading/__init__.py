@@ -1,0 +1,1 @@
+"""Which rows each step holds, how they are fetched, and whether they are sound."""
