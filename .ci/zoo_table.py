@@ -15,15 +15,22 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 HEADS = {"causal_lm": "Causal LM", "masked_lm": "Masked LM", "seq_cls": "Classifiers", "seq2seq": "Seq2seq"}
 WITH_IMAGES = "Vision-language models, on rows with and without images"
-COLUMNS = "| Model type | Right | Left | Padding-free | `generate` | Sparse head | Prefix tree |"
+COLUMNS = (
+    "| Model type | Right | Left | Padding-free | Skips padding | Shares prefixes | Sparse head | Continuous batching |"
+)
 INTRODUCTION = """# Model table
 
 What padkit measures on a tiny random model of each architecture, with Transformers {version} on a CPU. padkit never
 reads this table: it [measures your model](models.md). `python .ci/zoo_table.py` checks it, and fails if an offered
 layout, `predict`, `score` or greedy `generate` differs from the single runs, or if a refused layout works by hand.
 
-A cell says `yes` or names the cause of the refusal. `predict`, `generate` and PadkitTrainer work on all {count} pairs,
-down to batches of equal length. "fails alone" means that stock `generate` raises on a single prompt of this config.
+The first three columns are the layouts that you can ask `UnifiedCollator` or `left_pad` for: `yes`, or the cause of the
+refusal. The other four are the savings that [`explain`](models.md#what-your-model-gets) reports for inference, with
+the [strategy](models.md#strategies) that makes them. "partly" means that a count on the tiny model found over a fifth
+of its products with weights still on padding, or that sharing saved under 30% on rows that are mostly one beginning.
+
+`predict`, `generate` and PadkitTrainer work on all {count} pairs, down to batches of equal length. "fails alone" means
+that stock `generate` raises on a single prompt of this config.
 """
 
 
@@ -65,9 +72,9 @@ def main():
             problems += bool(trial.problems)
             if head != current:
                 lines += ["\n" * bool(current) + f"## {HEADS.get(head, head)}\n"]
-                lines += [COLUMNS, "|---" * 7 + "|"]
+                lines += [COLUMNS, "|---" * 8 + "|"]
                 current = head
-            cells = [name, *trial.offered.values(), trial.generation, *trial.savings.values()]
+            cells = [name, *trial.offered.values(), *trial.savings.values()]
             lines.append(f"| {' | '.join(cells)} |")
     page, table = ROOT / "docs" / "model-table.md", "\n".join(lines) + "\n"
     if not only and "--write" in sys.argv:

@@ -53,8 +53,8 @@ def explain(model: nn.Module, *, training: bool = False) -> Explanation:
     if not not_sparse and not (verdict := unshared.rules.sparse_head).safe:
         not_sparse = Obstacle(verdict.reason)
     # Only the loss through the sparse head can read a tree.
-    no_sharing = needs.no_sharing or (not_sparse if training else None)
-    sharing = choose_strategy(model, replace(needs, shared_fraction=1, no_sharing=no_sharing))
+    no_tree = not_sparse if training else None
+    sharing = choose_strategy(model, replace(needs, shared_fraction=1, no_tree=no_tree))
     savings = {
         "skip_padding": padding_saving(unshared),
         "share_prefixes": sharing_saving(sharing),

@@ -36,7 +36,9 @@ def _stored_rules(rules: ModelRules) -> PickledState:
     verdicts = {
         name: {field: getattr(verdict, field) for field in _VERDICT_FIELDS} for name, verdict in rules.verdicts.items()
     }
-    return asdict(rules) | {"task": rules.task.name, "verdicts": verdicts}
+    values = asdict(rules)
+    del values["token_wise"]  # a collator runs no pass
+    return values | {"task": rules.task.name, "verdicts": verdicts}
 
 
 def restored(values: PickledState) -> tuple[Collation, MaskSeeds | None, set[str]]:

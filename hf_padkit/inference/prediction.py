@@ -71,7 +71,7 @@ def predict(
         return []
     model = unwrap(model, keep_compiled=not bitwise)
     pools_logits = pooling and output == "logits" and task_of(model).scores == "vocabulary"
-    rules = choose_strategy(model, Needs(), also=[sparse_head] if pools_logits else []).rules
+    rules = choose_strategy(model, Needs(uneven=False), also=[sparse_head] if pools_logits else []).rules
     collation = Collation(tokenizer=tokenizer, use="run", columns=columns).bound_to(model, rules)
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
     if pooling and output == "logits" and rules.output == "example":

@@ -130,7 +130,7 @@ def score(
 
 def scoring_rules(model: nn.Module) -> ModelRules:
     """Raises unless the model can be scored."""
-    rules = choose_strategy(model, Needs(), also=[sparse_head]).rules
+    rules = choose_strategy(model, Needs(uneven=False), also=[sparse_head]).rules
     if not rules.task.generates or rules.input_name != "input_ids":
         raise PadkitError(
             f"score takes a model that generates text, and {rules.name} is none. Load it with AutoModelForCausalLM or "

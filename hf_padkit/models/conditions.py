@@ -53,6 +53,7 @@ class ModelFacts:
     device_type: str
     half_precision: bool
     compiled: bool
+    sharded: bool
     attention: str | None
     switchable_attention: bool
     attention_dropout: bool
@@ -69,6 +70,7 @@ def facts_of(model: nn.Module) -> ModelFacts:
         device_type=conditions.device.type,
         half_precision=conditions.autocast is not None or is_half(model),
         compiled=is_compiled(model) or bool(placement and placement.will_compile),
+        sharded=bool(placement and placement.will_shard) or is_sharded(model),
         attention=attention_of(config),
         switchable_attention=can_switch_attention(model),
         attention_dropout=any("att" in name and "drop" in name and value for name, value in settings),

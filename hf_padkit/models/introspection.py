@@ -218,3 +218,11 @@ def adapter_names_of(model: nn.Module) -> tuple[str, ...]:
     if "adapter_names" not in getattr(peft_model, "special_peft_forward_args", ()):
         return ()
     return (*(name for name, config in peft_model.peft_config.items() if not config.is_prompt_learning), "__base__")
+
+
+def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Gives the innermost model that embeds the tokens, which heads may call directly, or else the encoder."""
+    outer = model.get_encoder() if is_encoder_decoder(model) else model
+    embedding = token_embedding_of(outer)
+    parts = [part for part in outer.modules() if isinstance(part, PreTrainedModel)]
+    return next((part for part in reversed(parts) if embedding in part.modules()), model)

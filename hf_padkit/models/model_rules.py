@@ -38,6 +38,19 @@ class Verdict:
         return self.cause is None
 
 
+Sequences = Literal["sources", "targets"]
+"""A decoder-only model has only sources."""
+
+
+@dataclass(frozen=True)
+class TokenRole:
+    """The probe has seen what a module is given. Its shape alone could not tell sources from targets."""
+
+    sequences: Sequences
+    flattened: bool
+    """It takes `[rows * width, ...]`, as experts do, in place of `[rows, width, ...]`."""
+
+
 _NOT_TRIED = Verdict("unknown", "it was not measured")
 
 
@@ -73,6 +86,8 @@ class ModelRules:
     logit_cap: float | None = None
     logit_bias: str | None = None
     """The model scales its head's output, caps it, and adds the weight or buffer of this name."""
+    token_wise: Mapping[str, TokenRole] = field(default_factory=dict)
+    """These modules treat tokens one by one. `module_key` gives their keys."""
 
     equal = _verdict_of("equal")
     right = _verdict_of("right")

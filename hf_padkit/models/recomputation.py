@@ -10,7 +10,8 @@ from torch import nn
 from hf_padkit.compat.transformers_internals import CHECKPOINT_FUNCTIONS
 from hf_padkit.models.restoring import overriding
 
-Settings = Callable[[], AbstractContextManager[object]]
+Settings = Callable[[nn.Module | None], AbstractContextManager[object]]
+"""It is told the module that is recomputed, or None for the whole pass."""
 
 
 @contextmanager
@@ -19,16 +20,16 @@ def also_when_recomputed(model: nn.Module, settings: Settings) -> Iterator[None]
 
     That may happen after the call has returned, after other passes, and on another thread.
     """
-    with settings(), ExitStack() as stack:
+    with settings(None), ExitStack() as stack:
         for module in model.modules() if torch.is_grad_enabled() else ():
             for name in vars(module).keys() & CHECKPOINT_FUNCTIONS:
-                checkpoint = partial(_checkpoint_with, settings, vars(module)[name])
+                checkpoint = partial(_checkpoint_with, partial(settings, module), vars(module)[name])
                 stack.enter_context(overriding(module, **{name: checkpoint}))
         yield
 
 
 def _checkpoint_with(
-    settings: Settings,
+    settings: Callable[[], AbstractContextManager[object]],
     checkpoint: Callable[..., object],
     layer: Callable[..., object],
     /,

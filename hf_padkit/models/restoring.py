@@ -1,10 +1,10 @@
 """Runs a model and puts it back as it was found."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from threading import RLock
+from threading import Lock, RLock
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -23,6 +23,9 @@ _LARGEST_COPIED_BUFFER = 1 << 20
 _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
 _ABSENT = object()
 _Value = TypeVar("_Value")
+_sharing = Lock()
+_shared: dict[tuple[int, str], tuple[int, AbstractContextManager[None]]] = {}
+"""For each overridden attribute of an object: how many passes need it, and the way back."""
 _locks: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 
 
@@ -40,6 +43,27 @@ def overriding(target: object, **values: object) -> Iterator[None]:
                 attributes.pop(name, None)
             else:
                 attributes[name] = value
+
+
+@contextmanager
+def shared_override(targets: Collection[Any], name: str, value_for: Callable[[Any], object]) -> Iterator[None]:
+    """Sets an attribute for passes that may overlap on several threads. The last one to end puts it back."""
+    with _sharing:
+        for target in targets:
+            users, way_back = _shared.get((id(target), name)) or (0, overriding(target, **{name: value_for(target)}))
+            if not users:
+                way_back.__enter__()
+            _shared[id(target), name] = users + 1, way_back
+    try:
+        yield
+    finally:
+        with _sharing:
+            for target in targets:
+                users, way_back = _shared.pop((id(target), name))
+                if users > 1:
+                    _shared[id(target), name] = users - 1, way_back
+                else:
+                    way_back.__exit__(None, None, None)
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """The one record through which a running pass tells padkit's attention, and `unpad`, what it is."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from hf_padkit.layout.record import Layout
 from hf_padkit.models.restoring import setting
@@ -11,6 +14,7 @@ from hf_padkit.models.restoring import setting
 if TYPE_CHECKING:
     from hf_padkit.models.attention.own_caches import DecodingStep
     from hf_padkit.models.batch_invariance import BatchInvariantKernels
+    from hf_padkit.models.token_wise import TokenMap
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class RunningPass:
     """The pass is this step of decoding, in one flat row."""
     bitwise: "BatchInvariantKernels | None" = None
     """These kernels keep each example's bits independent of the others."""
+    token_maps: "Mapping[nn.Module, tuple[TokenMap, bool]]" = field(default_factory=dict)
+    """These modules compute only the distinct tokens of a map. The flag says that they take their rows end to end."""
     attention_routes: set[str] | None = None
     """A trial collects here how each layer computed its attention."""
 

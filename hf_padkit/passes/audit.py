@@ -39,9 +39,8 @@ from hf_padkit.probe.fingerprint import users_hooks_in
 from hf_padkit.probe.given_up import give_up, identity_of
 from hf_padkit.probe.inputs import ProbeInputs
 from hf_padkit.rows.ragged import Array
-from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
-from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.strategies.padding import Padding
 from hf_padkit.strategies.ranking import STRATEGIES
 from hf_padkit.strategies.strategy import Pass, Strategy
 
@@ -220,10 +219,9 @@ class Audit:
         if fault.of_sparse_head:
             names, cause, what = [fault.name], "unknown", "the sparse head"
         else:
-            # What is wrong in a flat row is wrong in every kind of flat row.
-            alike = [one for one in STRATEGIES if one.kind == "flat"] if strategy in _FLAT_ROWS else [strategy]
+            alike = [one for one in STRATEGIES if one == strategy or strategy.name in one.builds_on]
             names = [name for one in alike for name in (one.name, f"{one.name} with images")]
-            cause = "padding_leaks" if strategy in (RIGHT_PADDING, LEFT_PADDING) else "examples_leak"
+            cause = "padding_leaks" if isinstance(strategy, Padding) else "examples_leak"
             what = strategy.description
         reason = f"an audit found that with {what}, {example} was off by {fault.gap:.2g} from its run alone"
         give_up(self.model, names, Verdict(cause, reason))
@@ -260,9 +258,6 @@ class Audit:
         if (key := (self._key, strategy.name)) not in histories and len(histories) >= _MOST_HISTORIES:
             del histories[next(iter(histories))]
         return histories.setdefault(key, _History())
-
-
-_FLAT_ROWS = (FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION)
 
 
 def _not_empty(outputs: Results) -> list[torch.Tensor]:

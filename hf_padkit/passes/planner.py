@@ -6,17 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import torch
 from torch import nn
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.introspection import device_of
 from hf_padkit.models.length_dependence import faults_of_a_wide_row
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Budget, Ints
-from hf_padkit.planning.prefixes import shared_fraction, split_sharing
+from hf_padkit.planning.forks import split_to_fit_padded
+from hf_padkit.planning.prefixes import shared_fraction, shared_lengths, split_sharing
 from hf_padkit.planning.splitting import split_cheapest, split_further
 from hf_padkit.probe.bitwise_trials import same_bits_equal, same_bits_flat
 from hf_padkit.probe.cache import rules_for
@@ -27,13 +26,14 @@ from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.flat_row import fit_a_flat_row
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
-from hf_padkit.strategies.prefix_tree import shareable_fraction
+from hf_padkit.strategies.pass_size import PassSize, pass_size_for
+from hf_padkit.strategies.sharing import shareable_fraction, sharing_keys
 from hf_padkit.strategies.strategy import Needs, Obstacle, Pass, Strategy
 
-# Audio samples or feature frames that take about the compute of one token.
-_POSITIONS_PER_TOKEN = {"input_values": 320, "input_features": 8}
 # Every tree computes its first example whole, so a long beginning needs room for many examples after it.
 _EXAMPLES_PER_BEGINNING = 8
+# What mixes tokens still runs on the padded batch, and so its memory goes by that.
+_PADDED_PER_DISTINCT = 4
 
 NEEDS_ITS_OWN_ROW = Obstacle("a row has holes in its mask, positions of its own, or pixels for the whole row")
 
@@ -50,6 +50,8 @@ class Workload:
     """Only examples of one class may share a pass."""
     ids: Sequence[Ints] | None = None
     """These are given where passes share beginnings, so that the budget counts distinct positions."""
+    most_padded: int | None = None
+    """Where passes that share beginnings are padded, they hold at most this many positions."""
 
     def passes(self, members: Ints | None = None) -> Iterator[Pass]:
         """Yields the cheapest passes over these examples, or over all. Each is laid out only when it is its turn."""
@@ -57,28 +59,19 @@ class Workload:
         classes = None if self.classes is None else self.classes[members]
         if self.ids is not None and len(members):
             groups = split_sharing([self.ids[at] for at in members], self.budget.room(), classes)
+            groups = [part for group in groups for part in self._fitting_padded(members, group)]
         else:
             groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
         return (self.lay_out(members[group]) for group in groups)
 
+    def _fitting_padded(self, members: Ints, group: Ints) -> list[Ints]:
+        if self.most_padded is None or self.ids is None:
+            return [group]
+        shared = shared_lengths([self.ids[at] for at in members[group]])
+        return split_to_fit_padded(group, shared, self.lengths[members[group]], self.most_padded)
+
     def halve(self, one: Pass) -> Iterator[Pass]:
         return map(self.lay_out, split_further([np.array(one.numbers)], self.lengths, 2))
-
-
-@dataclass(frozen=True)
-class PassSize:
-    tokens: int
-    """The device runs passes of this size fastest, per token."""
-    pass_cost: int
-    """One more pass costs as much as this many tokens."""
-
-
-def pass_size_for(model: nn.Module, rules: ModelRules, device: torch.device | None = None) -> PassSize:
-    """`device` is where the model will run, if an engine has yet to move it there."""
-    scale = _POSITIONS_PER_TOKEN.get(rules.input_name, 1)
-    # A CPU is fastest while the activations fit its cache. A GPU idles unless it is given a lot at once.
-    tokens, pass_cost = (1024, 48) if (device or device_of(model)).type == "cpu" else (32768, 4096)
-    return PassSize(tokens * scale, pass_cost * scale)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +111,8 @@ class Planner:
     def workload(self, examples: Sequence[Example], numbers: Sequence[int]) -> Workload:
         lengths = self.collation.lengths(examples)
         main, strategies = self._strategies_for(examples)
-        sequences = [example[self.rules.input_name] for example in examples] if main.kind == "flat" else []
+        is_ordered = main.kind == "flat" or main.shares_prefixes
+        sequences = sharing_keys(examples, has_decoder=self.rules.encoder_decoder) if is_ordered else []
 
         def lay_out(members: Ints) -> Pass:
             strategy = strategies[members[0]]
@@ -131,7 +125,10 @@ class Planner:
         classes = self._classes(examples, strategies, lengths)
         if main.shares_prefixes:
             budget = Budget(max_tokens=self._most_distinct_tokens(sequences, lengths), padding_free=True)
-            return Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences)
+            most_padded = (
+                None if main.kind == "flat" else self._most_positions(_PADDED_PER_DISTINCT * budget.room(), lengths)
+            )
+            return Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences, most_padded)
         sizes = self._padded_sizes(lengths)
         budget = Budget(max_tokens=self._most_positions(self.pass_size.tokens, sizes), padding_free=main.kind == "flat")
         return Workload(sizes, budget, self.pass_size.pass_cost, lay_out, classes)
@@ -153,7 +150,7 @@ class Planner:
             # An example's strategy must not depend on the other examples.
             main = self.choice.strategy
             return main, [main if self._keeps_its_bits(one) else SINGLE_EXAMPLES for one in examples]
-        text = self.choice.with_needs(**needs_of(examples, self.choice.needs))
+        text = self.choice.with_needs(**needs_of(examples, self.choice.needs, self.rules))
         if not any(has_images):
             return text.strategy, [text.strategy] * len(examples)
         for_images = text.with_needs(images=True).strategy
@@ -208,13 +205,18 @@ def ids_of(examples: Sequence[Example]) -> list[Array]:
     return [np.concatenate(cell) if isinstance(cell, list) else cell for cell in cells]
 
 
-def needs_of(examples: Sequence[Example], given: Needs) -> Batch:
+def needs_of(examples: Sequence[Example], given: Needs, rules: ModelRules) -> Batch:
     """Gives the fields of `Needs` that depend on the examples."""
-    insists, may_share = given.share_prefixes is True, given.share_prefixes and not given.no_sharing
-    fraction = shareable_fraction(examples, however_few=insists) if may_share else 0
-    fields: Batch = {"shared_fraction": fraction, "sequences": ids_of(examples)}
+    insists, fraction = given.share_prefixes is True, 0.0
+    if given.share_prefixes and not given.no_sharing:
+        fraction = shareable_fraction(examples, has_decoder=rules.encoder_decoder, however_few=insists)
+    ids = ids_of(examples)
+    is_uneven = rules.encoder_decoder or examples[0].schema.choices > 0 or len(set(map(len, ids))) > 1
+    fields: Batch = {"shared_fraction": fraction, "sequences": ids, "uneven": is_uneven}
     if insists and not fraction:
         fields["no_sharing"] = given.no_sharing or Obstacle("the examples share nothing")
+    if any(example.adapter or IMAGES in example for example in examples):
+        fields["no_compact"] = Obstacle("the rows bring images or name their adapters")
     return fields if fit_a_flat_row(examples) else fields | {"no_flat_row": NEEDS_ITS_OWN_ROW}
 
 
@@ -234,8 +236,9 @@ def inference_planner(
         if has_images:
             warn_one_at_a_time(choice.rules, "the inputs hold images")
     else:
-        needs = Needs(traceable=True)
-        choice = choose_strategy(model, replace(needs, **needs_of(examples, needs)))
+        assert collation.rules is not None
+        needs = Needs(traceable=True, gradients=requires_grad)
+        choice = choose_strategy(model, replace(needs, **needs_of(examples, needs, collation.rules)))
         if has_images and len(examples) > 1:
             choice = choice.with_rules(measure_with_images(model, collation, choice.strategy, examples))
     size = pass_size_for(model, choice.rules)

@@ -13,8 +13,11 @@ from hf_padkit.models.conditions import ModelFacts, facts_of
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import Measure, rules_for
+from hf_padkit.probe.compact_trials import cached_prefixes, compact, compact_sharing
 from hf_padkit.probe.saving_trials import general_trial_of, no_noise_in_training, prefix_tree
 from hf_padkit.probe.session import Trial
+from hf_padkit.strategies.cached_prefixes import CACHED_PREFIXES
+from hf_padkit.strategies.compact import COMPACT, COMPACT_SHARING
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
@@ -25,6 +28,9 @@ from hf_padkit.strategies.strategy import Needs, Obstacle, Strategy
 
 _OWN_TRIALS: dict[Strategy, tuple[Trial, ...]] = {
     PREFIX_TREE: (prefix_tree,),
+    CACHED_PREFIXES: (cached_prefixes,),
+    COMPACT_SHARING: (compact_sharing, *trials.PADDING),
+    COMPACT: (compact, *trials.PADDING),
     FLAT_ROW: (trials.flat_on_padkit,),
     FLAT_ROW_ON_OWN_ATTENTION: (trials.flat,),
     RIGHT_PADDING: trials.PADDING,
@@ -133,8 +139,11 @@ def _obstacle_from(strategy: Strategy, verdict: Verdict) -> Obstacle:
 
 
 def obstacle_to_sharing(choice: StrategyChoice) -> Obstacle:
-    return next(obstacle for strategy, obstacle in choice.obstacles.items() if strategy.shares_prefixes)
+    """Gives that of the slowest way, which asks the least of a model, unless only a flat row may be taken."""
+    ways = [obstacle for strategy, obstacle in choice.obstacles.items() if strategy.shares_prefixes]
+    return ways[0] if choice.needs.padding_free is True or choice.needs.no_compact else ways[-1]
 
 
 def obstacle_to_skipping_padding(choice: StrategyChoice) -> Obstacle:
-    return next(obstacle for one, obstacle in choice.obstacles.items() if one.skips_padding and not one.shares_prefixes)
+    ways = [obstacle for one, obstacle in choice.obstacles.items() if one.skips_padding and not one.shares_prefixes]
+    return ways[0] if choice.needs.padding_free is True or choice.needs.no_compact else ways[-1]

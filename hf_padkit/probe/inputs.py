@@ -67,8 +67,8 @@ class ProbeInputs:
         self, strategy: Strategy, rules: ModelRules, examples: Sequence[Array], extra: Batch, filler: float = 0
     ) -> ModelOutput:
         """Runs the examples through the very code that will lay out and run the user's."""
-        one = strategy.bare_pass(layout := strategy.layout(examples))
-        with strategy.active(self.model, rules, one):
+        one = strategy.bare_pass(layout := strategy.layout(examples), examples, rules)
+        with one.strategy.active(self.model, rules, one):
             return self.run(layout.place(np.concatenate(examples), filler), strategy.arguments(rules, layout) | extra)
 
     def run(self, sequences: Array, arguments: Batch) -> ModelOutput:

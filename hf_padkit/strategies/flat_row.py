@@ -27,6 +27,7 @@ class FlatRow(Strategy):
     """The model keeps its own attention, which must honour the boundaries as flash attention does."""
 
     skips_padding = True
+    builds_on = ("flat_on_padkit", "flat")  # what is wrong in one kind of flat row is wrong in the other
 
     def applies(self, facts: ModelFacts, needs: Needs) -> bool:
         return not facts.switchable_attention or needs.padding_free is True

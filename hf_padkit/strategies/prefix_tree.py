@@ -17,20 +17,19 @@ from hf_padkit.models.conditions import ModelFacts
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.running_pass import running_with
 from hf_padkit.planning.budget import Ints
-from hf_padkit.planning.prefixes import alphabetical_order, shared_fraction, shared_lengths
+from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.flat_row import COMPILED, FLAT_ROW
+from hf_padkit.strategies.sharing import why_not_to_share
 from hf_padkit.strategies.strategy import Needs, Obstacle, Pass, Strategy
-
-# So few shared tokens pay neither for a tree nor for its trial.
-_SHARED_BY_CHANCE = 4
 
 
 @dataclass(frozen=True)
 class PrefixTree(Strategy):
     skips_padding = True
     shares_prefixes = True
+    builds_on = ("flat_on_padkit", "flat")
     uses_padkit_attention = True
     attention_route = "in a tree"
 
@@ -39,21 +38,14 @@ class PrefixTree(Strategy):
             return needs.no_sharing or Obstacle("share_prefixes is False", 'Pass share_prefixes="auto".')
         if needs.bitwise or needs.decoding or needs.images:
             return Obstacle("a prefix tree serves neither bitwise results, decoding nor images")
-        if needs.no_sharing:
-            return needs.no_sharing
+        if obstacle := needs.no_sharing or needs.no_tree:
+            return obstacle
         if not facts.switchable_attention:
             return Obstacle(f"padkit cannot replace its {facts.attention} attention", 'Load the model with "sdpa".')
         if facts.compiled:
             return COMPILED
-        if needs.share_prefixes is True:
-            return None
-        if needs.training and (noise := noise_in_training(facts)):
-            return noise
         # Attention in a tree launches a kernel for each branch, so on a GPU it must at least halve the positions.
-        least = 0.03 if facts.device_type == "cpu" else 0.5
-        if needs.shared_fraction <= least:
-            return Obstacle(f"the examples share no more than {least:.0%} of their tokens")
-        return None
+        return why_not_to_share(facts, needs, 0.03 if facts.device_type == "cpu" else 0.5)
 
     def order(self, sequences: Sequence[Array]) -> Ints:
         return alphabetical_order(sequences)
@@ -85,22 +77,3 @@ class PrefixTree(Strategy):
 
 
 PREFIX_TREE = PrefixTree("prefix_tree", "flat", "a prefix tree, in which shared beginnings are computed once")
-
-
-def noise_in_training(facts: ModelFacts) -> Obstacle | None:
-    """Says why training on shared tokens would learn something else than training on each example."""
-    if facts.training_noise:
-        reason = f"it trains with {facts.training_noise}, and each example must draw its own noise"
-        return Obstacle(reason, "Set that to 0.")
-    if facts.router_loss:
-        return Obstacle("its router's auxiliary loss must see every token", "Set output_router_logits=False.")
-    return None
-
-
-def shareable_fraction(examples: Sequence[Example], *, however_few: bool = False) -> float:
-    """Gives the fraction of tokens that sharing would save. Tokens are the same only where nothing but ids is given."""
-    if not all(example.keys() <= {"input_ids", "labels"} and not example.schema.choices for example in examples):
-        return 0
-    ids = [example["input_ids"] for example in examples]
-    fraction = shared_fraction(ids)
-    return fraction if however_few or fraction * sum(map(len, ids)) > _SHARED_BY_CHANCE + 0.5 else 0

@@ -1,5 +1,7 @@
 """All strategies, fastest first. The first one that is safe is taken."""
 
+from hf_padkit.strategies.cached_prefixes import CACHED_PREFIXES
+from hf_padkit.strategies.compact import COMPACT, COMPACT_SHARING
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
@@ -9,8 +11,11 @@ from hf_padkit.strategies.strategy import Strategy
 
 STRATEGIES: tuple[Strategy, ...] = (
     PREFIX_TREE,
+    CACHED_PREFIXES,
+    COMPACT_SHARING,
     FLAT_ROW,
     FLAT_ROW_ON_OWN_ATTENTION,
+    COMPACT,
     RIGHT_PADDING,
     LEFT_PADDING,
     EQUAL_LENGTHS,

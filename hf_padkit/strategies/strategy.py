@@ -11,9 +11,10 @@ from torch import nn
 from hf_padkit.collate.collation import Collation, Side
 from hf_padkit.layout.record import Batch, Kind, Layout, as_tensors
 from hf_padkit.models.conditions import ModelFacts
-from hf_padkit.models.model_rules import ModelRules, Verdict
+from hf_padkit.models.model_rules import ModelRules, Sequences, Verdict
 from hf_padkit.models.restoring import forgetting_lengths
 from hf_padkit.models.running_pass import running_with
+from hf_padkit.models.token_wise import TokenMap
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import has_pixels
@@ -40,10 +41,13 @@ class Needs:
 
     training: bool = False
     """The passes run in training mode, where dropout and a router's loss are active."""
+    gradients: bool = False
     padding_free: Wish = "auto"
     share_prefixes: Wish = "auto"
     shared_fraction: float = 0
     """A prefix tree would save this fraction of the examples' tokens."""
+    uneven: bool = True
+    """The examples differ in length, or may do so."""
     sequences: Sequence[Array] = field(default=(), compare=False)
     """These are the examples' ids, which may hold a token that a strategy gets wrong."""
     side: Side | None = None
@@ -54,6 +58,9 @@ class Needs:
     traceable: bool = False
     """The outputs will be cut back to their examples."""
     no_flat_row: Obstacle | None = None
+    no_tree: Obstacle | None = None
+    """The caller cannot read outputs in which examples share positions."""
+    no_compact: Obstacle | None = None
     no_sharing: Obstacle | None = None
     no_padding: Obstacle | None = None
     ruled_out: Mapping[str, Obstacle] = field(default_factory=dict)
@@ -71,6 +78,8 @@ class Strategy:
 
     skips_padding: ClassVar[bool] = False
     shares_prefixes: ClassVar[bool] = False
+    builds_on: ClassVar[tuple[str, ...]] = ()
+    """It is given up together with the strategies of these names."""
     uses_padkit_attention: ClassVar[bool] = False
     attention_route: ClassVar[str | None] = None
     """Every layer must have computed its attention in this way for the trial to pass."""
@@ -135,7 +144,7 @@ class Strategy:
             images_are_tokens=bool(collation.head.image_tokens),
         )
 
-    def bare_pass(self, layout: Layout) -> "Pass":
+    def bare_pass(self, layout: Layout, sequences: Sequence[Array] = (), rules: ModelRules | None = None) -> "Pass":
         """Makes the pass for a caller that builds the model's inputs itself."""
         numbers, positions = list(range(len(layout.lengths))), int(np.prod(layout.shape))
         return Pass(numbers, positions, int(layout.lengths.sum()), layout=layout, strategy=self)
@@ -144,7 +153,7 @@ class Strategy:
     def active(self, model: nn.Module, rules: ModelRules, one: "Pass") -> Iterator[None]:
         """Readies the model for one pass, and leaves it as it was."""
         fresh = forgetting_lengths(model) if rules.length_faults else nullcontext()
-        with running_with(bypasses_unpad=True, tree=None), fresh:
+        with running_with(bypasses_unpad=True, tree=None, token_maps={}), fresh:
             yield
 
 
@@ -157,7 +166,7 @@ class Pass:
 
     numbers: list[int]
     positions: int
-    """The model computes this many, padding included."""
+    """The model's token-wise modules compute this many, padding included."""
     real_tokens: int = 0
     inputs: Batch = field(default_factory=dict)
     layout: Layout | None = None
@@ -165,6 +174,7 @@ class Pass:
     strategy: Strategy = AS_GIVEN
     images_are_tokens: bool = False
     """Its images have their places among the ids, so the model's outputs are as long as those."""
+    token_maps: Mapping[Sequences, TokenMap] = field(default_factory=dict)
     examples: Sequence[Example] = ()
     """An audit reruns some of them, and may have the pass planned again."""
     idle: bool = False

@@ -61,7 +61,7 @@ def _without_given_up(setup: Setup, passes: Sequence[Pass]) -> Sequence[Pass]:
     assert isinstance(planner, RowPlanner)
 
     def is_given_up(strategy: Strategy) -> bool:
-        lacks_its_loss = strategy.shares_prefixes and setup.plan.not_sparse is not None
+        lacks_its_loss = strategy.shares_prefixes and strategy.kind == "flat" and setup.plan.not_sparse is not None
         return strategy.name in setup.plan.given_up or lacks_its_loss
 
     if not (stale := [one for one in passes if is_given_up(one.strategy)]):
@@ -142,7 +142,7 @@ def _planned_again(trainer: Trainer, plan: StepPlan) -> StepPlan:
     needs, not_sparse = planner.choice.needs, plan.not_sparse
     if failure := given_up.get("sparse_head"):
         not_sparse = Obstacle(failure.reason)
-        needs = replace(needs, no_sharing=not_sparse)
+        needs = replace(needs, no_tree=not_sparse)
     # Steps that share nothing need their own strategy measured too.
     agreed_choice(trainer, replace(needs, share_prefixes=False))
     planner = planner.with_choice(agreed_choice(trainer, needs))

@@ -28,7 +28,7 @@ from hf_padkit.rows.media.images import TOKEN_TYPES
 from hf_padkit.rows.ragged import Array, Ragged
 from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.strategies.padding import padding_on
-from hf_padkit.strategies.strategy import Needs, Pass
+from hf_padkit.strategies.strategy import Needs, Obstacle, Pass
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_users_loss, overrides_of
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner
@@ -242,7 +242,7 @@ def made_batches(planner: RowPlanner, examples: Sequence[Example]) -> Batches:
     tables = [_as_text(table) for table in tables] if any(table.images for table in tables) else tables
     labelled = [table for table in tables if _has_a_label(table)] or tables
     scale, side = _SPEECH_SCALES.get(rules.input_name, 1), padding_on(rules.padded_kind())
-    strategy = planner.choice.with_needs(no_padding=None).strategy
+    strategy = planner.choice.with_needs(no_padding=None, no_compact=Obstacle("the loss is measured")).strategy
 
     def batches(classes: int | None) -> list[Pass]:
         size = _row_count(classes, per_token="labels" not in tables[0].fixed)

@@ -39,7 +39,7 @@ def needs_of_training(model: nn.Module) -> Needs:
     return Needs(
         training=True,
         no_flat_row=None if task.labels_each_token else Obstacle("its loss treats each row as one example"),
-        no_sharing=None if task.is_causal else Obstacle("its tokens see those that follow them"),
+        no_sharing=Obstacle("its tokens see those that follow them") if task.masks_tokens else None,
     )
 
 
@@ -53,9 +53,12 @@ def needs_of_trainer(trainer: Trainer, collation: Collation, *, training: bool) 
         needs,
         training=training,
         traceable=not training,
-        padding_free=wish if training else False,
+        padding_free=wish if training or wish is False else "auto",
         share_prefixes=False,  # until the first rows show whether it pays
-        no_flat_row=_why_no_flat_row(trainer, padded, insists=wish is True) or needs.no_flat_row,
+        no_flat_row=_why_no_flat_row(trainer, padded, insists=wish is True) or needs.no_flat_row
+        if training
+        else Obstacle("evaluation returns a row for each example"),
+        no_compact=padded or _why_not_compact(trainer, training=training),
         no_sharing=padded or needs.no_sharing,
         no_padding=_why_no_padding(trainer, training=training),
     )
@@ -70,6 +73,17 @@ def _why_no_flat_row(trainer: Trainer, padded: Obstacle | None, *, insists: bool
         remedy = "Pass padding_free=True if it does not."
         return Obstacle("a loss of your own may expect a row for each example", remedy)
     return padded
+
+
+def _why_not_compact(trainer: Trainer, *, training: bool) -> Obstacle | None:
+    """The token-wise modules are told of one batch, so the model must be called with that one alone."""
+    steps = overrides_of(trainer, "training_step" if training else "prediction_step")
+    if trainer.args.n_gpu > 1 and training:
+        return Obstacle("DataParallel splits a batch by rows", "Start one process for each GPU with accelerate launch.")
+    if has_users_loss(trainer) or any(package_of(step) not in ("transformers", "trl") for step in steps):
+        return Obstacle("a loss or a step of your own may call the model with other batches", "Use unpad for that.")
+    generates = not training and getattr(trainer.args, "predict_with_generate", False)
+    return Obstacle("stock generate makes batches of its own") if generates else None
 
 
 def _why_no_padding(trainer: Trainer, *, training: bool) -> Obstacle | None:
@@ -143,8 +157,8 @@ def with_sharing(
     """Lets steps share beginnings if these first examples would. Only the sparse head's loss can read a tree."""
     wish, needs = trainer.share_prefixes, choice.needs
     unshifted = None if choice.rules.shifts_labels else Obstacle("its tokens see those that follow them")
-    needs = replace(needs, share_prefixes=wish, no_sharing=not_sparse or needs.no_sharing or unshifted)
-    fraction = needs_of(examples, needs)["shared_fraction"]
+    needs = replace(needs, share_prefixes=wish, no_tree=not_sparse or unshifted)
+    fraction = needs_of(examples, needs, choice.rules)["shared_fraction"] if examples else 0
     sharing = agreed_choice(trainer, replace(needs, shared_fraction=fraction))
     if sharing.strategy.shares_prefixes:
         return sharing

@@ -24,7 +24,7 @@ from hf_padkit.models.conditions import facts_of
 from hf_padkit.models.introspection import image_tokens_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.passes.audit import Audit
-from hf_padkit.passes.planner import NEEDS_ITS_OWN_ROW, pass_size_for
+from hf_padkit.passes.planner import NEEDS_ITS_OWN_ROW
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.choice import StrategyChoice, obstacle_to_skipping_padding
@@ -44,7 +44,8 @@ from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.strategies.flat_row import fit_a_flat_row
-from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.strategies.padding import RIGHT_PADDING, Padding
+from hf_padkit.strategies.pass_size import pass_size_for
 from hf_padkit.strategies.strategy import Needs, Obstacle
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.engines import agreed_choice, agreed_rules, as_the_trainer_will_run
@@ -273,7 +274,7 @@ def _compiles(trainer: Trainer) -> bool:
 def with_safe_widths(collation: Collation, choice: StrategyChoice) -> Collation:
     """Padding beyond the longest example is kept only where any padding is harmless."""
     rules = choice.rules
-    if choice.strategy not in (RIGHT_PADDING, LEFT_PADDING) or rules.length_faults or rules.output == "other":
+    if not isinstance(choice.strategy, Padding) or rules.length_faults or rules.output == "other":
         return replace(collation, padding="longest", pad_to_multiple_of=None)
     if choice.facts.compiled and not collation.pad_to_multiple_of:
         return replace(collation, pad_to_multiple_of=_WIDTHS_OF_A_COMPILED_MODEL)
@@ -288,7 +289,7 @@ def _fitted(
         if training and trainer.share_prefixes is True:
             raise refusal_to_share(trainer, OWN_COLLATOR)
         return plan if has_library_loss(trainer) else _fitted_to_the_loss(trainer, plan, rows, numbers, training)
-    examples = planner.prepare(rows, numbers) if image_tokens_of(trainer.model) or not reads_logits else []
+    examples = planner.prepare(rows, numbers)
     if training and (named := [number for number, one in zip(numbers, examples, strict=True) if one.adapter]):
         raise PadkitError(
             f"Row {named[0]} has `{ADAPTER_COLUMN}`, which PEFT takes only for inference. Train one adapter at a time, "
@@ -359,7 +360,9 @@ def _measure_own_passes(
     """Gives the planner whose passes were measured, and the finding, which is None where there is nothing to find."""
     if not fit_a_flat_row(examples):  # some steps must pad
         planner = planner.with_choice(
-            planner.choice.with_rules(agreed_choice(trainer, Needs(padding_free=False)).rules)
+            planner.choice.with_rules(
+                agreed_choice(trainer, replace(planner.choice.needs, no_flat_row=NEEDS_ITS_OWN_ROW)).rules
+            )
         )
     rules, is_users = planner.rules, has_users_loss(trainer)
     has_loss = training or trainer.can_return_loss or examples[0].keys() & {"labels", *trainer.label_names}

@@ -1,5 +1,7 @@
 """Counts the work of the passes whose results a user gets. Those by which padkit checks a model are left out."""
 
+from torch.overrides import TorchFunctionMode
+
 from hf_padkit.models.running_pass import running_pass
 
 
@@ -17,3 +19,25 @@ def record_inputs(module, of=lambda states: states.numel()):
 
 def positions_embedded_by(model):
     return record_inputs(model.get_input_embeddings())
+
+
+class MultiplyAdds(TorchFunctionMode):
+    """Counts those of the products with weights: linear layers, GPT-2's `Conv1D`, and experts."""
+
+    total = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        if not running_pass().is_a_check:
+            if name == "linear" and len(args) > 1:
+                self.total += args[0].numel() * len(args[1])
+            elif name == "addmm" or "grouped_mm" in name:
+                states, weight = args[1:3] if name == "addmm" else args[:2]
+                self.total += states.numel() * weight.shape[-1]
+        return function(*args, **(kwargs or {}))
+
+
+def multiply_adds_of(call):
+    with MultiplyAdds() as counter:
+        call()
+    return counter.total

@@ -44,5 +44,11 @@ def run_vision_trial(family):
     if trial.offered["left"] == "yes":
         last = model(**left_pad(processor, rows, model=model)).logits[:, -1]
         compare("left_pad", last, [model(**one).logits[0, -1] for one in prompts])
-    trial.savings = {"sparse head": "yes" if rules_for(model, ()).sparse_head.safe else "no", "prefix tree": "no"}
+    skips_padding = rules_for(model, ()).with_images("flat_on_padkit").safe
+    trial.savings = {
+        "skip_padding": "flat row" if skips_padding else "no",
+        "share_prefixes": "no",
+        "sparse_head": "yes" if rules_for(model, ()).sparse_head.safe else "no",
+        "continuous_batching": "no" if trial.generation == "yes" else trial.generation,
+    }
     return trial

@@ -2,12 +2,13 @@
 
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
-from hf_padkit import PadkitError, UnifiedCollator, generate, left_pad, predict, score
+from hf_padkit import PadkitError, UnifiedCollator, explain, generate, left_pad, predict, score
 from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.saving_trials import prefix_tree, sparse_head
+from tests.support.counting import multiply_adds_of
 from tests.support.zoo import tiny_model, token_rows
 
 TOLERANCE = 1e-3  # passes reach 1e-4 on these models, and the smallest real fault is 4e-2
@@ -19,7 +20,7 @@ class Trial:
     offered: dict = field(default_factory=dict)
     problems: list = field(default_factory=list)
     generation: str = ""
-    savings: dict = field(default_factory=lambda: {"sparse head": "", "prefix tree": ""})
+    savings: dict = field(default_factory=dict)
 
 
 def run_trial(model_type, head):
@@ -66,24 +67,57 @@ def run_trial(model_type, head):
         trial.problems += [f"{kind}: works but is refused" for kind in _working_by_hand(model, rows, alone, trial)]
         if head in ("causal_lm", "seq2seq"):
             _try_generate(model, [row["input_ids"] for row in rows], encoder_decoder, trial)
-        if head != "seq_cls":
-            _try_savings(model, head, trial)
+        _try_savings(model, head, rows, trial)
+        if "audit found" in str(rules_for(model, ()).verdicts):
+            trial.problems.append(f"an audit raised a false alarm: {explain(model)}")
     return trial
 
 
-def _try_savings(model, head, trial):
-    rules = rules_for(model, [sparse_head, *[prefix_tree] * (head == "causal_lm")])
-    trial.savings["sparse head"] = "yes" if rules.sparse_head.safe else "no"
-    if head != "causal_lm" or not rules.task.generates:  # XLM loads as a causal LM, and is a masked one
+def savings_of(model, trial):
+    """Gives what `explain` says, in a word for each saving."""
+    explanation, ways = (
+        explain(model),
+        {"padding-free": "flat row", "tree": "tree", "cache": "cache", "token-wise": "compact"},
+    )
+    cells = {name: "yes" if saving.available else "no" for name, saving in explanation.items()}
+    for name in ("skip_padding", "share_prefixes"):
+        if explanation[name].available:
+            cells[name] = next(word for mark, word in ways.items() if mark in explanation[name].reason)
+    return cells | ({} if trial.generation == "yes" else {"continuous_batching": trial.generation})
+
+
+def _try_savings(model, head, rows, trial):
+    """A saving that `explain` promises is counted too. "partly" marks one that reaches under 80% of the products."""
+    trial.savings = savings = savings_of(model, trial)
+
+    def each_alone(rows):
+        return [
+            _logits(model, {name: torch.tensor([value]) for name, value in _masked(row).items()})[0] for row in rows
+        ]
+
+    if savings["skip_padding"] != "no":
+        uneven = [rows[1], rows[4], rows[0]]
+        needed, computed = (
+            multiply_adds_of(partial(run, uneven)) for run in (each_alone, partial(predict, model, None))
+        )
+        savings["skip_padding"] += "" if needed >= 0.8 * computed else ", partly"
+    if head == "masked_lm" or (head == "seq_cls" and model.config.is_encoder_decoder):
         return
-    trial.savings["prefix tree"] = "yes" if rules.prefix_tree.safe else "no"
-    stem, *ends = token_rows((11, 2, 5, 3), seed=3)
-    rows = [stem + ends[0], stem + ends[1], stem[:4] + ends[2]]
-    for ids, result in zip(rows, score(model, None, rows), strict=True):
-        logits = _logits(model, {name: torch.tensor([value]) for name, value in _masked({"input_ids": ids}).items()})
-        expected = logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
-        if not torch.allclose(result.token_logprobs, expected, atol=TOLERANCE, rtol=0):
-            trial.problems.append("score differs from the single runs")
+    stem, *ends = token_rows((36, 2, 5, 3, 1, 4), seed=3)
+    rows = [{"input_ids": ids} for ids in (*(stem + end for end in ends[:4]), stem[:4] + ends[4])]
+    if head == "seq2seq" and model.config.is_encoder_decoder:
+        rows = [{"input_ids": stem[: 36 if at else 7], "decoder_input_ids": [11, *end]} for at, end in enumerate(ends)]
+    alone, results = each_alone(rows), []
+    computed = multiply_adds_of(lambda: results.extend(predict(model, None, rows)))
+    if not all(torch.allclose(*pair, atol=TOLERANCE, rtol=0) for pair in zip(results, alone, strict=True)):
+        trial.problems.append("predict differs from the single runs on rows that begin alike")
+    if savings["share_prefixes"] != "no" and computed > 0.7 * multiply_adds_of(partial(each_alone, rows)):
+        savings["share_prefixes"] += ", partly"
+    if head == "causal_lm" and rules_for(model, ()).task.generates:  # XLM loads as a causal LM, and is a masked one
+        for row, logits, result in zip(rows, alone, score(model, None, rows), strict=True):
+            expected = logits.log_softmax(-1)[range(len(logits) - 1), row["input_ids"][1:]]
+            if not torch.allclose(result.token_logprobs, expected, atol=TOLERANCE, rtol=0):
+                trial.problems.append("score differs from the single runs")
 
 
 def _masked(row):

@@ -42,7 +42,7 @@ def check_layout(comparison: Comparison[Subject], name: str) -> Case:
     except PadkitError as refusal:
         return _refused(comparison, name, refusal)
     gap = tried(comparison, batch)
-    if gap.ok and subject.forward is None and kind == choose_strategy(subject.model, Needs()).strategy.kind:
+    if gap.ok and subject.forward is None and kind == choose_strategy(subject.model, Needs(uneven=False)).strategy.kind:
         planned = comparison.measure(partial(predicted, subject, comparison.members), confirm=False)
         if not planned.ok:
             fix = "Make the batches with UnifiedCollator."

@@ -16,9 +16,10 @@ from hf_padkit.inference.generation.jobs import Job, advance
 from hf_padkit.inference.generation.padded_cache import ShrinkingCache
 from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models import introspection
-from hf_padkit.passes.planner import Workload, pass_size_for
+from hf_padkit.passes.planner import Workload
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget, Ints
+from hf_padkit.strategies.pass_size import pass_size_for
 from hf_padkit.strategies.strategy import Pass
 
 Forward = Callable[[Batch, Cache], ModelOutput]

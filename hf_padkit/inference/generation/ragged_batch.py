@@ -17,10 +17,10 @@ from hf_padkit.models.attention.own_caches import DecodingStep, OwnCache, Span
 from hf_padkit.models.introspection import config_of, device_of
 from hf_padkit.models.running_pass import running_with
 from hf_padkit.models.sparse_head import read_logits
-from hf_padkit.passes.planner import pass_size_for
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
 from hf_padkit.strategies.flat_row import FLAT_ROW
+from hf_padkit.strategies.pass_size import pass_size_for
 
 # Samples that share a cache read their prompt once, but each also passes over the others' tokens.
 _SAMPLES_PER_CACHE = 8

@@ -25,11 +25,12 @@ from hf_padkit.inference.generation.stock_loops import OneAtATime, StockLoop
 from hf_padkit.inference.generation.transcribing import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
 from hf_padkit.models.introspection import device_of, has_fixed_frames
 from hf_padkit.models.restoring import evaluating, lock_of
-from hf_padkit.passes.planner import pass_size_for, warn_one_at_a_time
+from hf_padkit.passes.planner import warn_one_at_a_time
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
 from hf_padkit.probe.cache import rules_for
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
+from hf_padkit.strategies.pass_size import pass_size_for
 
 # On a CPU, and elsewhere. Each holds keys and values for all 1,500 frames of its encoder.
 _CLIPS_AT_A_TIME = {True: 16, False: 64}

@@ -24,6 +24,7 @@ from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import shared_fraction
 from hf_padkit.probe.choice import StrategyChoice, obstacle_to_sharing
 from hf_padkit.rows.ragged import Array
+from hf_padkit.strategies.cached_prefixes import CACHED_PREFIXES
 from hf_padkit.strategies.prefix_tree import PREFIX_TREE
 from hf_padkit.strategies.strategy import Obstacle, Pass, Strategy
 
@@ -73,7 +74,9 @@ class PaddedBackboneCall:
         outputs = []
         for move, one in self.passes:
             with one.strategy.active(self.backbone, self.choice.rules, one), self._as_on_the_padded_batch(move):
-                outputs.append(tree_map(move.back, self.forward(**self._inputs(move, one))))
+                # That strategy runs the backbone in stages, and has put them in the place of its `forward`.
+                forward = self.backbone.forward if one.strategy == CACHED_PREFIXES else self.forward
+                outputs.append(tree_map(move.back, forward(**self._inputs(move, one))))
         return outputs[0] if len(outputs) == 1 else tree_map(_sum_of_tensors, *outputs)
 
     @cached_property
@@ -150,12 +153,15 @@ class PaddedBackboneCall:
             else:
                 order = strategy.order(sequences) if strategy.shares_prefixes else np.arange(len(rows))
                 rows, layout = rows[order], strategy.layout([sequences[at] for at in order])
-            yield Relayout(real, rows, layout), replace(strategy.bare_pass(layout), numbers=rows.tolist())
+            one = strategy.bare_pass(layout, self.sequences_of(rows), choice.rules)
+            yield Relayout(real, rows, layout), replace(one, numbers=rows.tolist())
 
     def _sharing_strategy(self, choice: StrategyChoice, sequences: list[Ints]) -> Strategy:
         if not choice.needs.share_prefixes or not (fraction := shared_fraction(sequences)):
             return choice.strategy
-        sharing = choice.with_needs(shared_fraction=1 if self.insists_on_sharing else fraction)
+        routes = Obstacle("a router's loss must see every token") if self.call.get("output_router_logits") else None
+        changes = {"gradients": torch.is_grad_enabled(), "no_tree": routes or choice.needs.no_tree}
+        sharing = choice.with_needs(shared_fraction=1 if self.insists_on_sharing else fraction, **changes)
         if self.insists_on_sharing and not sharing.strategy.shares_prefixes:
             raise PadkitError(
                 f"share_prefixes=True would change what is learnt, since {obstacle_to_sharing(sharing).reason}. Turn "

@@ -12,10 +12,10 @@ from transformers.utils import ModelOutput
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.unpadding.calls import UnpadPlan
-from hf_padkit.inference.unpadding.unpadder import Unpadder, backbone_of, on_trial
+from hf_padkit.inference.unpadding.unpadder import Unpadder, on_trial
 from hf_padkit.layout.record import Kind
 from hf_padkit.models.conditions import facts_of, is_sharded
-from hf_padkit.models.introspection import config_of, image_tokens_of, main_output, takes
+from hf_padkit.models.introspection import backbone_of, config_of, image_tokens_of, main_output, takes
 from hf_padkit.models.length_dependence import faults_of_a_wide_row, length_faults_of
 from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.restoring import setting
@@ -31,6 +31,7 @@ from hf_padkit.probe.session import Probe, Trial, trial
 from hf_padkit.probe.single_runs import BatchRun
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.ragged import Array
+from hf_padkit.strategies.compact import COMPACT
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
@@ -90,7 +91,7 @@ class Plans:
         faults = faults_of_a_wide_row(length_faults_of(config_of(self.model)))
         too_wide = Obstacle(f"{faults[0].reason} (length_dependent)") if faults else None
         wish: Wish = "auto" if self.share_prefixes else False
-        return Needs(training=training, share_prefixes=wish, no_flat_row=too_wide, no_sharing=too_wide)
+        return Needs(training=training, share_prefixes=wish, no_flat_row=too_wide, no_tree=too_wide)
 
 
 def _plan_for(model: PreTrainedModel, needs: Needs) -> UnpadPlan:
@@ -125,8 +126,11 @@ def _with_sharing(backbone: PreTrainedModel, choice: StrategyChoice, ruled_out: 
     """Runs the trials that rows with a common beginning will need."""
     needs = replace(choice.needs, ruled_out=ruled_out)
     if obstacle := ruled_out.get(FLAT_ROW.name):
-        needs = replace(needs, no_sharing=obstacle)
-    sharing = next(safe_strategies(backbone, replace(needs, shared_fraction=1)))
+        needs = replace(needs, no_tree=obstacle)
+    if obstacle := ruled_out.get(COMPACT.name):
+        needs = replace(needs, no_compact=obstacle)
+    for gradients in (True, False):
+        sharing = next(safe_strategies(backbone, replace(needs, shared_fraction=1, gradients=gradients)))
     return sharing.with_needs(shared_fraction=0)
 
 

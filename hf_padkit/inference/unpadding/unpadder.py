@@ -26,7 +26,7 @@ from hf_padkit.inference.unpadding.head import PaddedHeadCall
 from hf_padkit.inference.unpadding.patching import PatchedForward
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.conditions import Conditions, conditions_of
-from hf_padkit.models.introspection import is_encoder_decoder, token_embedding_of
+from hf_padkit.models.introspection import backbone_of
 from hf_padkit.models.restoring import lock_of, setting
 from hf_padkit.models.running_pass import running_with
 from hf_padkit.probe.choice import StrategyChoice, obstacle_to_skipping_padding
@@ -38,14 +38,6 @@ Forward = Callable[..., object]
 on_trial: ContextVar["Unpadder | None"] = ContextVar("on_trial", default=None)
 """While the probe tries one, any other on the same model lets calls through."""
 _head_call: ContextVar[tuple["Unpadder", Conditions, HeadCall] | None] = ContextVar("head_call", default=None)
-
-
-def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
-    """Gives the innermost model that embeds the tokens, which heads may call directly, or else the encoder."""
-    outer = model.get_encoder() if is_encoder_decoder(model) else model
-    embedding = token_embedding_of(outer)
-    parts = [part for part in outer.modules() if isinstance(part, PreTrainedModel)]
-    return next((part for part in reversed(parts) if embedding in part.modules()), model)
 
 
 @dataclass(eq=False)

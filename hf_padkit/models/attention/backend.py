@@ -1,17 +1,16 @@
 """`attn_implementation="padkit"`: attention per example in a flat row, and stock SDPA for everything else."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import filterfalse, pairwise
-from threading import Lock
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_padkit.compat.torch_internals import writes_so_far
@@ -25,13 +24,10 @@ from hf_padkit.models.attention.prefix_tree import attend_in_tree
 from hf_padkit.models.attention.varlen import varlen_attention
 from hf_padkit.models.introspection import configs_of, is_a_vision_config
 from hf_padkit.models.recomputation import also_when_recomputed
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.restoring import shared_override
 from hf_padkit.models.running_pass import running_pass, running_with
 
 _lengths_by_tensor = WeakIdKeyDictionary()
-_switching = Lock()
-_switched: dict[int, tuple[int, ExitStack]] = {}
-"""For each config that is switched, by its id: how many passes need that, and the way back."""
 
 
 def attend(
@@ -159,25 +155,4 @@ def can_switch_attention(model: nn.Module) -> bool:
 def padkit_attention(model: nn.Module) -> AbstractContextManager[None]:
     """Switches the back end on for some passes, and for their recomputation under activation checkpointing."""
     configs = list(filterfalse(is_a_vision_config, configs_of(model)))
-    return also_when_recomputed(model, partial(_switched_on, configs))
-
-
-@contextmanager
-def _switched_on(configs: list[PreTrainedConfig]) -> Iterator[None]:
-    """Passes on several threads may end in any order, so the last one to end switches back."""
-    with _switching:
-        for config in configs:
-            users, way_back = _switched.get(id(config), (0, ExitStack()))
-            if not users:
-                way_back.enter_context(overriding(config, **{ATTENTION_SETTING: NAME}))
-            _switched[id(config)] = users + 1, way_back
-    try:
-        yield
-    finally:
-        with _switching:
-            for config in configs:
-                users, way_back = _switched.pop(id(config))
-                if users > 1:
-                    _switched[id(config)] = users - 1, way_back
-                else:
-                    way_back.close()
+    return also_when_recomputed(model, lambda _: shared_override(configs, ATTENTION_SETTING, lambda _: NAME))
