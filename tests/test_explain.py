@@ -58,7 +58,7 @@ def test_a_hook_on_the_logits_costs_training_its_sparse_head():
     model = tiny_model("llama")
     model.lm_head.register_forward_hook(lambda *_: None)
     assert "hook" in explain(model, training=True)["sparse_head"].reason
-    assert not explain(model, training=True)["share_prefixes"].available
+    assert "token-wise" in explain(model, training=True)["share_prefixes"].reason
 
 
 @pytest.mark.parametrize("pair", [("llama", "causal_lm"), ("bert", "masked_lm"), ("convbert", "masked_lm")])

@@ -111,7 +111,10 @@ def _safe_strategies(
             rules = measured([[no_noise_in_training]])
             verdict = rules.verdict(no_noise_in_training.name)
         if verdict.safe:
-            yield StrategyChoice(strategy, rules, facts, needs, dict(obstacles))
+            faster = applicable[: applicable.index(strategy)]
+            yield StrategyChoice(
+                strategy, rules, facts, needs, {one: obstacles[one] for one in faster if one in obstacles}
+            )
         else:
             obstacles[strategy] = _obstacle_from(strategy, verdict)
 

@@ -15,6 +15,7 @@ from hf_padkit.compat.torch_internals import tree_leaves, tree_map_only
 from hf_padkit.layout.record import Layout
 from hf_padkit.models.introspection import core_of, main_output
 from hf_padkit.models.model_rules import ModelRules, Sequences, TokenRole, Verdict
+from hf_padkit.models.sparse_head import head_module_of
 from hf_padkit.models.token_wise import TokenMap, module_key, takes_tokens_alone
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.probe import trials
@@ -155,8 +156,11 @@ def _recorded_calls(
         calls[key].append(_Call(module, *tree_map_only(torch.Tensor, torch.clone, (args, kwargs))))
 
     with ExitStack() as stack:
+        head = head_module_of(probe.model)
         for name, module in core_of(probe.model).named_modules():
-            if name and _may_be_token_wise(module):
+            # The sparse head takes the place of the head, and must be given every position.
+            holds_the_head = module is not head and head in module.modules()
+            if name and not holds_the_head and _may_be_token_wise(module):
                 hook = partial(record, module_key(name, module))
                 stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
         _run(probe, None, probe.rules, examples, targets)

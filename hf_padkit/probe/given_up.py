@@ -23,7 +23,8 @@ _failures: WeakKeyDictionary[nn.Module, dict[str, _Failure]] = WeakKeyDictionary
 
 def identity_of(model: nn.Module) -> nn.Module:
     """Gives the part that a model, its backbone and any wrapper around it have in common."""
-    return token_embedding_of(model) or core_of(model)
+    embedding = token_embedding_of(model)
+    return embedding if isinstance(embedding, nn.Module) else core_of(model)  # Perceiver names a bare weight
 
 
 def give_up(model: nn.Module, names: Iterable[str], verdict: Verdict) -> None:

@@ -103,7 +103,8 @@ class ProbeInputs:
             return output + torch.as_tensor(noise, dtype=torch.float32).to(output) * output.std()
 
         main = introspection.token_embedding_of(self.model)
-        main = main or next((part for part in self.model.modules() if isinstance(part, nn.Conv1d | nn.Linear)), None)
+        if not isinstance(main, nn.Module):
+            main = next((part for part in self.model.modules() if isinstance(part, nn.Conv1d | nn.Linear)), None)
         table = getattr(main, "weight", None)
         with ExitStack() as stack:
             for module in self.model.modules():

@@ -71,6 +71,9 @@ class Compact(Padding):
     ) -> Pass:
         """Gives the padded pass itself where too little would be saved."""
         assert padded.layout is not None
+        knows_targets = rules is not None and rules.output == "targets"
+        if (padded.targets or "decoder_input_ids" in padded.inputs) and not knows_targets:
+            return padded  # the probe saw its decoder run on the sources, as that of BART's classifier does
         source_keys, target_keys = self._keys(sources, targets, has_decoder=bool(rules and rules.encoder_decoder))
         maps: dict[Sequences, TokenMap] = {"sources": TokenMap.of(padded.layout, source_keys)}
         if padded.targets is not None:

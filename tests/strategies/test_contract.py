@@ -37,10 +37,14 @@ def passes_of(strategy, model):
         yield rules, strategy.lay_out(collation, [examples[at] for at in members], members)
 
 
+def wishes_for(strategy):
+    return {"padding_free": strategy.name == "flat" or "auto", "shared_fraction": 1}
+
+
 def logits_by_row(strategy, model):
     results = {}
     for rules, one in passes_of(strategy, model):
-        with strategy.active(model, rules, one):
+        with one.strategy.active(model, rules, one):
             results.update(zip(one.numbers, one.layout.split(model(**one.inputs).logits), strict=True))
     return [results[number] for number in range(len(ROWS))]
 
@@ -54,6 +58,10 @@ def test_each_example_gets_what_it_gets_alone(strategy, model_type):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_the_gradient_with_an_adapter_and_a_backward_pass_after_all_passes(strategy, reentrant):
+    if strategy.obstacle(
+        facts_of(model := tiny_model("llama")), rules_for(model, ()), Needs(training=True, **wishes_for(strategy))
+    ):
+        pytest.skip("it serves no training")
     model = get_peft_model(tiny_model("llama"), LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).train()
     sum(model(torch.tensor([row])).logits.square().sum() for row in ROWS).backward()
     expected = gradient_of(model)
@@ -88,9 +96,7 @@ def test_a_pass_counts_its_positions_and_can_be_sent_to_another_process(strategy
 
 def test_it_is_chosen_once_all_faster_ones_are_ruled_out(strategy):
     model, faster = tiny_model("llama"), STRATEGIES[: STRATEGIES.index(strategy)]
-    needs = Needs(
-        padding_free=True, shared_fraction=1, ruled_out={one.name: Obstacle("of this test") for one in faster}
-    )
+    needs = Needs(**wishes_for(strategy), ruled_out={one.name: Obstacle("of this test") for one in faster})
     choice = choose_strategy(model, needs)
     assert choice.strategy == strategy
     assert set(choice.obstacles) == {one for one in faster if one.applies(facts_of(model), needs)}

@@ -150,7 +150,7 @@ def test_noise_is_shared_only_on_request(name, settings, changes, option, shares
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("mamba", {}, "MambaForCausalLM cannot be trained on shared"),
+        ("mamba", {"padding_free": False}, "MambaForCausalLM cannot be trained on shared"),
         ("masked_lm", {}, "see those that follow"),
         ("llama", {"padding_free": False}, "padded batches"),
         ("llama", {"compute_loss_func": lambda output, labels, **_: output.logits.mean()}, "its loss"),
