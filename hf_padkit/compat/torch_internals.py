@@ -1,18 +1,22 @@
 """What padkit needs of torch and has no public name for."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 from torch.utils.data._utils import worker as _worker
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
 
 _Item = TypeVar("_Item")
+
+VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.12
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 without_interceptors = torch._C.DisableTorchFunction
@@ -38,6 +42,19 @@ def hooks_of(module: nn.Module, *, backward: bool = False) -> dict[int, Callable
 def output_hooks_of(module: nn.Module | None) -> list[Callable[..., object]]:
     """Those of a module's own hooks that are shown its output."""
     return [] if module is None else list(module._forward_hooks.values())
+
+
+@contextmanager
+def without_gradient_hooks(weights: Iterable[torch.Tensor]) -> Iterator[None]:
+    """`torch.autograd.grad` would call the hooks of `register_hook` too, as if its result were a whole gradient."""
+    tables = [(hooks, dict(hooks)) for weight in weights if (hooks := weight._backward_hooks)]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, before in tables:
+            hooks.update(before)
 
 
 def uncompiled(module: nn.Module) -> nn.Module | None:

@@ -55,7 +55,6 @@ class ModelFacts:
     compiled: bool
     attention: str | None
     switchable_attention: bool
-    attention_dropout: bool
     training_noise: str | None
     """What makes two examples get different results for the tokens that they share, as far as settings tell."""
     router_loss: bool
@@ -63,14 +62,12 @@ class ModelFacts:
 
 def facts_of(model: nn.Module) -> ModelFacts:
     conditions, placement, config = conditions_of(model), planned_placement.get(), config_of(model)
-    settings = getattr(config, "__dict__", {}).items()
     return ModelFacts(
         device_type=conditions.device.type,
         half_precision=conditions.autocast is not None or is_half(model),
         compiled=is_compiled(model) or bool(placement and placement.will_compile),
         attention=attention_of(config),
         switchable_attention=can_switch_attention(model),
-        attention_dropout=any("att" in name and "drop" in name and value for name, value in settings),
         training_noise=_training_noise_of(model),
         router_loss=bool(setting_of(model, "output_router_logits")),
     )

@@ -62,8 +62,10 @@ def read_logits(
         weights = [weight for weight in (*head.parameters(), bias) if weight is not None and weight.requires_grad]
 
         def logits_of(chunk: torch.Tensor) -> torch.Tensor:
-            return finished(forward(chunk), rules, bias).float()
+            return finished(forward(chunk), rules, bias).to(chunk.device).float()
 
+        # In a model that is spread over devices, the states move to the head, since its logits are far larger.
+        states = states.to(next((weight.device for weight in head.parameters() if not weight.is_meta), states.device))
         size = rules.logit_count
         results.append(read(Projection(logits_of, weights, _rows_at_a_time(size, states)), states.flatten(0, -2)))
         # Wrappers that shard or reduce gradients follow the graph from the outputs, so it must lead through them.
@@ -74,7 +76,7 @@ def read_logits(
         dummy_logits = main_output((caller or model)(**inputs))
     [result] = results
     if isinstance(result, torch.Tensor) and result.requires_grad:
-        return result + dummy_logits[0, 0, 0].nan_to_num() * 0  # type: ignore[return-value]
+        return result.to(dummy_logits.device) + dummy_logits[0, 0, 0].nan_to_num() * 0  # type: ignore[return-value]
     return result
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from hf_padkit.compat.torch_internals import without_gradient_hooks
 from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.introspection import device_of
 from hf_padkit.models.model_rules import ModelRules
@@ -107,7 +108,8 @@ class _LossWithItsGradient(torch.autograd.Function):
                     loss = loss * (1 - smoothing) - logprobs.mean(-1)[places].sum() * smoothing
             total += loss.detach()
             if gradients[0] is not None:
-                of_states, *of_weights = torch.autograd.grad(loss, [chunk, *weights], materialize_grads=True)
+                with without_gradient_hooks(weights):  # they get the whole gradient, once, in the backward pass
+                    of_states, *of_weights = torch.autograd.grad(loss, [chunk, *weights], materialize_grads=True)
                 gradients[0][positions] = of_states
                 for number, (before, more) in enumerate(zip(gradients[1:], of_weights, strict=True), 1):
                     # In float32, since a sum of many chunks would lose the small ones in half precision.
@@ -118,7 +120,8 @@ class _LossWithItsGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         scaled = (
-            one.mul_(upstream).to(dtype) for one, dtype in zip(vars(ctx).pop("gradients"), ctx.dtypes, strict=True)
+            one.mul_(upstream.to(one.device)).to(dtype)
+            for one, dtype in zip(vars(ctx).pop("gradients"), ctx.dtypes, strict=True)
         )
         return None, None, None, None, *scaled
 

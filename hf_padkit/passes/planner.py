@@ -49,13 +49,15 @@ class Workload:
     """Only examples of one class may share a pass."""
     ids: Sequence[Ints] | None = None
     """These are given where passes share beginnings, so that the budget counts distinct positions."""
+    gathers_keys: bool = False
 
     def passes(self, members: Ints | None = None) -> Iterator[Pass]:
         """Yields the cheapest passes over these examples, or over all. Each is laid out only when it is its turn."""
         members = np.arange(len(self.lengths)) if members is None else members
         classes = None if self.classes is None else self.classes[members]
         if self.ids is not None and len(members):
-            groups = split_sharing([self.ids[at] for at in members], self.budget.room(), classes)
+            ids = [self.ids[at] for at in members]
+            groups = split_sharing(ids, self.budget.room(), classes, gathers_keys=self.gathers_keys)
         else:
             groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
         return (self.lay_out(members[group]) for group in groups)
@@ -130,7 +132,8 @@ class Planner:
         classes = self._classes(examples, strategies, lengths)
         if main.shares_prefixes:
             budget = Budget(max_tokens=self._most_distinct_tokens(sequences, lengths), padding_free=True)
-            return Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences)
+            gathers_keys = self.choice.facts.device_type == "cuda"
+            return Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences, gathers_keys)
         sizes = self._padded_sizes(lengths)
         budget = Budget(max_tokens=self._most_positions(self.pass_size.tokens, sizes), padding_free=main.kind == "flat")
         return Workload(sizes, budget, self.pass_size.pass_cost, lay_out, classes)

@@ -7,6 +7,9 @@ import numpy as np
 
 from hf_padkit.planning.budget import Ints
 
+KEYS_PER_POSITION = 4
+"""The keys that are gathered for a tree's branches stay under this many times the budget of its pass."""
+
 
 def alphabetical_order(sequences: Sequence[Ints], classes: Ints | None = None) -> Ints:
     """In this order, each sequence shares at least as much with the one before it as with any earlier one."""
@@ -31,17 +34,27 @@ def shared_fraction(sequences: Sequence[Ints]) -> float:
     return float(shared_lengths(ordered).sum() / max(1, sum(map(len, sequences))))
 
 
-def split_sharing(sequences: Sequence[Ints], most_positions: int, classes: Ints | None = None) -> list[Ints]:
-    """Passes of at most so many distinct positions. A sequence that is longer gets its own."""
+def split_sharing(
+    sequences: Sequence[Ints], most_positions: int, classes: Ints | None = None, *, gathers_keys: bool = False
+) -> list[Ints]:
+    """Makes passes of at most so many distinct positions. A sequence that is longer gets its own.
+
+    Where attention `gathers_keys`, each branch gets a copy of its ancestors' keys, and those are limited too.
+    """
     order = alphabetical_order(sequences, classes)
     shared = shared_lengths([sequences[at] for at in order])
-    through = np.cumsum([len(sequences[at]) for at in order] - shared)
+    lengths = np.array([len(sequences[at]) for at in order], dtype=np.int64)
+    through, keys_through = np.cumsum(lengths - shared), np.cumsum(np.where(lengths > shared, lengths, 0))
     class_ends = np.append(np.flatnonzero(np.diff(classes[order])) + 1 if classes is not None else [], len(order))
     passes, start = [], 0
     while start < len(order):
-        before = through[start] - len(sequences[order[start]])  # a pass's first sequence shares with none
+        before = through[start] - lengths[start]  # a pass's first sequence shares with none
         last = int(class_ends[class_ends.searchsorted(start, "right")])
-        stop = int(np.clip(through.searchsorted(before + most_positions, "right"), start + 1, last))
+        stop = int(through.searchsorted(before + most_positions, "right"))
+        if gathers_keys:
+            most_keys = keys_through[start] - lengths[start] + KEYS_PER_POSITION * most_positions
+            stop = min(stop, int(keys_through.searchsorted(most_keys)))
+        stop = int(np.clip(stop, start + 1, last))
         if stop < last:
             # What a cut goes through is computed twice, so take the latest of the cheapest cuts in the second half.
             stop -= int(shared[(start + stop + 1) // 2 : stop + 1][::-1].argmin())

@@ -114,7 +114,7 @@ def _interrupted(rules: ModelRules, wanted: _Wanted, error: PassingError) -> Mod
 
 def _will_run_on_other_kernels(model: nn.Module, rules: ModelRules, trial: Trial) -> bool:
     if has_own_kernel(rules):
-        return trial.kernels == "model's"
+        return trial.kernels in ("model's", "padkit's")
     conditions = conditions_of(model)
     will_move = conditions.device.type != introspection.device_of(model).type
     return trial.kernels == "padkit's" and bool(conditions.autocast or is_half(model) or will_move)

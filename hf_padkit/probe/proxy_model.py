@@ -26,9 +26,10 @@ def needs_a_proxy(model: nn.Module, *, on_real_kernels: bool) -> bool:
     if (placement := planned_placement.get()) is None:
         return False
     device = device_of(model).type
+    if device != placement.device.type:
+        return on_real_kernels or placement.will_shard
     is_large = sum(weight.numel() for weight in model.parameters()) > _LARGE
-    waits_to_be_sharded = placement.will_shard and device == "cpu" and is_large
-    return waits_to_be_sharded or (on_real_kernels and device != placement.device.type)
+    return placement.will_shard and device == "cpu" and is_large
 
 
 def proxies_of(model: nn.Module) -> Iterator[nn.Module]:
@@ -51,8 +52,15 @@ def proxies_of(model: nn.Module) -> Iterator[nn.Module]:
             yield proxy
 
 
-def placed_like(proxy: nn.Module, model: nn.Module) -> nn.Module:
-    """Gives a copy of the proxy with the model's own device, dtype and attention."""
+def placed_like(proxy: nn.Module, model: nn.Module, *, on_real_kernels: bool) -> nn.Module:
+    """Gives the proxy on the model's device, and for its real kernels with its dtype and attention too.
+
+    The model's code may have been patched with kernels that run on that device alone. The proxy itself stays on the
+    CPU, so that it holds none of a GPU's memory between probes.
+    """
+    if not on_real_kernels:
+        device = conditions_of(model).device
+        return proxy if device.type == "cpu" else deepcopy(proxy).to(device)
     dtype = next((weight.dtype for weight in model.parameters() if weight.dtype in HALF_DTYPES), torch.float32)
     proxy = deepcopy(proxy).to(conditions_of(model).device)
     for weight in proxy.parameters():

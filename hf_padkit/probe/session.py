@@ -100,7 +100,8 @@ def run_probe(
     with keeping_rng(model), quietly(), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
         for proxy in proxies_of(model) if needs_a_proxy(model, on_real_kernels=on_real_kernels) else ():
             with suppress(CannotRunError), torch.device("cpu"):
-                result = run(placed_like(proxy, model) if on_real_kernels else proxy, rules, experiment)
+                with keeping_rng(placed := placed_like(proxy, model, on_real_kernels=on_real_kernels)):
+                    result = run(placed, rules, experiment)
                 if placement := planned_placement.get():
                     placement.proxies[model] = proxy
                 return result

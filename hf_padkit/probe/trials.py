@@ -68,7 +68,9 @@ def flat(probe: Probe) -> Verdict:
 
 @trial(subject="a flat row", cause_of_errors="examples_leak", kernels="padkit's")
 def flat_on_padkit(probe: Probe) -> Verdict:
-    if can_switch_attention(probe.model) and not has_own_kernel(probe.rules):
+    # A model with flash attention keeps that for flat rows, but its prefix trees build on this verdict.
+    has_flash = "flash" in (probe.rules.attention or "")
+    if has_flash or (can_switch_attention(probe.model) and not has_own_kernel(probe.rules)):
         return _flat(probe, FLAT_ROW)
     return Verdict("unknown", "its attention cannot be switched") if probe.verdict(flat).safe else probe.rules.flat
 

@@ -87,15 +87,8 @@ class FlatRowOnPadkitAttention(FlatRow):
             return COMPILED
         if facts.device_type == "cpu":
             return None
-        # Without the variable-length kernel, a launch for each example costs a GPU more than the padding does.
         if needs.decoding or facts.device_type != "cuda":
             return Obstacle("its attention would take one kernel launch for each example")
-        if not facts.half_precision:
-            return Obstacle("the GPU's variable-length kernel needs half precision", "Use bfloat16 or float16.")
-        if facts.attention == "eager":
-            return Obstacle("eager attention may have terms that the variable-length kernel lacks", _LOAD_WITH_SDPA)
-        if needs.training and facts.attention_dropout:
-            return Obstacle("the variable-length kernel has no dropout", "Set the attention's dropout to 0.")
         return None
 
     @contextmanager

@@ -25,6 +25,9 @@ from hf_padkit.strategies.strategy import Needs, Obstacle, Pass, Strategy
 
 # So few shared tokens pay neither for a tree nor for its trial.
 _SHARED_BY_CHANCE = 4
+# CUDA gathers each branch's keys. Other accelerators launch a kernel for each branch, so the positions must halve.
+_LEAST_SHARED_FRACTION = {"cpu": 0.03, "cuda": 0.1}
+_LEAST_SHARED_FRACTION_ELSEWHERE = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class PrefixTree(Strategy):
             return Obstacle("a prefix tree serves neither bitwise results, decoding nor images")
         if needs.no_sharing:
             return needs.no_sharing
-        if not facts.switchable_attention:
+        if not (facts.switchable_attention or "flash" in (facts.attention or "")):
             return Obstacle(f"padkit cannot replace its {facts.attention} attention", 'Load the model with "sdpa".')
         if facts.compiled:
             return COMPILED
@@ -49,8 +52,7 @@ class PrefixTree(Strategy):
             return None
         if needs.training and (noise := noise_in_training(facts)):
             return noise
-        # Attention in a tree launches a kernel for each branch, so on a GPU it must at least halve the positions.
-        least = 0.03 if facts.device_type == "cpu" else 0.5
+        least = _LEAST_SHARED_FRACTION.get(facts.device_type, _LEAST_SHARED_FRACTION_ELSEWHERE)
         if needs.shared_fraction <= least:
             return Obstacle(f"the examples share no more than {least:.0%} of their tokens")
         return None

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import sys
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import wraps
 from importlib import import_module
@@ -18,6 +19,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from datasets import Dataset
 from datasets.distributed import split_dataset_by_node
 from torch import nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, get_worker_info
 
 import hf_padkit
@@ -481,6 +483,23 @@ def test_function_modes_can_be_switched_off(without_interceptors):
             assert int(torch.ones(2).sum()) == 2
         with pytest.raises(LookupError):
             torch.ones(2)
+
+
+@contract("torch_internals", "torch", "VARLEN_TAKES_GROUPED_HEADS")
+def test_the_variable_length_kernel_takes_grouped_heads_where_it_says_so(takes_them):
+    query, key = torch.empty(5, 4, 8, device="meta"), torch.empty(5, 2, 8, device="meta")
+    edges = torch.empty(2, dtype=torch.int32, device="meta")
+    with nullcontext() if takes_them else pytest.raises(TypeError):
+        assert varlen_attn(query, key, key, edges, edges, 5, 5, enable_gqa=True).shape == query.shape
+
+
+@contract("torch_internals", "torch", "without_gradient_hooks")
+def test_gradient_hooks_can_be_left_out_for_a_while(without_gradient_hooks):
+    weight = torch.ones((), requires_grad=True)
+    weight.register_hook(lambda gradient: gradient / 2)
+    with without_gradient_hooks([weight]):
+        assert torch.autograd.grad(weight * 3, weight)[0] == 3
+    assert torch.autograd.grad(weight * 3, weight)[0] == 1.5
 
 
 @contract("torch_internals", "torch", "is_compiled")

@@ -6,8 +6,7 @@ import torch
 from torch.profiler import profile
 from transformers import DataCollatorWithFlattening
 
-from hf_padkit import UnifiedCollator, predict
-from hf_padkit.models.attention import varlen
+from hf_padkit import UnifiedCollator, unpad
 from tests.support.training import gradient_of, relative_error
 from tests.support.zoo import tiny_model, token_rows
 
@@ -112,41 +111,33 @@ def test_the_name_is_registered_by_an_import_that_loads_no_torch():
     assert "[1, 2, 128]" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", ["grouped_heads", "sliding_window", "bidirectional"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_on_a_gpu_is_as_close_to_float32_as_single_runs_are(name, dtype):
-    (model, eager), rows = on_padkit_and_eager(name), token_rows(LENGTHS)
-
-    def outcome(model, logits):
-        model.zero_grad()
-        logits.float().square().mean().backward()
-        return logits.float(), gradient_of(model).float()
-
-    def alone():
-        return outcome(eager, torch.cat([eager(torch.tensor([ids], device="cuda")).logits[0] for ids in rows]))
-
-    eager.cuda()
-    exact = alone()
-    eager.to(dtype)
-    varlen.agreed_with_sdpa.clear()
-    flat = outcome(model, model.to("cuda", dtype)(**flat_batch(model, rows)).logits[0])
-    for ours, rounded, expected in zip(flat, alone(), exact, strict=True):
-        assert relative_error(ours, expected) < 2 * relative_error(rounded, expected)
-    assert list(varlen.agreed_with_sdpa.values()) == ([] if name == "sliding_window" else [True])
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("shared", [1, 1500])
+def test_memory_is_linear_in_the_length(model_type, shared):
+    first, second = token_rows([3000, 3000])
+    rows = [first, [*first[:shared], 9, *second[shared + 1 :]]]
+    model = tiny_model(
+        model_type, max_position_embeddings=4096, **{"sliding_window": 700} if model_type == "mistral" else {}
+    )
+    with unpad(model, share_prefixes=True), torch.no_grad(), profile(profile_memory=True) as trace:
+        logits = model(input_ids=torch.tensor(rows), attention_mask=torch.ones(2, 3000, dtype=torch.int64)).logits
+    assert max(event.self_cpu_memory_usage for event in trace.events()) < 3000 * 1500
+    torch.testing.assert_close(logits[1], model(torch.tensor(rows[1:])).logits[0], atol=1e-3, rtol=0)
 
 
-@pytest.mark.cuda
-def test_a_kernel_that_disagrees_is_not_used(monkeypatch):
-    model, rows = tiny_model("llama").to("cuda", torch.float16), token_rows(LENGTHS)
-    monkeypatch.setattr(varlen, "agreed_with_sdpa", {})
-    monkeypatch.setattr(varlen, "varlen_attn", lambda query, *_, **__: query)
-    for result, ids in zip(predict(model, None, rows), rows, strict=True):
-        torch.testing.assert_close(result, model(torch.tensor([ids]).cuda()).logits[0].cpu(), atol=0.03, rtol=0)
-    assert list(varlen.agreed_with_sdpa.values()) == [False]
+@pytest.mark.parametrize("question", ["is_floating_point", "get_device", "numel", "is_complex", "element_size"])
+def test_what_wrappers_ask_of_the_mask_leaves_it_unbuilt(question):
+    model, masks = tiny_model("llama", attention="padkit"), []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True
+    )
+    model(**flat_batch(model, token_rows(LENGTHS)))
+    plain = torch.ones(masks[-1].shape, dtype=torch.bool)
+    assert getattr(masks[-1], question)() == getattr(plain, question)()
+    assert torch.is_floating_point(masks[-1]) is False and "dense" not in vars(masks[-1].rule)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.pretend_cuda])])
 def test_boundaries_that_are_changed_in_place_are_read_again(device):
     model, ids = tiny_model("llama", attention="padkit").to(device), torch.tensor(token_rows([8]), device=device)
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]], device=device)

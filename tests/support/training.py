@@ -78,7 +78,7 @@ def loss_of_one_batch(model, rows, smoothing=0.0):
 
 def gradient_of(model):
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
+    return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten().cpu() for w in weights])
 
 
 def relative_error(ours, expected):

@@ -11,6 +11,7 @@ from tests.support.training import (
     arguments,
     assert_exact_steps,
     completions,
+    gradient_of,
     in_steps,
     loss_of_one_batch,
     numeral_tokenizer,
@@ -169,3 +170,16 @@ def test_raw_rows_share_too(tmp_path):
         seen = record_batches(model)
         PadkitTrainer(model, arguments(tmp_path), train_dataset=given, processing_class=tokenizer).train()
         assert 0 < computed_positions(seen) <= sum(len(row["input_ids"]) for row in encode(rows, tokenizer)) - 3 * 27
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_gradient_hook_on_the_head_gets_the_whole_gradient_once(tied, tmp_path, monkeypatch):
+    model, rows = problem("llama", count=4, tie_word_embeddings=tied)
+    loss_of_one_batch(model, rows).backward()
+    whole, calls = model.lm_head.weight.grad.clone(), []
+    model.lm_head.weight.grad = whole / 2
+    expected, seen = gradient_of(model), positions_at_the_head(model, monkeypatch)
+    model.zero_grad()
+    model.lm_head.weight.register_hook(lambda gradient: (calls.append(gradient), gradient / 2)[1])
+    assert relative_error(steps_of(PadkitTrainer(model, arguments(tmp_path), train_dataset=rows)), expected) < 1e-4
+    assert len(seen) > 1 and len(calls) == 1 and relative_error(calls[0], whole) < 1e-4

@@ -1,10 +1,8 @@
-"""Masks for padkit's attention. That of a flat row is never built whole, only block by block."""
+"""Masks for padkit's attention. That of a flat row is never built whole, only piece by piece."""
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,29 +12,16 @@ from hf_padkit.compat.torch_internals import as_plain_tensors, tree_map_only
 from hf_padkit.compat.transformers_internals import mask_device, mask_query_length, supports_sdpa
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
-from hf_padkit.models.attention.prefix_tree import Branches, branches_of, rule_in
+from hf_padkit.models.attention.pattern import Pattern
+from hf_padkit.models.attention.windows import Sees
 from hf_padkit.models.running_pass import running_pass
 
-_METADATA = {"shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "size", "dim", "__len__"}
-
-
-@dataclass(frozen=True)
-class Block:
-    """Neighbouring examples of one length, which share one call of SDPA."""
-
-    start: int
-    count: int
-    length: int
-    causal: bool = False
-    mask: torch.Tensor | None = None
-
-
-def blocks_of(lengths: tuple[int, ...], *, causal: bool = False) -> list[Block]:
-    blocks, start = [], 0
-    for length, run in groupby(filter(None, lengths)):
-        blocks.append(Block(start, len(list(run)), length, causal))
-        start += blocks[-1].count * length
-    return blocks
+# Wrappers ask these of every argument, FSDP2 and activation checkpointing among them. None reads a value.
+_METADATA = {
+    *("shape", "ndim", "size", "dim", "numel", "nelement", "__len__", "__hash__", "layout", "is_sparse", "is_nested"),
+    *("dtype", "is_floating_point", "is_complex", "element_size", "is_quantized"),
+    *("device", "get_device", "is_cuda", "is_cpu", "is_meta", "requires_grad", "grad_fn", "is_leaf", "is_inference"),
+}
 
 
 class MaskRule:
@@ -44,21 +29,19 @@ class MaskRule:
 
     def __init__(self, arguments: Batch, width: int, device: torch.device, dtype: torch.dtype) -> None:
         self.arguments, self.width, self.device, self.dtype = arguments, width, device, dtype
-        self._blocks: dict[tuple[int, ...], list[Block]] = {}
+        self.sees = _rule_from(arguments["mask_function"])
         # The mask remembers the tree, so a recomputation for the backward pass finds it.
-        self.tree = _tree_of(width)
+        tree = _tree_of(width)
+        self.tree = None if tree is None else Pattern(tree, self.sees, device)
+        self.flat_row: Pattern | None = None
+        """The first layer reads the boundaries of a flat row, and leaves its pattern here for the others."""
 
     def on(self, device: torch.device) -> "DeferredMask":
-        """The mask for a layer on this device. Its blocks move there only when they are used."""
+        """The mask for a layer on this device. Its pieces move there only when they are used."""
         shape = (1, 1, self.width, self.width)
         mask = torch.ones((), dtype=self.dtype, device=device).expand(shape).as_subclass(DeferredMask)
         mask.rule = self
         return mask
-
-    @cached_property
-    def branches(self) -> list[Branches]:
-        assert self.tree is not None
-        return branches_of(self.tree, rule_in(self.tree, self.sees, self.device), self.device)
 
     @cached_property
     def dense(self) -> torch.Tensor:
@@ -67,43 +50,27 @@ class MaskRule:
         mask: torch.Tensor
         if self.tree is not None:
             columns = torch.arange(self.width, device=self.device)
-            mask = rule_in(self.tree, self.sees, self.device)(columns[:, None], columns[None])[None, None]
+            mask = self.tree.sees(columns[:, None], columns[None])[None, None]
         else:
             mask = sdpa_mask(**self.arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
         if self.dtype == torch.bool:
             return mask
         return torch.where(mask, mask.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
 
-    def blocks(self, lengths: tuple[int, ...]) -> list[Block]:
-        """Worked out once, and shared by all layers."""
-        if lengths not in self._blocks:
-            self._blocks[lengths] = self._find_blocks(lengths)
-        return self._blocks[lengths]
 
-    def _find_blocks(self, lengths: tuple[int, ...]) -> list[Block]:
-        # Windows and chunks leave each query one unbroken run of keys, so its two ends tell the whole pattern.
-        sizes = torch.tensor(lengths, device=self.device)
-        last = (sizes.cumsum(0) - 1).repeat_interleave(sizes, output_size=self.width)
-        first = last - sizes.repeat_interleave(sizes, output_size=self.width) + 1
-        query = torch.arange(self.width, device=self.device)
-        sees_first, sees_last = self.sees(query, first), self.sees(query, last)
-        sees_next = self.sees(query, torch.minimum(query + 1, last)) & (query < last)
-        causal, full = torch.stack([sees_first & ~sees_next, sees_first & sees_last]).cpu().numpy()
-        blocks = []
-        for block in blocks_of(lengths):
-            span = slice(block.start, block.start + block.count * block.length)
-            if causal[span].all() or full[span].all():
-                blocks.append(Block(block.start, block.count, block.length, causal=bool(causal[span].all())))
-            else:
-                index = query[span].view(block.count, 1, block.length)
-                mask = self.sees(index[..., None], index[..., None, :])
-                blocks.append(Block(block.start, block.count, block.length, mask=mask))
-        return blocks
-
-    def sees(self, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+def _rule_from(mask_function: Callable[..., torch.Tensor]) -> Sees:
+    def sees(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         zero = query.new_zeros(())
-        seen: torch.Tensor = self.arguments["mask_function"](zero, zero, query, key)
+        try:
+            seen = mask_function(zero, zero, query, key)
+        except RuntimeError:
+            if query.is_cpu:
+                raise
+            # A device map may have moved the positions to another device. Indices on the CPU suit any.
+            return sees(query.cpu(), key.cpu()).to(query.device)
         return seen.expand(torch.broadcast_shapes(query.shape, key.shape))
+
+    return sees
 
 
 class DeferredMask(torch.Tensor):

@@ -8,7 +8,7 @@ from torch import nn
 
 from hf_padkit.compat.torch_internals import without_interceptors
 from hf_padkit.models.attention.kernels import Attention
-from hf_padkit.models.attention.prefix_tree import Sees
+from hf_padkit.models.attention.windows import Sees
 
 # Positions added for a sample at a time. Most examples end long before a generous `max_new_tokens`.
 _ROOM = 64

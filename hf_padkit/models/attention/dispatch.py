@@ -1,0 +1,33 @@
+"""Picks the way in which one layer attends in a flat row or a prefix tree."""
+
+from functools import partial
+
+import torch
+
+from hf_padkit.models.attention.kernels import Kernel
+from hf_padkit.models.attention.length_groups import attend_in_length_groups
+from hf_padkit.models.attention.pattern import Pattern
+from hf_padkit.models.attention.per_branch import attend_per_branch
+from hf_padkit.models.attention.per_example import attend_per_example
+from hf_padkit.models.attention.varlen import varlen_attention
+from hf_padkit.models.running_pass import running_pass
+
+
+def attend_by_pattern(
+    kernel: Kernel,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    pattern: Pattern,
+    dense_mask: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """On CUDA this takes a fixed number of calls. `dense_mask` is one that the model has made for a whole flat row."""
+    attention = kernel.for_this_layer()
+    if not query.is_cuda or running_pass().bitwise:
+        if pattern.is_a_tree:
+            return attend_per_branch(attention, query, key, value, pattern)
+        return attend_per_example(attention, query, key, value, pattern, dense_mask)
+    in_groups = partial(attend_in_length_groups, attention, query, key, value, pattern, dense_mask)
+    if kernel.is_sdpa and not kernel.dropout and dense_mask is None:
+        return varlen_attention(query, key, value, pattern, kernel.scaling, in_groups)
+    return in_groups()
