@@ -50,6 +50,7 @@ class Workload:
     """Only examples of one class may share a pass."""
     ids: Sequence[Ints] | None = None
     """These are given where passes share beginnings, so that the budget counts distinct positions."""
+    gathers_keys: bool = False
     most_padded: int | None = None
     """Where passes that share beginnings are padded, they hold at most this many positions."""
 
@@ -58,7 +59,8 @@ class Workload:
         members = np.arange(len(self.lengths)) if members is None else members
         classes = None if self.classes is None else self.classes[members]
         if self.ids is not None and len(members):
-            groups = split_sharing([self.ids[at] for at in members], self.budget.room(), classes)
+            ids = [self.ids[at] for at in members]
+            groups = split_sharing(ids, self.budget.room(), classes, gathers_keys=self.gathers_keys)
             groups = [part for group in groups for part in self._fitting_padded(members, group)]
         else:
             groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
@@ -125,10 +127,12 @@ class Planner:
         classes = self._classes(examples, strategies, lengths)
         if main.shares_prefixes:
             budget = Budget(max_tokens=self._most_distinct_tokens(sequences, lengths), padding_free=True)
-            most_padded = (
-                None if main.kind == "flat" else self._most_positions(_PADDED_PER_DISTINCT * budget.room(), lengths)
-            )
-            return Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences, most_padded)
+            work = Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences)
+            if main.kind == "flat":
+                return replace(
+                    work, gathers_keys=main.uses_padkit_attention and self.choice.facts.device_type == "cuda"
+                )
+            return replace(work, most_padded=self._most_positions(_PADDED_PER_DISTINCT * budget.room(), lengths))
         sizes = self._padded_sizes(lengths)
         budget = Budget(max_tokens=self._most_positions(self.pass_size.tokens, sizes), padding_free=main.kind == "flat")
         return Workload(sizes, budget, self.pass_size.pass_cost, lay_out, classes)

@@ -24,6 +24,10 @@ from hf_padkit.strategies.flat_row import COMPILED, FLAT_ROW
 from hf_padkit.strategies.sharing import why_not_to_share
 from hf_padkit.strategies.strategy import Needs, Obstacle, Pass, Strategy
 
+# CUDA gathers each branch's keys. Other accelerators launch a kernel for each branch, so the positions must halve.
+_LEAST_SHARED_FRACTION = {"cpu": 0.03, "cuda": 0.1}
+_LEAST_SHARED_FRACTION_ELSEWHERE = 0.5
+
 
 @dataclass(frozen=True)
 class PrefixTree(Strategy):
@@ -40,12 +44,12 @@ class PrefixTree(Strategy):
             return Obstacle("a prefix tree serves neither bitwise results, decoding nor images")
         if obstacle := needs.no_sharing or needs.no_tree:
             return obstacle
-        if not facts.switchable_attention:
+        if not (facts.switchable_attention or "flash" in (facts.attention or "")):
             return Obstacle(f"padkit cannot replace its {facts.attention} attention", 'Load the model with "sdpa".')
         if facts.compiled:
             return COMPILED
-        # Attention in a tree launches a kernel for each branch, so on a GPU it must at least halve the positions.
-        return why_not_to_share(facts, needs, 0.03 if facts.device_type == "cpu" else 0.5)
+        least = _LEAST_SHARED_FRACTION.get(facts.device_type, _LEAST_SHARED_FRACTION_ELSEWHERE)
+        return why_not_to_share(facts, needs, least)
 
     def order(self, sequences: Sequence[Array]) -> Ints:
         return alphabetical_order(sequences)
