@@ -60,9 +60,9 @@ def race(contenders: Mapping[str, Callable[[], object]], repeats: int, *, warm: 
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, run in contenders.items():
-            start = _now()
+            start = now()
             run()
-            seconds[name].append(_now() - start)
+            seconds[name].append(now() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
@@ -109,7 +109,7 @@ def _verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def _now() -> float:
+def now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()

@@ -39,13 +39,13 @@ def run(settings: Settings) -> None:
 
 
 @torch.no_grad()
-def _in_batches(model: Any, tokenizer: Any, texts: list[str], order: list[int]) -> torch.Tensor:
+def _in_batches(model: Any, tokenizer: Any, texts: list[str], order: list[int], size: int = 32) -> torch.Tensor:
     vectors = torch.empty(len(texts), model.config.hidden_size)
-    for first in range(0, len(order), 32):
-        rows = order[first : first + 32]
+    for first in range(0, len(order), size):
+        rows = order[first : first + size]
         batch = tokenizer([texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt")
         mask = batch.to(model.device)["attention_mask"][..., None]
-        vectors[rows] = ((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)).cpu()
+        vectors[rows] = ((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)).float().cpu()
     return vectors
 
 

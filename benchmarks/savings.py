@@ -1,7 +1,7 @@
 """What the sparse head and shared beginnings gain in training, beside the fastest stock set-ups."""
 
 import tempfile
-import time
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -18,10 +18,9 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
-from trl import SFTConfig, SFTTrainer
 
 from benchmarks.attention import small_llama
-from benchmarks.harness import Settings, peak_bytes, print_figure, print_ratios
+from benchmarks.harness import Settings, now, peak_bytes, print_figure, print_ratios
 from hf_padkit import PadkitTrainer, encode
 
 Rows = list[dict[str, list[int]]]
@@ -31,10 +30,10 @@ class StepClock(TrainerCallback):
     """Leaves out what is done once for a run, such as padkit's measuring."""
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.start = time.perf_counter()
+        self.start = now()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.seconds = time.perf_counter() - self.start
+        self.seconds = now() - self.start
 
 
 def run(settings: Settings) -> None:
@@ -85,6 +84,9 @@ def _encoded(settings: Settings, name: str, file: str, count: int) -> tuple[Any,
 
 
 def _compare(settings: Settings, title: str, model: Any, tokenizer: Any, rows: Rows, step: int, target: float) -> None:
+    from trl import SFTConfig, SFTTrainer
+
+    sft = partial(SFTConfig, gradient_checkpointing=False)
     timed, padding = partial(training_seconds, settings, model, rows), DataCollatorForSeq2Seq(tokenizer)
     model(torch.tensor([rows[0]["input_ids"][:32]], device=model.device)).logits.sum().backward()  # a warm-up
     model.zero_grad()
@@ -93,7 +95,7 @@ def _compare(settings: Settings, title: str, model: Any, tokenizer: Any, rows: R
         "batch size 1": timed(Trainer, padding, 1, step),
         "flattening on SDPA": timed(Trainer, DataCollatorWithFlattening(), 2, step // 2),
         "batch_rebalance": timed(Trainer, padding, 2, step // 2, strategy="batch_rebalance"),
-        "SFTTrainer, batch size 1": timed(SFTTrainer, None, 1, step, processing_class=tokenizer),
+        "SFTTrainer, batch size 1": timed(SFTTrainer, None, 1, step, arguments=sft, processing_class=tokenizer),
     }
     fastest = min(list(seconds)[1:], key=seconds.__getitem__)
     tokens = sum(len(row["input_ids"]) for row in rows)
@@ -109,10 +111,11 @@ def training_seconds(
     batch_size: int,
     accumulation: int,
     strategy: str = "random",
+    arguments: Callable[..., TrainingArguments] = TrainingArguments,
     **options: Any,
 ) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        args = (SFTConfig if kind is SFTTrainer else TrainingArguments)(
+        args = arguments(
             folder,
             per_device_train_batch_size=batch_size,
             gradient_accumulation_steps=accumulation,
@@ -120,7 +123,6 @@ def training_seconds(
             num_train_epochs=1,
             use_cpu=not settings.on_gpu,
             bf16=settings.on_gpu,
-            gradient_checkpointing=False,
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
