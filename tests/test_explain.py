@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorForSeq2Seq, Trainer
 
 from hf_padkit import PadkitError, PadkitTrainer, PadkitWarning, explain, predict, unpad
-from tests.support.counting import positions_embedded_by
+from tests.support.counting import positions_embedded_by, record_inputs
 from tests.support.training import arguments, numeral_tokenizer, problem, rows_that_begin_alike
 from tests.support.zoo import tiny_model, token_rows
 
@@ -79,12 +79,12 @@ def test_it_takes_models_alone(tmp_path):
 def test_positions_saved_is_measured_against_the_stock_trainers_batches(name, tmp_path):
     def positions_and_logs(kind, **options):
         model, rows = problem(name, count=12)
-        seen = positions_embedded_by(model.get_encoder() if name == "seq2seq" else model)
-        targets = positions_embedded_by(model.get_decoder()) if name == "seq2seq" else []
-        shared = name == "seq2seq" and model.get_encoder().embed_tokens is model.get_decoder().embed_tokens
+        ends = ("layers.0.mlp.up_proj", "block.0.layer.1.DenseReluDense.wo", "block.0.layer.2.DenseReluDense.wo")
+        first_mlps = [module for path, module in model.named_modules() if path.endswith(ends)]
+        seen = [record_inputs(module, lambda states: states.shape[:-1].numel()) for module in first_mlps]
         trainer = kind(model, arguments(tmp_path), train_dataset=rows, **options)
         trainer.train()
-        return sum(seen) + sum(targets) * (not shared), trainer.state.log_history
+        return sum(map(sum, seen)), trainer.state.log_history
 
     stock, _ = positions_and_logs(Trainer, data_collator=DataCollatorForSeq2Seq(numeral_tokenizer()))
     ours, logs = positions_and_logs(PadkitTrainer)

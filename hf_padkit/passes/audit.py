@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -110,6 +110,10 @@ class Audit:
         self._redoes_its_call = redoes_its_call
         self._audited: set[Strategy] = set()
         self._own_examples: Counter[Strategy] = Counter()
+        self._suspects: set[bytes] = set()
+        """These examples showed a fault, so the strategy that takes over must prove itself on them."""
+        self._cleared: defaultdict[Strategy, set[bytes]] = defaultdict(set)
+        self._has_warned = False
 
     def sample(self, one: Pass, sequences: Callable[[], Sequence[Array]], *, runs_each: int = 1) -> Sample | None:
         """Gives the examples to rerun if an audit is due. `runs_each` says how often the audit would compute each."""
@@ -118,6 +122,8 @@ class Audit:
         history = self._history(one.strategy)
         is_first = not history.audits or (len(one.numbers) > 1 and not history.has_seen_neighbours)
         is_first = is_first or (self._distrusts and one.strategy not in self._audited)
+        suspects = self.suspects_in(one, sequences)
+        is_first = is_first or bool(suspects)
         lengths = one.layout.lengths if one.layout is not None else np.zeros(1, np.int64)
         has_a_new_length = lengths.max() > 2 * history.longest
         is_time = has_a_new_length or history.positions_since_audit >= history.interval * _GROWTH_OF_INTERVALS
@@ -126,7 +132,7 @@ class Audit:
             return None
         own = list(sequences())
         shared = _shared_with_any(own) if one.strategy.shares_prefixes else np.zeros(len(own), np.int64)
-        places = pick_examples(own, shared, history.tokens, history.longest)
+        places = pick_examples(own, shared, history.tokens, history.longest, first=suspects)
         # Half precision often needs a perturbed run as well, and a padded batch of them is as wide as the longest.
         runs_each += self.rounding > 1e-6
         targets = 0 if one.targets is None else one.targets.width
@@ -167,7 +173,15 @@ class Audit:
             fault = None
         if fault is None:
             self._note_audit(sample)
+        else:
+            self._suspects.update(sequence.tobytes() for sequence in sample.sequences)
         return fault
+
+    def suspects_in(self, one: Pass, sequences: Callable[[], Sequence[Array]]) -> list[int]:
+        if not (pending := self._suspects - self._cleared[one.strategy]):
+            return []
+        places = {sequence.tobytes(): at for at, sequence in enumerate(sequences())}
+        return [places[suspect] for suspect in sorted(pending & places.keys())]
 
     def _compared(
         self,
@@ -227,15 +241,20 @@ class Audit:
         give_up(self.model, names, Verdict(cause, reason))
         hooks = " A forward hook may be the cause." * bool(users_hooks_in(self.model))
         message = f"{type(core_of(self.model)).__name__} falls back to a safer way of batching, since {reason}.{hooks}"
-        warnings.warn(f"{message} {self._what_may_be_affected(strategy)}", PadkitWarning, stacklevel=2)
+        affected = self._what_may_be_affected(strategy)
+        message += f" That work is done again, {affected or 'and no earlier result is affected'}."
+        # One fault often rules out several strategies in a row, and `explain` lists them.
+        if affected or not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, PadkitWarning, stacklevel=2)
 
-    def _what_may_be_affected(self, strategy: Strategy) -> str:
+    def _what_may_be_affected(self, strategy: Strategy) -> str | None:
         history, redone = self._history(strategy), self._own_examples[strategy] * self._redoes_its_call
         if history.examples == redone:
-            return "That work is done again, and no earlier result is affected."
+            return None
         return (
-            f"That work is done again, but earlier results may be affected: {history.examples - redone:,} examples "
-            f"were computed that way, {max(0, history.examples_since_audit - redone):,} of them since the last audit."
+            f"but earlier results may be affected: {history.examples - redone:,} examples were computed that way, "
+            f"{max(0, history.examples_since_audit - redone):,} of them since the last audit"
         )
 
     @cached_property
@@ -252,6 +271,7 @@ class Audit:
         if sample.sequences[0].dtype.kind == "i":
             history.tokens = np.union1d(history.tokens, np.concatenate(sample.sequences, axis=None))
         self._audited.add(sample.strategy)
+        self._cleared[sample.strategy] |= self._suspects & {sequence.tobytes() for sequence in sample.sequences}
 
     def _history(self, strategy: Strategy) -> _History:
         histories = _histories.setdefault(identity_of(self.model), {})

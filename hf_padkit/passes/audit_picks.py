@@ -10,7 +10,9 @@ from hf_padkit.rows.ragged import Array
 MOST_EXAMPLES = 3
 
 
-def pick_examples(sequences: Sequence[Array], shared: Ints, audited_tokens: Ints, audited_length: int) -> list[int]:
+def pick_examples(
+    sequences: Sequence[Array], shared: Ints, audited_tokens: Ints, audited_length: int, *, first: Sequence[int] = ()
+) -> list[int]:
     """Gives their places in the pass. `shared` says how many first tokens each has in common with another.
 
     One has a neighbour on each side, one shares a beginning, and one has unusual tokens. An example may be several
@@ -18,7 +20,7 @@ def pick_examples(sequences: Sequence[Array], shared: Ints, audited_tokens: Ints
     """
     lengths = np.array([len(sequence) for sequence in sequences])
     inner = np.arange(1, len(sequences) - 1)
-    picks = [int(lengths.argmax())] if lengths.max() > 2 * audited_length > 0 else []
+    picks = [*first, int(lengths.argmax())] if lengths.max() > 2 * audited_length > 0 else [*first]
     unusual = _with_unusual_tokens(sequences, audited_tokens)
     picks += unusual[:1]
     if shared.any() and not shared[picks].any():

@@ -44,12 +44,15 @@ def audited(trainer: Trainer, setup: Setup, model: nn.Module, passes: Sequence[P
         return passes
     with as_the_trainer_will_run(trainer):
         audit = setup.audit = setup.audit or Audit(trainer.model)
+        has_found_one = False
         while True:
             passes = _without_given_up(setup, passes)
             checked = [] if idle else [one for one in passes if not (setup.plan.not_sparse and is_a_plain_call(one))]
-            if not _finds_a_fault(trainer, setup, audit, model, _due_rows(audit, checked)):
+            found = _finds_a_fault(trainer, setup, audit, model, _due_rows(audit, checked))
+            if found:
+                setup.plan, has_found_one = _planned_again(trainer, setup.plan), True
+            elif found is None or not has_found_one:
                 break
-            setup.plan = _planned_again(trainer, setup.plan)
     for one in checked:
         audit.count(one)
     return passes
@@ -72,22 +75,25 @@ def _without_given_up(setup: Setup, passes: Sequence[Pass]) -> Sequence[Pass]:
 
 
 def _due_rows(audit: Audit, passes: Sequence[Pass]) -> _Rows | None:
-    # The pass with the most examples is likeliest to hold one of each kind.
-    for one in sorted(passes, key=lambda one: -len(one.numbers)):
+    def promise(one: Pass) -> tuple[int, int]:
+        """The pass with the most examples is likeliest to hold one of each kind."""
+        return len(audit.suspects_in(one, partial(ids_of, one.examples))), len(one.numbers)
+
+    for one in sorted(passes, key=promise, reverse=True):
         if sample := audit.sample(one, partial(ids_of, one.examples), runs_each=2):
             return _Rows(sample, [one.examples[at] for at in sample.places], [one.numbers[at] for at in sample.places])
     return None
 
 
-def _finds_a_fault(trainer: Trainer, setup: Setup, audit: Audit, model: nn.Module, rows: _Rows | None) -> bool:
-    """If one is found on any process, all give up what caused it."""
+def _finds_a_fault(trainer: Trainer, setup: Setup, audit: Audit, model: nn.Module, rows: _Rows | None) -> bool | None:
+    """If one is found on any process, all give up what caused it. None says that no audit was due."""
     together = trainer.args.world_size > 1
     in_lockstep = together and (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model))
     urgencies = [_URGENCIES[rows.sample.urgency if rows else None]]
     if together:
         urgencies = trainer.accelerator.gather(torch.tensor(urgencies, device=trainer.args.device)).tolist()
     if max(urgencies) < 2 and not (all if in_lockstep else any)(urgencies):
-        return False
+        return None
     if in_lockstep:
         rows = _with_the_same_modules_everywhere(rows)
     # Only FSDP 1 must be called through its wrapper. DDP's would take a pass without gradients for a real one.

@@ -21,8 +21,8 @@ def test_each_row_gets_what_it_gets_alone(family):
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl", "gemma3"])
 def test_rows_run_flat_and_equal_ids_of_other_images_are_not_shared(family):
-    (model, processor), rows, widths = tiny_vlm(family), image_rows(family), []
-    model.register_forward_pre_hook(lambda _, __, inputs: widths.append(inputs["input_ids"].shape), with_kwargs=True)
+    (model, processor), rows = tiny_vlm(family), image_rows(family)
+    widths = record_inputs(model.get_decoder().layers[0], lambda states: states.shape[:2])
     results = predict(model, processor, rows)
     assert widths[-1] == (1, sum(map(len, results)))
     assert results[0].shape == results[3].shape and not torch.allclose(results[0], results[3], atol=0.01)

@@ -9,7 +9,9 @@ from torch.nn.functional import cross_entropy
 
 from hf_padkit import PadkitError, encode, predict, score
 from hf_padkit.models import sparse_head
+from hf_padkit.models.running_pass import running_pass
 from tests.support.collating import decoder_tokenizer
+from tests.support.counting import positions_embedded_by, positions_returned_by
 from tests.support.training import gradient_of, relative_error
 from tests.support.zoo import tiny_model, token_rows
 
@@ -35,12 +37,6 @@ def assert_as_alone(results, model, pairs):
         torch.testing.assert_close(result.token_logprobs, logprobs.detach(), atol=2e-4, rtol=0)
         assert (result.token_ids, result.is_greedy) == (continuation, greedy)
         assert result.logprob == pytest.approx(logprobs.sum().item(), abs=1e-3)
-
-
-def count_positions(module):
-    seen = []
-    module.register_forward_hook(lambda _, __, output: seen.append(output.shape[:-1].numel()))
-    return seen
 
 
 @pytest.mark.parametrize("budget", [None, 30])
@@ -74,13 +70,15 @@ def test_any_tree_under_a_sliding_window(paths, budget):
 
 def test_each_distinct_token_is_computed_once_and_only_what_is_read_reaches_the_head(monkeypatch):
     model = tiny_model("llama")
-    embedded = count_positions(model.model.embed_tokens)
+    embedded = positions_embedded_by(model)
     score(model, None, PAIRS)
     embedded.clear()
     projected, linear = [], torch.nn.functional.linear
 
     def counting(states, weight, *rest):
-        projected.extend([states.shape[:-1].numel()] * (weight is model.lm_head.weight))
+        projected.extend(
+            [states.shape[:-1].numel()] * (weight is model.lm_head.weight and not running_pass().is_a_check)
+        )
         return linear(states, weight, *rest)
 
     monkeypatch.setattr(torch.nn.functional, "linear", counting)
@@ -165,7 +163,7 @@ def test_gradients(adapted):
 def test_predict_shares_beginnings_and_pools_logits_without_holding_them(pair, pooling, monkeypatch):
     model, rows = tiny_model(*pair), [context + continuation for context, continuation in PAIRS]
     monkeypatch.setitem(sparse_head._LOGITS_AT_A_TIME, "cpu", 7 * model.config.vocab_size)
-    returned = count_positions(model.get_output_embeddings())
+    returned = positions_returned_by(model.get_output_embeddings())
     predict(model, None, rows, pooling=pooling)
     returned.clear()
     results = predict(model, None, rows, pooling=pooling)

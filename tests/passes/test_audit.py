@@ -140,10 +140,13 @@ def test_the_trainer_takes_exact_steps_from_the_first(changes, tmp_path):
 def test_the_trainer_finds_a_fault_that_its_first_steps_do_not_show(tmp_path):
     model, later = leaky_model(holds_the_trigger), [*WITH_THE_TRIGGER, *token_rows([6] * 41, seed=3)]
     steps = [token_rows([6] * 48), *[later] * 9]
-    with pytest.warns(PadkitWarning, match="earlier results may be affected"):
+    with warnings.catch_warnings(record=True, action="always") as caught:
         gradients = steps_of(trainer_on(model, steps, tmp_path)).chunk(len(steps))
+    assert "earlier results may be affected" in next(
+        str(one.message) for one in caught if FALLS_BACK in str(one.message)
+    )
     are_right = [relative_error(one, gradient_of_single_runs(model, later)) < 1e-4 for one in gradients[1:]]
-    assert are_right == sorted(are_right) and not are_right[0] and are_right[-1]
+    assert are_right == sorted(are_right) and not are_right[0] and all(are_right[5:])
 
 
 def test_the_trainers_evaluation_is_audited(tmp_path):

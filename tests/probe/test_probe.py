@@ -7,6 +7,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaConfig
 
 from hf_padkit import PadkitError, UnifiedCollator, assert_consistent, left_pad, predict
+from hf_padkit.passes.audit import Audit
 from hf_padkit.probe.cache import rules_for
 from tests.support.zoo import tiny_model, token_rows
 
@@ -162,11 +163,12 @@ def test_the_hard_limit_is_where_the_model_really_fails(name):
             model(torch.tensor(token_rows([limit + 1])))
 
 
-def test_a_call_runs_only_the_trials_that_it_needs():
+def test_a_call_runs_only_the_trials_that_it_needs(monkeypatch):
     model, passes = tiny_model("gpt2"), []
     model.register_forward_pre_hook(lambda *_: passes.append(1))
+    monkeypatch.setattr(Audit, "sample", lambda *_, **__: None)
     predict(model, None, token_rows([3, 5]))
     assert set(rules_for(model, ()).verdicts) == {"positions", "flat_on_padkit"}
-    assert len(passes) == 6 + 1
+    assert len(passes) == 6 + 3 + 1  # the trial, its special tokens, and the call
     left_pad(None, token_rows([3, 5]), model=model)
     assert rules_for(model, ()).left.safe and "right" not in rules_for(model, ()).verdicts

@@ -21,6 +21,14 @@ def positions_embedded_by(model):
     return record_inputs(model.get_input_embeddings())
 
 
+def positions_returned_by(module):
+    seen = []
+    module.register_forward_hook(
+        lambda _, __, output: None if running_pass().is_a_check else seen.append(output.shape[:-1].numel())
+    )
+    return seen
+
+
 class MultiplyAdds(TorchFunctionMode):
     """Counts those of the products with weights: linear layers, GPT-2's `Conv1D`, and experts."""
 

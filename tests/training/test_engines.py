@@ -18,7 +18,9 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from hf_padkit import PadkitTrainer, UnifiedCollator, check_consistency
+from hf_padkit import PadkitTrainer, PadkitWarning, UnifiedCollator, check_consistency
+from tests.support.counting import record_inputs
+from tests.support.faulty import TRIGGER, holds_the_trigger, leaky_model
 from tests.support.processes import run_on_processes
 from tests.support.training import (
     arguments,
@@ -29,6 +31,7 @@ from tests.support.training import (
     relative_error,
     rows_that_begin_alike,
 )
+from tests.support.zoo import tiny_model, token_rows
 
 with_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed")
 
@@ -94,11 +97,11 @@ def trainer_for(folder, model, rows, **changes):
     return PadkitTrainer(model, settings(folder, **changes), train_dataset=rows, eval_dataset=rows, max_batch_tokens=45)
 
 
-def train_alone(oracle, rows, most_norm=0):
+def train_alone(oracle, rows, most_norm=0, loss_of=loss_of_one_batch):
     optimizer = torch.optim.SGD(oracle.parameters(), lr=0.1)
     for step in in_steps(rows, 8):
         optimizer.zero_grad()
-        loss_of_one_batch(oracle, step).backward()
+        loss_of(oracle, step).backward()
         torch.nn.utils.clip_grad_norm_(oracle.parameters(), most_norm or float("inf"))
         optimizer.step()
 
@@ -132,6 +135,32 @@ def every_feature(folder, **engine):
     adapter = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "lm_head"], init_lora_weights=False)
     exact_steps(folder, get_peft_model(llama(tie_word_embeddings=False)[0], adapter), rows, **engine)
     return model
+
+
+def compact_and_audited(folder, **engine):
+    """A hybrid skips padding, and a fault that one process sees makes both give the strategy up."""
+    unset_hf_deepspeed_config()
+    hybrid, rows = tiny_model("lfm2"), rows_that_begin_alike(9)
+    computed = record_inputs(hybrid.model.layers[0].feed_forward.w2, lambda states: states.shape[:-1].numel())
+    exact_steps(folder, hybrid, rows, **engine)
+    assert computed[0] < 0.6 * sum(len(row["input_ids"]) for row in rows[:4])
+
+    unset_hf_deepspeed_config()
+    faulty, ids = leaky_model(holds_the_trigger), token_rows([5, 3, 8, 4, 6, 7, 5, 4] * 2)
+    ids[2][1] = TRIGGER
+    rows = [{"input_ids": row, "labels": row} for row in ids]
+    oracle, before = deepcopy(faulty), weights(faulty)
+    with pytest.warns(PadkitWarning, match="falls back to a safer way"):
+        trainer_for(folder, faulty, rows, **engine).train()
+    train_alone(oracle, rows, loss_of=loss_of_single_runs)
+    assert relative_error(weights(faulty) - before, weights(oracle) - before) < 1e-4
+
+
+def loss_of_single_runs(model, rows):
+    singles = [torch.tensor([row["input_ids"]]) for row in rows]
+    return sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in singles) / sum(
+        ids.numel() - 1 for ids in singles
+    )
 
 
 def resumes(folder, **engine):
@@ -215,6 +244,8 @@ def sharded_at_load(folder):
 def under_torch(folder):
     allow_fsdp_on_a_cpu()
     ddp, fsdp = {"ddp_find_unused_parameters": False}, {"fsdp": True, "fsdp_config": {"version": 2}}
+    compact_and_audited(folder, **ddp)
+    compact_and_audited(folder, **fsdp)
     every_feature(folder, **ddp)
     exact_steps(folder, *llama(count=17), evaluates_first=True, runs=2, **ddp)
     exact_steps(folder, *llama(count=17), ddp_static_graph=True, **ddp)
@@ -238,6 +269,7 @@ def under_deepspeed(folder):
     exact_steps(folder, *llama(count=17), **zero(1))
     for stage in (2, 3):
         assert hasattr(every_feature(folder, **zero(stage)).lm_head.weight, "ds_id") == (stage == 3)
+        compact_and_audited(folder, **zero(stage))
         resumes(folder / str(stage), **zero(stage))
         stays_sharded(folder, **zero(stage))
         launch = {"USE_DEEPSPEED": "true", "DEEPSPEED_ZERO_STAGE": str(stage)}
