@@ -7,7 +7,7 @@ from transformers import GenerationMixin
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.generation.options import Options
-from hf_padkit.inference.generation.route_trials import obstacle_to
+from hf_padkit.inference.generation.route_trials import engine_route
 from hf_padkit.models.introspection import core_of, task_of, unwrap
 from hf_padkit.probe.choice import choose_strategy
 from hf_padkit.probe.explanation import (
@@ -69,8 +69,8 @@ def _decoding_saving(model: nn.Module) -> Saving:
         return missed(Obstacle("it generates no text"))
     if Options(model, None, {"stop_strings": None}).one_at_a_time:
         return missed(Obstacle("it has a generate method or default options that only serve one prompt at a time"))
-    if obstacle_to(model, "ragged") is None:
+    if isinstance(route := engine_route(model), Obstacle):
+        return missed(replace(route, remedy="Finished prompts keep their place until the batch ends."))
+    if route.is_continuous:
         return Saving(True, "A finished prompt leaves the batch, and a waiting one takes its place.")
-    if (obstacle := obstacle_to(model, "shrinking")) is None:
-        return Saving(True, "A finished prompt leaves the batch.")
-    return missed(replace(obstacle, remedy="Finished prompts keep their place until the batch ends."))
+    return Saving(True, "A finished prompt leaves the batch.")

@@ -9,10 +9,11 @@ from typing import Any, cast
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers import StoppingCriteriaList
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.inference.generation.choosing.criteria import HostCriterion
 from hf_padkit.inference.generation.generating import Generation, generate
 from hf_padkit.inference.scoring import scores_of, scoring_rules
 from hf_padkit.models.conditions import can_run_alone
@@ -174,7 +175,8 @@ class PadkitLM(HFLM):  # type: ignore[misc]
             {"max_new_tokens": defaults.max_new_tokens or most} if causal else {"max_length": len(prompts[0]) + most}
         )
         options = {name: value for name, value in options.items() if name != "temperature" or options["do_sample"]}
-        criterion = _Until(lambda at: stop_sequences_criteria(tokenizer, stop, at if causal else len(prompts[0]), 1))
+        source_length = len(prompts[0])
+        criterion = _Until(lambda at: stop_sequences_criteria(tokenizer, stop, at if causal else source_length, 1))
         with self._precision():
             results = generate(
                 self.model,
@@ -236,8 +238,8 @@ class _Sequences(list[list[int]]):
         return self
 
 
-class _Until(StoppingCriteria):  # type: ignore[misc]
-    """HFLM's criteria, which must know where the new tokens start. `generate` gives each prompt a copy of this."""
+class _Until(HostCriterion):
+    """It builds HFLM's criteria once it sees where the new tokens start. Each prompt gets a state of its own."""
 
     def __init__(self, criteria_from: Callable[[int], StoppingCriteriaList]) -> None:
         self.criteria_from = criteria_from

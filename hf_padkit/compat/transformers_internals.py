@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, PreTrainedConfig, masking_utils
+from transformers import GenerationMixin, PreTrainedConfig, cache_utils, masking_utils
 
 # Older versions count windows and chunks from the start of a flat row, not from the start of each example.
 MASKS_RESTART_IN_FLAT_ROWS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
@@ -22,8 +22,37 @@ ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
 CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 """Where Transformers' layers and torch's wrapper keep the function that recomputes them in the backward pass."""
 
+_WITHOUT_WINDOWS = {
+    "DynamicLayer": "DynamicLayer",
+    "DynamicSlidingWindowLayer": "DynamicLayer",
+    "DummyLayer": "DummyLayer",
+    "LinearAttentionLayer": "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer": "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer": "LinearAttentionAndFullAttentionLayer",
+}
+CACHE_LAYERS_WITHOUT_WINDOWS: dict[type, type] = {
+    getattr(cache_utils, name): getattr(cache_utils, whole)
+    for name, whole in _WITHOUT_WINDOWS.items()
+    if hasattr(cache_utils, name)
+}
+"""It maps each kind of cache layer whose rows padkit can copy to the kind that keeps every token.
+
+In older versions a recurrent model has a cache class of its own, and only the first two kinds exist.
+"""
+
 sampling_loop_of = attrgetter("_sample")
 beam_search_of = attrgetter("_beam_search")
+
+
+def recurrent_states_of(layer: object) -> list[dict[int, Any]]:
+    """Gives the dicts in which a cache layer keeps its states, each of which is None or has a row for each sequence."""
+    return [vars(layer)[name] for name in ("conv_states", "recurrent_states") if name in vars(layer)]
+
+
+def set_recurrent_length(layer: object, length: int) -> None:
+    """A recurrent cache layer counts its tokens itself, and the masks of the other layers may go by that count."""
+    if (count := vars(layer).get("cumulative_length_linear")) is not None:
+        vars(layer)["cumulative_length_linear"] = torch.full_like(count, length)
 
 
 def attention_of(config: object) -> str | None:

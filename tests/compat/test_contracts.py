@@ -364,6 +364,22 @@ def test_cache_argument(name):
     assert cache.get_seq_length() == 5
 
 
+@contract("transformers_internals", "transformers", "CACHE_LAYERS_WITHOUT_WINDOWS")
+def test_cache_layers(without_windows):
+    for name in ("llama", "mistral"):
+        layers = transformers.DynamicCache(config=tiny_model(name).config).layers
+        assert {without_windows[type(layer)] for layer in layers} == {transformers.DynamicLayer}
+
+
+@pytest.mark.newest
+@contract("transformers_internals", "transformers", "recurrent_states_of", "set_recurrent_length")
+def test_recurrent_cache_layers(states_of, set_length):
+    cache = tiny_model("mamba2")(IDS.repeat(3, 1), use_cache=True).cache
+    assert [len(state) for table in states_of(cache.layers[0]) for state in table.values()] == [3, 3]
+    set_length(cache.layers[0], 9)
+    assert cache.get_seq_length() == 9 and not states_of(transformers.DynamicLayer())
+
+
 @contract("transformers_internals", "transformers", "ATTENTION_SETTING", "attention_of")
 def test_the_attention_setting(name, attention_of):
     model = tiny_model("llama", attention="sdpa")

@@ -36,6 +36,8 @@ OPTIONS = {
     "repetition": NEW | {"repetition_penalty": 1.8, "no_repeat_ngram_size": 1},
     "encoder_penalties": NEW | {"encoder_repetition_penalty": 1.6, "encoder_no_repeat_ngram_size": 2},
     "forced": {"max_length": 16, "forced_eos_token_id": 20, "forced_bos_token_id": 15},
+    "biases": NEW | {"sequence_bias": [[[31], 2.0], [[31, 32], 9.0], [[0, 33], 5.0]], "bad_words_ids": [[31, 32, 31]]},
+    "ngrams": NEW | {"no_repeat_ngram_size": 2, "sequence_bias": [[[31], 9.0], [[32], 8.0]]},
     "decay": NEW | {"exponential_decay_length_penalty": (2, 1.5), "begin_suppress_tokens": ENDS},
     "processor": NEW | {"logits_processor": [favour_the_first_token]},
     "criterion": NEW | {"stopping_criteria": [stop_by_sum_and_length]},
@@ -207,7 +209,7 @@ def test_a_static_cache_and_a_window_beyond_the_probe():
 
 @pytest.mark.parametrize(
     ("name", "fastest"),
-    {"llama": 0, "gpt2": 0, "mistral": 0, "gemma2": 0, "bloom": 1, "jamba": 2, "bart": 3, "rwkv": 4}.items(),
+    {"llama": 0, "gpt2": 0, "mistral": 0, "gemma2": 0, "bloom": 1, "bart": 3, "rwkv": 4}.items(),
 )
 def test_models_take_the_fastest_route_that_they_can(name, fastest):
     model = tiny_model(name)

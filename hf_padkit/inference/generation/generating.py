@@ -3,9 +3,8 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from numbers import Integral
 from typing import Any, Literal, overload
@@ -18,14 +17,15 @@ from torch import nn
 from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.inference.generation.engine import decode
+from hf_padkit.inference.generation.adapters import ADAPTER_NAMES, each_with_adapter, require_adapter, using_adapter
+from hf_padkit.inference.generation.gathering import gathered_in_rounds
 from hf_padkit.inference.generation.jobs import Job
-from hf_padkit.inference.generation.options import Options
+from hf_padkit.inference.generation.options import Options, RowWithOptions
 from hf_padkit.inference.generation.requests import STOCK_NEW_TOKENS, Request
-from hf_padkit.inference.generation.routes import Router
+from hf_padkit.inference.generation.router import Router
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.models.introspection import input_name_of, unwrap
-from hf_padkit.passes.runner import Runner, from_all_processes, own_share, progress_bar, shared_inputs
+from hf_padkit.passes.runner import Runner, own_share, progress_bar, shared_inputs
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import rules_for
@@ -36,8 +36,8 @@ from hf_padkit.rows.media.vision import reads_images
 from hf_padkit.rows.tables import holds_columns, listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer, text_part
 
-# How many prompts are read ahead, and so can share a batch or a beginning. The smaller number is for images and
-# sound, and for processes, which exchange their results after each chunk.
+# This many prompts are read ahead, and so can share a batch or a beginning. The smaller number is for images and
+# sound, and for each of several processes.
 _PROMPTS_AT_A_TIME, _PROMPTS_FOR_EACH_PROCESS = 4096, 256
 # After so many, the cause is hardly in the prompts.
 _MOST_FAILURES_IN_A_ROW = 64
@@ -104,7 +104,8 @@ def generate(
     Args:
         model: A causal or encoder-decoder language model, a vision-language model, or a speech model like Whisper.
         tokenizer: Its tokenizer or processor. May be None for token ids.
-        prompts: Texts, chats, token ids, clips or rows. A row may bring `max_new_tokens` and `generation_kwargs`.
+        prompts: Texts, chats, token ids, clips or rows. A row may bring `max_new_tokens`, `generation_kwargs` and
+            `adapter_names`.
         max_batch_tokens: The most prompt and new tokens that run at once. By default, what fits the device.
         seed: One integer, or one for each prompt. A sample never depends on its batch.
         accelerator: Shares the prompts between its processes. Each must pass them all, and each gets all results.
@@ -115,7 +116,7 @@ def generate(
         chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
         logprobs: Fills in each result's `logprobs`.
         bitwise: Makes each result the same to the last bit in any batch, also in half precision.
-        **generate_kwargs: The options of `model.generate`.
+        **generate_kwargs: The options of `model.generate`. `adapter_names` has a PEFT adapter's name for each prompt.
 
     Returns:
         A `Generation` for each prompt, in order. With `num_return_sequences` above 1, a list of them for each.
@@ -194,6 +195,7 @@ class _Call:
 
     def __post_init__(self) -> None:
         self.tokenizer = text_part(self.collation.tokenizer)
+        self.adapters = self.given.pop(ADAPTER_NAMES, None)
         self.options = Options(self.model, self.tokenizer, self.given)
         if self.max_batch_tokens is not None:
             require_whole_number("max_batch_tokens", self.max_batch_tokens, least=1)
@@ -203,6 +205,7 @@ class _Call:
         self.seed = self.seed.tolist() if hasattr(self.seed, "tolist") else self.seed
         self.errors: dict[int, Exception] = {}
         self.warned = False
+        self._routers: dict[str | None, Router] = {}
 
     def results(
         self, prompts: Iterable[object], skip: Container[int], *, streams: bool
@@ -210,12 +213,7 @@ class _Call:
         if not streams or isinstance(prompts, str) or holds_columns(prompts):
             prompts = listed_rows(prompts)
         total = len(prompts) if isinstance(prompts, Sized) else None
-        if not isinstance(self.seed, Integral | None):
-            is_a_list = isinstance(self.seed, Sequence) and all(isinstance(one, Integral) for one in self.seed)
-            if not is_a_list or total not in (None, len(self.seed)):
-                raise PadkitError(
-                    f"seed must be one integer, or a list of one integer for each of the {total} prompts."
-                )
+        self._require_one_for_each_prompt(total)
         processes = self.accelerator.num_processes if self.accelerator else 1
         is_small = processes == 1 and self.reads_text and not reads_images(self.collation.tokenizer)
         size = _PROMPTS_AT_A_TIME if is_small else _PROMPTS_FOR_EACH_PROCESS * processes
@@ -223,55 +221,98 @@ class _Call:
         total = total and sum(number not in skip for number in range(total))
         return self._each_chunk(left, size if streams else None, total and total // processes)
 
+    def _require_one_for_each_prompt(self, total: int | None) -> None:
+        if not isinstance(self.seed, Integral | None):
+            is_a_list = isinstance(self.seed, Sequence) and all(isinstance(one, Integral) for one in self.seed)
+            if not is_a_list or total not in (None, len(self.seed)):
+                raise PadkitError(
+                    f"seed must be one integer, or a list of one integer for each of the {total} prompts."
+                )
+        if self.adapters is not None:
+            is_a_list = isinstance(self.adapters, Sized) and not isinstance(self.adapters, str)
+            if not is_a_list or total not in (None, len(self.adapters)):
+                raise PadkitError(f"{ADAPTER_NAMES} must be a list of one name for each of the {total} prompts.")
+            self.adapters = list(self.adapters)
+
     def _each_chunk(
         self, left: Iterator[tuple[int, object]], size: int | None, total: int | None
     ) -> Iterator[tuple[int, Result]]:
-        failures, in_a_row = dict[int, str](), 0
-        with progress_bar(total, self.accelerator) as self.bar:
-            while True:
-                chunk = dict(islice(left, size))
-                if not shared_inputs(list(chunk.values()), self.accelerator, list(chunk)):
-                    break
-                requests = self._router.ready(self._requests(chunk))
-                for number, result in from_all_processes(self._own_results(requests), self.accelerator):
-                    if not isinstance(result, str):
-                        in_a_row = 0
-                        yield number, result
-                        continue
+        """Without a `size`, all prompts are read at once, and the first failure ends the call."""
+        failures, in_a_row, user_state = dict[int, str](), 0, self.options.user_state
+        with progress_bar(total, self.accelerator) as self.bar, ExitStack() as stack:
+            stack.callback(user_state.show)
+            for number, result in self._results_of_all_processes(left, size):
+                if isinstance(result, str):
                     failures[number], in_a_row = result, in_a_row + 1
                     if size is None or in_a_row >= _MOST_FAILURES_IN_A_ROW:
-                        raise self._error_for(failures)
+                        break
+                    continue
+                in_a_row = 0
+                if size:
+                    user_state.show()
+                yield number, result
         if failures:
             raise self._error_for(failures)
 
-    @cached_property
-    def _router(self) -> Router:
+    def _results_of_all_processes(
+        self, left: Iterator[tuple[int, object]], size: int | None
+    ) -> Iterator[tuple[int, Result | str]]:
+        while True:
+            chunk = dict(islice(left, size))
+            if not shared_inputs(list(chunk.values()), self.accelerator, list(chunk)):
+                return
+            yield from gathered_in_rounds(self._own_results(self._ready_requests(chunk)), self.accelerator)
+
+    def _ready_requests(self, chunk: dict[int, object]) -> dict[str | None, list[Request]]:
+        """They are grouped by their adapters. What cannot be read or generated raises here, before any work."""
+        rows: dict[str | None, dict[int, RowWithOptions]] = defaultdict(dict)
+        for number, row in chunk.items():
+            own = self.options.split_off(row, number)
+            rows[self._adapter_of(number, own)][number] = own
+        requests = {}
+        for adapter, of_one_adapter in rows.items():
+            with using_adapter(self.model, adapter):
+                router = self._routers[adapter] = self._routers.get(adapter) or self._new_router()
+                requests[adapter] = router.ready(self._requests(of_one_adapter, router))
+        return requests
+
+    def _adapter_of(self, number: int, row: RowWithOptions) -> str | None:
+        name: str | None = row.adapter
+        if name is None and self.adapters is not None:
+            if number >= len(self.adapters):
+                raise PadkitError(f"Prompt {number} has no adapter. Give {ADAPTER_NAMES} a name for each prompt.")
+            name = self.adapters[number]
+        if name is not None:
+            require_adapter(self.model, name, number)
+        return name
+
+    def _new_router(self) -> Router:
         # Reading the prompts needs the model's limits, which any trial shows. Each route asks for its own.
         rules = rules_for(self.model, [trials.positions])
-        self.collation = self.collation.bound_to(self.model, rules)
-        return Router(Runner(self.model, rules, infers=True), self.collation, self.max_batch_tokens, self.bitwise)
+        collation = self.collation.bound_to(self.model, rules)
+        return Router(Runner(self.model, rules, infers=True), collation, self.max_batch_tokens, self.bitwise)
 
-    def _requests(self, chunk: dict[int, object]) -> list[Request]:
-        own = {number: self.options.split_off(row, number) for number, row in chunk.items()}
+    def _requests(self, rows: dict[int, RowWithOptions], router: Router) -> list[Request]:
+        needs_room = self.truncation and not router.runner.rules.encoder_decoder
         by_room, requests = defaultdict(list), []
-        for number, (_, options, most) in own.items():
-            needs_room = self.truncation and not self._router.runner.rules.encoder_decoder
-            room = most or options["max_new_tokens"] or STOCK_NEW_TOKENS if needs_room else 0
+        for number, row in rows.items():
+            room = (row.max_new_tokens or row.options["max_new_tokens"] or STOCK_NEW_TOKENS) if needs_room else 0
             by_room[room, None if self.reads_text else number].append(number)  # clips may differ in their shapes
         for (room, _), numbers in by_room.items():
             examples = prepare_inputs(
-                self.collation,
-                [own[number][0] for number in numbers],
+                router.collation,
+                [rows[number].prompt for number in numbers],
                 truncation=self.truncation,
                 max_input_length=self.max_input_length,
                 room=room,
                 numbers=numbers,
             )
-            for number, example in zip(numbers, examples, strict=True):
-                _, options, most = own[number]
-                seed, prompt = self._seed_of(number, options), example["input_ids"].tolist() if self.reads_text else []
-                requests.append(Request(number, prompt, options, most, _extras_of(example), seed, self.logprobs))
+            requests += [self._request(at, rows[at], one) for at, one in zip(numbers, examples, strict=True)]
         return requests
+
+    def _request(self, number: int, row: RowWithOptions, example: Example) -> Request:
+        prompt, seed = example["input_ids"].tolist() if self.reads_text else [], self._seed_of(number, row.options)
+        return Request(number, prompt, row.options, row.max_new_tokens, _extras_of(example), seed, self.logprobs)
 
     def _seed_of(self, number: int, options: Options) -> int | None:
         if self.seed is None and options["do_sample"]:
@@ -284,20 +325,26 @@ class _Call:
             raise PadkitError(f"Prompt {number} has no seed. Pass one integer, or one for each prompt.")
         return int(self.seed[number])
 
-    def _own_results(self, requests: list[Request]) -> Iterator[tuple[int, Result | str]]:
+    def _own_results(self, requests: dict[str | None, list[Request]]) -> Iterator[tuple[int, Result | str] | None]:
+        """It also yields None after each step, where the processes may exchange their results."""
+        everyones = [request for group in requests.values() for request in group]
+        lengths = np.array([request.positions for request in everyones])
+        mine = {everyones[at].number for at in own_share(self.model, lengths, self.accelerator)}
+        for adapter, group in requests.items():
+            steps = self._routers[adapter].decode([request for request in group if request.number in mine])
+            for finished in each_with_adapter(self.model, adapter, steps):
+                self.bar.update(len(finished))
+                yield from ((job.request.number, self._result_of(job)) for job in finished)
+                yield None
+
+    def _result_of(self, job: Job) -> Result | str:
         """A failure is a text, since not every exception can be sent to the other processes."""
-        lengths = np.array([request.positions for request in requests])
-        mine = [requests[at] for at in own_share(self.model, lengths, self.accelerator)]
-        for route, group in self._router.routes(mine):
-            for job in decode(route, group):
-                self.bar.update()
-                if error := job.error:
-                    if len(self.errors) < _MOST_FAILURES_IN_A_ROW:
-                        self.errors[job.request.number] = error
-                    yield job.request.number, f"{type(error).__name__}: {error}"
-                else:
-                    samples = [self._generation(job, *own) for own in zip(job.tokens, job.logprobs, strict=True)]
-                    yield job.request.number, samples if job.request.options.samples > 1 else samples[0]
+        if error := job.error:
+            if len(self.errors) < _MOST_FAILURES_IN_A_ROW:
+                self.errors[job.request.number] = error
+            return f"{type(error).__name__}: {error}"
+        samples = [self._generation(job, *own) for own in zip(job.tokens, job.logprobs, strict=True)]
+        return samples if job.request.options.samples > 1 else samples[0]
 
     def _generation(self, job: Job, tokens: list[int], logprobs: list[float]) -> Generation:
         request, reason = job.request, "length" if len(tokens) >= job.request.most_new_tokens else "stop"
@@ -339,7 +386,7 @@ def _indices(skip: Iterable[int]) -> Container[int]:
 
 
 def _extras_of(example: Example) -> Row:
-    """Nothing where it holds only ids, a full mask and the token types that a single text gets."""
+    """Gives nothing where the example holds only ids, a full mask and the token types that a single text gets."""
     defaults = {"attention_mask": 1, "token_type_ids": 0}
     plain = all(
         name == "input_ids" or (name in defaults and (example[name] == defaults[name]).all()) for name in example

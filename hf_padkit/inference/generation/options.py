@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.inference.generation.adapters import ADAPTER_NAMES
 from hf_padkit.inference.generation.user_state import UserState
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import core_of, takes
@@ -38,13 +40,22 @@ _ONE_AT_A_TIME = (
     "prompt_lookup_num_tokens",
     "use_mtp",
 )
-_ROW_OPTIONS = {"max_new_tokens", "generation_kwargs"}
+_ROW_OPTIONS = {"max_new_tokens", "generation_kwargs", ADAPTER_NAMES}
 _FOR_TEMPLATES = ("enable_thinking", "reasoning_effort", "tools", "documents", "chat_template")
 _ARGUMENTS = ("generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 
+@dataclass(frozen=True)
+class RowWithOptions:
+    prompt: object
+    """This is the row without its own options."""
+    options: "Options"
+    max_new_tokens: int | None = None
+    adapter: Any = None
+
+
 class Options:
-    """The generation options of one group of prompts."""
+    """It holds the generation options of one group of prompts."""
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, given: Batch, call: "Options | None" = None) -> None:
         self._core, self._made_from = core_of(model), (model, tokenizer, given)
@@ -68,9 +79,9 @@ class Options:
                 )
         if self["cache_implementation"] == "paged":
             raise PadkitError('generate does not take cache_implementation="paged", which ignores some options.')
-        self._own_steps = [*(given.get("logits_processor") or []), *(given.get("stopping_criteria") or [])]
-        steps = [*self._own_steps, given.get("prefix_allowed_tokens_fn")]
-        self.user_state: UserState = UserState(steps, call.user_state if call else None)
+        self.users_steps = [*(given.get("logits_processor") or []), *(given.get("stopping_criteria") or [])]
+        self.user_state: UserState = call.user_state if call else UserState()
+        self.state_holders = self.user_state.holders_within([*self.users_steps, given.get("prefix_allowed_tokens_fn")])
         # The model's own defaults may ask for outputs that nobody would receive.
         self._given |= {name: False for name in _OUTPUTS if self[name]}
         if stop_strings := self["stop_strings"]:
@@ -85,7 +96,7 @@ class Options:
             self._given["tokenizer"] = tokenizer
 
     def __getitem__(self, name: str) -> Any:
-        """An option's value, from the arguments, the config among them, or the model's defaults."""
+        """Gives an option's value, from the arguments, the config among them, or the model's defaults."""
         if name in self._given:
             return self._given[name]
         values = (
@@ -94,26 +105,26 @@ class Options:
         )
         return next((value for value in values if value is not None), None)
 
-    def split_off(self, row: object, number: int) -> tuple[object, "Options", int | None]:
-        """The row without its own options, the options that hold for it, and its own `max_new_tokens`."""
+    def split_off(self, row: object, number: int) -> RowWithOptions:
         if not isinstance(row, Mapping) or not row.keys() & _ROW_OPTIONS:
-            return row, self, None
+            return RowWithOptions(row, self)
         try:
             own = _options_in(row.get("generation_kwargs"))
-            most = own.pop("max_new_tokens", None) if row.get("max_new_tokens") is None else row["max_new_tokens"]
-            most = most.item() if hasattr(most, "item") else most
-            most = int(most) if isinstance(most, float) and most.is_integer() else most  # a column with gaps
-            if most is not None:
-                require_whole_number("max_new_tokens", most, least=1)
-                own.pop("max_new_tokens", None)
-            if own and (key := json.dumps(own, sort_keys=True, default=id)) not in self._of_rows:
-                model, tokenizer, given = self._made_from
-                overruled = {"max_new_tokens": None} if "max_length" in own else {}
-                self._of_rows[key] = Options(model, tokenizer, given | overruled | own, self)
+            own |= {name: row[name] for name in ("max_new_tokens", ADAPTER_NAMES) if row.get(name) is not None}
+            most, adapter = _limit_in(own.pop("max_new_tokens", None)), _name_in(own.pop(ADAPTER_NAMES, None))
+            options = self._changed_by(own) if own else self
         except (ValueError, TypeError) as error:
             raise PadkitError(f"Prompt {number} has options of its own that cannot be used: {error}") from error
         prompt = {name: cell for name, cell in row.items() if name not in _ROW_OPTIONS}
-        return prompt, self._of_rows[key] if own else self, most
+        return RowWithOptions(prompt, options, most, adapter)
+
+    def _changed_by(self, own: Batch) -> "Options":
+        """Rows that change the same options in the same way get one object, and so share their processors' calls."""
+        if (key := json.dumps(own, sort_keys=True, default=id)) not in self._of_rows:
+            model, tokenizer, given = self._made_from
+            overruled = {"max_new_tokens": None} if "max_length" in own else {}
+            self._of_rows[key] = Options(model, tokenizer, given | overruled | own, self)
+        return self._of_rows[key]
 
     @property
     def arguments(self) -> Batch:
@@ -127,7 +138,7 @@ class Options:
 
     @cached_property
     def one_at_a_time(self) -> bool:
-        """Whether only stock `generate` on a single prompt can honour these options."""
+        """It is true where only stock `generate` on a single prompt can honour these options."""
         known = {*vars(GenerationConfig()), *_ARGUMENTS}
         return (
             any(self[name] is not None and self[name] is not False for name in _ONE_AT_A_TIME)
@@ -141,7 +152,7 @@ class Options:
 
     @cached_property
     def needs_stock_loop(self) -> bool:
-        """Whether the options choose a search or a cache that only Transformers' own loops have."""
+        """It is true where the options choose a search or a cache that only Transformers' own loops have."""
         # Transformers builds a plain cache where a model's own defaults say "hybrid".
         plain_cache = self["cache_implementation"] in (None, "dynamic") or (
             self["cache_implementation"] == "hybrid" and "cache_implementation" not in self._given
@@ -158,7 +169,7 @@ class Options:
     def ties_samples_together(self) -> bool:
         """These may hold something for each of a prompt's samples, so none of them can leave the batch early."""
         penalty = self["encoder_repetition_penalty"] not in (None, 1)
-        return bool(self._own_steps or self["prefix_allowed_tokens_fn"] or penalty or self["watermarking_config"])
+        return bool(self.users_steps or self["prefix_allowed_tokens_fn"] or penalty or self["watermarking_config"])
 
     @cached_property
     def beams(self) -> int:
@@ -169,6 +180,19 @@ class Options:
         return int(self["num_return_sequences"] or 1)
 
 
+def _limit_in(cell: Any) -> int | None:
+    most: int | None = cell.item() if hasattr(cell, "item") else cell
+    most = int(most) if isinstance(most, float) and most.is_integer() else most  # a column with gaps
+    if most is not None:
+        require_whole_number("max_new_tokens", most, least=1)
+    return most
+
+
+def _name_in(cell: object) -> object:
+    """PEFT takes a list with a name for each row, so a row may hold a list of one."""
+    return cell[0] if isinstance(cell, list | tuple) and len(cell) == 1 else cell
+
+
 def _options_in(cell: object) -> Batch:
     """A Dataset gives a null for each option that only other rows have."""
     if isinstance(cell, str):
@@ -177,17 +201,14 @@ def _options_in(cell: object) -> Batch:
     if cell is not None and not isinstance(cell, Mapping):
         raise PadkitError(f'`generation_kwargs` is {cell!r:.60}. Give it a dict, such as {{"temperature": 0.7}}.')
     given = {name: value for name, value in (cell or {}).items() if value is not None}
-    # Transformers insists on floats, and JSON writes 2.0 as 2. pandas writes the 2 of a column with gaps as 2.0.
-    return {
-        name: value
-        if type(value) not in (int, float)
-        else float(value)
-        if re.search("temperature|penalty|_p$|cutoff|scale", name)
-        else int(value)
-        if value % 1 == 0
-        else value
-        for name, value in given.items()
-    }
+    return {name: _number_for(name, value) if type(value) in (int, float) else value for name, value in given.items()}
+
+
+def _number_for(name: str, value: float) -> float:
+    """Transformers insists on floats, and JSON writes 2.0 as 2. pandas writes the 2 of a column with gaps as 2.0."""
+    if re.search("temperature|penalty|_p$|cutoff|scale", name):
+        return float(value)
+    return int(value) if value % 1 == 0 else value
 
 
 def _template_reads(tokenizer: Tokenizer, name: str) -> bool:

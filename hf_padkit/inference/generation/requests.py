@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 from torch import nn
-from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import EosTokenCriteria, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.modeling_outputs import BaseModelOutput
 
 from hf_padkit.errors import PadkitError
@@ -26,23 +26,27 @@ _MOST_TASK_TOKENS = 3
 
 @dataclass(frozen=True)
 class Request:
+    """It holds all that is known of one prompt before it starts."""
+
     number: int
     prompt: list[int]
     options: Options
     own_limit: int | None = None
-    """The row's own `max_new_tokens`."""
+    """This is the row's own `max_new_tokens`."""
     extras: Row = field(default_factory=dict)
-    """The whole example, where it holds more than ids."""
+    """This is the whole example, where that holds more than ids."""
     seed: int | None = None
     logprobs: bool = False
     start: list[int] = field(default_factory=list)
-    """What the decoder begins from: the prompt, or the start token of an encoder-decoder model."""
+    """The decoder begins from these tokens: the prompt, or the start token of an encoder-decoder model."""
     allowed: int = 0
-    """How many new tokens the options allow."""
+    """The options allow this many new tokens."""
     most_new_tokens: int = 0
-    """How many of those the model has room for."""
+    """The model has room for this many of those."""
     processors: LogitsProcessorList = field(default_factory=LogitsProcessorList)
     criteria: StoppingCriteriaList = field(default_factory=StoppingCriteriaList)
+    end_tokens: frozenset[int] = frozenset()
+    """Its criteria end a sample at these."""
 
     @property
     def rows(self) -> int:
@@ -50,7 +54,7 @@ class Request:
 
     @property
     def positions(self) -> int:
-        """The most that its caches can come to hold."""
+        """Its caches can come to hold this many positions."""
         return self.rows * (len(self.prompt) + self.most_new_tokens)
 
     @property
@@ -58,13 +62,13 @@ class Request:
         return self.options.arguments | ({"max_new_tokens": self.own_limit} if self.own_limit else {})
 
     def inputs(self) -> Batch:
-        """As a batch of one."""
+        """Gives the prompt as a batch of one."""
         row = {"input_ids": self.prompt, "attention_mask": [1] * len(self.prompt)} if self.prompt else {}
         arrays = {name: np.asarray(cell)[None] for name, cell in (row | self.extras).items() if name != IMAGES}
         return arrays | (self.extras[IMAGES].load() if IMAGES in self.extras else {})
 
     def for_stock_generate(self, rules: ModelRules) -> "Request":
-        """With its limits alone, since Transformers builds the rest itself."""
+        """Adds only its limits, since Transformers builds the rest itself."""
         start, options = 1 if rules.encoder_decoder else len(self.prompt), self.options
         most = (
             self.own_limit or options["max_new_tokens"] or (options["max_length"] or start + STOCK_NEW_TOKENS) - start
@@ -75,7 +79,7 @@ class Request:
 
 
 def captured(model: PreTrainedModel, rules: ModelRules, requests: Sequence[Request]) -> list[Request]:
-    """With their own logits processors and stopping criteria, built by Transformers from each unpadded prompt."""
+    """Adds the logits processors and stopping criteria that Transformers builds from each unpadded prompt."""
     results: list[Request] = []
     known: dict[Hashable, Batch] = {}
     with ExitStack() as stack:
@@ -101,7 +105,9 @@ def _capture(model: PreTrainedModel, rules: ModelRules, request: Request) -> Bat
         start = input_ids[0].tolist()
         allowed = (stopping_criteria.max_length or others["generation_config"].max_length) - len(start)
         limits = {"allowed": allowed, "most_new_tokens": rules.most_new_tokens(len(start), allowed)}
-        return {"start": start, "processors": logits_processor, "criteria": stopping_criteria, **limits}
+        ends = (one.eos_token_id.tolist() for one in stopping_criteria if type(one) is EosTokenCriteria)
+        steps = {"processors": logits_processor, "criteria": stopping_criteria}
+        return {"start": start, "end_tokens": frozenset().union(*ends), **steps, **limits}
 
     ids = torch.tensor([request.prompt], device=device_of(model))
     inputs: Batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -115,6 +121,6 @@ def _capture(model: PreTrainedModel, rules: ModelRules, request: Request) -> Bat
 
 
 def _reads_the_prompt(options: Options) -> bool:
-    """Whether the processors hold more of a prompt than its length, or a state."""
+    """Says whether the processors hold more of a prompt than its length, or a state."""
     penalty = options["encoder_repetition_penalty"] not in (None, 1)
     return bool(penalty or options["encoder_no_repeat_ngram_size"] or options["watermarking_config"])

@@ -1,6 +1,6 @@
 """The trials of generation: which routes give a model the scores that each prompt gets alone."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -10,13 +10,16 @@ from torch import nn
 from transformers import LogitsProcessorList
 
 from hf_padkit.collate.collation import Collation, Side
+from hf_padkit.inference.generation.adapters import is_activated_by_tokens
 from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.options import Options
-from hf_padkit.inference.generation.padded_batch import PaddedBatch
-from hf_padkit.inference.generation.ragged_batch import RaggedBatch, cache_windows
 from hf_padkit.inference.generation.requests import Request, captured
-from hf_padkit.inference.generation.stock_loops import OneAtATime, StockLoop
+from hf_padkit.inference.generation.routes.cache_kinds import cache_kind_of
+from hf_padkit.inference.generation.routes.encoder_decoder_batch import EncoderDecoderBatch
+from hf_padkit.inference.generation.routes.padded_batch import PaddedBatch, PaddedBatchTokenByToken
+from hf_padkit.inference.generation.routes.ragged_batch import RaggedBatch
+from hf_padkit.inference.generation.routes.stock_loops import OneAtATime, StockLoop
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
 from hf_padkit.models.introspection import device_of, is_encoder_decoder
 from hf_padkit.models.model_rules import Verdict
@@ -33,13 +36,17 @@ from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW
-from hf_padkit.strategies.padding import LEFT_PADDING, padding_on
-from hf_padkit.strategies.strategy import Needs, Obstacle
+from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.strategies.strategy import Needs, Obstacle, Strategy
 
-RouteName = Literal["ragged", "ragged samples", "shrinking", "padded", "equal"]
+RouteName = Literal["ragged", "ragged samples", "shrinking", "token by token", "encoder-decoder", "padded", "equal"]
 
 PROBED_LENGTH = 12
+_LENGTHS: Sequence[int] = (3, 7, PROBED_LENGTH)
+# These give a row with no state, one with the state of a single token, and a pass that goes on from two lengths.
+_RECURRENT_LENGTHS = (1, 2, 5, 9, PROBED_LENGTH)
 _STEPS = 3
+_NEVER_PAYS = 10**9
 _CERTAIN = 1000.0  # a score that sampling cannot pass over
 _GREEDY = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "max_new_tokens": _STEPS, "use_cache": True}
 _GREEDY_TO_THE_END = _GREEDY | dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings"))
@@ -51,23 +58,73 @@ def route_is_safe(model: nn.Module, route: RouteName, *, bitwise: bool = False) 
     return obstacle_to(model, route, bitwise=bitwise) is None
 
 
+def engine_route(
+    model: nn.Module, *, several_samples: bool = False, without: Container[type[Route]] = ()
+) -> type[Route] | Obstacle:
+    """Gives the fastest safe route from which finished prompts leave, or says why the model has none.
+
+    This is the one choice that both `generate` and `explain` read.
+    """
+    kind = cache_kind_of(model)
+    candidates: dict[RouteName, type[Route]]
+    if is_encoder_decoder(model):
+        candidates = {"encoder-decoder": EncoderDecoderBatch}
+    elif kind and kind.is_recurrent:
+        candidates = {"shrinking": PaddedBatch, "token by token": PaddedBatchTokenByToken}
+    else:
+        candidates = {"ragged samples" if several_samples else "ragged": RaggedBatch, "shrinking": PaddedBatch}
+    obstacle: Obstacle | None = None
+    for name, route in candidates.items():
+        if route not in without and (obstacle := obstacle_to(model, name)) is None:
+            return route
+    return obstacle or Obstacle("its logits in a batch were seen to differ from those of a single run")
+
+
 def obstacle_to(model: nn.Module, route: RouteName, *, bitwise: bool = False) -> Obstacle | None:
-    """A route needs its strategy to be the one that is chosen for decoding, and then must pass its own trials."""
-    has_encoder, is_ragged = is_encoder_decoder(model), route in ("ragged", "ragged samples")
-    if (is_ragged or route == "shrinking") and (has_encoder or cache_windows(model) is None):
-        return Obstacle("its cache holds more than the keys and values of its own tokens")
-    side: Side | None = None if has_encoder else "left"
-    needs = Needs(decoding=True, bitwise=bitwise, side=side, share_prefixes=False, padding_free=is_ragged and "auto")
-    if route == "equal":
-        needs = replace(needs, no_padding=Obstacle("prompts of equal length were asked for"))
-    choice = next(safe_strategies(model, needs))
-    wanted = FLAT_ROW if is_ragged else EQUAL_LENGTHS if route == "equal" else padding_on(side or "right")
-    if choice.strategy != wanted and not (route == "padded" and choice.strategy == LEFT_PADDING):
-        return choice.obstacles.get(wanted) or list(choice.obstacles.values())[-1]
+    """A route needs a cache that it can handle and a strategy that is safe, and then must pass its own trials."""
+    if obstacle := _obstacle_in_the_model(model, route) or _obstacle_to_the_strategy(model, route, bitwise=bitwise):
+        return obstacle
     for one in _TRIALS[route]:
         if not (verdict := rules_for(model, [one]).verdict(one.name)).safe:
             return Obstacle(verdict.reason)
     return None
+
+
+def _obstacle_in_the_model(model: nn.Module, route: RouteName) -> Obstacle | None:
+    if route in ("padded", "equal"):
+        return None
+    if is_activated_by_tokens(model):
+        return Obstacle("its activated LoRA needs PEFT's own generate")
+    if (kind := cache_kind_of(model)) is None:
+        return Obstacle("its cache holds more than keys, values and recurrent states")
+    if is_encoder_decoder(model) != (route == "encoder-decoder"):
+        return Obstacle("it has an encoder" if is_encoder_decoder(model) else "it has no encoder")
+    if kind.is_recurrent and route not in ("shrinking", "token by token"):
+        return Obstacle("its cache holds recurrent states")
+    return None
+
+
+def _obstacle_to_the_strategy(model: nn.Module, route: RouteName, *, bitwise: bool) -> Obstacle | None:
+    side: Side | None = None if is_encoder_decoder(model) else "left"
+    is_ragged = route in ("ragged", "ragged samples")
+    needs = Needs(decoding=True, bitwise=bitwise, side=side, share_prefixes=False, padding_free=is_ragged and "auto")
+    if route == "equal":
+        needs = replace(needs, no_padding=Obstacle("prompts of equal length were asked for"))
+    choice, wanted = next(safe_strategies(model, needs)), _strategies_for(model, route)
+    if choice.strategy in wanted:
+        return None
+    return choice.obstacles.get(wanted[0]) or list(choice.obstacles.values())[-1]
+
+
+def _strategies_for(model: nn.Module, route: RouteName) -> list[Strategy]:
+    """One of these must be the strategy that is chosen for decoding."""
+    if route in ("ragged", "ragged samples"):
+        return [FLAT_ROW]
+    if route == "equal":
+        return [EQUAL_LENGTHS]
+    if is_encoder_decoder(model):
+        return [RIGHT_PADDING, LEFT_PADDING] if route == "padded" else [RIGHT_PADDING]
+    return [LEFT_PADDING]
 
 
 def why_bits_would_differ(model: nn.Module) -> str:
@@ -85,35 +142,56 @@ def stock_generate_takes_left_padding(model: nn.Module) -> bool:
 @trial()
 def ragged_batch(probe: Probe) -> Verdict:
     probe.verdict(sparse_head)
-    return _decodes_alike(probe, RaggedBatch(Runner(probe.model, probe.rules), Budget()))
+    return _decodes_alike(probe, [_on(probe, RaggedBatch)])
 
 
 @trial()
 def ragged_samples(probe: Probe) -> Verdict:
-    return _decodes_alike(probe, RaggedBatch(Runner(probe.model, probe.rules), Budget()), (PROBED_LENGTH,), samples=2)
+    return _decodes_alike(probe, [_on(probe, RaggedBatch)], (PROBED_LENGTH,), samples=2)
 
 
 @trial()
 def shrinking_batch(probe: Probe) -> Verdict:
-    if not (right := probe.verdict(trials.right)).safe:  # the prefill pads on that side
+    return _padded_batch_decodes_alike(probe, PaddedBatch)
+
+
+@trial()
+def continued_token_by_token(probe: Probe) -> Verdict:
+    return _padded_batch_decodes_alike(probe, PaddedBatchTokenByToken)
+
+
+def _padded_batch_decodes_alike(probe: Probe, route: type[PaddedBatch]) -> Verdict:
+    """The prompts run once with every beginning shared, and once with none."""
+    kind, lengths = cache_kind_of(probe.model), _LENGTHS
+    if kind and kind.is_recurrent:
+        lengths = _RECURRENT_LENGTHS
+    elif not (right := probe.verdict(trials.right)).safe:  # the prefill pads on that side
         return right
-    return _decodes_alike(probe, PaddedBatch(Runner(probe.model, probe.rules), Budget(), always_shares=True))
+    runner = Runner(probe.model, probe.rules)
+    return _decodes_alike(probe, [route(runner, Budget(), pass_cost=cost) for cost in (0, _NEVER_PAYS)], lengths)
+
+
+@trial()
+def encoder_decoder_batch(probe: Probe) -> Verdict:
+    return _decodes_alike(probe, [_on(probe, EncoderDecoderBatch)], (3, PROBED_LENGTH), samples=2)
 
 
 @trial()
 def padded_batch(probe: Probe) -> Verdict:
-    return _decodes_alike(probe, StockLoop(Runner(probe.model, probe.rules), Budget()))
+    return _decodes_alike(probe, [_on(probe, StockLoop)])
 
 
 @trial()
 def equal_prompts(probe: Probe) -> Verdict:
-    return _decodes_alike(probe, StockLoop(Runner(probe.model, probe.rules), Budget()), (7, 7))
+    return _decodes_alike(probe, [_on(probe, StockLoop)], (7, 7))
 
 
 _TRIALS: dict[RouteName, tuple[Trial, ...]] = {
     "ragged": (ragged_batch,),
     "ragged samples": (ragged_batch, ragged_samples),
     "shrinking": (shrinking_batch,),
+    "token by token": (continued_token_by_token,),
+    "encoder-decoder": (encoder_decoder_batch,),
     "padded": (padded_batch,),
     "equal": (equal_prompts,),
 }
@@ -125,7 +203,7 @@ def takes_padded_images(model: nn.Module, collation: Collation, examples: Sequen
     of_text = (5,) if route_is_safe(model, "padded") else ()
 
     def decoding(probe: Probe) -> Verdict:
-        return _decodes_alike(probe, StockLoop(Runner(probe.model, probe.rules), Budget()), of_text, images.samples())
+        return _decodes_alike(probe, [_on(probe, StockLoop)], of_text, images.samples())
 
     return rules_for(model, [images.named("decoding", decoding)]).with_images("decoding").safe
 
@@ -140,46 +218,54 @@ def same_bits_decoding(probe: Probe) -> Verdict:
     return Verdict("unknown", cause) if cause else Verdict()
 
 
+def _on(probe: Probe, route: type[Route]) -> Route:
+    return route(Runner(probe.model, probe.rules), Budget())
+
+
 def _decodes_alike(
     probe: Probe,
-    route: Route,
-    lengths: Sequence[int] = (3, 7, PROBED_LENGTH),
+    routes: Sequence[Route],
+    lengths: Sequence[int] = _LENGTHS,
     images: Sequence[Example] = (),
     samples: int = 1,
 ) -> Verdict:
     script = _Script(probe, lengths, images, samples)
-    alone = partial(script.scores, OneAtATime(route.runner, Budget()), together=False)
-    if probe.inputs.reference(alone, probe.rounding).agrees(script.scores(route, together=True)):
+    alone = probe.inputs.reference(partial(script.scores, _on(probe, OneAtATime), together=False), probe.rounding)
+    if all(alone.agrees(script.scores(route, together=True)) for route in routes):
         return Verdict()
     return Verdict("examples_leak", "a batch gets other scores")
 
 
+class _Steering:
+    """This processor records one prompt's scores, and makes each of its samples take the given tokens in turn."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens, self.seen = tokens, list[torch.Tensor]()
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        chosen = [[self.tokens[(len(self.seen) + sample) % _STEPS]] for sample in range(len(scores))]
+        self.seen.append(scores.flatten().clone())
+        return torch.zeros_like(scores).scatter_(1, input_ids.new_tensor(chosen), _CERTAIN)
+
+
 class _Script:
-    """Prompts that begin alike. Every run is made to take the same tokens, so that a near tie cannot set two apart."""
+    """Its prompts begin alike. Every run is made to take the same tokens, so that a near tie cannot set two apart."""
 
     def __init__(self, probe: Probe, lengths: Sequence[int], images: Sequence[Example] = (), samples: int = 1) -> None:
         self.model, self.rules, probe_inputs = probe.model, probe.rules, probe.inputs
         self.options = _GREEDY_TO_THE_END | (_SAMPLED | {"num_return_sequences": samples} if samples > 1 else {})
         beginning, self.tokens = probe_inputs.tokens(2).tolist(), probe_inputs.tokens(_STEPS).tolist()
         longest = self.rules.hard_limit - _STEPS if self.rules.hard_limit else max(lengths, default=0)
-        self.prompts = [beginning + probe_inputs.example(min(length, longest) - 2).tolist() for length in lengths]
+        self.prompts = [
+            beginning + probe_inputs.example(min(length, longest) - 2).tolist() if length > 2 else beginning[:length]
+            for length in lengths
+        ]
         self.extras: list[Row] = [*[{}] * len(lengths), *images]
         self.prompts += [example["input_ids"].tolist() for example in images]
 
     def scores(self, route: Route, *, together: bool) -> Results:
-        seen: list[list[torch.Tensor]] = [[] for _ in self.prompts]
-
-        def record_and_steer(own: list[torch.Tensor], input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            own.append(scores.flatten().clone())
-            tokens = [[self.tokens[(len(own) - 1 + sample) % _STEPS]] for sample in range(len(scores))]
-            return torch.zeros_like(scores).scatter_(1, input_ids.new_tensor(tokens), _CERTAIN)
-
-        steering = ({"logits_processor": LogitsProcessorList([partial(record_and_steer, own)])} for own in seen)
-        options = [Options(self.model, None, self.options | own) for own in steering]
-        requests = [
-            Request(number, prompt, options[number], extras=self.extras[number], seed=0)
-            for number, prompt in enumerate(self.prompts)
-        ]
+        steerings = [_Steering(self.tokens) for _ in self.prompts]
+        requests = [self._request(number, steering) for number, steering in enumerate(steerings)]
         if not isinstance(route, OneAtATime):
             requests = captured(self.model, self.rules, requests)
         jobs = [Job(request, device_of(self.model)) for request in requests]
@@ -187,9 +273,17 @@ class _Script:
         def step(running: Sequence[Job]) -> None:
             list(route.runner.run([route.pass_for(running)], lambda _: route.step(running)))
 
-        if together and isinstance(route, RaggedBatch) and len(jobs) > 1:
+        if together and route.is_continuous and len(jobs) > 1:
             step(jobs[:-1])  # so that the last prompt joins others that are under way
         for group in [jobs] if together else [[job] for job in jobs]:
             while running := [job for job in group if job.rows]:
                 step(running)
-        return [scores for own in seen for scores in own]
+        for request in requests:
+            request.options.user_state.show()
+        return [scores for steering in steerings for scores in steering.seen]
+
+    def _request(self, number: int, steering: _Steering) -> Request:
+        """The first of several prompts ends a step early, so that the others go on without it."""
+        options = Options(self.model, None, self.options | {"logits_processor": LogitsProcessorList([steering])})
+        limit = _STEPS - 1 if number == 0 and len(self.prompts) > 1 else None
+        return Request(number, self.prompts[number], options, limit, self.extras[number], seed=0)

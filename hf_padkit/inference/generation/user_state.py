@@ -1,80 +1,68 @@
-"""Lets prompts take turns on a user's processor or criterion that keeps a state, such as the prompt's length."""
+"""Prompts take turns on a user's processors and criteria, and each finds the state that its own calls have left."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 
-from hf_padkit.rows.fields import Row
+from hf_padkit.inference.generation.state_holders import ABSENT, Holder, holders_within
 
-Changes = dict[tuple[int, str], tuple[object, object]]
-"""By the id of an object and the name of an attribute: that object, and the value."""
-
-_ABSENT = object()
-_LIBRARIES = ("transformers.", "torch", "tokenizers", "threading", "logging", "_pytest")
-# More than this is data, such as a grammar or a vocabulary, and looking through it at every step would be slow.
-_MOST_HOLDERS = 64
+Changes = dict[tuple[Holder, Hashable], object]
+"""It maps a holder and one of its keys to a value."""
 
 
 class UserState:
-    """Each prompt finds the attributes as its own calls left them, also in the objects that a processor refers to.
+    """It serves one call. The user's objects are not copied, since their owners may read them afterwards.
 
-    The objects are not copied, since their owners may read them afterwards.
+    Between turns they are as the call found them, until `show` writes into them what all prompts have done.
+    Only what some turn has changed is ever written, so a flag that another thread sets reaches every prompt.
     """
 
-    def __init__(self, steps: Iterable[object], shared_with: "UserState | None" = None) -> None:
-        self._holders = _holders_within(steps)
-        # Only what some call has set. A flag that another thread sets must reach every prompt.
-        self._at_first: Changes = shared_with._at_first if shared_with else {}
+    def __init__(self) -> None:
+        self._holders: dict[int, Holder] = {}
+        self._at_first: Changes = {}
+        self._for_the_owner: Changes = {}
+        self._is_shown = False
+
+    def holders_within(self, steps: Iterable[object]) -> list[Holder]:
+        return [self._holders.setdefault(id(holder.target), holder) for holder in holders_within(steps)]
 
     @contextmanager
-    def turn(self, own: Changes) -> Iterator[None]:
-        for (_, name), (holder, value) in (self._at_first | own).items():
-            _write(holder, name, value)
-        states = [(holder, _read(holder)) for holder in self._holders]
+    def turn(self, holders: list[Holder], own: Changes) -> Iterator[None]:
+        """The prompt whose changes are `own` has the objects to itself meanwhile."""
+        self._hide()
+        _write(own)
+        states = [holder.read() for holder in holders]
         try:
             yield
         finally:
-            for holder, before in states:
-                for name, value in _read(holder).items():
-                    if value is not before.get(name, _ABSENT):
-                        self._at_first.setdefault((id(holder), name), (holder, before.get(name, _ABSENT)))
-                        own[id(holder), name] = holder, value
+            for holder, before in zip(holders, states, strict=True):
+                self._note_changes(holder, before, own)
+            _write({place: self._at_first[place] for place in own})
+
+    def show(self) -> None:
+        """Containers get every prompt's additions, and anything else the value that was set last."""
+        if not self._is_shown:
+            _write(self._for_the_owner)
+            self._is_shown = True
+
+    def _hide(self) -> None:
+        """The owner may have changed what was shown, say by emptying a log, so that is read again."""
+        if self._is_shown:
+            shown = {holder: holder.read() for holder in {holder for holder, _ in self._at_first}}
+            self._for_the_owner = {(holder, key): shown[holder].get(key, ABSENT) for holder, key in self._at_first}
+            _write(self._at_first)
+            self._is_shown = False
+
+    def _note_changes(self, holder: Holder, before: dict[Hashable, object], own: Changes) -> None:
+        if (after := holder.read()) is before:
+            return
+        for key in [*after, *before.keys() - after.keys()]:
+            old, new, place = before.get(key, ABSENT), after.get(key, ABSENT), (holder, key)
+            if new is not old:
+                self._at_first.setdefault(place, old)
+                self._for_the_owner[place] = holder.merged(self._for_the_owner.get(place, old), old, new)
+                own[place] = new
 
 
-def _holders_within(steps: Iterable[object]) -> list[object]:
-    """The user's objects and closure variables that can be reached from these, nearest first."""
-    queue, seen, holders = list(steps), set(), list[object]()
-    for one in queue:
-        if id(one) in seen or len(holders) >= _MOST_HOLDERS or isinstance(one, type | ModuleType):
-            continue
-        seen.add(id(one))
-        if isinstance(one, list | tuple | dict) and len(one) <= _MOST_HOLDERS:
-            queue += one.values() if isinstance(one, dict) else one
-        elif isinstance(one, MethodType):
-            queue.append(one.__self__)
-        elif isinstance(one, partial):
-            queue += [one.func, one.args, one.keywords]
-        elif isinstance(one, CellType) or (
-            hasattr(one, "__dict__") and not type(one).__module__.startswith(_LIBRARIES)
-        ):
-            holders.append(one)
-            queue += [*_read(one).values(), *((one.__closure__ or ()) if isinstance(one, FunctionType) else ())]
-    return holders
-
-
-def _read(holder: object) -> Row:
-    if not isinstance(holder, CellType):
-        return dict(vars(holder))
-    with suppress(ValueError):  # the variable has no value yet
-        return {"cell_contents": holder.cell_contents}
-    return {}
-
-
-def _write(holder: object, name: str, value: object) -> None:
-    if isinstance(holder, CellType):
-        delattr(holder, name) if value is _ABSENT else setattr(holder, name, value)
-    elif value is _ABSENT:
-        vars(holder).pop(name, None)
-    else:
-        vars(holder)[name] = value
+def _write(changes: Changes) -> None:
+    for (holder, key), value in changes.items():
+        holder.write(key, value)

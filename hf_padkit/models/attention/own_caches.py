@@ -1,6 +1,6 @@
 """Attention for a step of decoding in one flat row, where each example has a key-value cache of its own length."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,9 +12,11 @@ from hf_padkit.models.attention.windows import Sees
 
 # Positions added for a sample at a time. Most examples end long before a generous `max_new_tokens`.
 _ROOM = 64
+# A longer prompt that needs a mask attends in blocks of this many tokens, so that memory is linear in its length.
+_MOST_MASKED_QUERIES = 512
 
 View = tuple[int, torch.Tensor | None]
-"""The first key that a span's tokens see, and their mask from there on. None for plain causal attention."""
+"""It holds the first key that a span's tokens see, and their mask from there on, or None for causal attention."""
 
 
 @dataclass
@@ -71,7 +73,7 @@ class DecodingStep:
     """By layer, how many tokens the model's own cache would keep."""
     device: torch.device
     _calls: int = 0
-    _views: dict[tuple[Sees | None, int | None], list[View]] = field(default_factory=dict)
+    _views: dict[tuple[Sees | None, int | None], list[View | None]] = field(default_factory=dict)
 
     def attend(
         self,
@@ -90,18 +92,33 @@ class DecodingStep:
         queries, states, outputs = query.split(sizes, 2), torch.cat([key, value], -1).split(sizes, 2), []
         widths = [key.shape[3], value.shape[3]]
         with without_interceptors():  # each call has one example's own shapes, and there are many
-            for span, (first, mask), q, new in zip(self.spans, views, queries, states, strict=True):
+            for span, view, q, new in zip(self.spans, views, queries, states, strict=True):
                 held, end = span.write(layer, new), span.past + span.size
-                if span.size:
+                if view is None:
+                    for start, stop, first, seen in self._blocks(span, sees or torch.ge):
+                        k, v = held[:, :, first:stop].split_with_sizes(widths, 3)
+                        outputs.append(attention(q[:, :, start - span.past : stop - span.past], k, v, seen, False))
+                elif span.size:
+                    first, mask = view
                     k, v = held.narrow(2, first, end - first).split_with_sizes(widths, 3)
                     outputs.append(attention(q, k, v, mask, mask is None))
         return torch.cat(outputs, 1)
 
-    def _view(self, span: Span, sees: Sees, window: int | None) -> View:
+    def _blocks(self, span: Span, sees: Sees) -> Iterator[tuple[int, int, int, torch.Tensor]]:
+        """Yields where each block of a prompt starts and stops, the first key that it sees, and its mask."""
+        keys = torch.arange(span.past + span.size, device=self.device)
+        for start in range(span.past, len(keys), _MOST_MASKED_QUERIES):
+            stop = min(start + _MOST_MASKED_QUERIES, len(keys))
+            first = start + 1 - int(sees(keys[start : start + 1], keys[: start + 1]).sum())
+            yield start, stop, first, sees(keys[start:stop, None], keys[None, first:stop])
+
+    def _view(self, span: Span, sees: Sees, window: int | None) -> View | None:
+        """It is None where the mask is too large to keep."""
         keys, prompt = torch.arange(span.past + span.size, device=self.device), span.cache.prompt_length
         if not span.decodes and span.size > 1:
-            is_causal = not span.past and sees(keys[-1:], keys[:1]).item()
-            return 0, None if is_causal else sees(keys[span.past :, None], keys[None])
+            if not span.past and sees(keys[-1:], keys[:1]).item():
+                return 0, None
+            return (0, sees(keys[span.past :, None], keys[None])) if span.size <= _MOST_MASKED_QUERIES else None
         places = keys if span.size <= 1 else torch.where(keys < prompt, keys, prompt + (keys - prompt) // span.size)
         seen = sees(places[-1:], places)
         if window and span.decodes:

@@ -1,7 +1,7 @@
 """Gives each prompt the fastest route that is safe for its model, its options and its length."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -9,20 +9,22 @@ from typing import Any
 import numpy as np
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.inference.generation.engine import Route
-from hf_padkit.inference.generation.padded_batch import PaddedBatch
-from hf_padkit.inference.generation.padded_cache import cache_budget
-from hf_padkit.inference.generation.ragged_batch import RaggedBatch, cache_windows
+from hf_padkit.inference.generation.adapters import is_activated_by_tokens
+from hf_padkit.inference.generation.engine import FirstLogitsCheck, Route, decode
+from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.requests import Request, captured
 from hf_padkit.inference.generation.route_trials import (
     PROBED_LENGTH,
-    RouteName,
+    engine_route,
     route_is_safe,
     takes_padded_images,
     why_bits_would_differ,
 )
-from hf_padkit.inference.generation.stock_loops import OneAtATime, StockLoop
-from hf_padkit.inference.generation.transcribing import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
+from hf_padkit.inference.generation.routes.cache_kinds import cache_kind_of
+from hf_padkit.inference.generation.routes.cache_size import cache_budget
+from hf_padkit.inference.generation.routes.ragged_batch import RaggedBatch
+from hf_padkit.inference.generation.routes.stock_loops import OneAtATime, StockLoop
+from hf_padkit.inference.generation.routes.transcribing import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
 from hf_padkit.models.introspection import device_of, has_fixed_frames
 from hf_padkit.models.restoring import evaluating, lock_of
 from hf_padkit.passes.planner import pass_size_for, warn_one_at_a_time
@@ -31,11 +33,11 @@ from hf_padkit.planning.budget import Budget
 from hf_padkit.probe.cache import rules_for
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
 
-# On a CPU, and elsewhere. Each holds keys and values for all 1,500 frames of its encoder.
+# This many clips share a batch on a CPU, and elsewhere. Each holds keys and values for 1,500 frames.
 _CLIPS_AT_A_TIME = {True: 16, False: 64}
 
 RouteKey = tuple[type[Route], Hashable]
-"""A route, and what prompts must have in common to share one of its batches."""
+"""It holds a route, and what prompts must have in common to share one of its batches."""
 
 
 @dataclass
@@ -44,26 +46,44 @@ class Router:
     collation: Collation
     max_batch_tokens: int | None
     bitwise: bool
+    check_first_logits: FirstLogitsCheck | None = None
+    """A route whose logits this rejects is given up, and its unfinished prompts start again on the next one."""
 
     def __post_init__(self) -> None:
         model = self.runner.model
         self._is_safe = cache(partial(route_is_safe, model))
         self._say_why = cache(partial(warn_one_at_a_time, self.runner.rules))
         self._bits_differ = cache(partial(why_bits_would_differ, model))
+        self._engine_route = cache(partial(engine_route, model))
+        self._given_up: frozenset[type[Route]] = frozenset()
         self._pads_images = False
+        self._has_activated_adapter = is_activated_by_tokens(model)
         # Past a window that the probe did not reach, only the model's own cache is known to be right.
-        window = min((cache_windows(model) or {}).values(), default=np.inf)
+        kind = cache_kind_of(model)
+        window = min(kind.windows.values() if kind else (), default=np.inf)
         self._padded_until = window if window >= PROBED_LENGTH else np.inf
         self._first_fault = min((fault.threshold for fault in self.runner.rules.length_faults), default=np.inf)
 
     def ready(self, requests: Sequence[Request]) -> list[Request]:
-        """With all that their routes need. Options that a prompt cannot meet raise here, before any work."""
+        """Adds all that their routes need. Options that a prompt cannot meet raise here, before any work."""
         model, rules = self.runner.model, self.runner.rules
         alone = [one.for_stock_generate(rules) for one in requests if _needs_stock_generate(one)]
         with lock_of(model), evaluating(model):
             return alone + captured(model, rules, [one for one in requests if not _needs_stock_generate(one)])
 
-    def routes(self, requests: Sequence[Request]) -> Iterator[tuple[Route, list[Request]]]:
+    def decode(self, requests: Sequence[Request]) -> Generator[list[Job], None, None]:
+        """Yields after each step the jobs that have finished or failed."""
+        while requests:
+            unfinished: list[Request] = []
+            for (kind, _), group in self._groups(requests).items():
+                if kind in self._given_up:
+                    unfinished += group
+                elif left := (yield from decode(self._route(kind), group, self.check_first_logits)):
+                    self._given_up |= {kind}
+                    unfinished += left
+            requests = unfinished
+
+    def _groups(self, requests: Sequence[Request]) -> dict[RouteKey, list[Request]]:
         groups: dict[RouteKey, list[Request]] = defaultdict(list)
         several = sum(request.options.samples for request in requests) > 1
         most = max((request.most_new_tokens for request in requests), default=0)
@@ -72,13 +92,11 @@ class Router:
             self._pads_images = takes_padded_images(self.runner.model, self.collation, shown)
         for request in requests:
             if not request.prompt and has_fixed_frames(self.runner.model):
-                groups[self._for_a_clip(request, several)].append(request)
+                key = self._for_a_clip(request, several)
             else:
-                groups[self._to_the_bit(request) if self.bitwise else self._fastest(request, most, several)].append(
-                    request
-                )
-        for (kind, _), group in groups.items():
-            yield self._route(kind), group
+                key = self._to_the_bit(request) if self.bitwise else self._fastest(request, most, several)
+            groups[(OneAtATime, None) if key[0] in self._given_up else key].append(request)
+        return groups
 
     def _for_a_clip(self, request: Request, several: bool) -> RouteKey:
         model = self.runner.model
@@ -101,17 +119,28 @@ class Router:
         return OneAtATime if cause else RaggedBatch, None
 
     def _fastest(self, request: Request, most_new_tokens: int, several: bool) -> RouteKey:
-        rules, options, length = self.runner.rules, request.options, len(request.prompt)
         if _needs_stock_generate(request) or (request.extras and not self._pads_images):
+            return OneAtATime, None
+        if self._has_activated_adapter and request.rows > 1:  # PEFT finds its tokens once for each prompt, not row
             return OneAtATime, None
         if not several:  # a trial would cost more than it could save
             return StockLoop, None
-        if not (options.needs_stock_loop or request.extras):
-            ragged: RouteName = "ragged samples" if options.samples > 1 else "ragged"
-            if length + request.most_new_tokens <= self._first_fault and self._is_safe(ragged):
-                return RaggedBatch, None
-            if length + most_new_tokens <= min(self._first_fault, self._padded_until) and self._is_safe("shrinking"):
-                return PaddedBatch, request.rows
+        if not (request.options.needs_stock_loop or request.extras) and (kind := self._in_the_engine(request)):
+            return kind, None if kind.is_continuous else request.rows
+        return self._in_the_stock_loop(request, most_new_tokens)
+
+    def _in_the_engine(self, request: Request) -> type[Route] | None:
+        """A finished row leaves these routes, so none grows beyond its own length."""
+        longest = len(request.prompt) + request.most_new_tokens
+        if longest > self._first_fault:
+            return None
+        kind = self._engine_route(several_samples=request.options.samples > 1, without=self._given_up)
+        if not isinstance(kind, type) or (kind is not RaggedBatch and longest > self._padded_until):
+            return None
+        return kind
+
+    def _in_the_stock_loop(self, request: Request, most_new_tokens: int) -> RouteKey:
+        rules, options, length = self.runner.rules, request.options, len(request.prompt)
         pads = bool(request.extras) or self._is_safe("padded")
         if not (pads or self._is_safe("equal")) or any(fault.across_rows for fault in rules.length_faults):
             return StockLoop, request.number

@@ -1,20 +1,19 @@
 """The fastest route: each step is one flat row, and each prompt has a cache of its own length."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from hf_padkit.inference.generation.choosing.next_tokens import advance
 from hf_padkit.inference.generation.engine import Route
-from hf_padkit.inference.generation.jobs import Job, advance
+from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.requests import Request
+from hf_padkit.inference.generation.routes.cache_kinds import cache_kind_of
 from hf_padkit.layout.record import Batch, as_tensors
 from hf_padkit.models.attention.own_caches import DecodingStep, OwnCache, Span
-from hf_padkit.models.introspection import config_of, device_of
+from hf_padkit.models.introspection import device_of
 from hf_padkit.models.running_pass import running_with
 from hf_padkit.models.sparse_head import read_logits
 from hf_padkit.passes.planner import pass_size_for
@@ -26,15 +25,6 @@ from hf_padkit.strategies.flat_row import FLAT_ROW
 _SAMPLES_PER_CACHE = 8
 
 
-def cache_windows(model: nn.Module) -> dict[int, int] | None:
-    """By layer, how many tokens the model's own cache keeps. None where it holds anything but keys and values."""
-    with suppress(Exception):
-        layers = DynamicCache(config=config_of(model)).layers
-        if all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
-            return {at: layer.sliding_window for at, layer in enumerate(layers) if hasattr(layer, "sliding_window")}
-    return None
-
-
 @dataclass(eq=False)
 class RaggedBatch(Route):
     """A step holds the whole of each new prompt, less what it shares with the one before, and a token of the others.
@@ -44,10 +34,13 @@ class RaggedBatch(Route):
     """
 
     strategy = FLAT_ROW
+    is_continuous = True
 
     def __post_init__(self) -> None:
         model = self.runner.model
-        self._windows, self._device = cache_windows(model) or {}, device_of(model)
+        kind = cache_kind_of(model)
+        assert kind is not None
+        self._windows, self._device = kind.windows, device_of(model)
         self._most_fresh_tokens = pass_size_for(model, self.runner.rules).tokens
         self.forget()
 
@@ -62,13 +55,16 @@ class RaggedBatch(Route):
         self._fresh = {requests[at].number: len(prompts[at]) - int(own) for at, own in zip(order, shared, strict=True)}
         return [requests[at] for at in order]
 
-    def has_room(self, running: Sequence[Job], request: Request) -> bool:
-        fresh = [self._fresh[job.request.number] for job in running if not job.steps]
-        return (
-            (not fresh or sum(fresh) + self._fresh[request.number] <= self._most_fresh_tokens)
-            and sum(len(job.rows) for job in running) + request.rows <= self.budget.max_rows
-            and sum(job.request.positions for job in running) + request.positions <= self.budget.room()
-        )
+    def admissible(self, running: Sequence[Job], waiting: Iterable[Request]) -> Iterator[Request]:
+        fresh = sum(self._fresh[job.request.number] for job in running if not job.steps)
+        rows, positions = sum(len(job.rows) for job in running), sum(job.request.positions for job in running)
+        for request in waiting:
+            is_too_wide = fresh and fresh + self._fresh[request.number] > self._most_fresh_tokens
+            fresh, rows = fresh + self._fresh[request.number], rows + request.rows
+            positions += request.positions
+            if is_too_wide or rows > self.budget.max_rows or positions > self.budget.room():
+                return
+            yield request
 
     def step(self, jobs: Sequence[Job]) -> None:
         spans, tokens, positions, read = list[Span](), list[int](), list[int](), list[int]()
@@ -76,7 +72,7 @@ class RaggedBatch(Route):
             if job.steps:
                 for own in self._caches[job]:
                     spans.append(Span(own, own.length_after(job.steps - 1), len(own.samples), decodes=True))
-                positions += [job.ids.shape[1] - 1] * len(job.rows)
+                positions += [job.length - 1] * len(job.rows)
                 read += range(len(tokens), len(tokens) + len(job.rows))
                 tokens += job.ids[job.rows, -1].tolist()
             else:

@@ -13,7 +13,7 @@ from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request
-from hf_padkit.inference.generation.stock_loops import OneAtATime, as_inputs_of, seeded_for
+from hf_padkit.inference.generation.routes.stock_loops import OneAtATime, as_inputs_of, seeded_for
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import config_of
 from hf_padkit.models.model_rules import Verdict

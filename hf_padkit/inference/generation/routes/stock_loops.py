@@ -1,6 +1,6 @@
 """The routes through Transformers' own loops: one prompt untouched, or a batch with each prompt's own rules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -12,8 +12,9 @@ from transformers.utils import ModelOutput
 from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.transformers_internals import beam_search_of, sampling_loop_of
 from hf_padkit.errors import PadkitError
+from hf_padkit.inference.generation.choosing.next_tokens import advance
 from hf_padkit.inference.generation.engine import Route
-from hf_padkit.inference.generation.jobs import Job, advance
+from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request
 from hf_padkit.layout.record import Batch, Layout, as_tensors
@@ -35,8 +36,8 @@ class OneAtATime(Route):
     def queue(self, requests: Sequence[Request]) -> list[Request]:
         return list(requests)
 
-    def has_room(self, running: Sequence[Job], request: Request) -> bool:
-        return False
+    def admissible(self, running: Sequence[Job], waiting: Iterable[Request]) -> Iterable[Request]:
+        return ()
 
     def step(self, jobs: Sequence[Job]) -> None:
         [job] = jobs
@@ -45,7 +46,7 @@ class OneAtATime(Route):
 
 
 def as_inputs_of(model: nn.Module, batch: Batch) -> Batch:
-    """On the model's device, and sound at its precision."""
+    """Moves a batch to the model's device, and gives sound the model's precision."""
     inputs, name = as_tensors(batch, device_of(model)), input_name_of(model)
     return inputs if name == "input_ids" else inputs | {name: inputs[name].to(next(model.parameters()).dtype)}
 
@@ -59,7 +60,7 @@ def seeded_for(model: nn.Module, request: Request) -> Iterator[None]:
 
 
 def generate_alone(model: PreTrainedModel, request: Request) -> tuple[Samples, list[list[float]]]:
-    """The plain path that is always right: stock `generate` on one prompt."""
+    """This is the plain path that is always right: stock `generate` on one prompt."""
     options, arguments = request.options, as_inputs_of(model, request.inputs()) | request.arguments
     if request.most_new_tokens < request.allowed:
         arguments |= {"max_new_tokens": request.most_new_tokens, "forced_eos_token_id": None}
@@ -76,16 +77,19 @@ def generate_alone(model: PreTrainedModel, request: Request) -> tuple[Samples, l
     filler = options["pad_token_id"] if options["pad_token_id"] is not None else setting_of(model, "pad_token_id")
     samples = [sequences[0][start:]]
     if len(sequences) > 1:
-        samples = [_until_it_stopped(sequence, start, filler, options) for sequence in sequences]
+        samples = [_until_it_stopped(sequence, start, filler, options, device_of(model)) for sequence in sequences]
     return samples, _logprobs_of(samples, output, request)
 
 
-def _until_it_stopped(sequence: list[int], start: int, filler: int | None, options: Options) -> list[int]:
-    """Of several sequences that were returned together, the shorter ones are filled up."""
+def _until_it_stopped(
+    sequence: list[int], start: int, filler: int | None, options: Options, device: torch.device
+) -> list[int]:
+    """Cuts off what `generate` has filled a sequence up with, because it was returned together with longer ones."""
     ends, criteria = options.end_tokens, StoppingCriteriaList(options["stopping_criteria"] or [])
+    ids = torch.tensor([sequence], device=device)
     for length in range(start + 1, len(sequence)):
         filled = set(sequence[length:]) <= {filler, *ends}
-        if sequence[length - 1] in ends or (filled and criteria and criteria(torch.tensor([sequence[:length]]), None)):
+        if sequence[length - 1] in ends or (filled and criteria and criteria(ids[:, :length], None)):
             return sequence[start:length]
     return sequence[start:]
 
@@ -106,7 +110,7 @@ def _logprobs_of(samples: Samples, output: ModelOutput, request: Request) -> lis
 
 
 class StockLoop(Route):
-    """Stock `generate` on a padded batch, with its processors and criteria replaced by those of each prompt."""
+    """It runs stock `generate` on a padded batch, with each prompt's own processors and criteria."""
 
     def step(self, jobs: Sequence[Job]) -> None:
         model, rules, requests = self.runner.model, self.runner.rules, [job.request for job in jobs]

@@ -1,0 +1,90 @@
+"""Gives prompts the PEFT adapter that they name, by making it the model's active one while they run."""
+
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TypeVar
+
+from torch import nn
+
+from hf_padkit.compat.torch_internals import tables_of
+from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
+from hf_padkit.errors import PadkitError
+from hf_padkit.models.restoring import lock_of, overriding
+
+Item = TypeVar("Item")
+
+ADAPTER_NAMES = "adapter_names"
+_NO_ADAPTER = "__base__"
+_ACTIVE, _, _MERGED = ADAPTER_SWITCHES
+
+
+def require_adapter(model: nn.Module, name: object, number: int) -> None:
+    configs = getattr(model, "peft_config", None) or {}
+    if not configs:
+        raise PadkitError(f"Prompt {number} asks for the adapter {name!r}, but the model has none. Load it with PEFT.")
+    if not isinstance(name, str) or name not in (*configs, _NO_ADAPTER):
+        raise PadkitError(
+            f"Prompt {number} asks for the adapter {name!r:.60}, which the model lacks. Give it one of "
+            f"{[*configs, _NO_ADAPTER]}."
+        )
+    if name == _NO_ADAPTER and any(config.is_prompt_learning for config in configs.values()):
+        raise PadkitError(
+            f"Prompt {number} asks for no adapter, but virtual tokens cannot be switched off for one prompt. "
+            "Generate it in a call of its own, inside model.disable_adapter()."
+        )
+
+
+def is_activated_by_tokens(model: nn.Module) -> bool:
+    """An activated LoRA looks for its invocation tokens in the prompt, which only PEFT's own `generate` remembers."""
+    configs = getattr(model, "peft_config", None) or {}
+    return any(getattr(config, "alora_invocation_tokens", None) for config in configs.values())
+
+
+@contextmanager
+def using_adapter(model: nn.Module, name: str | None) -> Iterator[None]:
+    """None leaves the model its own choice. Unlike `set_adapter`, this changes no weight's `requires_grad`."""
+    with ExitStack() as stack:
+        if name is not None:
+            stack.enter_context(lock_of(model))
+            for module in model.modules():
+                stack.enter_context(overriding(module, **_switches_of(module, name)))
+        if is_activated_by_tokens(model):
+            stack.enter_context(lock_of(model))
+            stack.enter_context(_removing_new_hooks(model))
+        yield
+
+
+def each_with_adapter(model: nn.Module, name: str | None, items: Generator[Item, None, None]) -> Iterator[Item]:
+    """The adapter is active while an item is made, and the model is as its owner left it in between."""
+    with closing(items):
+        while True:
+            with using_adapter(model, name):
+                try:
+                    item = next(items)
+                except StopIteration:
+                    return
+            yield item
+
+
+def _switches_of(module: nn.Module, name: str) -> dict[str, object]:
+    if vars(module).get(_MERGED):
+        raise PadkitError(
+            f"A prompt asks for the adapter {name!r}, but {vars(module)[_MERGED]} is merged into the weights. "
+            "Call model.unmerge_adapter() first."
+        )
+    if _ACTIVE in vars(module):
+        return {_ACTIVE: [] if name == _NO_ADAPTER else [name]}
+    return {"active_adapter": name} if "active_adapter" in vars(module) and name != _NO_ADAPTER else {}
+
+
+@contextmanager
+def _removing_new_hooks(model: nn.Module) -> Iterator[None]:
+    """PEFT leaves the hooks of an activated LoRA on its layers when `generate` raises."""
+    tables = [tables_of(module)[-1] for module in model.modules() if _ACTIVE in vars(module)]
+    known = {number for table in tables for number in table}
+    try:
+        yield
+    finally:
+        for table in tables:
+            for number in table.keys() - known:
+                del table[number]
