@@ -36,7 +36,8 @@ OPTIONS = {
     "repetition": NEW | {"repetition_penalty": 1.8, "no_repeat_ngram_size": 1},
     "encoder_penalties": NEW | {"encoder_repetition_penalty": 1.6, "encoder_no_repeat_ngram_size": 2},
     "forced": {"max_length": 16, "forced_eos_token_id": 20, "forced_bos_token_id": 15},
-    "biases": NEW | {"sequence_bias": [[[31], 2.0], [[31, 32], 9.0], [[0, 33], 5.0]], "bad_words_ids": [[31, 32, 31]]},
+    "biases": NEW
+    | {"sequence_bias": [[[31], 2.0], [[31, 32], 9.0], [[11, 12, 33], 5.0]], "bad_words_ids": [[31, 32, 31]]},
     "ngrams": NEW | {"no_repeat_ngram_size": 2, "sequence_bias": [[[31], 9.0], [[32], 8.0]]},
     "decay": NEW | {"exponential_decay_length_penalty": (2, 1.5), "begin_suppress_tokens": ENDS},
     "processor": NEW | {"logits_processor": [favour_the_first_token]},
@@ -73,7 +74,7 @@ def alone(model, prompt, seed=0, **options):
     """The new tokens of each sequence that stock `generate` returns for this prompt."""
     torch.manual_seed(seed)
     ids = torch.tensor([prompt], device=model.device)
-    sequences = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    sequences = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
     new = sequences[:, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
     return [row[: next((at + 1 for at, token in enumerate(row) if token in ENDS), None)] for row in new]
 

@@ -98,6 +98,7 @@ def test_two_devices(head_on):
     assert_as_alone(model, OPTIONS["samples"] | {"max_new_tokens": 4}, max_batch_tokens=60)
 
 
+@pytest.mark.newest
 def test_a_model_that_was_loaded_with_flash_attention():
     pretend_cuda.install_flash_attention_2()
     model = tiny_model("llama", attention="flash_attention_2").to("cuda", torch.float16)

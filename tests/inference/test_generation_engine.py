@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit import explain, generate
-from hf_padkit.inference.generation import gathering, generating
-from hf_padkit.inference.generation.route_trials import engine_route
+from hf_padkit.inference.generation import gathering, generating, router
+from hf_padkit.inference.generation.route_trials import engine_route, masks_apply_the_windows
 from hf_padkit.inference.generation.router import Router
 from hf_padkit.inference.generation.routes import cache_size, prefill
 from hf_padkit.inference.generation.routes.padded_batch import PaddedBatch, PaddedBatchTokenByToken
@@ -65,7 +66,7 @@ def test_beginnings_within_beginnings_copies_and_prompts_of_one_token(name):
 @pytest.mark.newest
 def test_a_cache_that_is_wrong_when_continued_by_several_tokens_goes_on_token_by_token(monkeypatch):
     assert engine_route(build("lfm2")) is PaddedBatch
-    model, layer = build("lfm2"), pytest.importorskip("transformers.cache_utils").LinearAttentionLayer
+    model, layer = build("lfm2"), transformers.cache_utils.LinearAttentionLayer
     update = layer.update_conv_state
 
     def forgetting(self, states, *arguments, **options):
@@ -118,6 +119,21 @@ def test_an_encoder_decoder_reads_each_source_once_and_computes_no_finished_row(
     expected = [alone(model, prompt, seed, **options) for seed, prompt in enumerate(prompts)]
     assert [[one.token_ids for one in samples] for samples in results] == expected
     assert explain(model)["continuous_batching"].available
+
+
+@pytest.mark.parametrize("in_the_mask", [True, False])
+def test_prompts_outgrow_a_window_in_a_padded_batch_only_if_the_mask_applies_it(in_the_mask, monkeypatch):
+    model, prompts = tiny_model("mistral", sliding_window=20), token_rows([30, 17, 25])
+    if not in_the_mask:  # then the model's own cache alone keeps to the window
+        source = transformers.models.mistral.modeling_mistral
+        monkeypatch.setattr(source, "create_sliding_window_causal_mask", source.create_causal_mask)
+    monkeypatch.setattr(router, "engine_route", lambda *_, **__: PaddedBatch)
+    assert masks_apply_the_windows(model) == in_the_mask
+    rows = record_inputs(model.lm_head, len)
+    own = [{"input_ids": prompt, "max_new_tokens": 9 - 4 * (len(prompt) == 25)} for prompt in prompts]
+    results = generate(model, None, own, logprobs=True)
+    assert (rows[-1], model.config.sliding_window) == (2 if in_the_mask else 3, 20)
+    assert_as_alone(model, prompts[:2], results[:2], **NEW)
 
 
 class LargestTensor(TorchDispatchMode):

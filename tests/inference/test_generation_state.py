@@ -117,8 +117,9 @@ def lora(**settings):
 
 
 def with_two_adapters(name="llama", **settings):
+    settings = {"modules_to_save": ["lm_head"]} | settings
     model = peft.get_peft_model(build(name), lora(**settings))
-    model.add_adapter("second", lora(**settings, modules_to_save=["lm_head"]))
+    model.add_adapter("second", lora(**settings | {"modules_to_save": ["lm_head"]}))
     torch.nn.init.normal_(model.base_model.model.lm_head.modules_to_save["second"].weight, std=0.2)
     return model.eval()
 
@@ -147,7 +148,7 @@ NAMES = ["second", "default", "__base__", "second", None, "default"]
         ("llama", {}, {}),
         ("llama", {}, {"num_beams": 2}),
         ("llama", {"use_dora": True}, {}),
-        pytest.param("lfm2", {"target_modules": ["in_proj", "w1"]}, {}, marks=pytest.mark.newest),
+        pytest.param("lfm2", {"target_modules": ["w1"], "modules_to_save": None}, {}, marks=pytest.mark.newest),
     ],
 )
 def test_each_prompt_gets_the_adapter_that_it_names(name, settings, options):

@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 
 ADAPTER_NAMES = "adapter_names"
 _NO_ADAPTER = "__base__"
-_ACTIVE, _, _MERGED = ADAPTER_SWITCHES
+_ACTIVE, _DISABLED, _MERGED = ADAPTER_SWITCHES
 
 
 def require_adapter(model: nn.Module, name: object, number: int) -> None:
@@ -40,30 +40,36 @@ def is_activated_by_tokens(model: nn.Module) -> bool:
     return any(getattr(config, "alora_invocation_tokens", None) for config in configs.values())
 
 
-@contextmanager
-def using_adapter(model: nn.Module, name: str | None) -> Iterator[None]:
-    """None leaves the model its own choice. Unlike `set_adapter`, this changes no weight's `requires_grad`."""
-    with ExitStack() as stack:
-        if name is not None:
-            stack.enter_context(lock_of(model))
-            for module in model.modules():
-                stack.enter_context(overriding(module, **_switches_of(module, name)))
-        if is_activated_by_tokens(model):
-            stack.enter_context(lock_of(model))
-            stack.enter_context(_removing_new_hooks(model))
-        yield
+class AdapterSwitch:
+    """It makes one adapter the active one for a while. Unlike `set_adapter`, it changes no `requires_grad`."""
 
+    def __init__(self, model: nn.Module, name: str | None) -> None:
+        """A `name` of None leaves the model its own choice."""
+        self._model, self._has_activated_adapter = model, is_activated_by_tokens(model)
+        switches = ((module, _switches_of(module, name)) for module in model.modules() if name is not None)
+        self._switches = [(module, values) for module, values in switches if values]
 
-def each_with_adapter(model: nn.Module, name: str | None, items: Generator[Item, None, None]) -> Iterator[Item]:
-    """The adapter is active while an item is made, and the model is as its owner left it in between."""
-    with closing(items):
-        while True:
-            with using_adapter(model, name):
-                try:
-                    item = next(items)
-                except StopIteration:
-                    return
-            yield item
+    @contextmanager
+    def switched_on(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._switches or self._has_activated_adapter:
+                stack.enter_context(lock_of(self._model))
+            for module, values in self._switches:
+                stack.enter_context(overriding(module, **values))
+            if self._has_activated_adapter:
+                stack.enter_context(_removing_new_hooks(self._model))
+            yield
+
+    def during(self, steps: Generator[Item, None, None]) -> Iterator[Item]:
+        """The adapter is active while a step runs, and the model is as its owner left it in between."""
+        with closing(steps):
+            while True:
+                with self.switched_on():
+                    try:
+                        item = next(steps)
+                    except StopIteration:
+                        return
+                yield item
 
 
 def _switches_of(module: nn.Module, name: str) -> dict[str, object]:
@@ -73,7 +79,7 @@ def _switches_of(module: nn.Module, name: str) -> dict[str, object]:
             "Call model.unmerge_adapter() first."
         )
     if _ACTIVE in vars(module):
-        return {_ACTIVE: [] if name == _NO_ADAPTER else [name]}
+        return {_DISABLED: True} if name == _NO_ADAPTER else {_ACTIVE: [name]}
     return {"active_adapter": name} if "active_adapter" in vars(module) and name != _NO_ADAPTER else {}
 
 

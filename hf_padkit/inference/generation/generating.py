@@ -17,7 +17,7 @@ from torch import nn
 from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.inference.generation.adapters import ADAPTER_NAMES, each_with_adapter, require_adapter, using_adapter
+from hf_padkit.inference.generation.adapters import ADAPTER_NAMES, AdapterSwitch, require_adapter
 from hf_padkit.inference.generation.gathering import gathered_in_rounds
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.options import Options, RowWithOptions
@@ -271,7 +271,7 @@ class _Call:
             rows[self._adapter_of(number, own)][number] = own
         requests = {}
         for adapter, of_one_adapter in rows.items():
-            with using_adapter(self.model, adapter):
+            with AdapterSwitch(self.model, adapter).switched_on():
                 router = self._routers[adapter] = self._routers.get(adapter) or self._new_router()
                 requests[adapter] = router.ready(self._requests(of_one_adapter, router))
         return requests
@@ -332,7 +332,7 @@ class _Call:
         mine = {everyones[at].number for at in own_share(self.model, lengths, self.accelerator)}
         for adapter, group in requests.items():
             steps = self._routers[adapter].decode([request for request in group if request.number in mine])
-            for finished in each_with_adapter(self.model, adapter, steps):
+            for finished in AdapterSwitch(self.model, adapter).during(steps):
                 self.bar.update(len(finished))
                 yield from ((job.request.number, self._result_of(job)) for job in finished)
                 yield None

@@ -1,6 +1,7 @@
 """The trials of generation: which routes give a model the scores that each prompt gets alone."""
 
 from collections.abc import Container, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -21,8 +22,9 @@ from hf_padkit.inference.generation.routes.padded_batch import PaddedBatch, Padd
 from hf_padkit.inference.generation.routes.ragged_batch import RaggedBatch
 from hf_padkit.inference.generation.routes.stock_loops import OneAtATime, StockLoop
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
-from hf_padkit.models.introspection import device_of, is_encoder_decoder
+from hf_padkit.models.introspection import configs_of, device_of, is_encoder_decoder
 from hf_padkit.models.model_rules import Verdict
+from hf_padkit.models.restoring import overriding
 from hf_padkit.models.tolerance import Results, largest_gap
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
@@ -31,7 +33,7 @@ from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.choice import safe_strategies
 from hf_padkit.probe.image_trials import ImageTrial
 from hf_padkit.probe.saving_trials import sparse_head
-from hf_padkit.probe.session import Probe, Trial, trial
+from hf_padkit.probe.session import Probe, Trial, has_own_kernel, trial
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
@@ -41,11 +43,12 @@ from hf_padkit.strategies.strategy import Needs, Obstacle, Strategy
 
 RouteName = Literal["ragged", "ragged samples", "shrinking", "token by token", "encoder-decoder", "padded", "equal"]
 
-PROBED_LENGTH = 12
-_LENGTHS: Sequence[int] = (3, 7, PROBED_LENGTH)
+_LONGEST = 12
+_LENGTHS = (3, 7, _LONGEST)
 # These give a row with no state, one with the state of a single token, and a pass that goes on from two lengths.
-_RECURRENT_LENGTHS = (1, 2, 5, 9, PROBED_LENGTH)
+_RECURRENT_LENGTHS = (1, 2, 5, 9, _LONGEST)
 _STEPS = 3
+_SMALL_WINDOW = 2
 _NEVER_PAYS = 10**9
 _CERTAIN = 1000.0  # a score that sampling cannot pass over
 _GREEDY = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "max_new_tokens": _STEPS, "use_cache": True}
@@ -127,6 +130,11 @@ def _strategies_for(model: nn.Module, route: RouteName) -> list[Strategy]:
     return [LEFT_PADDING]
 
 
+def masks_apply_the_windows(model: nn.Module) -> bool:
+    """The padded routes keep every token, which is wrong for a model that leaves its sliding window to its cache."""
+    return rules_for(model, [windows_in_the_mask]).verdict(windows_in_the_mask.name).safe
+
+
 def why_bits_would_differ(model: nn.Module) -> str:
     """It is empty where a ragged batch gives each prompt the bits that it gets alone."""
     if not route_is_safe(model, "ragged", bitwise=True):
@@ -147,7 +155,7 @@ def ragged_batch(probe: Probe) -> Verdict:
 
 @trial()
 def ragged_samples(probe: Probe) -> Verdict:
-    return _decodes_alike(probe, [_on(probe, RaggedBatch)], (PROBED_LENGTH,), samples=2)
+    return _decodes_alike(probe, [_on(probe, RaggedBatch)], (_LONGEST,), samples=2)
 
 
 @trial()
@@ -162,18 +170,36 @@ def continued_token_by_token(probe: Probe) -> Verdict:
 
 def _padded_batch_decodes_alike(probe: Probe, route: type[PaddedBatch]) -> Verdict:
     """The prompts run once with every beginning shared, and once with none."""
-    kind, lengths = cache_kind_of(probe.model), _LENGTHS
-    if kind and kind.is_recurrent:
-        lengths = _RECURRENT_LENGTHS
-    elif not (right := probe.verdict(trials.right)).safe:  # the prefill pads on that side
-        return right
+    is_recurrent = (kind := cache_kind_of(probe.model)) is not None and kind.is_recurrent
+    for side in [trials.left] if is_recurrent else [trials.left, trials.right]:
+        if not (verdict := probe.verdict(side)).safe:
+            return verdict
+    lengths = _RECURRENT_LENGTHS if is_recurrent else _LENGTHS
     runner = Runner(probe.model, probe.rules)
     return _decodes_alike(probe, [route(runner, Budget(), pass_cost=cost) for cost in (0, _NEVER_PAYS)], lengths)
 
 
 @trial()
 def encoder_decoder_batch(probe: Probe) -> Verdict:
-    return _decodes_alike(probe, [_on(probe, EncoderDecoderBatch)], (3, PROBED_LENGTH), samples=2)
+    return _decodes_alike(probe, [_on(probe, EncoderDecoderBatch)], (3, _LONGEST), samples=2)
+
+
+@trial()
+def windows_in_the_mask(probe: Probe) -> Verdict:
+    """The windows are narrowed for the trial, so that tiny prompts outgrow them."""
+    if has_own_kernel(probe.rules):
+        return Verdict("unknown", "its attention kernel is told the window, which the trial cannot narrow")
+    with ExitStack() as stack:
+        for config in configs_of(probe.model):
+            name = config.attribute_map.get("sliding_window", "sliding_window")
+            if isinstance(vars(config).get(name), int):
+                stack.enter_context(overriding(config, **{name: _SMALL_WINDOW}))
+        kind = cache_kind_of(probe.model)
+        if kind is None or set(kind.windows.values()) != {_SMALL_WINDOW}:
+            return Verdict("unknown", "its windows could not be narrowed for the trial")
+        if probe.rules.encoder_decoder:
+            return _decodes_alike(probe, [_on(probe, EncoderDecoderBatch)])
+        return _padded_batch_decodes_alike(probe, PaddedBatchTokenByToken)
 
 
 @trial()

@@ -14,8 +14,8 @@ from hf_padkit.inference.generation.engine import FirstLogitsCheck, Route, decod
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.requests import Request, captured
 from hf_padkit.inference.generation.route_trials import (
-    PROBED_LENGTH,
     engine_route,
+    masks_apply_the_windows,
     route_is_safe,
     takes_padded_images,
     why_bits_would_differ,
@@ -32,6 +32,7 @@ from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
 from hf_padkit.probe.cache import rules_for
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
+from hf_padkit.strategies.strategy import Obstacle
 
 # This many clips share a batch on a CPU, and elsewhere. Each holds keys and values for 1,500 frames.
 _CLIPS_AT_A_TIME = {True: 16, False: 64}
@@ -58,10 +59,9 @@ class Router:
         self._given_up: frozenset[type[Route]] = frozenset()
         self._pads_images = False
         self._has_activated_adapter = is_activated_by_tokens(model)
-        # Past a window that the probe did not reach, only the model's own cache is known to be right.
         kind = cache_kind_of(model)
-        window = min(kind.windows.values() if kind else (), default=np.inf)
-        self._padded_until = window if window >= PROBED_LENGTH else np.inf
+        self._window = min(kind.windows.values() if kind else (), default=np.inf)
+        self._masks_apply_the_windows = cache(partial(masks_apply_the_windows, model))
         self._first_fault = min((fault.threshold for fault in self.runner.rules.length_faults), default=np.inf)
 
     def ready(self, requests: Sequence[Request]) -> list[Request]:
@@ -135,9 +135,10 @@ class Router:
         if longest > self._first_fault:
             return None
         kind = self._engine_route(several_samples=request.options.samples > 1, without=self._given_up)
-        if not isinstance(kind, type) or (kind is not RaggedBatch and longest > self._padded_until):
+        if isinstance(kind, Obstacle):
             return None
-        return kind
+        outgrows_a_window = kind is not RaggedBatch and longest > self._window
+        return None if outgrows_a_window and not self._masks_apply_the_windows() else kind
 
     def _in_the_stock_loop(self, request: Request, most_new_tokens: int) -> RouteKey:
         rules, options, length = self.runner.rules, request.options, len(request.prompt)

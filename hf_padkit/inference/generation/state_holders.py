@@ -19,7 +19,7 @@ from hf_padkit.compat.torch_internals import writes_so_far
 ABSENT: Any = object()
 
 # Their objects hold no state of a prompt, or are how a processor talks to other threads.
-_LIBRARIES = {"transformers", "torch", "tokenizers", "peft", "tqdm", "logging", "_pytest"}
+_LIBRARIES = {"transformers", "torch", "tokenizers", "peft", "tqdm", "rich", "logging", "_pytest"}
 _LIBRARIES |= {"threading", "queue", "asyncio", "concurrent", "multiprocessing"}
 # A grammar or a vocabulary has more, and looking through it at every step would be slow.
 _MOST_HOLDERS = 256

@@ -13,7 +13,7 @@ from hf_padkit.models.attention.windows import Sees
 # Positions added for a sample at a time. Most examples end long before a generous `max_new_tokens`.
 _ROOM = 64
 # A longer prompt that needs a mask attends in blocks of this many tokens, so that memory is linear in its length.
-_MOST_MASKED_QUERIES = 512
+_MOST_MASKED_QUERIES = 256
 
 View = tuple[int, torch.Tensor | None]
 """It holds the first key that a span's tokens see, and their mask from there on, or None for causal attention."""
