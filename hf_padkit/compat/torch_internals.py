@@ -2,8 +2,9 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,8 @@ __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
 _Item = TypeVar("_Item")
 
 VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.12
+
+_stance, _stance_lock, _eager_users = ExitStack(), threading.Lock(), set[object]()
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 without_interceptors = torch._C.DisableTorchFunction
@@ -96,6 +99,21 @@ def read_as_if_outside_a_worker(source: Iterable[_Item]) -> Iterator[_Item]:
         _worker._worker_info = worker
 
 
-def eagerly() -> AbstractContextManager[object]:
-    """Compiled code runs as written meanwhile, so that odd shapes do not use up its allowance of recompilations."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Compiled code runs as written meanwhile, so that odd shapes do not use up its allowance of recompilations.
+
+    The compiler's stance is global, so the last thread to leave restores it.
+    """
+    token = object()
+    with _stance_lock:
+        if not _eager_users and "torch._dynamo" in sys.modules:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_users.add(token)
+    try:
+        yield
+    finally:
+        with _stance_lock:
+            _eager_users.remove(token)
+            if not _eager_users:
+                _stance.close()

@@ -37,7 +37,7 @@ class TokenMap:
 
     @classmethod
     def of(cls, layout: Layout, keys: Sequence[Ints] | None = None) -> "TokenMap":
-        """`layout` is padded on the right. Tokens count as one where their rows' `keys` agree up to and at them."""
+        """Tokens count as one where their rows' `keys` agree up to and at them."""
         numbers = np.arange(len(layout.slots))
         if keys is not None:
             order = alphabetical_order(keys)
@@ -45,6 +45,11 @@ class TokenMap:
             places = np.concatenate([np.arange(layout.lengths[at]) + layout.offsets[at] for at in order])
             numbers[places] = tree.slots
         _, firsts, numbers = np.unique(numbers, return_index=True, return_inverse=True)
+        if layout.kind == "left" and layout.has_padding:
+            # A recurrent layer sets its padding to zero and needs it to stay so, so one pad is really computed.
+            spread = np.full(layout.real.size, len(firsts))
+            spread[layout.slots] = numbers
+            return cls(layout.shape, np.append(layout.slots[firsts], layout.real.argmin()), spread)
         # Padding repeats the last token of its row, so that it holds ordinary values whatever is done with it.
         last_real = np.cumsum(layout.real.ravel()) - 1
         return cls(layout.shape, layout.slots[firsts], numbers[last_real])

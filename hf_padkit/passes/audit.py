@@ -233,7 +233,7 @@ class Audit:
         if fault.of_sparse_head:
             names, cause, what = [fault.name], "unknown", "the sparse head"
         else:
-            alike = [one for one in STRATEGIES if one == strategy or strategy.name in one.builds_on]
+            alike = [strategy, *(one for one in STRATEGIES if strategy.name in one.builds_on)]
             names = [name for one in alike for name in (one.name, f"{one.name} with images")]
             cause = "padding_leaks" if isinstance(strategy, Padding) else "examples_leak"
             what = strategy.description

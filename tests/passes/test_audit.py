@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_padkit import PadkitTrainer, PadkitWarning, explain, predict, score, unpad
+from hf_padkit import PadkitTrainer, PadkitWarning, explain, generate, predict, score, unpad
 from hf_padkit.models.running_pass import running_pass
 from hf_padkit.passes import audit
 from hf_padkit.passes.audit_picks import pick_examples
@@ -52,6 +52,10 @@ def alone(model, rows):
 
 
 def is_right(call, model, rows):
+    if call is generate:
+        results = generate(model, None, rows, max_new_tokens=1, logprobs=True)
+        best = [model(torch.tensor([row])).logits[0, -1].log_softmax(-1).max().item() for row in rows]
+        return np.allclose([result.logprobs[0] for result in results], best, atol=2e-4, rtol=0)
     return all(
         torch.allclose(*pair, atol=2e-4, rtol=0) for pair in zip(call(model, rows), alone(model, rows), strict=True)
     )
@@ -70,7 +74,7 @@ def trainer_on(model, steps, folder, **changes):
     return PadkitTrainer(model, arguments(folder, **settings | changes), train_dataset=rows)
 
 
-ENTRY_POINTS = pytest.mark.parametrize("call", [by_predict, by_score, by_unpad])
+ENTRY_POINTS = pytest.mark.parametrize("call", [by_predict, by_score, by_unpad, generate])
 
 
 @ENTRY_POINTS
@@ -79,7 +83,7 @@ def test_a_fault_on_a_particular_token_is_found_in_the_first_pass(call):
     assert explain(model)["skip_padding"].available
     with pytest.warns(PadkitWarning, match=f"{FALLS_BACK}.*off by.*no earlier result is affected"):
         assert is_right(call, model, WITH_THE_TRIGGER)
-    assert "An audit found" in explain(model)["skip_padding"].reason
+    assert "An audit found" in explain(model)["continuous_batching" if call is generate else "skip_padding"].reason
     assert is_right(call, model, WITH_THE_TRIGGER)  # and there is no further warning
 
 
@@ -110,7 +114,7 @@ def test_a_fault_that_begins_later_is_found(call):
     assert calls_until_it_is_right(call, model, rows) < 10
 
 
-@pytest.mark.parametrize("call", [by_predict, by_score])
+@pytest.mark.parametrize("call", [by_predict, by_score, generate])
 @pytest.mark.parametrize("place", ["layer", "head"])
 def test_a_model_with_a_hook_is_audited_in_every_call(call, place):
     model, strength = tiny_model("llama"), [0]
@@ -127,6 +131,14 @@ def test_a_model_with_a_hook_is_audited_in_every_call(call, place):
         assert is_right(call, model, SHORT)
     hook.remove()
     assert all(saving.available for saving in explain(model).values())
+
+
+@pytest.mark.parametrize("model_type", ["bloom", pytest.param("lfm2", marks=pytest.mark.newest)])
+def test_the_padded_routes_of_generate_are_audited(model_type):
+    model = leaky_model(holds_the_trigger, model_type)
+    with pytest.warns(PadkitWarning, match=f"{FALLS_BACK}.*prompt .* was off by") as caught:
+        assert is_right(generate, model, WITH_THE_TRIGGER)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("changes", [{}, {"gradient_checkpointing": True, "dataloader_num_workers": 1}])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from hf_padkit import PadkitTrainer, explain, predict, score, unpad
+from hf_padkit import PadkitTrainer, explain, generate, predict, score, unpad
 from hf_padkit.models.running_pass import running_pass
 from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.compact_trials import cached_prefixes, compact
@@ -219,3 +219,15 @@ def test_half_precision_and_two_threads():
     with unpad(model), ThreadPoolExecutor(2) as threads:
         assert max(threads.map(error, range(12))) < 2 * relative_error(rounded, exact)
     assert explain(model)["share_prefixes"].available
+
+
+@pytest.mark.parametrize("pair", [("lfm2", "causal_lm"), ("bloom", "causal_lm"), ("t5", "seq2seq")])
+def test_the_prefill_of_generate_skips_its_padding(pair):
+    model, prompts = tiny_model(*pair), token_rows([12, 3, 7, 4, 9, 2])
+    options = {"max_new_tokens": 3, "min_new_tokens": 3}
+    expected = [model.generate(torch.tensor([prompt]), **options)[0, -3:].tolist() for prompt in prompts]
+    stack = model.get_encoder() if pair[1] == "seq2seq" else model
+    last_linear = [module for module in stack.modules() if isinstance(module, torch.nn.Linear)][-2]
+    shapes = record_inputs(last_linear, lambda states: tuple(states.shape[:-1]))
+    assert [result.token_ids for result in generate(model, None, prompts, **options)] == expected
+    assert shapes[0][0] == 1 and sum(map(len, prompts)) - len(prompts) <= shapes[0][1] <= sum(map(len, prompts))

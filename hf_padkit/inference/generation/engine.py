@@ -31,6 +31,11 @@ class Route(ABC):
     """It readies the model for each step."""
     is_continuous: ClassVar[bool] = False
     """A waiting prompt can join those that are under way."""
+    description: ClassVar[str] = "prompts in one padded batch"
+
+    @classmethod
+    def name(cls) -> str:
+        return f"generation by {cls.__name__}"
 
     def pass_for(self, jobs: Sequence[Job]) -> Pass:
         positions = sum(job.request.positions for job in jobs)

@@ -43,6 +43,9 @@ _ONE_AT_A_TIME = (
 _ROW_OPTIONS = {"max_new_tokens", "generation_kwargs", ADAPTER_NAMES}
 _FOR_TEMPLATES = ("enable_thinking", "reasoning_effort", "tools", "documents", "chat_template")
 _ARGUMENTS = ("generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+_GREEDY = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "use_cache": True}
+GREEDY_TO_THE_END = _GREEDY | dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings"))
+"""padkit's own checks generate with these options, whatever the model's defaults are."""
 
 
 @dataclass(frozen=True)

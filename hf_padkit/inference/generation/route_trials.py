@@ -1,6 +1,6 @@
 """The trials of generation: which routes give a model the scores that each prompt gets alone."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,11 +14,12 @@ from hf_padkit.collate.collation import Collation, Side
 from hf_padkit.inference.generation.adapters import is_activated_by_tokens
 from hf_padkit.inference.generation.engine import Route
 from hf_padkit.inference.generation.jobs import Job
-from hf_padkit.inference.generation.options import Options
+from hf_padkit.inference.generation.options import GREEDY_TO_THE_END, Options
 from hf_padkit.inference.generation.requests import Request, captured
 from hf_padkit.inference.generation.routes.cache_kinds import cache_kind_of
 from hf_padkit.inference.generation.routes.encoder_decoder_batch import EncoderDecoderBatch
 from hf_padkit.inference.generation.routes.padded_batch import PaddedBatch, PaddedBatchTokenByToken
+from hf_padkit.inference.generation.routes.prefill import COMPACT_PREFILL
 from hf_padkit.inference.generation.routes.ragged_batch import RaggedBatch
 from hf_padkit.inference.generation.routes.stock_loops import OneAtATime, StockLoop
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
@@ -30,12 +31,15 @@ from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.choice import safe_strategies
+from hf_padkit.probe.choice import choose_strategy, safe_strategies
+from hf_padkit.probe.compact_trials import compact
+from hf_padkit.probe.given_up import given_up_for
 from hf_padkit.probe.image_trials import ImageTrial
 from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.probe.session import Probe, Trial, has_own_kernel, trial
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
+from hf_padkit.strategies.compact import COMPACT
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW
 from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
@@ -51,8 +55,6 @@ _STEPS = 3
 _SMALL_WINDOW = 2
 _NEVER_PAYS = 10**9
 _CERTAIN = 1000.0  # a score that sampling cannot pass over
-_GREEDY = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "max_new_tokens": _STEPS, "use_cache": True}
-_GREEDY_TO_THE_END = _GREEDY | dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "stop_strings"))
 # A model's defaults for sampling may be ones that only greedy search accepts, such as a temperature of 0.
 _SAMPLED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
@@ -61,9 +63,7 @@ def route_is_safe(model: nn.Module, route: RouteName, *, bitwise: bool = False) 
     return obstacle_to(model, route, bitwise=bitwise) is None
 
 
-def engine_route(
-    model: nn.Module, *, several_samples: bool = False, without: Container[type[Route]] = ()
-) -> type[Route] | Obstacle:
+def engine_route(model: nn.Module, *, several_samples: bool = False) -> type[Route] | Obstacle:
     """Gives the fastest safe route from which finished prompts leave, or says why the model has none.
 
     This is the one choice that both `generate` and `explain` read.
@@ -78,9 +78,11 @@ def engine_route(
         candidates = {"ragged samples" if several_samples else "ragged": RaggedBatch, "shrinking": PaddedBatch}
     obstacle: Obstacle | None = None
     for name, route in candidates.items():
-        if route not in without and (obstacle := obstacle_to(model, name)) is None:
+        failure = given_up_for(model).get(route.name())
+        if (obstacle := Obstacle(failure.reason) if failure else obstacle_to(model, name)) is None:
             return route
-    return obstacle or Obstacle("its logits in a batch were seen to differ from those of a single run")
+    assert obstacle is not None
+    return obstacle
 
 
 def obstacle_to(model: nn.Module, route: RouteName, *, bitwise: bool = False) -> Obstacle | None:
@@ -130,6 +132,13 @@ def _strategies_for(model: nn.Module, route: RouteName) -> list[Strategy]:
     return [LEFT_PADDING]
 
 
+def try_compact_prefill(model: nn.Module, route: type[Route]) -> None:
+    """The prefill of a padded route skips its padding once the model's rules hold this verdict."""
+    needs = Needs(share_prefixes=False, no_flat_row=Obstacle("a padded route fills a cache"))
+    if issubclass(route, PaddedBatch | EncoderDecoderBatch) and choose_strategy(model, needs).strategy == COMPACT:
+        rules_for(model, [compact_prefill])
+
+
 def masks_apply_the_windows(model: nn.Module) -> bool:
     """The padded routes keep every token, which is wrong for a model that leaves its sliding window to its cache."""
     return rules_for(model, [windows_in_the_mask]).verdict(windows_in_the_mask.name).safe
@@ -166,6 +175,16 @@ def shrinking_batch(probe: Probe) -> Verdict:
 @trial()
 def continued_token_by_token(probe: Probe) -> Verdict:
     return _padded_batch_decodes_alike(probe, PaddedBatchTokenByToken)
+
+
+@trial()
+def compact_prefill(probe: Probe) -> Verdict:
+    probe.verdict(compact)
+    runner = Runner(probe.model, probe.rules.with_verdicts({COMPACT_PREFILL: Verdict()}))
+    if probe.rules.encoder_decoder:
+        return _decodes_alike(probe, [EncoderDecoderBatch(runner, Budget())])
+    routes = [PaddedBatchTokenByToken(runner, Budget(), pass_cost=cost) for cost in (0, _NEVER_PAYS)]
+    return _decodes_alike(probe, routes, _RECURRENT_LENGTHS)
 
 
 def _padded_batch_decodes_alike(probe: Probe, route: type[PaddedBatch]) -> Verdict:
@@ -279,7 +298,8 @@ class _Script:
 
     def __init__(self, probe: Probe, lengths: Sequence[int], images: Sequence[Example] = (), samples: int = 1) -> None:
         self.model, self.rules, probe_inputs = probe.model, probe.rules, probe.inputs
-        self.options = _GREEDY_TO_THE_END | (_SAMPLED | {"num_return_sequences": samples} if samples > 1 else {})
+        self.options = GREEDY_TO_THE_END | {"max_new_tokens": _STEPS}
+        self.options |= _SAMPLED | {"num_return_sequences": samples} if samples > 1 else {}
         beginning, self.tokens = probe_inputs.tokens(2).tolist(), probe_inputs.tokens(_STEPS).tolist()
         longest = self.rules.hard_limit - _STEPS if self.rules.hard_limit else max(lengths, default=0)
         self.prompts = [

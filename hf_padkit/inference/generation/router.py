@@ -10,7 +10,8 @@ import numpy as np
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.inference.generation.adapters import is_activated_by_tokens
-from hf_padkit.inference.generation.engine import FirstLogitsCheck, Route, decode
+from hf_padkit.inference.generation.auditing import PrefillAudit
+from hf_padkit.inference.generation.engine import Route, decode
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.requests import Request, captured
 from hf_padkit.inference.generation.route_trials import (
@@ -18,6 +19,7 @@ from hf_padkit.inference.generation.route_trials import (
     masks_apply_the_windows,
     route_is_safe,
     takes_padded_images,
+    try_compact_prefill,
     why_bits_would_differ,
 )
 from hf_padkit.inference.generation.routes.cache_kinds import cache_kind_of
@@ -25,12 +27,15 @@ from hf_padkit.inference.generation.routes.cache_size import cache_budget
 from hf_padkit.inference.generation.routes.ragged_batch import RaggedBatch
 from hf_padkit.inference.generation.routes.stock_loops import OneAtATime, StockLoop
 from hf_padkit.inference.generation.routes.transcribing import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
+from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import device_of, has_fixed_frames
 from hf_padkit.models.restoring import evaluating, lock_of
+from hf_padkit.passes.audit import Audit
 from hf_padkit.passes.planner import warn_one_at_a_time
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget
 from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.given_up import given_up_for
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
 from hf_padkit.strategies.pass_size import pass_size_for
 from hf_padkit.strategies.strategy import Obstacle
@@ -48,16 +53,14 @@ class Router:
     collation: Collation
     max_batch_tokens: int | None
     bitwise: bool
-    check_first_logits: FirstLogitsCheck | None = None
-    """A route whose logits this rejects is given up, and its unfinished prompts start again on the next one."""
 
     def __post_init__(self) -> None:
         model = self.runner.model
         self._is_safe = cache(partial(route_is_safe, model))
         self._say_why = cache(partial(warn_one_at_a_time, self.runner.rules))
         self._bits_differ = cache(partial(why_bits_would_differ, model))
-        self._engine_route = cache(partial(engine_route, model))
-        self._given_up: frozenset[type[Route]] = frozenset()
+        # Every pass of a sharded model is a collective, and the other processes may have other prompts.
+        self._audit = None if is_sharded(model) else Audit(model, every_call=True)
         self._pads_images = False
         self._has_activated_adapter = is_activated_by_tokens(model)
         kind = cache_kind_of(model)
@@ -77,15 +80,15 @@ class Router:
         while requests:
             unfinished: list[Request] = []
             for (kind, _), group in self._groups(requests).items():
-                if kind in self._given_up:
-                    unfinished += group
-                elif left := (yield from decode(self._route(kind), group, self.check_first_logits)):
-                    self._given_up |= {kind}
-                    unfinished += left
+                check = PrefillAudit(self._audit, group) if self._audit else None
+                is_given_up = kind.name() in given_up_for(self.runner.model)
+                unfinished += group if is_given_up else (yield from decode(self._route(kind, group), group, check))
             requests = unfinished
 
     def _groups(self, requests: Sequence[Request]) -> dict[RouteKey, list[Request]]:
         groups: dict[RouteKey, list[Request]] = defaultdict(list)
+        given_up = given_up_for(self.runner.model)
+        self._engine_route = cache(partial(engine_route, self.runner.model))  # an audit may have changed the answer
         several = sum(request.options.samples for request in requests) > 1
         most = max((request.most_new_tokens for request in requests), default=0)
         shown: list[Any] = [one.extras for one in requests if IMAGES in one.extras and not _needs_stock_generate(one)]
@@ -96,7 +99,7 @@ class Router:
                 key = self._for_a_clip(request, several)
             else:
                 key = self._to_the_bit(request) if self.bitwise else self._fastest(request, most, several)
-            groups[(OneAtATime, None) if key[0] in self._given_up else key].append(request)
+            groups[(OneAtATime, None) if key[0].name() in given_up else key].append(request)
         return groups
 
     def _for_a_clip(self, request: Request, several: bool) -> RouteKey:
@@ -135,7 +138,7 @@ class Router:
         longest = len(request.prompt) + request.most_new_tokens
         if longest > self._first_fault:
             return None
-        kind = self._engine_route(several_samples=request.options.samples > 1, without=self._given_up)
+        kind = self._engine_route(several_samples=request.options.samples > 1)
         if isinstance(kind, Obstacle):
             return None
         outgrows_a_window = kind is not RaggedBatch and longest > self._window
@@ -152,7 +155,9 @@ class Router:
         alike_to_the_end = options.beams > 1 or length + most_new_tokens > limit
         return StockLoop, (options, length * unpadded, request.most_new_tokens * alike_to_the_end, pads)
 
-    def _route(self, kind: type[Route]) -> Route:
+    def _route(self, kind: type[Route], requests: Sequence[Request]) -> Route:
+        if len({len(request.prompt) for request in requests}) > 1:
+            try_compact_prefill(self.runner.model, kind)
         rules = rules_for(self.runner.model, ())  # with what the trials of the routes have found
         runner = replace(self.runner, rules=rules, bitwise=self.bitwise and kind is RaggedBatch)
         default, pass_size = cache_budget(runner.model), pass_size_for(runner.model, runner.rules)

@@ -23,6 +23,7 @@ from hf_padkit.passes.planner import Workload
 from hf_padkit.passes.runner import Runner
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
+from hf_padkit.strategies.compact import COMPACT
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.padding import LEFT_PADDING, RIGHT_PADDING
 from hf_padkit.strategies.pass_size import pass_size_for
@@ -30,6 +31,7 @@ from hf_padkit.strategies.strategy import Pass, Strategy
 
 Result = TypeVar("Result")
 
+COMPACT_PREFILL = "compact_prefill"
 # A pass that needs a mask of its tokens by its keys is at most this wide, so that memory is linear in the length.
 _WIDEST_MASKED_PASS = 1024
 
@@ -46,13 +48,15 @@ def run_prefill(
     A pass's numbers are places in `pieces`, and its inputs are NumPy arrays. Only pieces of one class share a pass.
     """
     lengths, size = np.array([len(piece) for piece in pieces]), pass_size_for(runner.model, runner.rules)
+    compacts = all(runner.rules.verdict(name).safe for name in (COMPACT.name, COMPACT_PREFILL))
     if strategy == EQUAL_LENGTHS:
         classes = lengths if classes is None else classes * (lengths.max() + 1) + lengths
 
     def lay_out(members: Ints) -> Pass:
         layout = strategy.layout(own := [pieces[at] for at in members])
         inputs = {"input_ids": layout.place(np.concatenate(own), runner.rules.filler(None)), **layout.mask()}
-        return Pass(members.tolist(), layout.real.size, int(layout.lengths.sum()), inputs, layout, strategy=strategy)
+        one = Pass(members.tolist(), layout.real.size, int(layout.lengths.sum()), inputs, layout, strategy=strategy)
+        return COMPACT.compacted(one, own, None, runner.rules) if compacts else one
 
     work = Workload(lengths, Budget(max_tokens=size.tokens), size.pass_cost, lay_out, classes)
     return Runner(runner.model, runner.rules).run(work.passes(), read)

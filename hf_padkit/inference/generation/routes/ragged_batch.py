@@ -35,6 +35,7 @@ class RaggedBatch(Route):
 
     strategy = FLAT_ROW
     is_continuous = True
+    description = "prompts in one padding-free row"
 
     def __post_init__(self) -> None:
         model = self.runner.model

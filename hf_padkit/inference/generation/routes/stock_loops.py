@@ -112,6 +112,8 @@ def _logprobs_of(samples: Samples, output: ModelOutput, request: Request) -> lis
 class StockLoop(Route):
     """It runs stock `generate` on a padded batch, with each prompt's own processors and criteria."""
 
+    description = "a batch in Transformers' own loop"
+
     def step(self, jobs: Sequence[Job]) -> None:
         model, rules, requests = self.runner.model, self.runner.rules, [job.request for job in jobs]
         strategy = padding_on(rules.padded_kind() if rules.encoder_decoder else "left")
