@@ -18,6 +18,7 @@ _Item = TypeVar("_Item")
 
 VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.12
 
+_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 without_interceptors = torch._C.DisableTorchFunction
 
@@ -94,3 +95,28 @@ def read_as_if_outside_a_worker(source: Iterable[_Item]) -> Iterator[_Item]:
 def eagerly() -> AbstractContextManager[object]:
     """Compiled code runs as written meanwhile, so that odd shapes do not use up its allowance of recompilations."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def pausing_the_compiler(function: Callable[..., _Item]) -> Callable[..., _Item]:
+    """Makes `function` run as written, even when compiled code calls it.
+
+    It gets one more first argument: None outside compiled code, and otherwise the compiler, for `with_the_compiler`.
+    """
+
+    def paused(*arguments: object, **options: object) -> _Item:
+        compiler = _set_eval_frame(None)
+        try:
+            return function(compiler, *arguments, **options)
+        finally:
+            _set_eval_frame(compiler)
+
+    skipped: Callable[..., _Item] = torch.compiler.disable(paused, recursive=False)
+    return skipped
+
+
+def with_the_compiler(compiler: Any, function: Callable[..., _Item], /, *arguments: object, **options: object) -> _Item:
+    before = _set_eval_frame(compiler)
+    try:
+        return function(*arguments, **options)
+    finally:
+        _set_eval_frame(before)

@@ -101,7 +101,7 @@ class Layout:
         if self.shared is not None:
             distinct = np.empty((self.width, *values.shape[1:]), dtype=values.dtype)
             distinct[self.slots] = values
-            return distinct[None]
+            return distinct.reshape(1, *distinct.shape)  # with the strides of a flat row, which a compiler checks
         if not self.has_padding:
             return values.reshape(*self.shape, *values.shape[1:])
         placed = np.full((*self.shape, *values.shape[1:]), fill, dtype=values.dtype)

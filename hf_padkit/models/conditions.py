@@ -13,6 +13,7 @@ from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.models.attention.backend import can_switch_attention
 from hf_padkit.models.introspection import config_of, configs_of, device_of, setting_of
 from hf_padkit.models.precision import is_half
+from hf_padkit.models.running_pass import running_pass
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Conditions:
     autocast: torch.dtype | None
     threads: int
     """Some CPU kernels round by the number of threads."""
+    in_compiled_code: bool = False
 
 
 @dataclass
@@ -40,10 +42,10 @@ planned_placement: ContextVar[Placement | None] = ContextVar("planned_placement"
 
 def conditions_of(model: nn.Module) -> Conditions:
     if placement := planned_placement.get():
-        return Conditions(placement.device, placement.autocast, torch.get_num_threads())
+        return Conditions(placement.device, placement.autocast, torch.get_num_threads(), placement.will_compile)
     device = device_of(model)
     autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    return Conditions(device, autocast, torch.get_num_threads())
+    return Conditions(device, autocast, torch.get_num_threads(), running_pass().in_compiled_code)
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,11 @@ class ModelFacts:
 
 
 def facts_of(model: nn.Module) -> ModelFacts:
-    conditions, placement, config = conditions_of(model), planned_placement.get(), config_of(model)
+    conditions, config = conditions_of(model), config_of(model)
     return ModelFacts(
         device_type=conditions.device.type,
         half_precision=conditions.autocast is not None or is_half(model),
-        compiled=is_compiled(model) or bool(placement and placement.will_compile),
+        compiled=conditions.in_compiled_code or is_compiled(model),
         attention=attention_of(config),
         switchable_attention=can_switch_attention(model),
         training_noise=_training_noise_of(model),

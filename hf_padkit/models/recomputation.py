@@ -36,6 +36,8 @@ def _checkpoint_with(
     **options: object,
 ) -> object:
     def layer_with_settings(*inputs: object, **keywords: object) -> object:
+        if torch.compiler.is_compiling():  # the graph holds the recomputation too, as it was traced
+            return layer(*inputs, **keywords)
         with settings():
             return layer(*inputs, **keywords)
 

@@ -27,6 +27,10 @@ class RunningPass:
     """These kernels keep each example's bits independent of the others."""
     attention_routes: set[str] | None = None
     """A trial collects here how each layer computed its attention."""
+    attention_needs: set[str] | None = None
+    """A trial collects here what any layer's attention needed beyond the boundaries of the examples."""
+    in_compiled_code: bool = False
+    """The model was called from code that `torch.compile` is compiling, which no module may show."""
 
 
 _current = ContextVar("running_pass", default=RunningPass())  # noqa: B039  (it is frozen)

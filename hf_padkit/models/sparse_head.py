@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.layout.record import Batch
+from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import core_of, main_output
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import overriding
@@ -46,18 +48,19 @@ def read_logits(
 ) -> Result:
     """Runs one pass, and gives `read` the states of all its positions as `[positions, width]`.
 
-    With `sparse`, `read` runs inside the head's one call, where sharded weights are whole. Otherwise the states are
-    the full logits. `caller` is the model inside its distributed wrapper, if it has one.
+    With `sparse`, the head is applied only where `read` asks for it. Otherwise the states are the full logits.
+    `caller` is the model inside its distributed or compiled wrapper, if it has one.
     """
     if rules.task.generates and rules.takes_use_cache:
         inputs = inputs | {"use_cache": False}
-    head, results = head_module_of(model), []
-    if not sparse or head is None or is_compiled(model):
-        logits = main_output((caller or model)(**inputs)).flatten(0, -2)
+    caller = model if caller is None else caller
+    head, run = head_module_of(model), partial(caller, **inputs)
+    if not sparse or head is None:
+        logits = main_output(run()).flatten(0, -2)
         return read(Projection(torch.Tensor.float, [], _rows_at_a_time(logits.shape[1], logits)), logits)
     forward, core = head.forward, core_of(model)
 
-    def in_place_of_the_head(states: torch.Tensor) -> torch.Tensor:
+    def read_states(states: torch.Tensor) -> Result:
         bias = attrgetter(rules.logit_bias)(core) if rules.logit_bias else None
         weights = [weight for weight in (*head.parameters(), bias) if weight is not None and weight.requires_grad]
 
@@ -66,18 +69,58 @@ def read_logits(
 
         # In a model that is spread over devices, the states move to the head, since its logits are far larger.
         states = states.to(next((weight.device for weight in head.parameters() if not weight.is_meta), states.device))
-        size = rules.logit_count
-        results.append(read(Projection(logits_of, weights, _rows_at_a_time(size, states)), states.flatten(0, -2)))
-        # Wrappers that shard or reduce gradients follow the graph from the outputs, so it must lead through them.
-        tie = results[0].sum().to(states.dtype) * 0 if isinstance(results[0], torch.Tensor) else 0
-        return states.new_zeros(len(states), 1, size) + tie
+        return read(Projection(logits_of, weights, _rows_at_a_time(rules.logit_count, states)), states.flatten(0, -2))
 
-    with overriding(head, forward=in_place_of_the_head):
-        dummy_logits = main_output((caller or model)(**inputs))
-    [result] = results
+    if is_compiled(caller) and not is_sharded(model):
+        result, dummy_logits = _after_the_call(head, run, read_states, rules.logit_count)
+    else:
+        result, dummy_logits = _inside_the_head(head, run, read_states, rules.logit_count)
     if isinstance(result, torch.Tensor) and result.requires_grad:
         return result.to(dummy_logits.device) + dummy_logits[0, 0, 0].nan_to_num() * 0  # type: ignore[return-value]
     return result
+
+
+def _inside_the_head(
+    head: nn.Module, run: Callable[[], object], read: Callable[[torch.Tensor], Result], vocabulary: int
+) -> tuple[Result, torch.Tensor]:
+    """Reads the states during the head's one call, where sharded weights are whole."""
+    results = []
+
+    def in_place_of_the_head(states: torch.Tensor) -> torch.Tensor:
+        results.append(result := read(states))
+        # Wrappers that shard or reduce gradients follow the graph from the outputs, so it must lead through them.
+        tie = result.sum().to(states) * 0 if isinstance(result, torch.Tensor) else 0
+        return states.new_zeros(len(states), 1, vocabulary) + tie
+
+    with overriding(head, forward=torch.compiler.disable(in_place_of_the_head)):
+        dummy_logits = main_output(run())
+    [result] = results
+    return result, dummy_logits
+
+
+def _after_the_call(
+    head: nn.Module, run: Callable[[], object], read: Callable[[torch.Tensor], Result], vocabulary: int
+) -> tuple[Result, torch.Tensor]:
+    """Lets a compiled model hand out its states, since reading them inside it would break its graph."""
+    forward, kept = head.forward, []
+    # DDP takes a weight for unused unless the outputs depend on it.
+    needs_the_weights = (
+        torch.is_grad_enabled() and torch.distributed.is_available() and torch.distributed.is_initialized()
+    )
+
+    def in_place_of_the_head(states: torch.Tensor) -> torch.Tensor:
+        kind = states.device.type
+        kept.append((states, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None))
+        logits: torch.Tensor = (
+            forward(states[:, :1]) if needs_the_weights else states[:, :1, :1].repeat(1, 1, vocabulary)
+        )
+        return logits
+
+    with overriding(head, forward=in_place_of_the_head):
+        dummy_logits = main_output(run())
+    [(states, autocast)] = kept
+    with torch.autocast(states.device.type, autocast, enabled=autocast is not None):
+        return read(states), dummy_logits
 
 
 def finished(logits: torch.Tensor, rules: ModelRules, bias: torch.Tensor | None) -> torch.Tensor:

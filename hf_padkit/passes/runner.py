@@ -96,7 +96,7 @@ class Runner:
             stack.enter_context(one.strategy.active(self.model, self.rules, one))
             if self.bitwise:
                 stack.enter_context(batch_invariant_kernels())
-            if self.bitwise or (self.infers and one.strategy.kind == "flat"):
+            if self.bitwise or (self.infers and not one.strategy.can_be_compiled):
                 stack.enter_context(eagerly())
             return readout(one)
 

@@ -13,8 +13,15 @@ from hf_padkit.models.conditions import ModelFacts, facts_of
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import Measure, rules_for
-from hf_padkit.probe.saving_trials import general_trial_of, no_noise_in_training, prefix_tree
+from hf_padkit.probe.saving_trials import (
+    compiled_flat,
+    compiled_tree,
+    general_trial_of,
+    no_noise_in_training,
+    prefix_tree,
+)
 from hf_padkit.probe.session import Trial
+from hf_padkit.strategies.compiled import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
@@ -24,6 +31,8 @@ from hf_padkit.strategies.ranking import STRATEGIES
 from hf_padkit.strategies.strategy import Needs, Obstacle, Strategy
 
 _OWN_TRIALS: dict[Strategy, tuple[Trial, ...]] = {
+    COMPILED_PREFIX_TREE: (compiled_tree,),
+    COMPILED_FLAT_ROW: (compiled_flat,),
     PREFIX_TREE: (prefix_tree,),
     FLAT_ROW: (trials.flat_on_padkit,),
     FLAT_ROW_ON_OWN_ATTENTION: (trials.flat,),

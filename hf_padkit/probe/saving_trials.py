@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from hf_padkit.models.attention.backend import routes_taken
+from hf_padkit.models.attention.backend import attention_needs, routes_taken
 from hf_padkit.models.introspection import configs_of, core_of, main_output
 from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.restoring import in_mode, overriding
@@ -17,6 +17,8 @@ from hf_padkit.models.sparse_head import finished, head_module_of
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.probe import trials
 from hf_padkit.probe.session import Measurement, Probe, Trial, trial
+from hf_padkit.strategies.compiled import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE
+from hf_padkit.strategies.flat_row import FLAT_ROW
 from hf_padkit.strategies.prefix_tree import PREFIX_TREE
 from hf_padkit.strategies.strategy import Strategy
 
@@ -28,6 +30,27 @@ def prefix_tree(probe: Probe) -> Verdict:
     if not (flat := probe.verdict(trials.flat_on_padkit)).safe:
         return flat
     return _among_other_branches(PREFIX_TREE, probe)
+
+
+@trial(subject="a flat row without a mask", kernels="padkit's")
+def compiled_flat(probe: Probe) -> Verdict:
+    """The examples are too short to show a window, so each layer's arguments are also held to its mask."""
+    if not (flat := probe.verdict(trials.flat_on_padkit)).safe:
+        return flat
+    with attention_needs() as needs:
+        probe.singles.together(FLAT_ROW, probe.rules, probe.singles.examples)
+    if needs:
+        return Verdict("unknown", f"it is compiled, and its attention needs {' and '.join(sorted(needs))}")
+    verdict = _among_other_branches(COMPILED_FLAT_ROW, probe)
+    return replace(verdict, reason=flat.reason) if verdict.safe else verdict
+
+
+@trial(subject="a prefix tree without a mask", kernels="padkit's")
+def compiled_tree(probe: Probe) -> Verdict:
+    for basis in (compiled_flat, prefix_tree):
+        if not (verdict := probe.verdict(basis)).safe:
+            return verdict
+    return _among_other_branches(COMPILED_PREFIX_TREE, probe)
 
 
 def general_trial_of(strategy: Strategy) -> Trial:

@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from hf_padkit.models.attention.backend import can_switch_attention, routes_taken
+from hf_padkit.models.attention.backend import attention_needs, can_switch_attention, routes_taken
+from hf_padkit.models.attention.masks import MORE_THAN_SDPA
 from hf_padkit.models.introspection import main_output
 from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.tolerance import largest_gap
@@ -71,7 +72,11 @@ def flat_on_padkit(probe: Probe) -> Verdict:
     # A model with flash attention keeps that for flat rows, but its prefix trees build on this verdict.
     has_flash = "flash" in (probe.rules.attention or "")
     if has_flash or (can_switch_attention(probe.model) and not has_own_kernel(probe.rules)):
-        return _flat(probe, FLAT_ROW)
+        with attention_needs() as needs:
+            verdict = _flat(probe, FLAT_ROW)
+        if verdict.safe and has_flash and MORE_THAN_SDPA in needs:  # eager attention would take far more memory
+            return Verdict("unknown", "its flash attention has terms that SDPA lacks")
+        return verdict
     return Verdict("unknown", "its attention cannot be switched") if probe.verdict(flat).safe else probe.rules.flat
 
 

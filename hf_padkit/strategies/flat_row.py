@@ -27,9 +27,10 @@ class FlatRow(Strategy):
     """The model keeps its own attention, which must honour the boundaries as flash attention does."""
 
     skips_padding = True
+    can_be_compiled = False
 
     def applies(self, facts: ModelFacts, needs: Needs) -> bool:
-        return not facts.switchable_attention or needs.padding_free is True
+        return needs.padding_free is True or not (facts.switchable_attention or runs_compiled(facts, needs))
 
     def obstacle(self, facts: ModelFacts, rules: ModelRules, needs: Needs) -> Obstacle | None:
         if obstacle := self._ruled_out_by_the_caller(needs):
@@ -46,8 +47,6 @@ class FlatRow(Strategy):
     def _why_slower_than_padding(self, facts: ModelFacts, needs: Needs) -> Obstacle | None:
         if needs.bitwise or needs.decoding:
             return Obstacle(f"padkit cannot replace its {facts.attention} attention", _LOAD_WITH_SDPA)
-        if facts.compiled:
-            return COMPILED
         if "flash" not in (facts.attention or ""):
             return Obstacle(f"its {facts.attention} attention would span the whole row", _LOAD_WITH_SDPA)
         return None
@@ -78,13 +77,13 @@ class FlatRowOnPadkitAttention(FlatRow):
     attention_route = "per example"
 
     def applies(self, facts: ModelFacts, needs: Needs) -> bool:
-        return facts.switchable_attention
+        return facts.switchable_attention and (needs.padding_free is True or not runs_compiled(facts, needs))
 
     def _why_slower_than_padding(self, facts: ModelFacts, needs: Needs) -> Obstacle | None:
         if needs.bitwise:
             return None
         if facts.compiled:
-            return COMPILED
+            return Obstacle("it is compiled, and decoding would trace it anew for every set of lengths")
         if facts.device_type == "cpu":
             return None
         if needs.decoding or facts.device_type != "cuda":
@@ -98,10 +97,21 @@ class FlatRowOnPadkitAttention(FlatRow):
 
 
 _LOAD_WITH_SDPA = 'Load the model with attn_implementation="sdpa".'
-COMPILED = Obstacle("it is compiled, and its attention would be traced anew for every set of lengths")
 
 FLAT_ROW = FlatRowOnPadkitAttention("flat_on_padkit", "flat", "one padding-free row, on padkit's attention")
 FLAT_ROW_ON_OWN_ATTENTION = FlatRow("flat", "flat", "one padding-free row, on the model's own attention")
+
+
+def runs_compiled(facts: ModelFacts, needs: Needs) -> bool:
+    """Such a model gets the strategies of `compiled.py`. Bitwise passes and decoding run its code as written."""
+    return facts.compiled and not (needs.bitwise or needs.decoding)
+
+
+def why_attention_stays(facts: ModelFacts) -> Obstacle | None:
+    """Flash attention is replaced too, for what it cannot do itself."""
+    if facts.switchable_attention or "flash" in (facts.attention or ""):
+        return None
+    return Obstacle(f"padkit cannot replace its {facts.attention} attention", _LOAD_WITH_SDPA)
 
 
 def fit_a_flat_row(examples: Iterable[Example]) -> bool:

@@ -20,7 +20,7 @@ from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_fraction, shared_lengths
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.ragged import Array
-from hf_padkit.strategies.flat_row import COMPILED, FLAT_ROW
+from hf_padkit.strategies.flat_row import FLAT_ROW, runs_compiled, why_attention_stays
 from hf_padkit.strategies.strategy import Needs, Obstacle, Pass, Strategy
 
 # So few shared tokens pay neither for a tree nor for its trial.
@@ -36,6 +36,14 @@ class PrefixTree(Strategy):
     shares_prefixes = True
     uses_padkit_attention = True
     attention_route = "in a tree"
+    can_be_compiled = False
+
+    @property
+    def without_sharing(self) -> Strategy:
+        return FLAT_ROW
+
+    def applies(self, facts: ModelFacts, needs: Needs) -> bool:
+        return not runs_compiled(facts, needs)
 
     def obstacle(self, facts: ModelFacts, rules: ModelRules, needs: Needs) -> Obstacle | None:
         if not needs.share_prefixes:
@@ -44,10 +52,8 @@ class PrefixTree(Strategy):
             return Obstacle("a prefix tree serves neither bitwise results, decoding nor images")
         if needs.no_sharing:
             return needs.no_sharing
-        if not (facts.switchable_attention or "flash" in (facts.attention or "")):
-            return Obstacle(f"padkit cannot replace its {facts.attention} attention", 'Load the model with "sdpa".')
-        if facts.compiled:
-            return COMPILED
+        if obstacle := why_attention_stays(facts):
+            return obstacle
         if needs.share_prefixes is True:
             return None
         if needs.training and (noise := noise_in_training(facts)):
@@ -72,8 +78,8 @@ class PrefixTree(Strategy):
 
     def lay_out(self, collation: Collation, examples: Sequence[Example], numbers: list[int]) -> Pass:
         """`labels` stay those of a flat row, since examples may label a shared token differently."""
-        flat, ids = FLAT_ROW.lay_out(collation, examples, numbers), [example["input_ids"] for example in examples]
-        tree = self.layout(ids)
+        flat = self.without_sharing.lay_out(collation, examples, numbers)
+        tree = self.layout(ids := [example["input_ids"] for example in examples])
         if tree.width == flat.positions:
             return flat
         inputs = as_tensors({"input_ids": tree.place(np.concatenate(ids), 0), **self.arguments(collation.rules, tree)})

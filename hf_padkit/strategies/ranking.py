@@ -1,5 +1,6 @@
 """All strategies, fastest first. The first one that is safe is taken."""
 
+from hf_padkit.strategies.compiled import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
@@ -8,6 +9,8 @@ from hf_padkit.strategies.prefix_tree import PREFIX_TREE
 from hf_padkit.strategies.strategy import Strategy
 
 STRATEGIES: tuple[Strategy, ...] = (
+    COMPILED_PREFIX_TREE,
+    COMPILED_FLAT_ROW,
     PREFIX_TREE,
     FLAT_ROW,
     FLAT_ROW_ON_OWN_ATTENTION,

@@ -70,6 +70,8 @@ class Strategy:
     skips_padding: ClassVar[bool] = False
     shares_prefixes: ClassVar[bool] = False
     uses_padkit_attention: ClassVar[bool] = False
+    can_be_compiled: ClassVar[bool] = True
+    """Where it is False, the compiler would trace the attention anew for every set of lengths."""
     attention_route: ClassVar[str | None] = None
     """Every layer must have computed its attention in this way for the trial to pass."""
 

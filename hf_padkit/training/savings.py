@@ -9,7 +9,7 @@ from torch import nn
 from transformers import Trainer
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.compat.torch_internals import is_compiled, output_hooks_of
+from hf_padkit.compat.torch_internals import output_hooks_of
 from hf_padkit.compat.trainer_internals import generation_options_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.introspection import core_of, input_name_of, is_encoder_decoder, setting_of, task_of
@@ -98,7 +98,7 @@ def model_needs_full_logits(model: nn.Module) -> Obstacle | None:
         return Obstacle("a hook of your own may read the logits", "Remove the hook.")
     if any(weight.dtype == torch.float16 for weight in model.parameters()):
         return _FLOAT16
-    return Obstacle("it is compiled") if is_compiled(model) else None
+    return None
 
 
 # The head's gradient is taken before the loss is scaled.
@@ -115,7 +115,6 @@ def trainer_needs_full_logits(trainer: Trainer, *, training: bool) -> Obstacle |
         Obstacle("it has an auxiliary loss"): has_router_loss(trainer),
         Obstacle("a step of your own may read the logits"): any(map(_is_external, steps)),
         _FLOAT16: trainer.accelerator.mixed_precision == "fp16",
-        Obstacle("it is compiled"): trainer.args.torch_compile,
         Obstacle("DataParallel runs replicas of it"): trainer.args.n_gpu > 1,
         Obstacle("FSDP 1 hides the head's weights", "Use FSDP2."): fsdp is not None and fsdp.fsdp_version == 1,
         # Each chunk would gather the adapter's weights, and the processes have unequally many chunks.

@@ -12,7 +12,6 @@ from transformers import Trainer
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.collator.unified import collation_of
-from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.compat.trainer_internals import (
     PRIVATE_HOOKS,
     columns_taken_by,
@@ -250,7 +249,7 @@ def _first_choice(trainer: Trainer, collation: Collation, *, training: bool) -> 
     """Chooses from the settings alone. The first rows and the loss may change the choice later."""
     needs = needs_of_trainer(trainer, collation, training=training)
     insists = needs.padding_free is True
-    if needs.padding_free and getattr(trls_text_collator(trainer), "padding_free", False) and not _compiles(trainer):
+    if needs.padding_free and getattr(trls_text_collator(trainer), "padding_free", False):
         needs = replace(needs, padding_free=True)  # SFTTrainer was asked for it, and must not be refused
     also = [trials.first_label_unused, *trials.PADDING * bool(needs.no_padding)]
     if training and not trainer_needs_full_logits(trainer, training=True):
@@ -260,10 +259,6 @@ def _first_choice(trainer: Trainer, collation: Collation, *, training: bool) -> 
         reason = obstacle_to_skipping_padding(choice).reason
         raise PadkitError(f'{choice.rules.name} cannot be trained padding-free: {reason}. Use padding_free="auto".')
     return choice
-
-
-def _compiles(trainer: Trainer) -> bool:
-    return bool(trainer.args.torch_compile or is_compiled(trainer.model))
 
 
 def _with_safe_widths(collation: Collation, choice: StrategyChoice) -> Collation:

@@ -534,3 +534,18 @@ def test_compiled_code_can_be_run_as_written(eagerly):
     with eagerly():
         assert double(IDS).equal(2 * IDS) and not graphs
     assert double(IDS).equal(2 * IDS) and graphs
+
+
+@contract("torch_internals", "torch", "pausing_the_compiler", "with_the_compiler")
+def test_the_compiler_can_be_paused_and_resumed(pausing_the_compiler, with_the_compiler):
+    graphs, seen = [], []
+
+    @pausing_the_compiler
+    def paused(compiler, values):
+        seen.append((compiler is not None, torch.compiler.is_compiling()))
+        return with_the_compiler(compiler, lambda values: 2 * values, values + 1)
+
+    assert paused(IDS).equal(2 * IDS + 2)
+    compiled = torch.compile(lambda values: paused(values), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compiled(IDS).equal(2 * IDS + 2) and seen == [(False, False), (True, False)]
+    assert len(graphs) == 1 and "add" not in graphs[0].code

@@ -88,6 +88,7 @@ def test_a_pass_counts_its_positions_and_can_be_sent_to_another_process(strategy
 
 def test_it_is_chosen_once_all_faster_ones_are_ruled_out(strategy):
     model, faster = tiny_model("llama"), STRATEGIES[: STRATEGIES.index(strategy)]
+    model = torch.compile(model, backend="eager") if strategy.name.startswith("compiled") else model
     needs = Needs(
         padding_free=True, shared_fraction=1, ruled_out={one.name: Obstacle("of this test") for one in faster}
     )

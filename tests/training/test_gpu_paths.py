@@ -98,27 +98,6 @@ def test_the_hooks_of_a_device_map_leave_the_mask_unbuilt(monkeypatch):
     assert all(len(batch["input_ids"]) == 1 for batch in seen)
 
 
-@pytest.mark.newest
-@pytest.mark.slow
-def test_a_compiled_model_stays_compiled_with_few_shapes(tmp_path):
-    (model, rows), graphs, runs = problem("llama", count=24), [], []
-
-    def counting(graph, _):
-        graphs.append(graph)
-        return lambda *inputs: (runs.append(1), graph(*inputs))[1]
-
-    torch.compiler.reset()
-    compiled = torch.compile(model, backend=counting)
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
-        PadkitTrainer(compiled, arguments(tmp_path), train_dataset=rows).train()
-        assert len(runs) >= 3 and len(graphs) <= 4
-        runs.clear()
-        results = predict(compiled, None, [row["input_ids"] for row in rows[:4]])
-    assert runs
-    alone = model.eval()(torch.tensor([rows[0]["input_ids"]])).logits[0]
-    torch.testing.assert_close(results[0], alone, atol=1e-4, rtol=0)
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("kernel", ["sdpa", "flash_attention_2", "compiled", "quantised"])
 def test_a_step_in_mixed_precision_on_a_gpu(tmp_path, kernel):

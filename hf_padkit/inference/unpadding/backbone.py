@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_padkit.compat.torch_internals import tree_map
+from hf_padkit.compat.torch_internals import eagerly, tree_map
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.unpadding.calls import Mask
 from hf_padkit.inference.unpadding.relayout import Relayout
@@ -20,6 +20,7 @@ from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import token_embedding_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import overriding
+from hf_padkit.models.running_pass import running_with
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import shared_fraction
 from hf_padkit.probe.choice import StrategyChoice, obstacle_to_sharing
@@ -71,7 +72,11 @@ class PaddedBackboneCall:
             return self.forward(**self.call)
         outputs = []
         for move, one in passes:
-            with one.strategy.active(self.backbone, rules, one), self._as_on_the_padded_batch(move):
+            with (
+                one.strategy.active(self.backbone, rules, one),
+                self._as_on_the_padded_batch(move),
+                self._uncompiled_unless_it_can_be(one),
+            ):
                 outputs.append(tree_map(move.back, self.forward(**self._inputs(move, one))))
         return outputs[0] if len(outputs) == 1 else tree_map(_sum_of_tensors, *outputs)
 
@@ -143,6 +148,14 @@ class PaddedBackboneCall:
         if self._own_positions is not None:
             inputs["position_ids"] = move.forth_on_each_axis(self._own_positions)
         return inputs
+
+    @contextmanager
+    def _uncompiled_unless_it_can_be(self, one: Pass) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.choice.facts.compiled and not one.strategy.can_be_compiled:
+                stack.enter_context(running_with(in_compiled_code=False))
+                stack.enter_context(eagerly())
+            yield
 
     @contextmanager
     def _as_on_the_padded_batch(self, move: Relayout) -> Iterator[None]:

@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from operator import itemgetter
 
 from torch import nn
 
+from hf_padkit.compat.torch_internals import pausing_the_compiler, with_the_compiler
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.running_pass import running_pass
+from hf_padkit.models.running_pass import running_pass, running_with
 
 Handler = Callable[[Callable[..., object], Batch], object]
 """It is given the module's own `forward`, and the call's arguments by name."""
@@ -20,20 +23,11 @@ class PatchedForward:
         self.module, self.handler, self.active = module, handler, True
         self.replaced_by_unpad = vars(module).get("forward")
         self.__wrapped__: Callable[..., object] = module.forward  # which gives it that signature
-        self._positional = list(inspect.signature(module.forward).parameters)
+        self.positional = list(inspect.signature(module.forward).parameters)
         vars(module)["forward"] = self
 
     def __call__(self, *arguments: object, **options: object) -> object:
-        if not self.active or running_pass().bypasses_unpad:
-            return self.__wrapped__(*arguments, **options)
-        call: Batch = dict(zip(self._positional, arguments, strict=False)) | options
-
-        def forward(**given: object) -> object:
-            """A call that is unchanged goes on as it came, also to a `forward` that takes `*args`."""
-            unchanged = given.keys() == call.keys() and all(given[name] is call[name] for name in call)
-            return self.__wrapped__(*arguments, **options) if unchanged else self.__wrapped__(**given)
-
-        return self.handler(forward, dict(call))
+        return _call(self, arguments, options)
 
     def remove(self) -> None:
         """Where accelerate has wrapped it since, it stays in place and lets every call through."""
@@ -60,3 +54,20 @@ class PatchedForward:
         if self.replaced_by_unpad:
             return itemgetter(0), ([self.replaced_by_unpad],)
         return getattr, (self.module, "forward")
+
+
+@pausing_the_compiler
+def _call(compiler: object, patch: PatchedForward, arguments: tuple[object, ...], options: Batch) -> object:
+    """A compiler cannot trace the planning, which reads the mask. It gets the module's own `forward` alone."""
+    if not patch.active or running_pass().bypasses_unpad:
+        return with_the_compiler(compiler, patch.__wrapped__, *arguments, **options)
+    call: Batch = dict(zip(patch.positional, arguments, strict=False)) | options
+
+    def forward(**given: object) -> object:
+        """A call that is unchanged goes on as it came, also to a `forward` that takes `*args`."""
+        unchanged = given.keys() == call.keys() and all(given[name] is call[name] for name in call)
+        run = partial(with_the_compiler, compiler if running_pass().in_compiled_code else None, patch.__wrapped__)
+        return run(*arguments, **options) if unchanged else run(**given)
+
+    with nullcontext() if compiler is None else running_with(in_compiled_code=True):
+        return patch.handler(forward, dict(call))

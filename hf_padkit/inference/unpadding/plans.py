@@ -29,6 +29,7 @@ from hf_padkit.probe.session import Probe, Trial, trial
 from hf_padkit.probe.single_runs import BatchRun
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.ragged import Array
+from hf_padkit.strategies.compiled import COMPILED_FLAT_ROW
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
@@ -120,7 +121,7 @@ def _strategies_of_one_pass(backbone: PreTrainedModel, needs: Needs) -> Iterator
 def _with_sharing(backbone: PreTrainedModel, choice: StrategyChoice, ruled_out: dict[str, Obstacle]) -> StrategyChoice:
     """Runs the trials that rows with a common beginning will need."""
     needs = replace(choice.needs, ruled_out=ruled_out)
-    if obstacle := ruled_out.get(FLAT_ROW.name):
+    if obstacle := ruled_out.get(FLAT_ROW.name) or ruled_out.get(COMPILED_FLAT_ROW.name):
         needs = replace(needs, no_sharing=obstacle)
     sharing = next(safe_strategies(backbone, replace(needs, shared_fraction=1)))
     return sharing.with_needs(shared_fraction=0)

@@ -19,11 +19,11 @@ from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.attention import NAME
-from hf_padkit.models.attention.dispatch import attend_by_pattern
+from hf_padkit.models.attention.dispatch import attend_by_pattern, note_route
 from hf_padkit.models.attention.kernels import Kernel, additive_mask
-from hf_padkit.models.attention.masks import DeferredMask
+from hf_padkit.models.attention.masks import A_MASK, MORE_THAN_SDPA, DeferredMask
 from hf_padkit.models.attention.pattern import Pattern
-from hf_padkit.models.attention.windows import CAUSAL, FULL, Sees, Window
+from hf_padkit.models.attention.windows import CAUSAL, FULL, UNLIMITED, Sees, Window, is_causal, window_in
 from hf_padkit.models.introspection import configs_of, is_a_vision_config
 from hf_padkit.models.recomputation import also_when_recomputed
 from hf_padkit.models.restoring import overriding
@@ -31,8 +31,8 @@ from hf_padkit.models.running_pass import running_pass, running_with
 
 _patterns_by_edges = WeakIdKeyDictionary()
 _switching = Lock()
-_switched: dict[int, tuple[int, ExitStack]] = {}
-"""For each config that is switched, by its id: how many passes need that, and the way back."""
+_switched: dict[int, tuple[list[str], ExitStack]] = {}
+"""For each config that is switched, by its id: the name that each running pass has asked for, and the way back."""
 
 
 def attend(
@@ -48,33 +48,32 @@ def attend(
     """Takes `[rows, heads, tokens, size]` and returns `[rows, tokens, heads, size]`, like Transformers' own."""
     kernel = Kernel(module, dropout, scaling, options)
     attention, rule = kernel.for_this_layer(), getattr(attention_mask, "rule", None)
+    if (needs := running_pass().attention_needs) is not None:
+        needs.update(_needs_of(kernel, attention_mask))
     if (step := running_pass().step) is not None:
         if kernel.needs_the_whole_row or (rule is None and attention_mask is not None):
             raise PadkitError("Its attention needs a mask or a bias over all tokens.")
-        _note("with a cache")
+        note_route("with a cache")
         return step.attend(attention, module, query, key, value, rule and rule.sees), None
     if rule and rule.tree is not None and not kernel.needs_the_whole_row:
-        _note("in a tree")
         return attend_by_pattern(kernel, query, key, value, rule.tree), None
     # Some models hand the text's boundaries to their vision tower too.
     sees_patches = is_a_vision_config(vars(module).get("config"))
-    causal = options.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
+    causal = is_causal(module, options)
     pattern = None if sees_patches else _flat_row(query, key, attention_mask, options, causal=causal)
     if pattern is None and kernel.is_sdpa:
-        _note("whole row")
+        note_route("whole row")
         mask = rule.dense.to(query.device) if rule else attention_mask
         return sdpa_attention_forward(  # type: ignore[no-any-return]
             module, query, key, value, mask, dropout=dropout, scaling=scaling, **options
         )
     if pattern is None or kernel.needs_the_whole_row:
-        _note("whole row")
+        note_route("whole row")
         mask = additive_mask(query, key, attention_mask, causal)
         if pattern is not None:
             example = torch.as_tensor(pattern.layout.example_numbers()[0], device=query.device)
             mask = mask.masked_fill(example[:, None] != example, torch.finfo(query.dtype).min)
         return attention(query, key, value, mask, False), None
-    _note("per example")
     return attend_by_pattern(kernel, query, key, value, pattern, None if rule else attention_mask), None
 
 
@@ -117,9 +116,24 @@ def _read_boundaries(
     return Pattern(Layout.of("flat", lengths[lengths > 0]), rule, device) if lengths.sum() == width else None
 
 
-def _note(route: str) -> None:
-    if (routes := running_pass().attention_routes) is not None:
-        routes.add(route)
+def _needs_of(kernel: Kernel, mask: torch.Tensor | None) -> Iterator[str]:
+    """Yields what a layer needs beyond the boundaries of the examples and its own arguments."""
+    window = window_in(kernel.module, kernel.options)
+    # A causal mask counts the query as part of its window, and a bidirectional one does not.
+    size = None if window.left == UNLIMITED else window.left + (window.right == 0)
+    if isinstance(mask, DeferredMask):
+        yield from [A_MASK] if mask.rule.arguments.get("local_size") != size else []
+    elif mask is not None or size is not None:
+        yield A_MASK
+    if not kernel.is_sdpa:
+        yield MORE_THAN_SDPA
+
+
+@contextmanager
+def attention_needs() -> Iterator[set[str]]:
+    """Collects what any layer needed meanwhile that a plain flash kernel lacks: `A_MASK` or `MORE_THAN_SDPA`."""
+    with running_with(attention_needs=(needs := set[str]())):
+        yield needs
 
 
 @contextmanager
@@ -135,28 +149,31 @@ def can_switch_attention(model: nn.Module) -> bool:
     return bool(parts) and all(attention_of(part.config) in ("sdpa", "eager", NAME) for part in parts)
 
 
-def padkit_attention(model: nn.Module) -> AbstractContextManager[None]:
+def padkit_attention(model: nn.Module, name: str = NAME) -> AbstractContextManager[None]:
     """Switches the back end on for some passes, and for their recomputation under activation checkpointing."""
     configs = list(filterfalse(is_a_vision_config, configs_of(model)))
-    return also_when_recomputed(model, partial(_switched_on, configs))
+    return also_when_recomputed(model, partial(_switched_on, configs, name))
 
 
 @contextmanager
-def _switched_on(configs: list[PreTrainedConfig]) -> Iterator[None]:
+def _switched_on(configs: list[PreTrainedConfig], name: str) -> Iterator[None]:
     """Passes on several threads may end in any order, so the last one to end switches back."""
     with _switching:
         for config in configs:
-            users, way_back = _switched.get(id(config), (0, ExitStack()))
-            if not users:
-                way_back.enter_context(overriding(config, **{ATTENTION_SETTING: NAME}))
-            _switched[id(config)] = users + 1, way_back
+            names, way_back = _switched.setdefault(id(config), ([], ExitStack()))
+            if not names:
+                way_back.enter_context(overriding(config, **{ATTENTION_SETTING: name}))
+            names.append(name)
+            vars(config)[ATTENTION_SETTING] = name
     try:
         yield
     finally:
         with _switching:
             for config in configs:
-                users, way_back = _switched.pop(id(config))
-                if users > 1:
-                    _switched[id(config)] = users - 1, way_back
+                names, way_back = _switched[id(config)]
+                names.remove(name)
+                if names:
+                    vars(config)[ATTENTION_SETTING] = names[-1]
                 else:
+                    del _switched[id(config)]
                     way_back.close()

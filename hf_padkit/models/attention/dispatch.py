@@ -22,6 +22,7 @@ def attend_by_pattern(
     dense_mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """On CUDA this takes a fixed number of calls. `dense_mask` is one that the model has made for a whole flat row."""
+    note_route("in a tree" if pattern.is_a_tree else "per example")
     attention = kernel.for_this_layer()
     if not query.is_cuda or running_pass().bitwise:
         if pattern.is_a_tree:
@@ -31,3 +32,8 @@ def attend_by_pattern(
     if kernel.is_sdpa and not kernel.dropout and dense_mask is None:
         return varlen_attention(query, key, value, pattern, kernel.scaling, in_groups)
     return in_groups()
+
+
+def note_route(route: str) -> None:
+    if (routes := running_pass().attention_routes) is not None:
+        routes.add(route)

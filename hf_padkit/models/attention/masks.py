@@ -16,6 +16,8 @@ from hf_padkit.models.attention.pattern import Pattern
 from hf_padkit.models.attention.windows import Sees
 from hf_padkit.models.running_pass import running_pass
 
+A_MASK, MORE_THAN_SDPA = "a mask", "more than SDPA"
+
 # Wrappers ask these of every argument, FSDP2 and activation checkpointing among them. None reads a value.
 _METADATA = {
     *("shape", "ndim", "size", "dim", "numel", "nelement", "__len__", "__hash__", "layout", "is_sparse", "is_nested"),
@@ -45,6 +47,8 @@ class MaskRule:
 
     @cached_property
     def dense(self) -> torch.Tensor:
+        if (needs := running_pass().attention_needs) is not None:
+            needs.add(A_MASK)
         if running_pass().step is not None:
             raise PadkitError("It reads the mask itself, which would have to span the cached tokens too.")
         mask: torch.Tensor

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
+from hf_padkit.layout.record import Batch
 from hf_padkit.models.attention.kernels import Attention, dtype_of_attention
 from hf_padkit.planning.budget import Ints
 
@@ -32,6 +34,18 @@ class Window(NamedTuple):
 
 
 CAUSAL, FULL = Window(UNLIMITED, 0), Window(UNLIMITED, UNLIMITED)
+
+
+def window_in(module: nn.Module, options: Batch) -> Window:
+    """Reads the window from a layer's arguments, as flash attention does. Their size counts the query itself."""
+    size = options.get("sliding_window")
+    left = size - 1 if isinstance(size, int) and size > 0 else UNLIMITED
+    return Window(left, 0 if is_causal(module, options) else left)
+
+
+def is_causal(module: nn.Module, options: Batch) -> bool:
+    given = options.get("is_causal")
+    return bool(getattr(module, "is_causal", True) if given is None else given)
 
 
 def window_of(sees: Sees, lengths: Ints, device: torch.device) -> Window | None:
