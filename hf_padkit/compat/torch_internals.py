@@ -21,6 +21,7 @@ VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).para
 
 _stance, _stance_lock, _eager_users = ExitStack(), threading.Lock(), set[object]()
 
+_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 without_interceptors = torch._C.DisableTorchFunction
 
@@ -117,3 +118,28 @@ def eagerly() -> Iterator[None]:
             _eager_users.remove(token)
             if not _eager_users:
                 _stance.close()
+
+
+def pausing_the_compiler(function: Callable[..., _Item]) -> Callable[..., _Item]:
+    """Makes `function` run as written, even when compiled code calls it.
+
+    It gets one more first argument: None outside compiled code, and otherwise the compiler, for `with_the_compiler`.
+    """
+
+    def paused(*arguments: object, **options: object) -> _Item:
+        compiler = _set_eval_frame(None)
+        try:
+            return function(compiler, *arguments, **options)
+        finally:
+            _set_eval_frame(compiler)
+
+    skipped: Callable[..., _Item] = torch.compiler.disable(paused, recursive=False)
+    return skipped
+
+
+def with_the_compiler(compiler: Any, function: Callable[..., _Item], /, *arguments: object, **options: object) -> _Item:
+    before = _set_eval_frame(compiler)
+    try:
+        return function(*arguments, **options)
+    finally:
+        _set_eval_frame(before)

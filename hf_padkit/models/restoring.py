@@ -24,7 +24,7 @@ _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__se
 _ABSENT = object()
 _Value = TypeVar("_Value")
 _sharing = Lock()
-_shared: dict[tuple[int, str], tuple[int, AbstractContextManager[None]]] = {}
+_shared: dict[tuple[int, str], tuple[list[object], AbstractContextManager[None]]] = {}
 """For each overridden attribute of an object: how many passes need it, and the way back."""
 _locks: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 
@@ -49,20 +49,24 @@ def overriding(target: object, **values: object) -> Iterator[None]:
 def shared_override(targets: Collection[Any], name: str, value_for: Callable[[Any], object]) -> Iterator[None]:
     """Sets an attribute for passes that may overlap on several threads. The last one to end puts it back."""
     with _sharing:
-        for target in targets:
-            users, way_back = _shared.get((id(target), name)) or (0, overriding(target, **{name: value_for(target)}))
-            if not users:
+        own = [(target, value_for(target)) for target in targets]
+        for target, value in own:
+            values, way_back = _shared.setdefault((id(target), name), ([], overriding(target, **{name: value})))
+            if not values:
                 way_back.__enter__()
-            _shared[id(target), name] = users + 1, way_back
+            values.append(value)
+            vars(target)[name] = value
     try:
         yield
     finally:
         with _sharing:
-            for target in targets:
-                users, way_back = _shared.pop((id(target), name))
-                if users > 1:
-                    _shared[id(target), name] = users - 1, way_back
+            for target, value in own:
+                values, way_back = _shared[id(target), name]
+                values.remove(value)
+                if values:
+                    vars(target)[name] = values[-1]
                 else:
+                    del _shared[id(target), name]
                     way_back.__exit__(None, None, None)
 
 

@@ -33,6 +33,10 @@ class RunningPass:
     """These modules compute only the distinct tokens of a map. The flag says that they take their rows end to end."""
     attention_routes: set[str] | None = None
     """A trial collects here how each layer computed its attention."""
+    attention_needs: set[str] | None = None
+    """A trial collects here what any layer's attention needed beyond the boundaries of the examples."""
+    in_compiled_code: bool = False
+    """The model was called from code that `torch.compile` is compiling, which no module may show."""
 
 
 _current = ContextVar("running_pass", default=RunningPass())  # noqa: B039  (it is frozen)

@@ -116,7 +116,7 @@ def _compacting_within(
     modules: Mapping[nn.Module, tuple[TokenMap, bool]], scope: nn.Module | None = None
 ) -> Iterator[None]:
     own = modules if scope is None else [module for module in scope.modules() if module in modules]
-    with shared_override(own, "forward", _CompactForward), running_with(token_maps=modules):
+    with shared_override(own, "forward", _CompactForward.of), running_with(token_maps=modules):
         yield
 
 
@@ -125,6 +125,10 @@ class _CompactForward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.__wrapped__ = module, module.forward
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_CompactForward":
+        return module.forward if isinstance(module.forward, cls) else cls(module)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         token_map, flattened = running_pass().token_maps.get(self.module, (None, False))

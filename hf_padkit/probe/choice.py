@@ -14,10 +14,17 @@ from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import Measure, rules_for
 from hf_padkit.probe.compact_trials import cached_prefixes, compact, compact_sharing
-from hf_padkit.probe.saving_trials import general_trial_of, no_noise_in_training, prefix_tree
+from hf_padkit.probe.saving_trials import (
+    compiled_flat,
+    compiled_tree,
+    general_trial_of,
+    no_noise_in_training,
+    prefix_tree,
+)
 from hf_padkit.probe.session import Trial
 from hf_padkit.strategies.cached_prefixes import CACHED_PREFIXES
 from hf_padkit.strategies.compact import COMPACT, COMPACT_SHARING
+from hf_padkit.strategies.compiled import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
@@ -27,6 +34,8 @@ from hf_padkit.strategies.ranking import STRATEGIES
 from hf_padkit.strategies.strategy import Needs, Obstacle, Strategy
 
 _OWN_TRIALS: dict[Strategy, tuple[Trial, ...]] = {
+    COMPILED_PREFIX_TREE: (compiled_tree,),
+    COMPILED_FLAT_ROW: (compiled_flat,),
     PREFIX_TREE: (prefix_tree,),
     CACHED_PREFIXES: (cached_prefixes,),
     COMPACT_SHARING: (compact_sharing, *trials.PADDING),

@@ -2,6 +2,7 @@
 
 from hf_padkit.strategies.cached_prefixes import CACHED_PREFIXES
 from hf_padkit.strategies.compact import COMPACT, COMPACT_SHARING
+from hf_padkit.strategies.compiled import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE
 from hf_padkit.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
@@ -10,6 +11,8 @@ from hf_padkit.strategies.prefix_tree import PREFIX_TREE
 from hf_padkit.strategies.strategy import Strategy
 
 STRATEGIES: tuple[Strategy, ...] = (
+    COMPILED_PREFIX_TREE,
+    COMPILED_FLAT_ROW,
     PREFIX_TREE,
     CACHED_PREFIXES,
     COMPACT_SHARING,

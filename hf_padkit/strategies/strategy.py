@@ -81,6 +81,8 @@ class Strategy:
     builds_on: ClassVar[tuple[str, ...]] = ()
     """It is given up together with the strategies of these names."""
     uses_padkit_attention: ClassVar[bool] = False
+    can_be_compiled: ClassVar[bool] = True
+    """Where it is False, the compiler would trace the attention anew for every set of lengths."""
     attention_route: ClassVar[str | None] = None
     """Every layer must have computed its attention in this way for the trial to pass."""
 
