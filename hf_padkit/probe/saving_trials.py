@@ -43,7 +43,7 @@ def compiled_flat(probe: Probe) -> Verdict:
     if needs:
         return Verdict("unknown", f"it is compiled, and its attention needs {' and '.join(sorted(needs))}")
     verdict = _among_other_branches(COMPILED_FLAT_ROW, probe)
-    return replace(verdict, reason=flat.reason) if verdict.safe else verdict
+    return replace(verdict, reason=flat.reason, unsafe_tokens=flat.unsafe_tokens) if verdict.safe else verdict
 
 
 @trial(subject="a prefix tree without a mask", kernels="padkit's")
@@ -51,7 +51,7 @@ def compiled_tree(probe: Probe) -> Verdict:
     for basis in (compiled_flat, prefix_tree):
         if not (verdict := probe.verdict(basis)).safe:
             return verdict
-    return _among_other_branches(COMPILED_PREFIX_TREE, probe)
+    return replace(_among_other_branches(COMPILED_PREFIX_TREE, probe), unsafe_tokens=verdict.unsafe_tokens)
 
 
 def general_trial_of(strategy: Strategy) -> Trial:
