@@ -13,7 +13,6 @@ from transformers import (
     AutoTokenizer,
     ContinuousBatchingConfig,
     GenerationConfig,
-    Lfm2Config,
 )
 
 from benchmarks.harness import Settings, print_figure, print_ratios, race
@@ -32,7 +31,6 @@ def run(settings: Settings) -> None:
     prompts = tokenizer(texts[: 1024 if settings.on_gpu else 64], truncation=True, max_length=400)["input_ids"]
     _compare(settings, name, prompts, [*tokenizer.encode("."), tokenizer.eos_token_id], 1.25)
     _samples(settings, name, tokenizer(" ".join(texts[:200]), verbose=False)["input_ids"])
-    hybrid(settings)
     translation(settings)
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = AutoTokenizer.from_pretrained(name)
@@ -110,35 +108,13 @@ def _samples(settings: Settings, name: str, ids: list[int]) -> None:
     print_ratios("8 samples of 32 tokens for each of 4 prompts of 300", seconds, {"num_return_sequences": 3.5})
 
 
-def hybrid(settings: Settings) -> None:
-    """It runs a random LFM2 of three layers on prompts behind one system prompt, each with a limit of its own."""
-    texts, tokenizer = settings.texts("dolly_5k.jsonl"), AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    system = tokenizer(" ".join(texts[-50:]), verbose=False)["input_ids"][:300]
-    own = tokenizer(texts[:32], truncation=True, max_length=400)["input_ids"]
-    prompts = [[1 + token % 4095 for token in system + ids] for ids in own]
-    limits = [4 + 44 * (number * 13 % 32) // 31 for number in range(len(prompts))]
-    sizes = {"vocab_size": 4096, "hidden_size": 1024, "intermediate_size": 6656, "num_attention_heads": 16}
-    config = Lfm2Config(**sizes, num_hidden_layers=3, layer_types=["conv", "conv", "full_attention"], eos_token_id=None)
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).to(settings.device).eval()
-    rows = [{"input_ids": ids, "max_new_tokens": most} for ids, most in zip(prompts, limits, strict=True)]
-    options = {"max_new_tokens": NEW_TOKENS, "eos_token_id": [0], "pad_token_id": 0}
-    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    generate(model, None, [[11, 12], [13]], max_new_tokens=2)  # padkit measures each model once
-    ways = {
-        "padkit": partial(generate, model, None, rows, **options),
-        "sorted by length": partial(_in_batches, model, prompts, options, 16, by_length),
-    }
-    title = "Generating with LFM2: 32 prompts behind a system prompt of 300 tokens, 4 to 48 new tokens"
-    print_ratios(title, race(ways, settings.repeats, warm=True), {"sorted by length": 2})
-
-
 def translation(settings: Settings) -> None:
     """It counts the positions that an encoder-decoder's decoder computes."""
     name, rows = "google/flan-t5-small", settings.rows("ntrex_en_de.jsonl")[:64]
     tokenizer, model = AutoTokenizer.from_pretrained(name), settings.model(AutoModelForSeq2SeqLM, name)
     sources = [row.get("source") or row.get("prompt") or row["text"] for row in rows]
     prompts, computed = [f"translate English to German: {source}" for source in sources], []
+    # This counts the audit's passes too, which a hook brings about in every call.
     model.lm_head.register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].shape[:2].numel()))
     generate(model, tokenizer, prompts[:2], max_new_tokens=2)  # padkit measures each model once
     computed.clear()

@@ -12,6 +12,8 @@ from hf_padkit import PadkitError, generate
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.inference.generation.route_trials import route_is_safe
 from hf_padkit.models.attention.own_caches import DecodingStep
+from hf_padkit.models.running_pass import running_pass
+from tests.support.counting import positions_embedded_by
 from tests.support.zoo import tiny_model, token_rows
 
 PROMPTS = token_rows([3, 14, 7, 7, 1, 10])
@@ -142,8 +144,8 @@ def test_on_a_gpu(model_type, name):
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "bloom"])
 @pytest.mark.parametrize("samples", [1, 2])
 def test_a_common_beginning_is_computed_once(name, samples):
-    model, beginning, computed = build(name), token_rows([30], seed=5)[0], []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
+    model, beginning = build(name), token_rows([30], seed=5)[0]
+    computed = positions_embedded_by(model)
     prompts, options = [beginning + prompt for prompt in PROMPTS], {"max_new_tokens": 4, "do_sample": True}
     expected = [alone(model, prompt, 3, **options, num_return_sequences=samples) for prompt in prompts]
     for _ in range(2):  # the first call also measures the model
@@ -224,11 +226,11 @@ def test_the_route_of_a_gpu(name):
 
 
 def steps_of(model, prompts, **options):
-    """The inputs of each forward pass, once the model has been measured."""
+    """The inputs of each forward pass, but for padkit's own checks."""
     steps = []
-    model.register_forward_pre_hook(lambda _, __, inputs: steps.append(inputs), with_kwargs=True)
-    generate(model, None, prompts, **options)
-    steps.clear()
+    model.register_forward_pre_hook(
+        lambda _, __, inputs: None if running_pass().is_a_check else steps.append(inputs), with_kwargs=True
+    )
     return steps, generate(model, None, prompts, **options)
 
 

@@ -8,14 +8,17 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit import explain, generate
-from hf_padkit.inference.generation import gathering, generating, router
-from hf_padkit.inference.generation.route_trials import engine_route, masks_apply_the_windows
+from hf_padkit.inference.generation import gathering, router
+from hf_padkit.inference.generation.auditing import PrefillAudit
+from hf_padkit.inference.generation.route_trials import engine_route, masks_apply_the_windows, route_is_safe
 from hf_padkit.inference.generation.router import Router
 from hf_padkit.inference.generation.routes import cache_size, prefill
 from hf_padkit.inference.generation.routes.padded_batch import PaddedBatch, PaddedBatchTokenByToken
 from hf_padkit.inference.generation.routes.ragged_batch import RaggedBatch
 from hf_padkit.models.attention import own_caches
+from hf_padkit.models.model_rules import Verdict
 from hf_padkit.passes import runner
+from hf_padkit.probe.given_up import give_up
 from tests.inference.test_generation import NEW, PROMPTS, alone, build, favour_the_first_token
 from tests.support.counting import positions_embedded_by, record_inputs
 from tests.support.zoo import tiny_model, token_rows
@@ -149,6 +152,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("route", [RaggedBatch, PaddedBatch])
 def test_memory_is_linear_in_the_length_of_prompts_that_share_a_beginning(route, monkeypatch):
     model, sizes = tiny_model("llama", num_hidden_layers=1, max_position_embeddings=10**4), []
+    assert route_is_safe(model, "shrinking")  # whose trials find the positions that the route needs
     monkeypatch.setattr(Router, "_in_the_engine", lambda *_: route)
     for length in (2500, 5000):
         prompts = [BEGINNING + row for row in token_rows([length, length - 9])]
@@ -169,13 +173,15 @@ def test_long_prompts_attend_in_blocks(name, changes, monkeypatch):
 def test_rejected_first_logits_start_the_unfinished_prompts_again_on_the_next_route(monkeypatch):
     model, checks = build("llama"), []
 
-    def reject_the_second_admission(route, jobs):
+    def reject_the_second_admission(_, route, jobs):
         for job in jobs:
             torch.testing.assert_close(job.first_logits, model(torch.tensor([job.request.prompt])).logits[0, -1])
         checks.append(type(route))
+        if len(checks) == 2:
+            give_up(model, [route.name()], Verdict("unknown", "of this test"))
         return len(checks) != 2
 
-    monkeypatch.setattr(generating, "Router", lambda *fields: Router(*fields, reject_the_second_admission))
+    monkeypatch.setattr(PrefillAudit, "__call__", reject_the_second_admission)
     options = NEW | {"do_sample": True, "logits_processor": [favour_the_first_token]}
     results = generate(model, None, PROMPTS, seed=[3] * 6, max_batch_tokens=40, **options)
     assert checks[:2] == [RaggedBatch] * 2 and set(checks[2:]) == {PaddedBatch}

@@ -1,0 +1,115 @@
+"""Hybrids, which allow no flat row and no prefix tree: `score`, `unpad` and `generate` beside stock batches."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.generation import NEW_TOKENS, Tokens, _in_batches
+from benchmarks.harness import Settings, now, print_figure, print_ratios, race
+from hf_padkit import generate, score, unpad
+
+VOCABULARY = 4096
+CONFIGS: dict[str, dict[str, Any]] = {
+    "LFM2": {"model_type": "lfm2", "intermediate_size": 6656, "layer_types": ["conv", "conv", "full_attention"]},
+    "Qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "intermediate_size": 3584,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    },
+}
+
+
+def run(settings: Settings) -> None:
+    for name, target in (("LFM2", 1.7), ("Qwen3.5", 1.5)):
+        few_shot_scoring(settings, name)
+        preference_pairs(settings, name, target)
+    generation(settings)
+
+
+def few_shot_scoring(settings: Settings, name: str) -> None:
+    model, rows = _model(settings, name), settings.rows("gsm8k_test.jsonl")[:15]
+    texts = [(f"Question: {row.get('prompt') or row['text']}\nAnswer:", row.get("completion", " So.")) for row in rows]
+    shots = "".join(f"{question} {answer}\n\n" for question, answer in texts[:3])
+    contexts, answers = _ids([shots + question for question, _ in texts[3:6]]), _ids([one for _, one in texts[3:]])
+    pairs = [(contexts[at // 4], answer[-16:]) for at, answer in enumerate(answers)]
+
+    @torch.no_grad()
+    def stock() -> list[float]:
+        """Rows this long gain nothing from a batch on a CPU."""
+        results = []
+        for context, answer in pairs:
+            ids = torch.tensor([context + answer[:-1]], device=model.device)
+            logits = model(ids, logits_to_keep=len(answer), use_cache=False).logits[0]
+            results.append(logits.log_softmax(-1)[range(len(answer)), answer].sum().item())
+        return results
+
+    ways = {"padkit": lambda: [one.logprob for one in score(model, None, pairs)], "each alone": stock}
+    tokens = sum(len(context) + len(answer) for context, answer in pairs)
+    _compare(settings, f"Scoring 4 answers to 3 questions after 3 shots with {name}: {tokens} tokens", ways, 6)
+
+
+def preference_pairs(settings: Settings, name: str, target: float) -> None:
+    chats = [row["messages"] for row in settings.rows("mathdial_chat.jsonl") if len(row.get("messages", ())) > 2]
+    if len(chats) < 4:
+        print(f"\nPreference pairs with {name}: skipped, since the rows have no `messages`")
+        return
+    prompts = _ids([" ".join(message["content"] for message in chat) for chat in chats[:3]])
+    replies = _ids([chat[-2]["content"] for chat in chats[:4]])
+    rows = [prompt[:400] + reply for prompt, pair in zip(prompts, pairwise(replies), strict=True) for reply in pair]
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(settings.device)
+    batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+    def step(model: Any) -> list[float]:
+        model.zero_grad()
+        (loss := model(**batch, use_cache=False).loss).backward()
+        return [loss.item()]
+
+    ours, stock = (_model(settings, name).train() for _ in range(2))
+    unpad(ours)
+    ways = {"padkit": partial(step, ours), "the padded batch": partial(step, stock)}
+    _compare(settings, f"Forward and backward on 3 pairs under unpad with {name}: {ids.numel()} slots", ways, target)
+
+
+def generation(settings: Settings) -> None:
+    model, texts = _model(settings, "LFM2"), settings.texts("dolly_5k.jsonl")
+    [system] = _ids([" ".join(texts[-50:])])
+    prompts = [system[:300] + ids[:400] for ids in _ids(texts[:32])]
+    limits = [4 + 44 * (number * 13 % 32) // 31 for number in range(len(prompts))]
+    rows = [{"input_ids": ids, "max_new_tokens": most} for ids, most in zip(prompts, limits, strict=True)]
+    options = {"max_new_tokens": NEW_TOKENS, "eos_token_id": [0], "pad_token_id": 0}
+    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    ways: dict[str, Callable[[], list[Any]]] = {
+        "padkit": lambda: [one.token_ids[0] for one in generate(model, None, rows, **options)],
+        "sorted by length": lambda: [one[0] for one in _in_batches(model, prompts, options, 16, by_length)],
+    }
+    _compare(settings, "Generating with LFM2: 32 prompts behind a system prompt, 4 to 48 new tokens", ways, 2)
+
+
+def _compare(settings: Settings, title: str, ways: dict[str, Callable[[], list[Any]]], target: float) -> None:
+    """padkit's first call measures and audits the model. The peer needs no warm-up beside work of this size."""
+    start, results = now(), {}
+    ways["padkit"]()
+    first_call = now() - start
+    kept = {name: lambda name=name: results.update({name: ways[name]()}) for name in ways}
+    seconds = race(kept, settings.repeats, warm=True)
+    torch.testing.assert_close(*results.values(), rtol=1e-4, atol=0)
+    print_ratios(title, seconds, {list(ways)[1]: target})
+    print_figure("padkit's first call, in seconds", first_call)
+
+
+def _model(settings: Settings, name: str) -> Any:
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 1024, "num_hidden_layers": len(CONFIGS[name]["layer_types"])}
+    config = AutoConfig.for_model(**CONFIGS[name], **sizes, num_attention_heads=16, eos_token_id=None)
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config).to(settings.device).eval()
+
+
+def _ids(texts: list[str]) -> Tokens:
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    return [[1 + token % (VOCABULARY - 1) for token in ids] for ids in tokenizer(texts, verbose=False)["input_ids"]]
