@@ -68,7 +68,8 @@ def alone(model, rows):
 
 def model_of(name):
     model_type, head, settings = MODELS[name]
-    return tiny_model(model_type, head, attention="eager", **settings)
+    depth = {"num_hidden_layers": 2} if model_type in ("llama", "mistral", "bert") else {}
+    return tiny_model(model_type, head, attention="eager", **settings | depth)
 
 
 @on_any_gpu
@@ -94,6 +95,21 @@ def test_half_precision_is_as_close_to_float32_as_single_runs_are(flash_kernel, 
         assert relative_error(one, expected) < 2 * relative_error(single, expected)
     has_the_kernel = flash_kernel and torch.cuda.get_device_capability() >= (8, 0)
     assert set(varlen.agreed_with_sdpa.values()) == {has_the_kernel}
+
+
+@on_any_gpu
+def test_a_kernel_without_grouped_heads_gets_the_keys_repeated(device, monkeypatch):
+    """That is the kernel of torch 2.11."""
+    model, kernel = model_of("grouped_heads"), varlen.varlen_attn
+    expected = alone(deepcopy(model), ROWS)
+    monkeypatch.setattr(varlen, "agreed_with_sdpa", {})
+    monkeypatch.setattr(varlen, "VARLEN_TAKES_GROUPED_HEADS", False)
+    monkeypatch.setattr(
+        varlen, "varlen_attn", lambda *given, scale, window_size: kernel(*given, scale=scale, window_size=window_size)
+    )
+    ours = logits_and_gradient(model.to(device, torch.float16), one_pass(PREFIX_TREE, model, ROWS)())
+    assert max(map(relative_error, ours, expected)) < 0.01
+    assert set(varlen.agreed_with_sdpa.values()) == {torch.cuda.get_device_capability() >= (8, 0)}
 
 
 def in_chunks(query, key):

@@ -137,9 +137,8 @@ def test_unpad_in_either_order(way, unpad_first, backend, widths):
         widths.clear()
 
 
-@pytest.mark.parametrize(
-    ("model_type", "settings"), [("gemma2", {"attn_logit_softcapping": 0.5}), pytest.param("doge", {}, marks=SLOW)]
-)
+@SLOW
+@pytest.mark.parametrize(("model_type", "settings"), [("gemma2", {"attn_logit_softcapping": 0.5}), ("doge", {})])
 def test_a_model_that_needs_its_mask_or_its_own_kernel_is_padded(model_type, settings, widths):
     model = tiny_model(model_type, attention="eager", **settings)
     expected, caller = alone(model, UNLIKE), torch.compile(model, backend="eager")

@@ -48,7 +48,7 @@ UNLIKE = token_rows([7, 3, 12, 12, 25])
 
 def models_for(set_up, half=torch.float16):
     """Gives the model in its place, and a copy with the same values in float32 on the CPU."""
-    model = tiny_model("llama", num_key_value_heads=2, tie_word_embeddings="tied" in set_up)
+    model = tiny_model("llama", num_hidden_layers=2, num_key_value_heads=2, tie_word_embeddings="tied" in set_up)
     model = model.to(half) if "float16" in set_up else model
     oracle = deepcopy(model).float()
     if "flash_attention_2" in set_up:
@@ -162,3 +162,20 @@ def test_a_model_that_waits_to_be_sharded_is_measured_on_its_device(device, monk
         rules = rules_for(model)
     assert rules.right.safe and rules.flat_on_padkit.safe and torch.equal(torch.cuda.get_rng_state(), state)
     assert {one.device.type for one in (model, *placement.proxies.values())} == {"cpu"}
+
+
+@PRETEND
+def test_flash_attention_with_soft_capping_is_not_given_up_for_a_tree():
+    model = tiny_model("gemma2", attn_logit_softcapping=50.0).to("cuda", torch.float16)
+    pretend_cuda.install_flash_attention_2()
+    model.set_attn_implementation("flash_attention_2")
+    assert "terms that SDPA lacks" in rules_for(model).flat_on_padkit.reason
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ANY_GPU)])
+def test_a_pass_is_split_before_its_gathered_keys_outgrow_the_budget(device):
+    [stem], model = token_rows([40]), tiny_model("llama", num_hidden_layers=2)
+    rows, oracle = [[*stem, end] for end in range(10, 30)], deepcopy(model)
+    positions = positions_embedded_by(model.to(device))
+    assert_as_alone(predict(model, None, rows, max_batch_tokens=100), oracle, rows, "float32")
+    assert len(positions) >= 3 and all(width > 40 and (width - 40) * 41 < 4 * 100 for width in positions)

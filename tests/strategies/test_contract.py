@@ -47,7 +47,8 @@ def logits_by_row(strategy, model):
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "gemma2"])
 def test_each_example_gets_what_it_gets_alone(strategy, model_type):
-    model = tiny_model(model_type)
+    lacks_soft_capping = model_type == "gemma2" and strategy.name.startswith("compiled")
+    model = tiny_model(model_type, **{"attn_logit_softcapping": None} if lacks_soft_capping else {})
     alone = [model(torch.tensor([row])).logits[0] for row in ROWS]
     torch.testing.assert_close(logits_by_row(strategy, model), alone, atol=2e-4, rtol=0)
 

@@ -64,7 +64,7 @@ class MaskRule:
 
 def _rule_from(mask_function: Callable[..., torch.Tensor]) -> Sees:
     def sees(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        zero = query.new_zeros(())
+        zero = query.new_zeros(() if query.is_cpu else 1)  # torch reads an index without axes from the device
         try:
             seen = mask_function(zero, zero, query, key)
         except RuntimeError:
