@@ -3,7 +3,8 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from threading import Lock
 from typing import Any, TypeVar
 
 import torch
@@ -92,9 +93,28 @@ def read_as_if_outside_a_worker(source: Iterable[_Item]) -> Iterator[_Item]:
         _worker._worker_info = worker
 
 
-def eagerly() -> AbstractContextManager[object]:
-    """Compiled code runs as written meanwhile, so that odd shapes do not use up its allowance of recompilations."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+_changing_stance = Lock()
+_eager_calls: list[ExitStack] = []
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Compiled code runs as written meanwhile, so that odd shapes do not use up its allowance of recompilations.
+
+    All threads share torch's switch, and may end in any order, so the last one to end switches back.
+    """
+    with _changing_stance:
+        way_back = _eager_calls[0] if _eager_calls else ExitStack()
+        if not _eager_calls and "torch._dynamo" in sys.modules:
+            way_back.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_calls.append(way_back)
+    try:
+        yield
+    finally:
+        with _changing_stance:
+            _eager_calls.pop()
+            if not _eager_calls:
+                way_back.close()
 
 
 def pausing_the_compiler(function: Callable[..., _Item]) -> Callable[..., _Item]:

@@ -531,8 +531,10 @@ def test_each_way_of_compiling_shows(is_compiled):
 def test_compiled_code_can_be_run_as_written(eagerly):
     graphs = []
     double = torch.compile(lambda values: 2 * values, backend=lambda graph, _: graphs.append(graph) or graph)
-    with eagerly():
-        assert double(IDS).equal(2 * IDS) and not graphs
+    first, second = eagerly(), eagerly()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)  # as two threads may
+    assert double(IDS).equal(2 * IDS) and not graphs
+    second.__exit__(None, None, None)
     assert double(IDS).equal(2 * IDS) and graphs
 
 

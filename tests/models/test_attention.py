@@ -112,7 +112,7 @@ def test_the_name_is_registered_by_an_import_that_loads_no_torch():
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
-@pytest.mark.parametrize("shared", [1, 1500])
+@pytest.mark.parametrize("shared", [1, 1500, 2999])
 def test_memory_is_linear_in_the_length(model_type, shared):
     first, second = token_rows([3000, 3000])
     rows = [first, [*first[:shared], 9, *second[shared + 1 :]]]
