@@ -322,5 +322,6 @@ def without_side_effects(model: nn.Module) -> Iterator[None]:
         # FSDP and ZeRO swap a sharded model's weights as they see fit, and must not find them swapped back.
         stack.enter_context(keeping_buffers(model) if is_sharded(model) else keeping_state(model))
         stack.enter_context(without_checkpointing(model))
-        stack.enter_context(running_with(bypasses_unpad=True, is_a_check=True, tree=None, step=None, bitwise=None))
+        stack.enter_context(running_with(bypasses_unpad=True, is_a_check=True, in_compiled_code=False))
+        stack.enter_context(running_with(tree=None, step=None, bitwise=None))
         yield

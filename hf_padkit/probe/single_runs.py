@@ -72,14 +72,14 @@ class SingleRuns:
         return self.inputs.example(self._lengths[index])
 
     def with_tokens_inside(self, tokens: tuple[int, ...]) -> tuple[list[Array], Reference]:
-        """Gives the two longer examples with these tokens in their middle, and their single runs."""
+        """Gives two examples with these tokens inside, and the single run of the second, which a batch would pad."""
         if tokens not in self._with_tokens:
-            examples = [self.examples[index].copy() for index in (1, 2)]
+            examples = [self.examples[index].copy() for index in (2, 1)]
             for example in examples:
                 example[1 : min(1 + len(tokens), len(example) - 1)] = tokens[: len(example) - 2]
 
             def alone() -> Results:
-                return [main_output(self.run(index, example))[0] for index, example in enumerate(examples)]
+                return [main_output(self.run(1, examples[1]))[0]]
 
             self._with_tokens[tokens] = examples, self.inputs.reference(alone, self._rounding)
         return self._with_tokens[tokens]

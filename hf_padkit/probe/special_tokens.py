@@ -38,7 +38,7 @@ def _is_right_with(tokens: tuple[int, ...], probe: Probe, strategy: Strategy, ve
         return True  # the model itself takes no such row
     with suppress_lasting_errors():
         rules = probe.rules.with_verdicts({strategy.name: verdict})
-        results = singles.together(strategy, rules, examples).results
+        results = singles.together(strategy, rules, examples).results[1:]
         if probe.rules.output == "other":
             results = [ours[: len(alone)] for ours, alone in zip(results, reference.results, strict=True)]
         return reference.agrees(results)

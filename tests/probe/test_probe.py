@@ -169,6 +169,6 @@ def test_a_call_runs_only_the_trials_that_it_needs(monkeypatch):
     monkeypatch.setattr(Audit, "sample", lambda *_, **__: None)
     predict(model, None, token_rows([3, 5]))
     assert set(rules_for(model, ()).verdicts) == {"positions", "flat_on_padkit"}
-    assert len(passes) == 6 + 3 + 1  # the trial, its special tokens, and the call
+    assert len(passes) == 6 + 2 + 1  # the trial, its special tokens, and the call
     left_pad(None, token_rows([3, 5]), model=model)
     assert rules_for(model, ()).left.safe and "right" not in rules_for(model, ()).verdicts

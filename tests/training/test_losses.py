@@ -157,7 +157,7 @@ def test_measuring_a_stock_loss_takes_at_most_12_passes(tmp_path, name, rows_as,
     modes = []
     model.register_forward_pre_hook(lambda module, _: modes.append(module.training))
     PadkitTrainer(model, arguments(tmp_path, max_steps=1), train_dataset=rows_as(rows)).train()
-    assert 0 < modes.count(False) <= 12
+    assert 0 < modes.count(False) <= 12 + 2 * (name == "classes")  # which also has the trial of the compact strategy
 
 
 class Pooled(torch.nn.Module):
