@@ -21,11 +21,13 @@ from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.cutting import Cutter
 from hf_padkit.rows.field_reading import read_aligned, read_fields, read_inputs
 from hf_padkit.rows.field_table import Example, FieldTable, table_of
-from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, Row
+from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, Row, label_name_in
 from hf_padkit.rows.labels import Head, Labeller
 from hf_padkit.rows.lengths import LengthColumns, measure_rows
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES, Images, has_pixels, joined_images, with_token_types
+from hf_padkit.rows.packing import documents_of
+from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.shapes import Use
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit, text_part
@@ -106,9 +108,14 @@ class Collation:
     def prepare(
         self, rows: Sequence[object], *, seeds: Sequence[int] | None = None, numbers: Sequence[int] | None = None
     ) -> list[Example]:
-        """Encodes, checks, cuts and labels each row. `seeds` decide the masking, and errors name `numbers`."""
+        """Encodes, checks, cuts and labels each row. `seeds` decide the masking, and errors name `numbers`.
+
+        A packed row gives an example for each of its documents.
+        """
         numbers = range(len(rows)) if numbers is None else numbers
-        read = self.reader.read(rows, numbers) if len(rows) else []
+        read, seeds, numbers, places = self._unpacked(
+            self.reader.read(rows, numbers) if len(rows) else [], seeds, numbers
+        )
         # Apart, so that a row of text gets none of the fields that a batch with images would need of it.
         shown, examples = (
             [not _IMAGE_NAMES.isdisjoint(row) and _holds_images(row) for row in read],
@@ -121,7 +128,7 @@ class Collation:
             )
             examples.update(zip(own, table.examples(), strict=True))
         for at, adapter in enumerate(self.adapters_of(read, numbers)):
-            examples[at].adapter = adapter
+            examples[at].adapter, examples[at].number, examples[at].document = adapter, numbers[at], places[at]
         return [examples[at] for at in range(len(read))]
 
     def adapters_of(self, rows: Sequence[object], numbers: Sequence[int]) -> list[str | None]:
@@ -144,7 +151,34 @@ class Collation:
     ) -> FieldTable:
         """What `prepare` gives, before it is split into examples."""
         numbers = range(len(rows)) if numbers is None else numbers
-        return self._finished(self.reader.read(rows, numbers), seeds, numbers)
+        return self._finished(*self._unpacked(self.reader.read(rows, numbers), seeds, numbers)[:3])
+
+    def _unpacked(
+        self, rows: Sequence[Row], seeds: Sequence[int] | None, numbers: Sequence[int]
+    ) -> tuple[Sequence[Row], Sequence[int] | None, Sequence[int], Sequence[int | None]]:
+        """Gives the documents, each with a seed, its row's number, and its place in that row if the row is packed."""
+        if (documents := documents_of(rows, numbers, self.rules.first_position if self.rules else 0)) is None:
+            return rows, seeds, numbers, [None] * len(rows)
+        for row, own, number in zip(rows, documents, numbers, strict=True):
+            if len(own) > 1 and (cause := self._why_not_packed(row)):
+                raise PadkitError(f"Row {number} packs {len(own)} documents, but {cause}. Give each a row of its own.")
+        pairs = [(at, place) for at, own in enumerate(documents) for place in range(len(own))]
+        return (
+            [document for own in documents for document in own],
+            seeds and [seeds[at] + place for at, place in pairs],
+            [numbers[at] for at, _ in pairs],
+            [place if len(documents[at]) > 1 else None for at, place in pairs],
+        )
+
+    def _why_not_packed(self, row: Row) -> str | None:
+        label = row.get(label_name_in(row) or "", ())
+        if self.use == "prompt":
+            return "a prompt is one text"
+        if self.task.feeds_a_decoder or (self.rules and self.rules.encoder_decoder):
+            return "an encoder-decoder could not tell which part of the target belongs to which"
+        if self.task.labels in ("example", "span") or (not self.task.known and is_single(label)):
+            return "a classifier or a question-answering head gives one result for a row"
+        return "padkit cannot tell which of them its images belong to" if _holds_images(row) else None
 
     def _finished(self, rows: Sequence[Row], seeds: Sequence[int] | None, numbers: Sequence[int]) -> FieldTable:
         table = self._read(rows, numbers)

@@ -134,7 +134,8 @@ class UnifiedCollator:
         self._check_batch(collation, table, layout, targets)
         self._warn_without_labels(batch, table)
         if any(isinstance(row, dict) and ADAPTER_COLUMN in row for row in rows):
-            batch |= _adapter_argument(collation.adapters_of(rows, range(len(rows))), layout)
+            names = collation.adapters_of(rows, range(len(rows)))
+            batch |= _adapter_argument([names[number] for number in table.row_numbers], layout)
         return BatchEncoding(as_tensors(batch) if collation.return_tensors == "pt" else batch)
 
     def __getstate__(self) -> PickledState:

@@ -43,3 +43,9 @@ def without_unused_columns(trainer: Trainer, rows: object, purpose: str) -> tupl
 def generation_options_of(trainer: Trainer) -> dict[str, object]:
     """What Seq2SeqTrainer will generate with in the running evaluation."""
     return {**vars(trainer.model.generation_config), **getattr(trainer, "_gen_kwargs", {})}
+
+
+def figures_of_batches(trainer: Trainer, mode: str) -> dict[str, list[float]]:
+    """TRL's trainers add each batch's figures to these lists, and log their means. `mode` is "train" or "eval"."""
+    figures: dict[str, list[float]] = getattr(trainer, "_metrics", {mode: {}})[mode]
+    return figures

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
+from typing import TypeVar
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.field_table import Example
+
+Result = TypeVar("Result")
 
 
 def prepare_inputs(
@@ -36,7 +40,13 @@ def prepare_inputs(
         lengths = collation.lengths(examples)[:, 0]
         if (too_long := lengths > max_input_length).any():
             raise PadkitError(
-                f"Input {numbers[int(too_long.argmax())]} has {lengths[too_long.argmax()]} tokens, more than "
+                f"Input {examples[int(too_long.argmax())].number} has {lengths[too_long.argmax()]} tokens, more than "
                 f"max_input_length ({max_input_length}). Shorten it, or pass truncation=True to have it cut."
             )
     return examples
+
+
+def by_input(examples: Sequence[Example], results: Sequence[Result]) -> list[list[Result]]:
+    """Gathers the results of each input's documents or windows, which follow each other."""
+    pairs = groupby(zip(examples, results, strict=True), key=lambda pair: pair[0].number)
+    return [[result for _, result in own] for _, own in pairs]

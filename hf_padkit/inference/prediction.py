@@ -9,7 +9,7 @@ from torch import nn
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError
-from hf_padkit.inference.inputs import prepare_inputs
+from hf_padkit.inference.inputs import by_input, prepare_inputs
 from hf_padkit.layout.pooling import Pooling, checked_pooling
 from hf_padkit.models.introspection import task_of, unwrap
 from hf_padkit.passes.inference_passes import InferencePlan, results_in_order
@@ -79,11 +79,16 @@ def predict(
             f"{rules.name} gives one row of logits per input, so there is nothing to pool. Leave out pooling, or pass "
             'output="hidden_states".'
         )
+    if pooling and (packed := [one.number for one in examples if one.document]):
+        raise PadkitError(
+            f"Input {packed[0]} packs several documents, which pooling would blend. Give each a row of its own."
+        )
 
     def plan() -> InferencePlan[torch.Tensor]:
         planner = inference_planner(model, collation, examples, max_batch_tokens, bitwise=bitwise)
         work = planner.workload(examples, range(len(examples)))
         return InferencePlan(planner, work, Outputs(model, output, pooling, planner))
 
-    results = results_in_order(model, plan, accelerator)
+    parts = by_input(examples, results_in_order(model, plan, accelerator))
+    results = [own[0] if len(own) == 1 else torch.cat(own) for own in parts]
     return [nn.functional.normalize(one.float(), dim=-1).to(one.dtype) for one in results] if normalize else results

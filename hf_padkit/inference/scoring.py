@@ -13,7 +13,7 @@ from torch import nn
 from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError
-from hf_padkit.inference.inputs import prepare_inputs
+from hf_padkit.inference.inputs import by_input, prepare_inputs
 from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import device_of, setting_of, unwrap
@@ -32,6 +32,7 @@ from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, LOSS_MASKS
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
+from hf_padkit.rows.packing import PACKING_COLUMNS
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.shapes import is_chat
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit
@@ -116,16 +117,12 @@ def score(
     limit = min(filter(None, (max_input_length, rules.hard_limit)), default=None)
     rows = _labelled(collation, rows, limit if truncation and stride is None else None)
     if stride is None:
-        owners = list(range(len(rows)))
         examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
     else:
         limit = limit or setting_of(model, "max_position_embeddings") or length_limit(collation.reader.tokenizer)
-        owners, examples = _in_windows(collation, rules, rows, limit, stride)
-    parts: list[list[Score]] = [[] for _ in rows]
+        examples = _in_windows(collation, rules, rows, limit, stride)
     scores = scores_of(model, collation, examples, max_batch_tokens, accelerator, requires_grad, bitwise=bitwise)
-    for owner, part in zip(owners, scores, strict=True):
-        parts[owner].append(part)
-    return [_joined(own) for own in parts]
+    return [_joined(own) for own in by_input(examples, scores)]
 
 
 def scoring_rules(model: nn.Module) -> ModelRules:
@@ -227,7 +224,7 @@ def _labelled(collation: Collation, rows: list[object], limit: int | None) -> li
     pairs = {number: row for number, row in enumerate(rows) if _is_a_pair(row)}
     encoded = encode_continuations(reader.tokenizer, pairs, limit, as_targets=has_decoder)
     taken, labelled = {"input_ids", "attention_mask", "labels", *LOSS_MASKS, *collation.head.arguments}, list[object]()
-    taken |= {*IMAGE_COLUMNS, ADAPTER_COLUMN}
+    taken |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS}
     for number, row in enumerate(reader.read([encoded.get(at, row) for at, row in enumerate(rows)], range(len(rows)))):
         if "labels" not in row and has_decoder:
             raise PadkitError(f"Input {number} has no target to score. Pass a pair, or a row that holds both texts.")
@@ -245,8 +242,7 @@ def _is_a_pair(row: object) -> bool:
 
 def _in_windows(
     collation: Collation, rules: ModelRules, rows: list[object], size: int | None, stride: int
-) -> tuple[list[int], list[Example]]:
-    """The windows of all inputs, each with the number of its input."""
+) -> list[Example]:
     require_whole_number("stride", stride, least=1)
     if rules.encoder_decoder:
         raise PadkitError("stride is for causal models. Pass truncation=True, or split the inputs.")
@@ -256,15 +252,11 @@ def _in_windows(
             "one before it. Pass a smaller stride, or set the window with max_input_length."
         )
     unlimited = replace(collation, rules=replace(rules, hard_limit=None))
-    windows = [
-        (number, window)
-        for number, example in enumerate(unlimited.prepare(rows))
-        for window in _windows_of(example, size, stride)
-    ]
-    for (number, window), (following, _) in pairwise(windows):
-        if IMAGES in window and number == following:
-            raise PadkitError(f"Input {number} holds an image, which a window could split. Leave out stride.")
-    return [number for number, _ in windows], [window for _, window in windows]
+    windows = [window for example in unlimited.prepare(rows) for window in _windows_of(example, size, stride)]
+    for window, following in pairwise(windows):
+        if IMAGES in window and window.number == following.number:
+            raise PadkitError(f"Input {window.number} holds an image, which a window could split. Leave out stride.")
+    return windows
 
 
 def _windows_of(example: Example, size: int, stride: int) -> Iterator[Example]:

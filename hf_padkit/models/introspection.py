@@ -226,3 +226,12 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     embedding = token_embedding_of(outer)
     parts = [part for part in outer.modules() if isinstance(part, PreTrainedModel)]
     return next((part for part in reversed(parts) if embedding in part.modules()), model)
+
+
+def trained_length_of(model: nn.Module) -> int | None:
+    """Gives the longest input that the config provides for. Scaled rotary positions reach further than it says."""
+    rope = setting_of(model, "rope_parameters") or {}
+    length, factor = setting_of(model, "max_position_embeddings"), rope.get("factor") or 1
+    if not isinstance(length, int) or length < 1 or input_name_of(model) != "input_ids":
+        return None
+    return max(length, int((rope.get("original_max_position_embeddings") or length) * factor))

@@ -98,5 +98,5 @@ def _passes_the_audit(audit: Audit, sample: Sample, plan: InferencePlan[Result],
 
     found = audit.find_fault(sample, alone, pairs, tries_sparse_head=readout.uses_sparse_head)
     if found:
-        audit.give_up(found, f"input {one.numbers[sample.places[found.place]]}")
+        audit.give_up(found, f"input {one.examples[sample.places[found.place]].number}")
     return found is None

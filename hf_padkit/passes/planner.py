@@ -105,10 +105,16 @@ class Planner:
         return self.collation.prepare(rows, seeds=seeds, numbers=numbers)
 
     def lengths(self, rows: Sequence[object], numbers: Sequence[int]) -> Ints:
-        return self.collation.lengths(self.prepare(rows, numbers))
+        examples = self.prepare(rows, numbers)
+        firsts = np.flatnonzero([not example.document for example in examples])
+        lengths: Ints = np.add.reduceat(self.collation.lengths(examples), firsts)
+        return lengths
 
     def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
-        return list(self.workload(self.prepare(rows, numbers, epoch), numbers).passes())
+        return self.passes_over(self.prepare(rows, numbers, epoch))
+
+    def passes_over(self, examples: Sequence[Example]) -> list[Pass]:
+        return list(self.workload(examples, numbers_of(examples)).passes()) if examples else []
 
     def workload(self, examples: Sequence[Example], numbers: Sequence[int]) -> Workload:
         lengths = self.collation.lengths(examples)
@@ -201,6 +207,11 @@ def _adapter_argument(examples: Sequence[Example], one: Pass) -> Batch:
     if examples[0].adapter is None or one.layout is None:
         return {}
     return {"adapter_names": [examples[0].adapter] * one.layout.shape[0]}
+
+
+def numbers_of(examples: Sequence[Example]) -> list[int]:
+    """The documents of a packed row all have its number."""
+    return [example.number for example in examples]
 
 
 def ids_of(examples: Sequence[Example]) -> list[Array]:

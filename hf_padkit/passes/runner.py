@@ -58,16 +58,12 @@ class Runner:
                     if halve is None or not ran_out_of_memory(error):
                         raise
                     if len(one.numbers) == 1:
-                        raise PadkitError(
-                            f"Input {one.numbers[0]} does not fit in memory even alone ({one.positions} positions). "
-                            "Shorten it with truncation=True and max_input_length=, or use a device with more memory."
-                        ) from error
+                        raise too_large_even_alone(one) from error
                 else:
                     yield from () if one.idle else [(one, result)]
                     continue
                 # Outside the handler, whose traceback still holds the failed pass's tensors.
-                gc.collect()
-                torch.cuda.empty_cache()
+                free_memory()
                 self._too_large = one.positions
             assert halve is not None
             yield from self.run(halve(one), readout, halve)
@@ -83,6 +79,19 @@ class Runner:
             if self.bitwise or (self.infers and not one.strategy.can_be_compiled):
                 stack.enter_context(eagerly())
             return readout(one)
+
+
+def too_large_even_alone(one: Pass) -> PadkitError:
+    return PadkitError(
+        f"Input {one.examples[0].number if one.examples else one.numbers[0]} does not fit in memory even alone "
+        f"({one.positions} positions). Shorten it with truncation=True and max_input_length= (max_length= in "
+        "training), or use a device with more memory."
+    )
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def progress_bar(total: int | None, accelerator: Accelerator | None) -> tqdm:

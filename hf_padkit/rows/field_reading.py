@@ -117,6 +117,11 @@ def _read_mask(table: FieldTable, rows: Sequence[Row]) -> None:
     mask = read_aligned(table, cells, name)
     if mask.ndim > 1:
         raise PadkitError(f"Row {table.numbers[0]}: `{name}` holds nested lists. Give it a 0 or 1 for each token.")
+    if mask.max() > 1:
+        raise PadkitError(
+            f"Row {table.numbers[table.inputs.row_of(mask.argmax())]}: `{name}` holds {mask.max()}. Give it a 0 or 1 "
+            "for each token. If it numbers packed documents, rename it to `seq_idx` and take the padding off."
+        )
     if not mask.all():
         real = np.add.reduceat(mask != 0, np.cumsum(table.lengths) - table.lengths)
         if not real.all():

@@ -31,10 +31,14 @@ class Example(Row):
     schema: Schema
     adapter: str | None = None
     """The row names this adapter of a PEFT model."""
+    number: int = 0
+    """It comes from the row of this number."""
+    document: int | None = None
+    """It has this place among the documents of a packed row."""
 
     def part(self, tokens: slice) -> "Example":
         part = Example(self | {name: self[name][tokens] for name in self.schema.tokens})
-        part.schema, part.adapter = self.schema, self.adapter
+        vars(part).update(vars(self))
         return part
 
 

@@ -183,5 +183,10 @@ class Pass:
     """It runs only so that other processes do not wait, and counts for nothing."""
 
     @property
+    def slots(self) -> int:
+        """Its tensors have room for this many tokens, which is what its memory goes by."""
+        return sum(int(np.prod(one.shape)) for one in (self.layout, self.targets) if one) or self.positions
+
+    @property
     def has_images(self) -> bool:
         return has_pixels(self.inputs)

@@ -19,7 +19,7 @@ from hf_padkit.passes.readouts import sampled_outputs
 from hf_padkit.probe.given_up import given_up_for
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import IMAGES
-from hf_padkit.strategies.strategy import Obstacle, Pass, Strategy
+from hf_padkit.strategies.strategy import Obstacle, Pass
 from hf_padkit.training.engines import agreed_choice, as_the_trainer_will_run
 from hf_padkit.training.setup import Setup, StepPlan, with_safe_widths
 from hf_padkit.training.step_planners import RowPlanner
@@ -46,8 +46,9 @@ def audited(trainer: Trainer, setup: Setup, model: nn.Module, passes: Sequence[P
         audit = setup.audit = setup.audit or Audit(trainer.model)
         has_found_one = False
         while True:
-            passes = _without_given_up(setup, passes)
-            checked = [] if idle else [one for one in passes if not (setup.plan.not_sparse and is_a_plain_call(one))]
+            passes = setup.up_to_date(passes)
+            own = [one for one in passes if one.examples and not idle]
+            checked = [one for one in own if not (setup.plan.not_sparse and is_a_plain_call(one))]
             found = _finds_a_fault(trainer, setup, audit, model, _due_rows(audit, checked))
             if found:
                 setup.plan, has_found_one = _planned_again(trainer, setup.plan), True
@@ -56,22 +57,6 @@ def audited(trainer: Trainer, setup: Setup, model: nn.Module, passes: Sequence[P
     for one in checked:
         audit.count(one)
     return passes
-
-
-def _without_given_up(setup: Setup, passes: Sequence[Pass]) -> Sequence[Pass]:
-    """DataLoader workers go on with the planner that they were started with."""
-    planner = setup.planner
-    assert isinstance(planner, RowPlanner)
-
-    def is_given_up(strategy: Strategy) -> bool:
-        lacks_its_loss = strategy.shares_prefixes and strategy.kind == "flat" and setup.plan.not_sparse is not None
-        return strategy.name in setup.plan.given_up or lacks_its_loss
-
-    if not (stale := [one for one in passes if is_given_up(one.strategy)]):
-        return passes
-    examples, numbers = [one for each in stale for one in each.examples], [at for each in stale for at in each.numbers]
-    kept = [one for one in passes if not is_given_up(one.strategy)]
-    return [*kept, *planner.workload(examples, numbers).passes()]
 
 
 def _due_rows(audit: Audit, passes: Sequence[Pass]) -> _Rows | None:

@@ -63,6 +63,11 @@ def engine_of(trainer: Trainer, model: nn.Module) -> Engine:
     return (FsdpEngine if sharded else Engine)(trainer, model)
 
 
+def can_redo_a_step(trainer: Trainer) -> bool:
+    """Other processes would be waiting in a collective, and DeepSpeed keeps gradients of its own."""
+    return trainer.args.world_size == 1 and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+
+
 def allow_wrapping(trainer: Trainer) -> None:
     """After an evaluation, accelerate would leave the model outside DDP, and each process would train its own."""
     is_ddp = trainer.args.world_size > 1 and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)

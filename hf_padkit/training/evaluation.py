@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.introspection import config_of
 from hf_padkit.models.restoring import overriding
+from hf_padkit.passes.planner import numbers_of
 from hf_padkit.passes.readouts import for_each_example
 from hf_padkit.passes.runner import Runner, counts_by_kind, in_lockstep
 from hf_padkit.rows.fields import IGNORED, Row
@@ -25,10 +27,13 @@ from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.padding import RIGHT_PADDING
 from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.auditing import audited
+from hf_padkit.training.engines import can_redo_a_step
 from hf_padkit.training.loading.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options
 from hf_padkit.training.loading.schedule import ProcessGroup, batched
 from hf_padkit.training.metrics import ComputeMetrics
+from hf_padkit.training.overrides import is_sft
 from hf_padkit.training.setup import Setup
+from hf_padkit.training.sft_metrics import metrics_over_labels
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 from hf_padkit.training.stepping import weighted
 from hf_padkit.training.weighting import items_per_row
@@ -54,6 +59,7 @@ class _RowResult:
     predictions: object
     labels: object
     inputs: object
+    document: int = 0
 
 
 @dataclass(frozen=True)
@@ -85,9 +91,8 @@ class _Windows(Dataset[_Window]):
         groups = [(fetch(self.rows, group), group) for group in share.groups]
         passes, batch = [one for group in groups for one in self.planner.passes(*group)], None
         if self.with_batch and isinstance(planner := self.planner, RowPlanner):
-            batch = planner.lay_out(
-                planner.prepare(*groups[0]), groups[0][1], RIGHT_PADDING
-            ).inputs  # as the predictions
+            examples = planner.prepare(*groups[0])
+            batch = planner.lay_out(examples, numbers_of(examples), RIGHT_PADDING).inputs  # as the predictions
         elif self.with_batch:
             batch = passes[0].inputs
         return _Window(len(numbers), Step(passes, share.idle), batch)
@@ -99,6 +104,7 @@ class Evaluation:
     ) -> None:
         self.trainer, self.setup, self.args = trainer, setup, trainer.args
         self.loss_only, self.ignore_keys, self.returns_rows = loss_only, ignore_keys, returns_rows
+        self._done: list[Pass] = []
         if setup.sees_images:
             usual = getattr(config_of(trainer.model), "keys_to_ignore_at_inference", [])
             self.ignore_keys = [*(usual if ignore_keys is None else ignore_keys), CACHE_ARGUMENT, *_OUTPUTS_OF_IMAGES]
@@ -112,6 +118,10 @@ class Evaluation:
                 self.preprocess = lambda logits, _: (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)
 
     def run(self, prefix: str) -> EvalLoopOutput:
+        with metrics_over_labels(self.trainer, "eval", self.setup, self._done):
+            return self._run(prefix)
+
+    def _run(self, prefix: str) -> EvalLoopOutput:
         results: list[_RowResult] = []
         metrics: Row = {}
         scores_as_it_goes = self.args.batch_eval_metrics and self.compute_metrics is not None
@@ -177,14 +187,21 @@ class Evaluation:
         own = in_lockstep(own, np.array(gather_object([counts_by_kind(own)])), passes) if processes > 1 else own
         trainer, results, reported = self.trainer, [], 0
         runner = Runner(trainer.model, self.setup.rules)
-        for done, (_, outcome) in enumerate(runner.run(own, self._read), 1):
+        halve = self._halves if can_redo_a_step(trainer) and self.setup.planner.regroups else None
+        for done, (_, outcome) in enumerate(runner.run(own, self._read, halve), 1):
             results += outcome
             # The progress bar counts the batches that the stock Trainer would have run.
-            due = -(-window.size // self.args.eval_batch_size) * done // len(passes)
+            due = -(-window.size // self.args.eval_batch_size) * min(done, len(passes)) // len(passes)
             for _ in range(due - reported):
                 trainer.control = trainer.callback_handler.on_prediction_step(self.args, trainer.state, trainer.control)
             reported = due
-        return sorted(gather_object(results) if processes > 1 else results, key=lambda row: row.number)
+        results = sorted(gather_object(results) if processes > 1 else results, key=attrgetter("number", "document"))
+        return [_of_one_row(list(documents)) for _, documents in groupby(results, attrgetter("number"))]
+
+    def _halves(self, one: Pass) -> list[Pass]:
+        planner, middle = self.setup.planner, len(one.examples) // 2
+        assert isinstance(planner, RowPlanner)
+        return [*planner.passes_over(one.examples[:middle]), *planner.passes_over(one.examples[middle:])]
 
     def _read(self, one: Pass) -> list[_RowResult]:
         trainer, rules, rows = self.trainer, self.setup.rules, len(one.numbers)
@@ -195,6 +212,8 @@ class Evaluation:
             loss, predictions, labels = trainer.prediction_step(
                 trainer.model, dict(one.inputs), self.loss_only, ignore_keys=self.ignore_keys
             )
+        if is_sft(trainer):
+            self._done.append(Pass([], 0, inputs={name: one.inputs[name] for name in one.inputs.keys() & {"labels"}}))
         if self.generates and labels is not None:
             labels = one.inputs["labels"]  # Seq2SeqTrainer has filled its copy up with the pad id
         if predictions is not None and self.preprocess is not None:
@@ -216,9 +235,10 @@ class Evaluation:
             ),
             _split_rows(labels, rows, *[of_outputs if per_token else None] * 2),
             _split_rows(inputs, rows, along_the_input, None),
+            [example.document or 0 for example in one.examples] or [0] * rows,
             strict=True,
         )
-        return [_RowResult(number, loss, sharers, items / rows, *values) for number, *values in parts]
+        return [_RowResult(part[0], loss, sharers, items / rows, *part[1:]) for part in parts]
 
     def _target_layout(self, one: Pass) -> Layout | None:
         labels = one.inputs.get("labels", one.inputs.get("decoder_input_ids"))
@@ -242,6 +262,23 @@ class Evaluation:
 
     def _on_device(self, array: Array) -> torch.Tensor:
         return torch.as_tensor(array, device=self.args.device)
+
+
+def _of_one_row(documents: list[_RowResult]) -> _RowResult:
+    """Joins the results of a packed row's documents along their tokens."""
+    if len(documents) == 1:
+        return documents[0]
+
+    def end_to_end(*pieces: Array | None) -> Array | None:
+        first = pieces[0]
+        return first if first is None or first.ndim < 2 else np.concatenate(pieces, 1)  # type: ignore[arg-type]
+
+    scored = [(one.loss / one.sharers, one.items) for one in documents if one.loss is not None and one.items]
+    items = sum(count for _, count in scored)
+    loss = sum(value * count for value, count in scored) / items if scored else documents[0].loss
+    names = ("predictions", "labels", "inputs")
+    parts: Row = {name: tree_map(end_to_end, *map(attrgetter(name), documents)) for name in names}
+    return _RowResult(documents[0].number, loss, 1, items, **parts)
 
 
 def _split_rows(

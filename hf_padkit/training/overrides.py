@@ -107,17 +107,9 @@ def trls_text_collator(trainer: Trainer) -> Any:
     return trainer.data_collator if is_trls else None
 
 
-def packs_documents(trainer: Trainer, rows: object) -> bool:
-    """Whether SFTTrainer's rows may each hold several documents, which only its own collator keeps apart."""
-    if (columns := getattr(rows, "column_names", None)) and getattr(rows, "format", {}).get("type") != "custom":
-        return "seq_lengths" in columns
-    skips = (getattr(trainer.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
-    return bool(skips or getattr(trainer.args, "packing", False) or getattr(trainer.args, "eval_packing", False))
-
-
 def as_trl_reads(row: Row) -> Row:
     """The columns that TRL's collator looks at."""
-    return {name: row[name] for name in ("input_ids", "labels") if name in row}
+    return {name: row[name] for name in ("input_ids", "labels", "seq_lengths") if name in row}
 
 
 def without_spent_masks(row: Row, *, completion_only: bool) -> Row:

@@ -30,7 +30,9 @@ from hf_padkit.training.overrides import (
 )
 from hf_padkit.training.step_planners import RowPlanner
 
-OWN_COLLATOR = Obstacle("a collator of your own makes the batches", "Leave out data_collator, or pass UnifiedCollator.")
+OWN_COLLATOR = Obstacle(
+    "the batches of your collator run as they are", "Leave out data_collator, or pass UnifiedCollator."
+)
 
 
 def needs_of_training(model: nn.Module) -> Needs:

@@ -1,7 +1,7 @@
 """Reads a Trainer's settings, and decides how its rows become passes."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -41,11 +41,13 @@ from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
+from hf_padkit.rows.packing import PACKING_COLUMNS
+from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.strategies.flat_row import fit_a_flat_row
 from hf_padkit.strategies.padding import RIGHT_PADDING, Padding
 from hf_padkit.strategies.pass_size import pass_size_for
-from hf_padkit.strategies.strategy import Needs, Obstacle
+from hf_padkit.strategies.strategy import Needs, Obstacle, Pass
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.engines import agreed_choice, agreed_rules, as_the_trainer_will_run
 from hf_padkit.training.loading.loaders import Rows, fetch, is_stream
@@ -60,7 +62,6 @@ from hf_padkit.training.overrides import (
     has_users_loss,
     is_sft,
     overrides_of,
-    packs_documents,
     trls_text_collator,
     without_spent_masks,
 )
@@ -78,7 +79,7 @@ from hf_padkit.training.weighting import LAYOUT_FIELDS, usual_reduction
 _SAMPLE_ROWS = 16
 _WIDTHS_OF_A_COMPILED_MODEL = 32
 _READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, *TAG_COLUMNS, "special_tokens_mask"}
-_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN}
+_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS}
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class StepPlan:
     """It is None where the loss comes through the sparse head."""
     given_up: frozenset[str] = frozenset()
     """An audit has ruled these strategies out during the run."""
+    most_positions: int | None = None
+    """A larger pass has run out of memory."""
 
 
 @dataclass
@@ -119,6 +122,27 @@ class Setup:
             self.fit = None
             self.plan = fit(self.plan, rows, numbers)
         return self.planner
+
+    def up_to_date(self, passes: Sequence[Pass]) -> Sequence[Pass]:
+        """Plans again what has since been ruled out, for DataLoader workers go on with their first planner."""
+        planner, plan = self.planner, self.plan
+
+        def is_stale(one: Pass) -> bool:
+            lacks_its_loss = (
+                one.strategy.shares_prefixes and one.strategy.kind == "flat" and plan.not_sparse is not None
+            )
+            is_too_large = len(one.examples) > 1 and one.slots > (plan.most_positions or np.inf)
+            return one.strategy.name in plan.given_up or lacks_its_loss or is_too_large
+
+        if not isinstance(planner, RowPlanner) or not (stale := list(filter(is_stale, passes))):
+            return passes
+        examples = [example for one in stale for example in one.examples]
+        return [*(one for one in passes if not is_stale(one)), *planner.passes_over(examples)]
+
+    def shrink(self, most_positions: int) -> None:
+        if isinstance(planner := self.planner, RowPlanner):
+            planner = replace(planner, max_batch_tokens=most_positions)
+            self.plan = replace(self.plan, planner=planner, most_positions=most_positions)
 
     def explanation(self) -> Explanation:
         savings = dict.fromkeys(("skip_padding", "share_prefixes"), missed(OWN_COLLATOR))
@@ -151,7 +175,7 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
     """For a stream, the loss is measured only once its first rows arrive."""
     if training:
         _warn_of_inexact_losses(trainer)
-    collation, columns = _collation_for(trainer, dataset)
+    collation, columns = _collation_for(trainer)
     with as_the_trainer_will_run(trainer):
         planner: StepPlanner
         if collation is None:
@@ -169,7 +193,7 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
     )
     if not is_stream(setup.rows) and (size := len(setup.rows)):
         numbers = np.unique(np.linspace(0, size - 1, min(size, _SAMPLE_ROWS), dtype=int)).tolist()
-        skips = isinstance(setup.planner, ExternalPlanner) and has_library_loss(trainer)
+        skips = isinstance(setup.planner, ExternalPlanner) and has_library_loss(trainer) and not training
         setup.planner_for([] if skips else fetch(setup.rows, numbers), numbers)
     return setup
 
@@ -177,7 +201,7 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
 def check_rows(trainer: Trainer, setup: Setup, rows: Rows, name: str, *, surely_read: bool) -> None:
     """Refuses a row that the run would stumble over, and warns of one that it may never reach."""
     planner = setup.planner
-    if isinstance(planner, ExternalPlanner):
+    if isinstance(planner, ExternalPlanner) or planner.source:
         # Transformers' collators leave the ids as they are. Another's might cut or mend them.
         if not type(trainer.data_collator).__module__.startswith("transformers.") or not has_library_loss(trainer):
             return
@@ -185,8 +209,6 @@ def check_rows(trainer: Trainer, setup: Setup, rows: Rows, name: str, *, surely_
         pass_size = pass_size_for(trainer.model, setup.rules)
         choice = StrategyChoice(RIGHT_PADDING, setup.rules, facts_of(trainer.model), Needs(), {})
         planner = RowPlanner(collation=collation, choice=choice, pass_size=pass_size, columns=_ids_alone)
-    elif _collation_for(trainer, rows)[0] is None:
-        return
     try:
         require_good_rows(rows, planner)
     except PadkitError as error:
@@ -199,22 +221,19 @@ def _ids_alone(row: Row) -> Row:
     return {name: row[name] for name in ("input_ids",) if name in row}
 
 
-def _collation_for(trainer: Trainer, rows: Rows) -> tuple[Collation | None, Callable[[Row], Row] | None]:
+def _collation_for(trainer: Trainer) -> tuple[Collation | None, Callable[[Row], Row] | None]:
     """How padkit collates these rows and which columns it reads, or None where another's collator must."""
-    if trls_text_collator(trainer) and not packs_documents(trainer, rows):
+    if trls_text_collator(trainer):
         return Collation(tokenizer=trainer.processing_class), as_trl_reads
     columns = partial(without_spent_masks, completion_only=trainer.completion_only_loss) if is_sft(trainer) else None
     return collation_of(trainer.data_collator), columns
 
 
 def _external_planner(trainer: Trainer, dataset: Rows, *, training: bool) -> tuple[Rows, ExternalPlanner]:
-    if training and trainer.flat_rows is True and not trls_text_collator(trainer):
-        raise PadkitError("padding_free=True needs a UnifiedCollator. Leave out data_collator, or pass one.")
     rules = rules_for(trainer.model, (trials.positions, trials.first_label_unused))
     dataset, collate = without_unused_columns(trainer, dataset, "Training" if training else "Evaluation")
-    if training and trainer.flat_rows is True:
-        collate = replace(trls_text_collator(trainer), padding_free=True, pad_to_multiple_of=None)
-    return dataset, ExternalPlanner(collate, rules)
+    size = train_batch_size_of(trainer) // (trainer.args.world_size if trainer.accelerator.split_batches else 1)
+    return dataset, ExternalPlanner(collate, rules, size if trainer.batch_sampler is None else None)
 
 
 def _own_planner(
@@ -244,7 +263,7 @@ def _own_planner(
         choice=choice,
         pass_size=replace(size, tokens=size.tokens * max(1, args.n_gpu)) if training else size,
         batch_size=batch_size,
-        max_batch_tokens=trainer.max_batch_tokens,
+        max_batch_tokens=(trainer.most_positions if training else None) or trainer.max_batch_tokens,
         fields=fields,
         seed=args.seed if collation.seed is None else collation.seed,
     )
@@ -281,11 +300,11 @@ def _fitted(
 ) -> StepPlan:
     """Gives the plan that these first rows and the loss on them allow."""
     if isinstance(planner := plan.planner, ExternalPlanner):
-        if training and trainer.share_prefixes is True:
-            raise refusal_to_share(trainer, OWN_COLLATOR)
+        if training and (regrouped := _regrouping(trainer, plan, planner, rows, numbers)):
+            return regrouped
         return plan if has_library_loss(trainer) else _fitted_to_the_loss(trainer, plan, rows, numbers, training)
     examples = planner.prepare(rows, numbers)
-    if training and (named := [number for number, one in zip(numbers, examples, strict=True) if one.adapter]):
+    if training and (named := [one.number for one in examples if one.adapter]):
         raise PadkitError(
             f"Row {named[0]} has `{ADAPTER_COLUMN}`, which PEFT takes only for inference. Train one adapter at a time, "
             "and remove the column."
@@ -301,6 +320,32 @@ def _fitted(
     planner = plan.planner
     assert isinstance(planner, RowPlanner)
     return replace(plan, planner=planner.with_choice(with_sharing(trainer, planner.choice, examples, not_sparse)))
+
+
+def _regrouping(
+    trainer: Trainer, plan: StepPlan, source: ExternalPlanner, rows: list[object], numbers: list[int]
+) -> StepPlan | None:
+    """Gives the plan that takes the examples back out of another collator's batches, or says why there is none."""
+    size = source.batch_size or len(rows)
+    with seeded_generators(0):  # the collator may draw, and must later draw what it would under the stock Trainer
+        copied = source.copied()
+        batches = [copied.rows_of(rows[at : at + size], numbers[at : at + size]) for at in range(0, len(rows), size)]
+    if obstacle := next((batch for batch in batches if isinstance(batch, Obstacle)), None):
+        if trainer.share_prefixes is True:
+            raise refusal_to_share(trainer, obstacle)
+        name = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
+        if trainer.flat_rows is True:
+            raise PadkitError(f"padding_free=True cannot be met with {name}, since {obstacle} Or use UnifiedCollator.")
+        trainer.warn_once(f"The batches of {name} run with their padding, which is slower, since {obstacle}")
+        return None
+    planner = _own_planner(trainer, None, Collation(), None, training=True)[1]
+    widths = StockWidth(multiple=getattr(trainer.data_collator, "pad_to_multiple_of", None))
+    plan = replace(plan, planner=replace(planner, stock_width=widths, fields=None))
+    read: list[object] = [row for batch in batches if isinstance(batch, list) for row in batch]
+    plan = _fitted(trainer, plan, read, numbers, training=True, reads_logits=False)
+    if isinstance(plan.planner, RowPlanner) and plan.planner.regroups:
+        return replace(plan, planner=replace(plan.planner, source=source))
+    return StepPlan(source, None)
 
 
 def _with_trials_for(

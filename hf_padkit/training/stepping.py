@@ -1,6 +1,7 @@
 """Runs the passes of one optimizer step, each weighted so that together they give the gradient of one batch."""
 
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,17 +15,20 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
+from hf_padkit.errors import PadkitWarning, ran_out_of_memory
 from hf_padkit.layout.record import Batch
+from hf_padkit.models.introspection import trained_length_of
 from hf_padkit.models.restoring import overriding
-from hf_padkit.passes.runner import Runner, counts_by_kind, in_lockstep
+from hf_padkit.passes.runner import Runner, counts_by_kind, free_memory, in_lockstep, too_large_even_alone
 from hf_padkit.planning.budget import Ints
 from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.auditing import audited
-from hf_padkit.training.engines import engine_of
+from hf_padkit.training.engines import can_redo_a_step, engine_of
 from hf_padkit.training.loading.loaders import Step
 from hf_padkit.training.loading.schedule import is_one_ranks
 from hf_padkit.training.overrides import has_own_loss, overrides_of
 from hf_padkit.training.setup import Setup
+from hf_padkit.training.sft_metrics import metrics_over_labels
 from hf_padkit.training.step_planners import RowPlanner
 from hf_padkit.training.weighting import (
     items_per_row,
@@ -108,13 +112,58 @@ def run_step(
     own_step: bool,
 ) -> torch.Tensor:
     """Returns this process's part of the step's loss, scaled so that the mean over processes is that loss."""
-    accelerator, engine = trainer.accelerator, engine_of(trainer, model)
-    loss = torch.zeros((), device=trainer.args.device)
     if not step.passes:
-        return loss
-    step = replace(step, passes=audited(trainer, setup, model, step.passes, idle=step.idle))
+        return torch.zeros((), device=trainer.args.device)
+    _warn_of_long_rows(trainer, step)
+    while True:
+        step, started = replace(step, passes=audited(trainer, setup, model, step.passes, idle=step.idle)), list[Pass]()
+        try:
+            return _run_passes(trainer, training_step, setup, throughput, model, step, started, own_step=own_step)
+        except (RuntimeError, MemoryError) as error:
+            if not (ran_out_of_memory(error) and started and can_redo_a_step(trainer) and setup.planner.regroups):
+                raise
+            if len(started[-1].examples) == 1:
+                raise too_large_even_alone(started[-1]) from error
+            if not started[-1].examples:
+                raise
+        # Outside the handler, whose traceback still holds the failed pass's tensors.
+        trainer.model.zero_grad()
+        free_memory()
+        trainer.most_positions = started[-1].slots // 2
+        setup.shrink(trainer.most_positions)
+        message = (
+            f"A pass ran out of memory. The step is done again, in passes of {trainer.most_positions:,} positions."
+        )
+        warnings.warn(f"{message} Pass that as max_batch_tokens to start with it.", PadkitWarning, stacklevel=2)
+
+
+def _warn_of_long_rows(trainer: Trainer, step: Step) -> None:
+    if not (limit := trained_length_of(trainer.model)):
+        return
+    for one in step.passes:
+        if one.layout is not None and (longest := int(one.layout.lengths.max())) > limit:
+            row = one.numbers[int(one.layout.lengths.argmax()) * len(one.numbers) // len(one.layout.lengths)]
+            message = (
+                f"Row {row} has {longest:,} tokens, and the model was made for {limit:,} (max_position_embeddings). "
+                "It is learnt whole. To cut such rows, pass max_length and truncation=True, or split them with encode."
+            )
+            trainer.warn_once(message, topic="long rows")
+
+
+def _run_passes(
+    trainer: Trainer,
+    training_step: Callable[..., torch.Tensor],
+    setup: Setup,
+    throughput: Throughput,
+    model: nn.Module,
+    step: Step,
+    started: list[Pass],
+    *,
+    own_step: bool,
+) -> torch.Tensor:
+    accelerator, engine = trainer.accelerator, engine_of(trainer, model)
     work = [one for one in step.passes if not step.idle and _items_in(one, setup)]
-    total, counts = _count_step(trainer, setup, throughput, step, work)
+    total, counts, tally = _count_step(trainer, setup, step, work)
 
     # Code of the user's may gather statistics in every pass.
     lockstep = engine.syncs_every_pass or has_own_loss(trainer) or own_step
@@ -126,6 +175,7 @@ def run_step(
     still_to_come = iter(reversed(range(len(passes))))
 
     def backward(one: Pass) -> torch.Tensor:
+        started.append(one)
         share = 0 if one.idle else 1 if setup.reduction == "sum" else _items_in(one, setup) / total
         with (
             engine.around_pass(last=not next(still_to_come)),
@@ -137,12 +187,15 @@ def run_step(
         # The mean over no labels is NaN, which would hide the other batches' losses.
         return loss if items_per_row(one.inputs, setup.reduction or "labels").any() else loss.nan_to_num()
 
-    return sum((part for _, part in Runner(trainer.model, setup.rules).run(passes, backward)), loss)
+    with metrics_over_labels(trainer, "train", setup, started):
+        parts = [part for _, part in Runner(trainer.model, setup.rules).run(passes, backward)]
+    throughput.count(*tally)
+    return sum(parts, torch.zeros((), device=trainer.args.device))
 
 
 def _count_step(
-    trainer: Trainer, setup: Setup, throughput: Throughput, step: Step, work: Sequence[Pass]
-) -> tuple[int, Ints]:
+    trainer: Trainer, setup: Setup, step: Step, work: Sequence[Pass]
+) -> tuple[int, Ints, tuple[int, int, int, int]]:
     """Gives the items of all processes and each one's `counts_by_kind`, from one exchange that also serves the logs."""
     sums = [
         sum(_items_in(one, setup) for one in work),
@@ -161,8 +214,7 @@ def _count_step(
         figures = trainer.accelerator.gather(figures.to(trainer.args.device)).cpu()
     items, real_tokens, slots, computed, as_given = figures[:, :5].sum(0).tolist()
     stock = _stock_positions(setup, step, figures[:, 7:].numpy().max(0))
-    throughput.count(real_tokens, slots, computed, stock or as_given)
-    return items, figures[:, 5:7].numpy()
+    return items, figures[:, 5:7].numpy(), (real_tokens, slots, computed, stock or as_given)
 
 
 def _longest_in_stock_batches(step: Step) -> Ints:
@@ -172,7 +224,7 @@ def _longest_in_stock_batches(step: Step) -> Ints:
         for part, layout in enumerate((one.layout, one.targets)):
             of_rows = [] if layout is None else layout.lengths.reshape(len(one.numbers), -1).max(1).tolist()
             for number, length in zip(one.numbers, of_rows, strict=False):
-                lengths[number][part] = length
+                lengths[number][part] += length  # a packed row has several
     longest = [np.max([lengths[number] for number in batch], 0) for batch in step.stock_batches]
     return np.array(longest, dtype=np.int64).reshape(-1, 2)
 

@@ -16,7 +16,7 @@ from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.introspection import input_name_of, takes
 from hf_padkit.models.restoring import overriding
 from hf_padkit.planning.budget import require_whole_number
-from hf_padkit.rows.fields import INPUT_NAMES
+from hf_padkit.rows.fields import INPUT_NAMES, Row
 from hf_padkit.rows.shapes import usual_columns
 from hf_padkit.rows.tables import holds_columns, is_a_table, listed_rows
 from hf_padkit.training.engines import allow_wrapping
@@ -49,6 +49,7 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         share_prefixes: "auto" computes once what rows begin with, where that changes nothing. True insists, or raises.
         columns: For raw rows, your own name for each usual column, as in `{"prompt": "q", "completion": "a"}`.
         train_on: Which of the assistant's turns in a raw chat get labels: "all" or "last".
+        max_length, truncation: For the default collator: the most tokens that a row may have, and whether to cut it.
 
     Raises:
         PadkitError: For a trainer that forms the model's batches itself, tensor or context parallelism, or a bad row.
@@ -72,6 +73,8 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         share_prefixes: bool | Literal["auto"] = "auto",
         columns: Mapping[str, str] | None = None,
         train_on: Literal["all", "last"] = "all",
+        max_length: int | None = None,
+        truncation: bool = False,
         **options: object,
     ) -> None:
         for name, value in {"padding_free": padding_free, "share_prefixes": share_prefixes}.items():
@@ -85,7 +88,10 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
             self.padding_free = padding_free
         super().__init__(*arguments, **options)
         refuse_what_cannot_work(self)
-        self.data_collator = self._collator_for_the_model([*arguments, *options.values()], columns, train_on)
+        reading = {"columns": columns, "train_on": train_on, "max_length": max_length, "truncation": truncation}
+        self.data_collator = self._collator_for_the_model([*arguments, *options.values()], reading)
+        self.most_positions: int | None = None
+        """Once a pass has run out of memory, this is the budget."""
         self.train_dataset: Rows = self._as_rows(self.train_dataset)
         self.eval_dataset: Rows = self._as_sets(self.eval_dataset)
         self._training_setup: Setup | None = None
@@ -101,9 +107,9 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         """The mixin's `padding_free`. SFTTrainer has an attribute of that name for its own option."""
         return self._flat_rows if is_sft(self) else self.padding_free
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._said:
+            self._said.add(topic or message)
             warnings.warn(message, PadkitWarning, stacklevel=3)
 
     def train(self, *arguments: object, **options: object) -> TrainOutput:
@@ -249,18 +255,16 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         tables = isinstance(data, dict) and any(map(holds_columns, data.values()))
         return {name: self._as_rows(rows) for name, rows in data.items()} if tables else data
 
-    def _collator_for_the_model(
-        self, given: list[object], columns: Mapping[str, str] | None, train_on: Literal["all", "last"]
-    ) -> DataCollator:
+    def _collator_for_the_model(self, given: list[object], reading: Row) -> DataCollator:
         collator = self.data_collator
         is_default = collator is default_data_collator or type(collator) is DataCollatorWithPadding
         reads_sequences = (name := input_name_of(self.model)) in INPUT_NAMES and takes(self.model, name)
         if is_default and reads_sequences and not any(value is collator for value in given):
-            collator = UnifiedCollator(self.processing_class, columns=columns, train_on=train_on)
-        elif columns or train_on != "all":
+            collator = UnifiedCollator(self.processing_class, **reading)
+        elif asked := [name for name, value in reading.items() if value and value != "all"]:
             raise PadkitError(
-                f"columns= and train_on= set up the default collator, but {type(collator).__name__} reads the rows "
-                "here. Pass them to UnifiedCollator or to encode instead."
+                f"{asked[0]}= sets up the default collator, but {type(collator).__name__} reads the rows here. Pass "
+                "it to UnifiedCollator or to encode instead."
             )
         if collation_of(collator) is None:
             return collator

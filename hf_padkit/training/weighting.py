@@ -16,7 +16,7 @@ from hf_padkit.models.restoring import overriding
 from hf_padkit.passes.likelihoods import mean_loss
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.media.images import TOKEN_TYPES, is_image_field
-from hf_padkit.strategies.strategy import Pass
+from hf_padkit.strategies.strategy import AS_GIVEN, Pass
 from hf_padkit.tasks import Reduction
 
 LAYOUT_FIELDS = {"attention_mask", "position_ids", "use_cache", "seq_idx"}
@@ -79,8 +79,10 @@ def loss_of_one_pass(
 def takes_the_sparse_loss(one: Pass) -> bool:
     """Any other field might have a part in the model's loss."""
     others = one.inputs.keys() - _FIELDS_OF_A_PLAIN_LOSS
-    return "labels" in one.inputs and all(
-        one.images_are_tokens and (is_image_field(name) or name in TOKEN_TYPES) for name in others
+    return (
+        one.strategy != AS_GIVEN
+        and "labels" in one.inputs
+        and all(one.images_are_tokens and (is_image_field(name) or name in TOKEN_TYPES) for name in others)
     )
 
 

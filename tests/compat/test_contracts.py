@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, get_wor
 
 import hf_padkit
 from tests.support.metrics import Averaged, Recording
+from tests.support.training import numeral_tokenizer
 from tests.support.zoo import tiny_model
 
 COMPAT = Path(hf_padkit.__file__).with_name("compat")
@@ -331,6 +332,21 @@ def test_without_unused_columns(without_unused_columns, trainer):
     for given in (ROWS, ROWS.to_list()):
         rows, collator = without_unused_columns(trainer, given, "training")
         assert collator([rows[0]]) == [{"input_ids": [10], "labels": [1]}]
+
+
+@pytest.mark.newest
+@contract("trainer_internals", "trl", "figures_of_batches")
+def test_figures_of_batches(figures_of_batches, tmp_path, fresh_accelerate):
+    from trl import SFTConfig, SFTTrainer
+
+    args, tokenizer = SFTConfig(tmp_path, use_cpu=True, bf16=False, report_to=[]), numeral_tokenizer()
+    trainer = SFTTrainer(
+        tiny_model("llama"), args, train_dataset=ROWS.remove_columns("labels"), processing_class=tokenizer
+    )
+    figures_of_batches(trainer, "eval")["entropy"] += [1, 4]
+    trainer.model.eval()
+    trainer.log({})
+    assert trainer.state.log_history[-1]["eval_entropy"] == 2.5
 
 
 @contract("trainer_internals", "transformers", "generation_options_of")

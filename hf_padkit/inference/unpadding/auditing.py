@@ -15,21 +15,21 @@ from hf_padkit.strategies.strategy import Pass
 def run_audited(padded: PaddedBackboneCall, audit: Audit | None) -> object | None:
     """Gives the call's outputs, or None where an audit has given up the strategy and the call must be made again.
 
-    In eval mode the real outputs are compared. In training mode a small batch of the rows runs first, without dropout.
+    In eval mode the real outputs are compared. In training, and for packed rows, a small batch runs first.
     """
     # The embeddings of images come with fields that cannot be cut into rows.
     if audit is None or padded.has_images or padded.runs_as_it_is:
         return padded.run()
-    training, passes = padded.backbone.training, [one for _, one in padded.passes]
-    outputs = None if training else padded.run()
+    runs_first, passes = padded.backbone.training or bool(padded.origin), [one for _, one in padded.passes]
+    outputs = None if runs_first else padded.run()
     for one in passes:
-        sample = audit.sample(one, partial(padded.sequences_of, np.array(one.numbers)), runs_each=1 + training)
+        sample = audit.sample(one, partial(padded.sequences_of, np.array(one.numbers)), runs_each=1 + runs_first)
         if sample and (fault := _fault_in(padded, audit, sample, one, outputs)):
             audit.give_up(fault, f"row {one.numbers[sample.places[fault.place]]} of a batch")
             return None
     for one in passes:
         audit.count(one)
-    return padded.run() if training else outputs
+    return padded.run() if runs_first else outputs
 
 
 def _fault_in(padded: PaddedBackboneCall, audit: Audit, sample: Sample, one: Pass, outputs: object) -> Fault | None:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from hf_padkit.compat.torch_internals import eagerly, tree_map
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.unpadding.calls import Mask
-from hf_padkit.inference.unpadding.relayout import Relayout
+from hf_padkit.inference.unpadding.relayout import Origin, Relayout
 from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import token_embedding_of
@@ -64,6 +64,8 @@ class PaddedBackboneCall:
     real: Mask
     insists_on_sharing: bool
     has_images: bool
+    origin: Origin | None = None
+    """It is given where the rows of `call` are the documents of the caller's packed rows."""
     strategy: Strategy | None = None
     """An audit sets it, so that its few rows run as the whole batch does."""
 
@@ -90,7 +92,8 @@ class PaddedBackboneCall:
 
     @property
     def runs_as_it_is(self) -> bool:
-        return bool(self.real.all()) and [one.positions for _, one in self.passes] == [self.real.size]
+        is_whole = not self.origin and bool(self.real.all())
+        return is_whole and [one.positions for _, one in self.passes] == [self.real.size]
 
     def sequences_of(self, rows: Ints) -> list[Array]:
         """Gives these rows' ids, or zeros where the call brings embeddings."""
@@ -104,7 +107,7 @@ class PaddedBackboneCall:
         }
         call["position_ids"] = None if self._own_positions is None else self._own_positions[..., index, :]
         call = {name: value for name, value in call.items() if name != "position_ids" or value is not None}
-        return replace(self, call=call, real=self.real[rows], strategy=strategy)
+        return replace(self, call=call, real=self.real[rows], origin=None, strategy=strategy)
 
     def alone(self, row: int) -> object:
         """Runs one row through the plain `forward`."""
@@ -159,7 +162,7 @@ class PaddedBackboneCall:
                 order = strategy.order(sequences) if strategy.shares_prefixes else np.arange(len(rows))
                 rows, layout = rows[order], strategy.layout([sequences[at] for at in order])
             one = strategy.bare_pass(layout, self.sequences_of(rows), choice.rules)
-            yield Relayout(real, rows, layout), replace(one, numbers=rows.tolist())
+            yield Relayout(real, rows, layout, self.origin), replace(one, numbers=rows.tolist())
 
     def _sharing_strategy(self, choice: StrategyChoice, sequences: list[Ints]) -> Strategy:
         if not choice.needs.share_prefixes or not (fraction := shared_fraction(sequences)):
@@ -214,7 +217,7 @@ class PaddedBackboneCall:
                 )
                 stack.callback(hook.remove)
             if alpha := getattr(embedding := token_embedding_of(self.backbone), "neftune_noise_alpha", None):
-                alpha *= math.sqrt(move.layout.width / move.real.shape[1])
+                alpha *= math.sqrt(move.layout.width / (self.origin or move.real).shape[1])
                 stack.enter_context(overriding(embedding, neftune_noise_alpha=alpha))
             yield
 

@@ -52,12 +52,16 @@ def sequences_in(call: Batch) -> torch.Tensor | None:
     return call.get("inputs_embeds") if sequences is None else sequences
 
 
+def uses_a_cache(call: Batch) -> bool:
+    return bool(call.get("use_cache")) or any(call.get(name) is not None for name in _CACHES)
+
+
 def why_padding_stays(
     module: PreTrainedModel, call: Batch, *, has_choices: bool, is_outermost: bool = True
 ) -> str | None:
     mask, sequences = call["attention_mask"], sequences_in(call)
     assert sequences is not None
-    if call.get("use_cache") or any(call.get(name) is not None for name in _CACHES):
+    if uses_a_cache(call):
         return "it passes a cache or asks for one"
     if is_outermost and _begins_a_cache(module, call):
         return "it passes an empty cache, and may expect one back"

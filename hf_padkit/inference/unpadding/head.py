@@ -43,9 +43,9 @@ class PaddedHeadCall:
         if rules.shifts_labels and call.get("labels") is not None:
             if (after_padding & (real.cumsum(1) > 1)).any() and not self.keeps_columns:
                 return self._repadded(call, "right")  # the token before a gap must predict the one after it
-            call["labels"] = _ignoring(call["labels"], after_padding)
+            call["labels"] = ignoring(call["labels"], after_padding)
         if call.get("shift_labels") is not None:
-            call["shift_labels"] = _ignoring(call["shift_labels"], ~real)
+            call["shift_labels"] = ignoring(call["shift_labels"], ~real)
         if self.keeps_columns:
             return self.forward(**call)
         if rules.encoder_decoder and all(call.get(name) is None for name in _DECODER_INPUTS) and not real.all():
@@ -89,7 +89,7 @@ class PaddedHeadCall:
         return move.forth(value.flatten(0, len(rows) - 1), fills.get(name, 0)).unflatten(0, rows)
 
 
-def _ignoring(labels: torch.Tensor, where: Mask) -> torch.Tensor:
+def ignoring(labels: torch.Tensor, where: Mask) -> torch.Tensor:
     return (
         labels.masked_fill(torch.as_tensor(where).to(labels.device).view_as(labels), IGNORED) if where.any() else labels
     )

@@ -12,12 +12,22 @@ from hf_padkit.planning.budget import Ints
 
 
 @dataclass(frozen=True)
+class Origin:
+    """It says where the tokens of a batch of documents sat in the caller's packed rows, which have this shape."""
+
+    slots: Ints
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Relayout:
     real: npt.NDArray[np.bool_]
     """The caller's mask."""
     rows: Ints
     """The caller's rows that the layout holds, in its order."""
     layout: Layout
+    origin: Origin | None = None
+    """With it, outputs go back to the packed rows."""
 
     def forth(self, values: torch.Tensor, fill: float = 0) -> torch.Tensor:
         """From `[rows, tokens, ...]` as the caller has it."""
@@ -31,12 +41,16 @@ class Relayout:
         """One tensor of the model's output in the caller's shape, with zeros wherever these rows have no token."""
         if not isinstance(output, torch.Tensor) or output.ndim == 0:
             return output
+        slots, shape = self._callers_slots, self.real.shape
+        if self.origin:
+            slots, shape = self.origin.slots.ravel()[slots], self.origin.shape
         if output.ndim > 2 and output.shape[:2] == self.layout.shape:
-            return _moved(output.flatten(0, 1), self.layout.slots, self._callers_slots, self.real.shape)
+            return _moved(output.flatten(0, 1), self.layout.slots, slots, shape)
         if len(output) == len(self.rows) != np.prod(self.layout.shape):
-            return _moved(output, np.arange(len(output)), self.rows, self.real.shape[:1])
+            # A packed row has no one pooled output.
+            return None if self.origin else _moved(output, np.arange(len(output)), self.rows, shape[:1])
         if len(output) == np.prod(self.layout.shape):  # router logits come with their rows end to end
-            return _moved(output, self.layout.slots, self._callers_slots, (self.real.size,))
+            return _moved(output, self.layout.slots, slots, (int(np.prod(shape)),))
         return output
 
     def back_from_second_column(self, output: torch.Tensor) -> torch.Tensor:

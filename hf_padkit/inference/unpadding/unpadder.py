@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from hf_padkit.errors import PadkitWarning
+from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.unpadding.auditing import run_audited
 from hf_padkit.inference.unpadding.backbone import PaddedBackboneCall, why_a_field_keeps_the_padding
 from hf_padkit.inference.unpadding.calls import (
@@ -22,7 +22,8 @@ from hf_padkit.inference.unpadding.calls import (
     sequences_in,
     why_padding_stays,
 )
-from hf_padkit.inference.unpadding.head import PaddedHeadCall
+from hf_padkit.inference.unpadding.head import PaddedHeadCall, ignoring
+from hf_padkit.inference.unpadding.packed import Documents
 from hf_padkit.inference.unpadding.patching import PatchedForward
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.conditions import Conditions, conditions_of
@@ -71,12 +72,14 @@ class Unpadder:
 
     def _call_head(self, forward: Forward, call: Batch) -> object:
         with lock_of(self.model):
+            if documents := self._documents_in(call):
+                call = self._for_a_head_over(documents, call)
             if not self._is_a_batch(call):
                 return forward(**call)
             if cause := why_padding_stays(self.model, call, has_choices=self.plan.head_rules.task.has_choices):
                 return self._with_its_padding(self.model, forward, call, cause)
             real = call["attention_mask"].cpu().numpy() != 0
-            if not self._has_work(call, real):
+            if not (documents or self._has_work(call, real)):
                 with running_with(bypasses_unpad=True):
                     return forward(**call)
             # The probe cannot run while PEFT's hooks hold values for this batch.
@@ -91,16 +94,20 @@ class Unpadder:
     def _call_backbone(self, forward: Forward, call: Batch) -> object:
         with lock_of(self.model):
             owner, conditions, told = _head_call.get() or (None, None, None)
-            told = told if owner is self else None
+            told, origin = told if owner is self else None, None
+            if documents := self._documents_in(call):
+                call, origin = documents.as_rows(call)
             if not self._is_a_batch(call) or self.plan.needs_token_types:
                 return forward(**call)
             rules, has_images = self.plan.choice.rules, bool(told and told.has_images)
             cause = why_a_field_keeps_the_padding(call, rules, has_images=has_images)
             choices = rules.task.has_choices
             if cause := cause or why_padding_stays(self.backbone, call, has_choices=choices, is_outermost=not told):
+                if origin:
+                    raise self._refusal_of_packed_rows(cause)
                 return self._with_its_padding(self.backbone, forward, call, "" if has_images else cause)
             real = call["attention_mask"].cpu().numpy() != 0
-            if not self._has_work(call, real):
+            if not (origin or self._has_work(call, real)):
                 return forward(**call)
             if told and not (told.has_positions or told.has_images):
                 call = _without_column_numbers(call)
@@ -113,11 +120,44 @@ class Unpadder:
                 if not plan.choice.strategy.skips_padding and not real.all() and on_trial.get() is None:
                     self.warn_of_no_saving(plan.choice)
                 padded = PaddedBackboneCall(
-                    self.backbone, forward, plan.choice, call, real, self.insists_on_sharing, has_images
+                    self.backbone, forward, plan.choice, call, real, self.insists_on_sharing, has_images, origin
                 )
                 if (outputs := run_audited(padded, plan.audit)) is not None:
                     return outputs
                 self.plan = plan = self.current_plan()
+
+    def _documents_in(self, call: Batch) -> Documents | None:
+        documents = Documents.in_call(call) if on_trial.get() in (None, self) else None
+        if documents and (cause := self._why_not_packed(call)):
+            raise self._refusal_of_packed_rows(cause)
+        return documents
+
+    def _why_not_packed(self, call: Batch) -> str | None:
+        rules = self.plan.head_rules
+        if rules.encoder_decoder or rules.task.labels in ("example", "span"):
+            return "it reads each row as one example"
+        if has_pixels(call) or self.plan.needs_token_types:
+            return "images are not divided among documents"
+        return "its adapter needs each token in its place" if has_arguments_for_each_row(self.model) else None
+
+    def _refusal_of_packed_rows(self, cause: str) -> PadkitError:
+        return PadkitError(
+            f"A row of this batch packs several documents, which {self.plan.head_rules.name} cannot keep apart, since "
+            f"{cause}. Give each document a row of its own."
+        )
+
+    def _for_a_head_over(self, documents: Documents, call: Batch) -> Batch:
+        """No document's last token may predict the next one's first."""
+        sequences = sequences_in(call)
+        assert sequences is not None
+        call = call | {"attention_mask": torch.as_tensor(documents.real, device=sequences.device).long()}
+        if cause := why_padding_stays(self.model, call, has_choices=False):
+            raise self._refusal_of_packed_rows(cause)
+        if self.plan.head_rules.shifts_labels and call.get("labels") is not None:
+            call["labels"] = ignoring(call["labels"], documents.starts)
+        if call.get("shift_labels") is not None:
+            call["shift_labels"] = ignoring(call["shift_labels"], np.roll(documents.starts, -1, 1))
+        return call
 
     def _in_place(self, forward: Forward, call: Batch, real: Mask) -> object:
         """Leaves every token where it is, and gives it the position that it has alone."""

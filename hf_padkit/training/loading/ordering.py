@@ -119,7 +119,9 @@ def _indexed_loaders(trainer: Trainer, setup: Setup, processes: ProcessGroup, ba
             source = SeedableRandomSampler(data_source=source.data_source, generator=source.generator, **options)
     if is_one_ranks(source):
         processes = ProcessGroup(0, 1, processes.accumulation)
-    if regroups and processes.size > 1 and lengths is None:
+    # Another collator is given the stock batches, so those stay with their processes.
+    balances = regroups and processes.size > 1 and not getattr(setup.planner, "source", None)
+    if balances and lengths is None:
         lengths = _lengths(trainer, setup)
     schedule = Schedule(
         source=source,
@@ -128,7 +130,7 @@ def _indexed_loaders(trainer: Trainer, setup: Setup, processes: ProcessGroup, ba
         drop_last=args.dataloader_drop_last and trainer.batch_sampler is None,
         seed=seed,
         regroups=regroups,
-        lengths=lengths if regroups and processes.size > 1 else None,
+        lengths=lengths if balances else None,
         steps_done=lambda: int(trainer.state.global_step),
     )
     if not len(schedule):
@@ -195,7 +197,12 @@ def _lengths(trainer: Trainer, setup: Setup) -> Ints:
     if column in (getattr(rows, "column_names", None) or ()):
         return part_lengths(rows, column)
     first = fetch(rows, [0])[0]
-    if not isinstance(planner, Planner) or not isinstance(first, Mapping) or setup.rules.input_name in first:
+    if (
+        not isinstance(planner, Planner)
+        or planner.source
+        or not isinstance(first, Mapping)
+        or setup.rules.input_name in first
+    ):
         return part_lengths(rows)
     chunks = batched(range(len(rows)), _ROWS_WITH_IMAGES_AT_ONCE if setup.sees_images else _ROWS_ENCODED_AT_ONCE)
     return np.concatenate([planner.lengths(fetch(rows, ids), ids) for ids in chunks])
