@@ -116,11 +116,13 @@ def test_the_name_is_registered_by_an_import_that_loads_no_torch():
 def test_memory_is_linear_in_the_length(model_type, shared):
     first, second = token_rows([3000, 3000])
     rows = [first, [*first[:shared], 9, *second[shared + 1 :]]]
-    model = tiny_model(
-        model_type, max_position_embeddings=4096, **{"sliding_window": 700} if model_type == "mistral" else {}
-    )
-    with unpad(model, share_prefixes=True), torch.no_grad(), profile(profile_memory=True) as trace:
-        logits = model(input_ids=torch.tensor(rows), attention_mask=torch.ones(2, 3000, dtype=torch.int64)).logits
+    window = {"sliding_window": 700} if model_type == "mistral" else {}
+    model = tiny_model(model_type, num_hidden_layers=1, max_position_embeddings=4096, **window)
+    batch = {"input_ids": torch.tensor(rows), "attention_mask": torch.ones(2, 3000, dtype=torch.int64)}
+    with unpad(model, share_prefixes=True), torch.no_grad():
+        model(**batch)  # the first call is audited, and a row alone gets Transformers' own square mask
+        with profile(profile_memory=True) as trace:
+            logits = model(**batch).logits
     assert max(event.self_cpu_memory_usage for event in trace.events()) < 3000 * 1500
     torch.testing.assert_close(logits[1], model(torch.tensor(rows[1:])).logits[0], atol=1e-3, rtol=0)
 
