@@ -1,6 +1,6 @@
 """What belongs to one prompt stays with it: the state of the user's processors and criteria, and its adapter."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from copy import deepcopy
 from queue import Queue
 
@@ -99,6 +99,17 @@ def test_containers_afterwards_hold_every_prompts_additions(endless):
     expected = [len(prompt) + step for prompt in PROMPTS for step in (0, 1)]
     assert (log[0], sorted(log[1:]), lengths) == ("before", sorted(expected), set(expected))
     assert (sorted(by_prompt.values()), queue.qsize()) == ([2] * 6 + [3] * 6, 12)
+
+
+def test_lists_that_several_prompts_begin_under_one_key_are_all_kept(endless):
+    by_step = defaultdict(list)
+
+    def note(input_ids, scores):
+        by_step["all"].append(input_ids.shape[1])
+        return scores
+
+    generate(endless, None, PROMPTS, max_new_tokens=2, logits_processor=[note])
+    assert sorted(by_step["all"]) == sorted(len(prompt) + step for prompt in PROMPTS for step in range(2))
 
 
 def test_a_log_may_be_read_and_emptied_between_results(endless):

@@ -54,7 +54,7 @@ def test_predict_and_score_keep_one_result_for_each_row(name, mark):
 def test_a_step_holds_the_stock_rows_and_each_document_alone(name, mark, kind, tmp_path):
     model, rows = tiny_model(name), [packed(pack, mark) for pack in PACKS]
     expected = torch.cat([gradient_alone(model, PACKS[:2]), gradient_alone(model, PACKS[2:])])
-    args = arguments(tmp_path, gradient_accumulation_steps=1)
+    args = arguments(tmp_path, gradient_accumulation_steps=1, remove_unused_columns=kind is PadkitTrainer)
     trainer = kind(model, args, UnifiedCollator(None, model=model), rows)
     assert relative_error(steps_of(trainer), expected) < 1e-4
 

@@ -245,9 +245,29 @@ def test_sft_learns_the_tokens_that_trl_would(tmp_path, config, options):
         args = arguments(tmp_path, SFTConfig, bf16=False, **config)
         steps.append(steps_of(kind(model, args, train_dataset=rows, processing_class=numeral_tokenizer(), **given)))
     assert relative_error(steps[1], steps[0]) < 1e-4
-    pads = options.get("padding_free") is False or ("packing" in config and not options)
+    pads = options.get("padding_free") is False
     assert pads or all(len(batch["input_ids"]) == 1 and batch["input_ids"].all() for batch in seen)
     assert ("attention_mask" in seen[0]) == (options.get("padding_free") is False)
+
+
+@pytest.mark.newest
+def test_sfts_accuracy_and_entropy_are_means_over_labels(tmp_path):
+    from trl import SFTConfig, SFTTrainer
+
+    logs, rows = [], Dataset.from_list(completions())
+    for kind, given in (
+        (SFTTrainer, {}),
+        (type("Ours", (PadkitTrainerMixin, SFTTrainer), {}), {"max_batch_tokens": 20}),
+    ):
+        sizes = {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8, "gradient_accumulation_steps": 1}
+        args, tokenizer = arguments(tmp_path, SFTConfig, bf16=False, **sizes), numeral_tokenizer()
+        trainer = kind(problem("llama")[0], args, None, rows, rows, tokenizer, **given)
+        trainer.train()
+        trainer.evaluate()
+        logs.append(
+            [v for one in trainer.state.log_history for k, v in sorted(one.items()) if "entropy" in k or "accur" in k]
+        )
+    assert len(logs[0]) == 4 and logs[1] == pytest.approx(logs[0], rel=1e-5)
 
 
 @pytest.mark.newest

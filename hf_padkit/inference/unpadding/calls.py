@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
@@ -16,6 +17,9 @@ from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.passes.audit import Audit
 from hf_padkit.probe.choice import StrategyChoice
 from hf_padkit.probe.fingerprint import library_of
+
+if TYPE_CHECKING:
+    from hf_padkit.inference.unpadding.packed import Documents
 
 Mask = npt.NDArray[np.bool_]
 
@@ -45,6 +49,8 @@ class HeadCall:
     has_positions: bool
     has_images: bool = False
     """The batch is padded on the right, which is exact even where the backbone cannot take the padding off."""
+    documents: "Documents | None" = None
+    """Some heads keep to themselves the arguments that mark a packed row's documents."""
 
 
 def sequences_in(call: Batch) -> torch.Tensor | None:

@@ -86,7 +86,7 @@ class Unpadder:
             is_pinned = has_arguments_for_each_row(self.model)
             self.plan = plan = self.plan if is_pinned else self.current_plan()
             has_images = has_pixels(call) or plan.needs_token_types
-            told = HeadCall(plan, has_positions=call.get("position_ids") is not None, has_images=has_images)
+            told = HeadCall(plan, call.get("position_ids") is not None, has_images, documents)
             with setting(_head_call, (self, conditions_of(self.model), told)):
                 rows = real.reshape(-1, real.shape[-1])
                 return PaddedHeadCall(self.model, forward, plan, rows, real.shape[:-1], is_pinned).run(call)
@@ -95,7 +95,7 @@ class Unpadder:
         with lock_of(self.model):
             owner, conditions, told = _head_call.get() or (None, None, None)
             told, origin = told if owner is self else None, None
-            if documents := self._documents_in(call):
+            if documents := self._documents_in(call) or (told and told.documents):
                 call, origin = documents.as_rows(call)
             if not self._is_a_batch(call) or self.plan.needs_token_types:
                 return forward(**call)
@@ -153,6 +153,8 @@ class Unpadder:
         call = call | {"attention_mask": torch.as_tensor(documents.real, device=sequences.device).long()}
         if cause := why_padding_stays(self.model, call, has_choices=False):
             raise self._refusal_of_packed_rows(cause)
+        if ((np.diff(documents.real, prepend=False) & documents.real).sum(1) > 1).any():
+            raise self._refusal_of_packed_rows("its mask has gaps")
         if self.plan.head_rules.shifts_labels and call.get("labels") is not None:
             call["labels"] = ignoring(call["labels"], documents.starts)
         if call.get("shift_labels") is not None:
