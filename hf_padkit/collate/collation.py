@@ -12,6 +12,7 @@ from torch import nn
 
 from hf_padkit.collate.assembly import Assembly
 from hf_padkit.collate.masking import Masker
+from hf_padkit.collate.packing import documents_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Kind, Layout
 from hf_padkit.models.introspection import head_of
@@ -26,7 +27,6 @@ from hf_padkit.rows.labels import Head, Labeller
 from hf_padkit.rows.lengths import LengthColumns, measure_rows
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES, Images, has_pixels, joined_images, with_token_types
-from hf_padkit.rows.packing import documents_of
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.shapes import Use

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from hf_padkit.collate.collation import Collation
+from hf_padkit.collate.packing import PACKING_COLUMNS
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import by_input, prepare_inputs
@@ -32,7 +33,6 @@ from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, LOSS_MASKS
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
-from hf_padkit.rows.packing import PACKING_COLUMNS
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.shapes import is_chat
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit

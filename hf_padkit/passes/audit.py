@@ -17,6 +17,7 @@ from torch import nn
 from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.errors import PadkitWarning, describe
 from hf_padkit.models.conditions import conditions_of, is_sharded
+from hf_padkit.models.fingerprint import users_hooks_in
 from hf_padkit.models.introspection import core_of, has_experts, unwrap
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.precision import rounding_as_it_runs
@@ -35,7 +36,6 @@ from hf_padkit.passes.audit_picks import pick_examples
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
 from hf_padkit.probe.cache import cache_key
-from hf_padkit.probe.fingerprint import users_hooks_in
 from hf_padkit.probe.given_up import give_up, identity_of
 from hf_padkit.probe.inputs import ProbeInputs
 from hf_padkit.rows.ragged import Array

@@ -12,12 +12,12 @@ from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.models import introspection
 from hf_padkit.models.conditions import conditions_of
+from hf_padkit.models.fingerprint import fingerprint_of
 from hf_padkit.models.length_dependence import length_faults_of
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.precision import is_half
 from hf_padkit.models.restoring import lock_of
 from hf_padkit.probe.failures import CannotRunError, PassingError
-from hf_padkit.probe.fingerprint import fingerprint_of
 from hf_padkit.probe.given_up import given_up_for
 from hf_padkit.probe.session import Probe, Trial, has_own_kernel, run_probe
 from hf_padkit.probe.trials import EVERY_TRIAL

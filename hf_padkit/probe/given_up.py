@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from hf_padkit.models.fingerprint import users_hooks_in
 from hf_padkit.models.introspection import core_of, token_embedding_of
 from hf_padkit.models.model_rules import Verdict
-from hf_padkit.probe.fingerprint import users_hooks_in
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.strategies.strategy import Obstacle, Pass
 from hf_padkit.training.engines import agreed_choice, as_the_trainer_will_run
-from hf_padkit.training.setup import Setup, StepPlan, with_safe_widths
+from hf_padkit.training.run_plan import Setup, StepPlan
+from hf_padkit.training.setup import with_safe_widths
 from hf_padkit.training.step_planners import RowPlanner
 
 _URGENCIES = {None: 0, "affordable": 1, "first": 2}

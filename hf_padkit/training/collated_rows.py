@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
+from hf_padkit.collate.packing import PACKING_COLUMNS, documents_of, positions_count_from
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.rows.fields import IGNORED, SPAN_FIELDS, TARGET_FIELDS, Row
-from hf_padkit.rows.packing import PACKING_COLUMNS, documents_of, positions_count_from
 from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.strategy import Obstacle
 

@@ -32,7 +32,7 @@ from hf_padkit.training.loading.loaders import Rows, Step, fetch, is_stream, unc
 from hf_padkit.training.loading.schedule import ProcessGroup, batched
 from hf_padkit.training.metrics import ComputeMetrics
 from hf_padkit.training.overrides import is_sft
-from hf_padkit.training.setup import Setup
+from hf_padkit.training.run_plan import Setup
 from hf_padkit.training.sft_metrics import metrics_over_labels
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 from hf_padkit.training.stepping import weighted

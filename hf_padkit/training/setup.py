@@ -1,8 +1,8 @@
 """Reads a Trainer's settings, and decides how its rows become passes."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import datasets
@@ -11,6 +11,7 @@ from accelerate.utils import gather_object
 from transformers import Trainer
 
 from hf_padkit.collate.collation import Collation
+from hf_padkit.collate.packing import PACKING_COLUMNS
 from hf_padkit.collator.unified import collation_of
 from hf_padkit.compat.trainer_internals import (
     PRIVATE_HOOKS,
@@ -21,34 +22,22 @@ from hf_padkit.compat.trainer_internals import (
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.conditions import facts_of
 from hf_padkit.models.introspection import image_tokens_of
-from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.passes.audit import Audit
 from hf_padkit.passes.planner import NEEDS_ITS_OWN_ROW
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.choice import StrategyChoice, obstacle_to_skipping_padding
-from hf_padkit.probe.explanation import (
-    Explanation,
-    missed,
-    padding_saving,
-    sharing_saving,
-    sparse_head_saving,
-    title_of,
-)
 from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
-from hf_padkit.rows.packing import PACKING_COLUMNS
 from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.strategies.flat_row import fit_a_flat_row
 from hf_padkit.strategies.padding import RIGHT_PADDING, Padding
 from hf_padkit.strategies.pass_size import pass_size_for
-from hf_padkit.strategies.strategy import Needs, Obstacle, Pass
-from hf_padkit.tasks import Reduction
+from hf_padkit.strategies.strategy import Needs, Obstacle
 from hf_padkit.training.engines import agreed_choice, agreed_rules, as_the_trainer_will_run
 from hf_padkit.training.loading.loaders import Rows, fetch, is_stream
 from hf_padkit.training.loading.row_checks import require_good_rows
@@ -65,8 +54,8 @@ from hf_padkit.training.overrides import (
     trls_text_collator,
     without_spent_masks,
 )
+from hf_padkit.training.run_plan import Setup, StepPlan
 from hf_padkit.training.savings import (
-    OWN_COLLATOR,
     needs_of_trainer,
     refusal_to_share,
     trainer_needs_full_logits,
@@ -80,77 +69,6 @@ _SAMPLE_ROWS = 16
 _WIDTHS_OF_A_COMPILED_MODEL = 32
 _READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, *TAG_COLUMNS, "special_tokens_mask"}
 _READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS}
-
-
-@dataclass(frozen=True)
-class StepPlan:
-    planner: StepPlanner
-    reduction: Reduction | None
-    """It is None for a loss that does not add up: each stock batch then runs whole, and all count alike."""
-    not_sparse: Obstacle | None = OWN_COLLATOR
-    """It is None where the loss comes through the sparse head."""
-    given_up: frozenset[str] = frozenset()
-    """An audit has ruled these strategies out during the run."""
-    most_positions: int | None = None
-    """A larger pass has run out of memory."""
-
-
-@dataclass
-class Setup:
-    rows: Rows
-    plan: StepPlan
-    sees_images: bool
-    fit: Callable[[StepPlan, list[object], list[int]], StepPlan] | None = None
-    """It measures the loss on some rows, and chooses the passes by it. It is None once that is done."""
-    audit: Audit | None = None
-
-    @property
-    def planner(self) -> StepPlanner:
-        return self.plan.planner
-
-    @property
-    def rules(self) -> ModelRules:
-        return self.planner.rules
-
-    @property
-    def reduction(self) -> Reduction | None:
-        return self.plan.reduction
-
-    def planner_for(self, rows: list[object], numbers: list[int]) -> StepPlanner:
-        """Gives the planner, fitted to the first rows that it is asked about."""
-        if fit := self.fit:
-            self.fit = None
-            self.plan = fit(self.plan, rows, numbers)
-        return self.planner
-
-    def up_to_date(self, passes: Sequence[Pass]) -> Sequence[Pass]:
-        """Plans again what has since been ruled out, for DataLoader workers go on with their first planner."""
-        planner, plan = self.planner, self.plan
-
-        def is_stale(one: Pass) -> bool:
-            lacks_its_loss = (
-                one.strategy.shares_prefixes and one.strategy.kind == "flat" and plan.not_sparse is not None
-            )
-            is_too_large = len(one.examples) > 1 and one.slots > (plan.most_positions or np.inf)
-            return one.strategy.name in plan.given_up or lacks_its_loss or is_too_large
-
-        if not isinstance(planner, RowPlanner) or not (stale := list(filter(is_stale, passes))):
-            return passes
-        examples = [example for one in stale for example in one.examples]
-        return [*(one for one in passes if not is_stale(one)), *planner.passes_over(examples)]
-
-    def shrink(self, most_positions: int) -> None:
-        if isinstance(planner := self.planner, RowPlanner):
-            planner = replace(planner, max_batch_tokens=most_positions)
-            self.plan = replace(self.plan, planner=planner, most_positions=most_positions)
-
-    def explanation(self) -> Explanation:
-        savings = dict.fromkeys(("skip_padding", "share_prefixes"), missed(OWN_COLLATOR))
-        title = self.rules.name
-        if isinstance(planner := self.planner, RowPlanner):
-            title, unshared = title_of(planner.choice), planner.choice.with_needs(share_prefixes=False)
-            savings = {"skip_padding": padding_saving(unshared), "share_prefixes": sharing_saving(planner.choice)}
-        return Explanation(title, savings | {"sparse_head": sparse_head_saving(self.plan.not_sparse)})
 
 
 def refuse_what_cannot_work(trainer: Trainer) -> None:

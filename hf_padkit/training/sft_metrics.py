@@ -10,7 +10,7 @@ from transformers import Trainer
 from hf_padkit.compat.trainer_internals import figures_of_batches
 from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.overrides import is_sft
-from hf_padkit.training.setup import Setup
+from hf_padkit.training.run_plan import Setup
 from hf_padkit.training.weighting import items_per_row
 
 _MEANS_OVER_LABELS = ("mean_token_accuracy", "entropy")

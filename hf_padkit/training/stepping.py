@@ -27,7 +27,7 @@ from hf_padkit.training.engines import can_redo_a_step, engine_of
 from hf_padkit.training.loading.loaders import Step
 from hf_padkit.training.loading.schedule import is_one_ranks
 from hf_padkit.training.overrides import has_own_loss, overrides_of
-from hf_padkit.training.setup import Setup
+from hf_padkit.training.run_plan import Setup
 from hf_padkit.training.sft_metrics import metrics_over_labels
 from hf_padkit.training.step_planners import RowPlanner
 from hf_padkit.training.weighting import (

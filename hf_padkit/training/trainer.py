@@ -31,7 +31,8 @@ from hf_padkit.training.overrides import (
     overrides_of,
     refuse_unfit_class,
 )
-from hf_padkit.training.setup import Setup, check_rows, refuse_what_cannot_work, set_up
+from hf_padkit.training.run_plan import Setup
+from hf_padkit.training.setup import check_rows, refuse_what_cannot_work, set_up
 from hf_padkit.training.stepping import Slot, Throughput, run_step
 
 _MixesInto = Trainer if TYPE_CHECKING else object

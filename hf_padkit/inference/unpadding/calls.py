@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 from hf_padkit.compat.torch_internals import hooks_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
 from hf_padkit.layout.record import Batch, Kind
+from hf_padkit.models.fingerprint import library_of
 from hf_padkit.models.introspection import is_encoder_decoder, setting_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.passes.audit import Audit
 from hf_padkit.probe.choice import StrategyChoice
-from hf_padkit.probe.fingerprint import library_of
 
 if TYPE_CHECKING:
     from hf_padkit.inference.unpadding.packed import Documents

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from hf_padkit.collate.packing import EDGE_COLUMNS, PACKING_COLUMNS, restarts_in
 from hf_padkit.inference.unpadding.calls import Mask, sequences_in, uses_a_cache
 from hf_padkit.inference.unpadding.relayout import Origin
 from hf_padkit.layout.record import Batch, Layout
-from hf_padkit.rows.packing import EDGE_COLUMNS, PACKING_COLUMNS, restarts_in
 
 
 @dataclass(frozen=True)

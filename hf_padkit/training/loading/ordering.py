@@ -33,7 +33,7 @@ from hf_padkit.training.loading.loaders import (
 )
 from hf_padkit.training.loading.schedule import ProcessGroup, Schedule, batched, is_one_ranks
 from hf_padkit.training.overrides import overrides_of
-from hf_padkit.training.setup import Setup
+from hf_padkit.training.run_plan import Setup
 
 _ROWS_ENCODED_AT_ONCE, _ROWS_WITH_IMAGES_AT_ONCE = 1000, 32
 _MARK = "PadkitLengthGrouping"
