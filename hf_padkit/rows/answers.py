@@ -125,10 +125,14 @@ def encode_extractions(
         results.append(dict(encoded))
         if "answers" in row:
             context = {at: offsets[at] for at, part in enumerate(encoded.sequence_ids()) if part == 1}
-            ids, nowhere = encoded["input_ids"], tokenizer.cls_token_id
-            span = _tokens_of(_answer_span(row, number), context) or [ids.index(nowhere) if nowhere in ids else 0] * 2
+            span = _tokens_of(_answer_span(row, number), context) or no_answer(tokenizer, encoded["input_ids"])
             results[-1] |= dict(zip(SPAN_FIELDS, span, strict=True))
     return results
+
+
+def no_answer(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """Gives the span that stands for no answer: the CLS token, or else the first."""
+    return [ids.index(tokenizer.cls_token_id) if tokenizer.cls_token_id in ids else 0] * 2
 
 
 def first_answer(answers: Cell, number: int) -> Row | None:

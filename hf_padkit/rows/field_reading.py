@@ -8,7 +8,15 @@ import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.rows.field_table import FieldTable
-from hf_padkit.rows.fields import INPUT_NAMES, PER_TOKEN_FIELDS, SPAN_FIELDS, TARGET_FIELDS, Row, is_bookkeeping
+from hf_padkit.rows.fields import (
+    INPUT_NAMES,
+    LOSS_MASKS,
+    PER_TOKEN_FIELDS,
+    SPAN_FIELDS,
+    TARGET_FIELDS,
+    Row,
+    is_bookkeeping,
+)
 from hf_padkit.rows.ragged import Array, Cell, Ragged, is_nested, is_single, numbers_in, read_ragged, read_stacked
 
 
@@ -53,6 +61,8 @@ def read_fields(
             table.targets[name] = read_ragged(cells_of(rows, name, numbers), name, numbers)
         elif name in SPAN_FIELDS:
             table.fixed[name] = _read_positions(table, cells_of(rows, name, numbers), name)
+        elif name in LOSS_MASKS:
+            _read_loss_mask(table, rows, name)
         elif name in own or name in PER_TOKEN_FIELDS:
             _read_named_field(table, cells_of(rows, name, numbers), name)
         elif name in taken or not is_bookkeeping(name):
@@ -147,6 +157,14 @@ def _read_positions(table: FieldTable, cells: Sequence[Cell], name: str) -> Arra
     return positions
 
 
+def _read_loss_mask(table: FieldTable, rows: Sequence[Row], name: str) -> None:
+    """A row that brings no mask keeps all its labels."""
+    along = "labels" if "labels" in table.targets else table.input_name
+    is_flag = is_single(next(row[name] for row in rows if name in row))
+    cells = [row[name] if name in row else 1 if is_flag else np.ones(np.shape(row[along]), np.int64) for row in rows]
+    _read_named_field(table, cells, name)
+
+
 def _read_named_field(table: FieldTable, cells: Sequence[Cell], name: str) -> None:
     numbers = table.row_numbers
     if is_single(cells[0]):
@@ -176,6 +194,10 @@ def _read_other_field(table: FieldTable, rows: Sequence[Row], name: str, *, need
     if first is None:
         return
     cells = cells_of(rows, name, numbers)
+    if len(present) < len(cells) and not needed:
+        message = f"`{name}` is left out of the batch: it is None in some rows. Remove the column, or fill it in."
+        warnings.warn(message, PadkitWarning, stacklevel=2)
+        return
     if first.ndim == 0:
         table.fixed[name] = _as_brought(read_stacked(cells, name, numbers), first)
         return

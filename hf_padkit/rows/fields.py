@@ -12,7 +12,9 @@ IGNORED = -100
 ADAPTER_COLUMN = "adapter_names"
 INPUT_NAMES = ("input_ids", "input_values", "input_features")
 LABEL_NAMES = ("labels", "label", "label_ids")
-LOSS_MASKS = ("completion_mask", "assistant_masks")
+SPENT_MASKS = ("completion_mask", "assistant_masks")
+"""These are used up in making the labels. The other masks stay in a batch, since a user's own loss may read them."""
+LOSS_MASKS = (*SPENT_MASKS, "loss_mask", "loss_masks", "assistant_mask", "response_mask")
 SPAN_FIELDS = ("start_positions", "end_positions")
 TARGET_FIELDS = ("decoder_input_ids", "decoder_attention_mask")
 TAG_COLUMNS = ("ner_tags", "tags", "pos_tags", "upos", "chunk_tags", "xpos")
@@ -25,7 +27,6 @@ PER_TOKEN_FIELDS = frozenset(
         "global_attention_mask",
         "bbox",
         "loss_weights",
-        "loss_mask",
         *LOSS_MASKS,
     }
 )

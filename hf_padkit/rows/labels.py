@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.rows.columns.loss_marks import apply_loss_masks
 from hf_padkit.rows.field_reading import cells_of, require_aligned, require_integers, same_lengths
 from hf_padkit.rows.field_table import FieldTable
-from hf_padkit.rows.fields import IGNORED, LOSS_MASKS, Row, label_name_in
+from hf_padkit.rows.fields import IGNORED, Row, label_name_in
 from hf_padkit.rows.ragged import Array, Cell, Ragged, is_single, read_ragged, read_stacked
 from hf_padkit.tasks import LabelKind, Task
 
@@ -63,9 +64,12 @@ class Labeller:
         name, numbers = label_name_in(names), table.row_numbers
         if name is None or self.task.labels == "span":
             return
-        cells = cells_of(rows, name, numbers)
-        if self.is_unwanted_class(name, cells[0]):
+        if self.is_unwanted_class(name, next(row[name] for row in rows if name in row)):
             return
+        if self.task.is_causal and table.input_name == "input_ids":
+            # A plain text among labelled rows learns what it would learn alone.
+            rows = [row if name in row else {name: self._own_ids(row)} for row in rows]
+        cells = cells_of(rows, name, numbers)
         labels = None if table.choices else self.read_sequences(table, cells, name)
         if labels is None:
             return self._read_per_example(table, cells, name)
@@ -101,15 +105,15 @@ class Labeller:
         if self.task.is_causal and table.labels is None and "input_ids" in tokens:
             table.labels = "causal"
             tokens["labels"] = np.where(tokens.get("attention_mask", 1), tokens["input_ids"], self.ignored)
-        if table.labels == "causal":
-            for name in LOSS_MASKS:
-                if name in tokens:
-                    tokens["labels"][tokens.pop(name) == 0] = self.ignored
-            if images := next(filter(None, table.images), None):
-                tokens["labels"][np.isin(tokens["input_ids"], images.token_ids)] = self.ignored
+        apply_loss_masks(table, self.ignored, labels_follow=self.task.masks_tokens)
+        if table.labels == "causal" and (images := next(filter(None, table.images), None)):
+            tokens["labels"][np.isin(tokens["input_ids"], images.token_ids)] = self.ignored
         # With no task, labels that look like tags may be targets that were padded to the width of their source.
         if "labels" in tokens and "attention_mask" in tokens and (self.task.known or table.labels == "causal"):
             tokens["labels"][~table.within_own_padding()] = self.ignored
+
+    def _own_ids(self, row: Row) -> Array:
+        return np.where(row.get("attention_mask", 1), row["input_ids"], self.ignored)
 
     def _kind_of(self, labels: Ragged, table: FieldTable) -> LabelKind:
         """With no task, the labels tell."""

@@ -133,9 +133,10 @@ class LengthColumns:
             return cls()
         if column is not None:
             return cls(column)
-        main = find_sequence_key(row)
+        filled = {name: cell for name, cell in row.items() if cell is not None}
+        main = find_sequence_key(filled) or next((name for name in INPUT_NAMES if name in row), None)
         if main not in INPUT_NAMES:
-            main = next((key for key in _LENGTH_KEYS if key in row), main)
+            main = next((key for key in _LENGTH_KEYS if key in filled), main)
         if main is None:
             raise PadkitError(
                 f"Cannot tell the length of rows with the columns {list(row)}. Tokenize them first, for instance "

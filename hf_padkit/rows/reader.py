@@ -12,7 +12,16 @@ from hf_padkit.rows.answers import encode_completions, encode_extractions, first
 from hf_padkit.rows.chats.labelling import ChatEncoder
 from hf_padkit.rows.chats.messages import BareChat
 from hf_padkit.rows.chats.templates import ChatSettings, Conversation
-from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, INPUT_NAMES, LABEL_NAMES, Row, label_name_in
+from hf_padkit.rows.columns.history import earlier_turns
+from hf_padkit.rows.columns.loss_marks import (
+    ROW_MARKS,
+    may_be_unwanted,
+    require_row_to_learn,
+    require_wanted_answer,
+    weighs_nothing,
+)
+from hf_padkit.rows.columns.nulls import OPTIONAL_FIELDS, without_nulls
+from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, Row, label_name_in
 from hf_padkit.rows.labels import Head
 from hf_padkit.rows.media.image_sources import with_listed_images
 from hf_padkit.rows.media.images import IMAGES, is_image_field
@@ -25,19 +34,32 @@ from hf_padkit.rows.shapes import (
     Form,
     Shape,
     Use,
+    holds_turns,
     is_chat,
     require_usual_names,
     shapes_of,
     tags_words,
     unread_columns,
 )
-from hf_padkit.rows.tokenizing import Tokenizer, require_text, require_tokenizer, text_part, tokenize, tokenize_texts
+from hf_padkit.rows.tokenizing import (
+    Tokenizer,
+    ended_with_eos,
+    require_text,
+    require_tokenizer,
+    text_part,
+    tokenize,
+    tokenize_texts,
+)
 from hf_padkit.rows.words import encode_words
 from hf_padkit.tasks import UNKNOWN_TASK, Task
 
 _RAW_SHAPES = (
     "Raw rows need `text`, `text` and `text_pair`, `prompt` and `completion`, `instruction` and `output`, `messages`, "
     '`source` and `target`, or `tokens` and `tags`. Name others with columns={"prompt": "q", "completion": "a"}.'
+)
+_UNWANTED = (
+    "An answer is learnt though its row has the `label` 0 (first in row {}). If that marks it as a bad one, filter out "
+    "such rows. If it is a class, remove the column."
 )
 _ROWS_SEARCHED_FOR_UNREAD_TEXT = 16
 _ANSWER_COLUMNS = ("completion", "response", "answer", "answers", "output", "target", "tags", "label", "labels")
@@ -62,19 +84,24 @@ class RowReader:
     """Whether plain texts keep the characters of each token."""
     warned: set[str] = field(default_factory=set)
     chats: ChatSettings = field(default_factory=ChatSettings)
+    add_eos: bool = False
+    """Whether plain texts end with the EOS."""
 
     def __post_init__(self) -> None:
         require_usual_names(self.columns)
 
     def read(self, rows: Sequence[object], numbers: Sequence[int]) -> list[Row]:
         """The rows with the model's inputs in place of their raw columns. Encoded rows pass as they are."""
-        if not self.columns and _hold_flat_ids(rows):
+        if not self.columns and _hold_flat_ids(rows) and not _hold_marks_or_nulls(rows):
             return rows  # type: ignore[return-value]
         results = [self.as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
         groups: dict[Shape, list[int]] = defaultdict(list)
         self.vision.begin_reading()
         for at, row in enumerate(results):
-            if shape := self.shape_of(row):
+            shape = self.shape_of(row)
+            if self.use == "learn" and not ROW_MARKS.isdisjoint(row):
+                self._check_marks(row, shape, numbers[at])
+            if shape:
                 results[at] = with_listed_images(row, numbers[at], has_processor=self.vision.is_on)
                 groups[shape].append(at)
             elif self._is_speech(row):
@@ -89,6 +116,8 @@ class RowReader:
             self.warn_of_unread_text(raw)
             for at, new in zip(members, encoded, strict=True):
                 results[at] = self._others(results[at], shape, new) | new
+        if self.use == "learn":
+            results = [self._without_labels(row) if weighs_nothing(row) else row for row in results]
         if self.use == "prompt":
             for row, number in zip(results, numbers, strict=True):
                 if isinstance(ids := row.get("input_ids"), Sized) and not len(ids):
@@ -99,7 +128,7 @@ class RowReader:
         """A dict, also for a bare text, pair, chat, list of ids or clip."""
         if isinstance(row, Mapping):
             row = self._with_named_columns(dict(row), number) if self.columns else dict(row)
-            return _without_batch_axis(row, but_images=self.vision.joins_images)
+            return _without_batch_axis(self.without_nulls(row), but_images=self.vision.joins_images)
         if self.head.input_name != "input_ids":
             return {"audio" if self.speech.extractor else self.head.input_name: row}
         if isinstance(row, str):
@@ -114,6 +143,11 @@ class RowReader:
                 "token ids or a dict of fields, or filter it out."
             )
         return _without_batch_axis({"input_ids": row})
+
+    def without_nulls(self, row: Row) -> Row:
+        filled = without_nulls(row, self.columns, self.shape_of, needs_a_label=not self.task.predicts_its_input)
+        # To a speech model, a transcript without its clip is no plain text.
+        return row if self.speech.extractor and self._is_speech(row) and not self._is_speech(filled) else filled
 
     def shape_of(self, row: Row) -> Shape | None:
         """None for a row that is encoded already, or holds speech, or nothing that is known."""
@@ -137,15 +171,20 @@ class RowReader:
             # Whoever has named the columns to read has left the others on purpose.
             if (
                 shape
+                and all(cell is not None for cell in shape.parts_of(row).values())
                 and not (self.columns or {}).keys() & SHAPE_COLUMNS
                 and (unread := [one for one in unread_columns(row, shape, self.use) if one not in self.warned])
             ):
                 self.warned.update(unread)
                 read, left = (" and ".join(f"`{name}`" for name in names) for names in (shape.columns.values(), unread))
+                example = (
+                    '{"instruction": ..., "output": ...}, which reads `history` as earlier turns'
+                    if "history" in unread and holds_turns(row["history"])
+                    else '{"prompt": ..., "completion": ...} or {"text": ..., "text_pair": ...}'
+                )
                 warnings.warn(
                     f"The rows are read from {read}, so the model never sees {left}. If it should, name the parts "
-                    'with columns=, as in columns={"prompt": ..., "completion": ...} or {"text": ..., "text_pair": '
-                    "...}. If not, remove the column, or name the ones to read.",
+                    f"with columns=, as in columns={example}. If not, remove the column, or name the ones to read.",
                     PadkitWarning,
                     stacklevel=2,
                 )
@@ -165,6 +204,33 @@ class RowReader:
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
         return ChatEncoder(self.tokenizer, self.vision.placeholders if self.vision.is_on else None)
+
+    def _check_marks(self, row: Row, shape: Shape | None, number: int) -> None:
+        require_row_to_learn(row, number)
+        if not self._learns_an_answer(row, shape):
+            return
+        require_wanted_answer(row, number)
+        if may_be_unwanted(row) and _UNWANTED not in self.warned:
+            self.warned.add(_UNWANTED)
+            warnings.warn(_UNWANTED.format(number), PadkitWarning, stacklevel=3)
+
+    def _learns_an_answer(self, row: Row, shape: Shape | None) -> bool:
+        """Otherwise a `label` is the class of the row."""
+        if shape is None:
+            return self.task.generates and not all(is_single(row.get(name)) for name in ("labels", *LOSS_MASKS))
+        form = self.form_of(shape)
+        if self.task.known:
+            return self.task.generates and form in ("completion", "translation", "instruction", "chat")
+        return form in ("completion", "translation", "instruction") or (
+            form == "chat" and "completion" in shape.columns
+        )
+
+    def _without_labels(self, row: Row) -> Row:
+        """A causal model learns nothing of the row. For other tasks, its weight is left to the user's own loss."""
+        is_causal = self.task.is_causal or (not self.task.known and _labels_its_ids(row))
+        if not is_causal or is_single(row.get("input_ids")):
+            return row
+        return row | {"labels": [self.ignored] * len(row["input_ids"])}
 
     def _encode(self, shape: Shape, rows: Sequence[Row], numbers: Sequence[int]) -> list[Row]:
         form, tokenizer, names = self.form_of(shape), self.tokenizer, list(shape.columns.values())
@@ -198,6 +264,10 @@ class RowReader:
         names = names[:1] if self.use == "prompt" and shape.form != "text" else names
         texts = [[require_text(row[name], name, at) for row, at in zip(rows, numbers, strict=True)] for name in names]
         encoded = self._encode_texts(form, texts, ignored)
+        if self.add_eos and len(texts) == 1:
+            if shown:
+                raise PadkitError(f"Row {numbers[shown[0]]} has an image, so write the EOS into its text, not add_eos.")
+            encoded = ended_with_eos(tokenizer, encoded, texts[0])
         for at in shown:
             text = self.vision.text_of(*(part[at] for part in texts[: 1 + (form == "completion")]))
             targets = {"labels": encoded[at].pop("labels")} if form == "translation" and len(texts) > 1 else {}
@@ -252,19 +322,20 @@ class RowReader:
         )
         texts = [require_text(cell, name, number) for name, cell in given.items() if name != "output"]
         system = [require_text(row["system"], "system", number)] if row.get("system") else []
+        history = earlier_turns(row.get("history"), number) if "instruction" in parts else []
         has_template = getattr(self.tokenizer, "chat_template", None) or self.vision.template_options
         if has_template and (self.task.is_causal or not self.task.known):
             chat = [
                 *({"role": "system", "content": text} for text in system),
+                *history,
                 {"role": "user", "content": "\n\n".join(texts)},
+                *({"role": "assistant", "content": text} for text in answer.values()),
             ]
-            return (
-                {name: row[name] for name in BESIDE_A_CHAT if name in row and name != "system"}
-                | {"prompt": chat}
-                | answer
-            )
+            options = {name: row[name] for name in BESIDE_A_CHAT if name in row and name not in ("system", "history")}
+            return options | {"messages": chat}
+        earlier = [require_text(message["content"], "history", number) for message in history]
         answer_follows = self.task.is_causal or not self.task.known
-        return {"prompt": "\n\n".join([*system, *texts, *[""] * answer_follows])} | answer
+        return {"prompt": "\n\n".join([*system, *earlier, *texts, *[""] * answer_follows])} | answer
 
     def _with_named_columns(self, row: Row, number: int) -> Row:
         """A shape's columns keep their own names, and the others take the usual ones."""
@@ -314,6 +385,20 @@ def _hold_flat_ids(rows: Sequence[Any]) -> bool:
         return all(type(cell[0]) is int if type(cell) is list else cell.ndim == 1 and len(cell) for cell in ids)
     except (TypeError, LookupError, AttributeError):
         return False
+
+
+def _hold_marks_or_nulls(rows: Sequence[Any]) -> bool:
+    names = set[str]().union(*rows)
+    return not ROW_MARKS.isdisjoint(names) or any(
+        row.get(name, 0) is None for name in names & OPTIONAL_FIELDS for row in rows
+    )
+
+
+def _labels_its_ids(row: Row) -> bool:
+    ids, labels = numbers_in(row.get("input_ids")), numbers_in(row.get("labels"))
+    if ids is None or labels is None or ids.shape != labels.shape:
+        return False
+    return bool(((labels == ids) | (labels < 0)).all())
 
 
 def _without_batch_axis(row: Row, *, but_images: bool = False) -> Row:

@@ -17,7 +17,7 @@ Form = Literal["text", "completion", "translation", "chat", "words", "instructio
 """The ways to tokenize and label a row."""
 Fit = Callable[[Row, Row, Task], bool]
 
-BESIDE_A_CHAT = ("tools", "documents", "chat_template_kwargs", "system")
+BESIDE_A_CHAT = ("tools", "documents", "chat_template_kwargs", "system", "history")
 """Columns that a chat template renders with the messages."""
 
 
@@ -40,6 +40,11 @@ class Shape:
 
 def is_chat(value: object) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Mapping)
+
+
+def holds_turns(history: object) -> bool:
+    """A `history` that is prose, such as a patient's, holds no earlier turns."""
+    return history.lstrip().startswith("[") if isinstance(history, str) else not is_single(history)
 
 
 def tags_words(task: Task) -> bool:
@@ -193,6 +198,8 @@ def unread_columns(row: Row, shape: Shape, use: Use) -> Iterator[str]:
     read = {*shape.columns.values(), *(BESIDE_A_CHAT if shape.form in ("chat", "instruction") else ())}
     if shape.form == "chat" and not any("from" in parts[0] for parts in shape.parts_of(row).values() if is_chat(parts)):
         read.discard("system")  # only ShareGPT keeps it in a column
+    if shape.form == "chat" or not holds_turns(row.get("history")):
+        read.discard("history")
     read |= {"text", "sentence"} if shape.form == "words" else set()  # the same words, joined
     for name in (name for name in row if name not in read and not is_bookkeeping(name)):
         cell, key = row[name], name.lower()

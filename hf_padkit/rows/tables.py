@@ -5,8 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.fields import INPUT_NAMES, Row
-from hf_padkit.rows.ragged import Cell, is_nested, is_single
+from hf_padkit.rows.fields import INPUT_NAMES, PER_TOKEN_FIELDS, Row
+from hf_padkit.rows.ragged import Cell, is_nested, is_single, numbers_in
+
+_ALIGNED = {"input_ids", "attention_mask", "offset_mapping", "word_ids", *PER_TOKEN_FIELDS}
 
 
 def holds_columns(data: object) -> bool:
@@ -45,6 +47,19 @@ def listed_rows(data: Cell) -> list[object]:
 def rows_of(columns: Mapping[str, Iterable[object]]) -> list[Row]:
     names = list(columns.keys())
     return [dict(zip(names, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def aligned_columns(row: Row, *, but: Collection[str]) -> dict[str, list[Cell]]:
+    """Gives the columns of an encoded row that have a value for each token, as lists."""
+    length = len(row["input_ids"])
+    as_long = {
+        name: cell for name, cell in row.items() if name not in but and not is_single(cell) and len(cell) == length
+    }
+    return {
+        name: cell.tolist() if hasattr(cell, "tolist") else list(cell)
+        for name, cell in as_long.items()
+        if name in _ALIGNED or numbers_in(cell) is not None
+    }
 
 
 def _as_in_a_list(cell: Cell) -> object:

@@ -73,6 +73,24 @@ def tokenize_texts(tokenizer: Tokenizer, texts: Sequence[str | tuple[str, str]],
     return rows
 
 
+def ended_with_eos(tokenizer: Tokenizer, rows: Sequence[Row], texts: Sequence[str]) -> list[Row]:
+    """Each encoded text with one EOS at its end, whether the text, the tokenizer, both or neither put one there."""
+    eos, closing = tokenizer.eos_token_id, frame_of(tokenizer).closing
+    if eos is None:
+        raise PadkitError("add_eos=True needs an EOS, and the tokenizer has none. Set its eos_token, or drop add_eos.")
+    results = []
+    for row, text in zip(rows, texts, strict=True):
+        ids, is_spelled = row["input_ids"], text.rstrip().endswith(tokenizer.eos_token)
+        end = len(ids) - len(closing)
+        if eos not in closing and not is_spelled:
+            last = {"input_ids": eos, "attention_mask": 1}
+            row = {name: [*cell[:end], last.get(name, 0), *cell[end:]] for name, cell in row.items()}
+        elif eos in closing and ids[end - 1 : end] == [eos]:
+            row = {name: cell[: end - 1] + cell[end:] for name, cell in row.items()}
+        results.append(row)
+    return results
+
+
 def require_tokenizer(tokenizer: Tokenizer, what: str) -> None:
     if tokenizer is None:
         raise PadkitError(f"{what} holds text, which needs a tokenizer. Pass one, or pass token ids.")

@@ -238,7 +238,6 @@ GOOD = {"input_ids": [5, 6], "labels": [0, 1], "token_type_ids": [0, 0]}
         (GOOD | {"labels": [0]}, "Row 1: `labels` has 1 values, but `input_ids` has 2"),
         (GOOD | {"token_type_ids": [0]}, "Row 1: `token_type_ids` has 1 values"),
         (GOOD | {"attention_mask": [1]}, "Row 1: `attention_mask` has 1 values"),
-        (GOOD | {"attention_mask": None}, "Row 1: `attention_mask` is None"),
         (GOOD | {"attention_mask": [0, 0]}, "Row 1: `attention_mask` is all 0"),
         (GOOD | {"weight": 1.0}, "Row 0 has no `weight`"),
         ({"input_ids": [5], "token_type_ids": [0]}, "Row 1 has no `labels`"),

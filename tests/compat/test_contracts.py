@@ -16,7 +16,7 @@ import transformers
 from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets, interleave_datasets
 from datasets.distributed import split_dataset_by_node
 from torch import nn
 from torch.nn.attention.varlen import varlen_attn
@@ -161,6 +161,15 @@ def test_is_split_by_node(is_split_by_node):
     stream = ROWS.to_iterable_dataset(num_shards=2)
     share = split_dataset_by_node(stream, rank=0, world_size=2)
     assert not is_split_by_node(stream) and is_split_by_node(share) and is_split_by_node(share.map(dict))
+
+
+@contract("datasets_internals", "datasets", "may_mix_columns")
+def test_may_mix_columns(may_mix_columns):
+    stream, other = ROWS.to_iterable_dataset(), ROWS.rename_column("input_ids", "ids").to_iterable_dataset()
+    mixed = interleave_datasets([stream, other])
+    assert may_mix_columns(mixed) and may_mix_columns(mixed.shuffle(seed=0).take(2))
+    assert may_mix_columns(concatenate_datasets([stream, other]))
+    assert not may_mix_columns(stream.shuffle(seed=0))
 
 
 @contract("datasets_internals", "evaluate", "metric_takes")

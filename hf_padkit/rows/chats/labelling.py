@@ -13,9 +13,10 @@ from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.rows.answers import token_row
 from hf_padkit.rows.chats.marks import MarkedChat
 from hf_padkit.rows.chats.markup import Markup
-from hf_padkit.rows.chats.messages import ANSWER_ROLES, function_of, parsed
+from hf_padkit.rows.chats.messages import ANSWER_ROLES, SYSTEM_ROLES, function_of, parsed
 from hf_padkit.rows.chats.templates import Conversation
 from hf_padkit.rows.chats.turns import RenderedChat, Span, tagged_answers
+from hf_padkit.rows.columns.loss_marks import doubts_about, is_marked_off, require_whole_turn
 from hf_padkit.rows.cutting import Cut
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.tokenizing import Frame, Tokenizer, tokenize
@@ -45,6 +46,7 @@ class ChatEncoder:
             chat, text = markup.fitted(given)
             texts.append(text)
             if ignored is not None:
+                self._check_marks(given)
                 answers.append(self._answers(chat, text, markup))
             elif not _is_plain(chat):
                 self._marked(chat, text, markup)
@@ -109,9 +111,6 @@ class ChatEncoder:
         return marked
 
     def _answers(self, chat: Conversation, text: str, markup: Markup) -> list[Span]:
-        if any(message.get("weight", 1) not in (0, 1) for message in chat.messages):
-            cause = "A message's `weight` is neither 0 nor 1"
-            self._warn(cause, f"row {chat.number}", "It counts as 1. Give 0 to the turns that are to get no labels.")
         marked = self._marked(chat, text, markup)
         if not chat.answers:
             return tagged_answers(chat, text, markup) or []
@@ -126,6 +125,19 @@ class ChatEncoder:
                 f"Row {chat.number}: {error}. Put {{% generation %}} tags around the template's assistant turns, or "
                 "give the row `input_ids` and `labels`."
             ) from error
+
+    def _check_marks(self, chat: Conversation) -> None:
+        for turn in chat.learnt:
+            require_whole_turn(chat.messages[turn], turn, chat.number)
+            for cause, advice in doubts_about(chat.messages[turn]):
+                self._warn(cause, f"row {chat.number}", advice)
+        for turn, message in enumerate(() if chat.answers else chat.messages):
+            if message["role"] not in ("user", "tool", *SYSTEM_ROLES) and is_marked_off(message):
+                raise PadkitError(
+                    f"Row {chat.number}: message {turn} is marked as not to be learnt, but a turn with the role "
+                    f"`{message['role']}` cannot be told apart. Call the role `assistant`, or give the row `input_ids` "
+                    "and `labels`."
+                )
 
     def _prompt(self, chat: Conversation) -> Conversation:
         prompt, advice = chat.as_prompt(), "Pass continue_final_message=True to have the model continue it."

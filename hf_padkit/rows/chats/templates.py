@@ -18,6 +18,7 @@ from hf_padkit.rows.chats.messages import (
     read_message,
     records,
 )
+from hf_padkit.rows.columns.loss_marks import is_marked_off
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.shapes import is_chat
 
@@ -102,7 +103,7 @@ class Conversation:
     def learnt(self) -> list[int]:
         """The turns that get labels."""
         turns = self.answers[-1:] if self.settings.train_on == "last" else self.answers
-        return [turn for turn in turns if turn >= (self.prompt_length or 0) and self.messages[turn].get("weight") != 0]
+        return [turn for turn in turns if turn >= (self.prompt_length or 0) and not is_marked_off(self.messages[turn])]
 
     def showing(self, count: int, placeholders: Sequence[str]) -> Self:
         """Where no message says where the row's images go, they open the first one of the user's."""

@@ -1,0 +1,1 @@
+"""Long rows as several windows."""
