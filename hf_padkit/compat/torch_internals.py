@@ -19,7 +19,9 @@ _Item = TypeVar("_Item")
 
 VARLEN_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.12
 
-_stance, _stance_lock, _eager_users = ExitStack(), threading.Lock(), set[object]()
+_stance = ExitStack()
+_stance_lock = threading.Lock()
+_eager_users: set[object] = set()
 
 _set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass

@@ -36,6 +36,7 @@ from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.shapes import is_chat
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit
+from hf_padkit.rows.windows.spans import windows_over
 from hf_padkit.strategies.strategy import Needs, Pass
 
 
@@ -121,6 +122,7 @@ def score(
     else:
         limit = limit or setting_of(model, "max_position_embeddings") or length_limit(collation.reader.tokenizer)
         examples = _in_windows(collation, rules, rows, limit, stride)
+    examples = [one if one.keys().isdisjoint(LOSS_MASKS) else one.without(LOSS_MASKS) for one in examples]
     scores = scores_of(model, collation, examples, max_batch_tokens, accelerator, requires_grad, bitwise=bitwise)
     return [_joined(own) for own in by_input(examples, scores)]
 
@@ -260,10 +262,8 @@ def _in_windows(
 
 
 def _windows_of(example: Example, size: int, stride: int) -> Iterator[Example]:
-    length, scored_until = len(example["input_ids"]), 0
-    for start in range(0, max(length - size, 0) + stride, stride):
-        window = example.part(slice(start, start + size))
-        window["labels"] = np.where(np.arange(len(window["labels"])) < scored_until - start, IGNORED, window["labels"])
-        scored_until = start + size
-        if (window["labels"] != IGNORED).any() or scored_until >= length:
+    for start, new, end in windows_over(length := len(example["input_ids"]), size, size - stride):
+        window = example.part(slice(start, end))
+        window["labels"] = np.where(np.arange(start, end) < new, IGNORED, window["labels"])
+        if (window["labels"] != IGNORED).any() or end == length:
             yield window

@@ -1,6 +1,6 @@
 """Checked rows, held field by field, so that every step works on the whole batch at once."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -40,6 +40,13 @@ class Example(Row):
         part = Example(self | {name: self[name][tokens] for name in self.schema.tokens})
         vars(part).update(vars(self))
         return part
+
+    def without(self, names: Container[str]) -> "Example":
+        """`names` are fields with a value for each token."""
+        rest = Example({name: cell for name, cell in self.items() if name not in names})
+        vars(rest).update(vars(self))
+        rest.schema = replace(self.schema, tokens=tuple(name for name in self.schema.tokens if name not in names))
+        return rest
 
 
 @dataclass

@@ -8,12 +8,13 @@ from hf_padkit.models.conditions import ModelFacts
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import shared_fraction
 from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.fields import LOSS_MASKS
 from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.strategy import Needs, Obstacle
 
 # So few shared tokens pay neither for sharing nor for its trial.
 _SHARED_BY_CHANCE = 4
-_IDS_ALONE = {"input_ids", "labels", "decoder_input_ids"}
+_IDS_ALONE = {"input_ids", "labels", "decoder_input_ids", *LOSS_MASKS}
 
 
 def why_not_to_share(facts: ModelFacts, needs: Needs, least_shared: float) -> Obstacle | None:

@@ -28,6 +28,7 @@ from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.choice import StrategyChoice, obstacle_to_skipping_padding
 from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.probe.saving_trials import sparse_head
+from hf_padkit.rows.columns.loss_marks import ROW_MARKS
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
@@ -68,7 +69,7 @@ from hf_padkit.training.weighting import LAYOUT_FIELDS, usual_reduction
 _SAMPLE_ROWS = 16
 _WIDTHS_OF_A_COMPILED_MODEL = 32
 _READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, *TAG_COLUMNS, "special_tokens_mask"}
-_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS}
+_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS, *ROW_MARKS}
 
 
 def refuse_what_cannot_work(trainer: Trainer) -> None:
@@ -358,7 +359,7 @@ def _without_unused_columns(dataset: Rows, needed: frozenset[str]) -> Rows:
     """Spares decoding them. Raw rows and rows under a transform may need any column."""
     if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
         return dataset
-    if not set(INPUT_NAMES) & set(dataset.column_names):
+    if all(dataset.data.column(name).null_count for name in set(INPUT_NAMES) & set(dataset.column_names)):
         return dataset
     return dataset.remove_columns([name for name in dataset.column_names if name not in needed])
 

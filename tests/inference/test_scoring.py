@@ -90,6 +90,14 @@ def test_each_distinct_token_is_computed_once_and_only_what_is_read_reaches_the_
     assert_as_alone(results, model, PAIRS)
 
 
+def test_rows_with_a_loss_mask_share_their_beginnings():
+    model = tiny_model("llama")
+    rows = [{"input_ids": one + other, "loss_mask": [0] * len(one) + [1] * len(other)} for one, other in PAIRS]
+    embedded, results = positions_embedded_by(model), score(model, None, rows)
+    assert sum(embedded) < sum(len(row["input_ids"]) for row in rows) / 2
+    assert_as_alone(results, model, PAIRS)
+
+
 def test_a_model_whose_head_does_more_gets_its_own_logits():
     model = tiny_model("llama")
     model.register_forward_hook(lambda _, __, output: output.logits.clamp_(max=1.0) is None or None)

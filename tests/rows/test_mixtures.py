@@ -136,3 +136,18 @@ def test_the_advice_on_history_beside_a_prompt_can_be_followed():
 def test_a_bad_history_is_named(history):
     with pytest.raises(PadkitError, match="Row 0: `history` is"):
         encode([ALPACA | {"history": history}], TOKENIZER)
+
+
+def test_the_trainer_reads_a_dataset_of_raw_and_encoded_rows(tmp_path):
+    rows = [{"input_ids": [11, 12, 13], "text": None}, {"input_ids": None, "text": "14 15 16 17"}]
+    trainer = PadkitTrainer(
+        problem("llama")[0], arguments(tmp_path), None, datasets.Dataset.from_list(rows), None, TOKENIZER
+    )
+    expected = [dict.fromkeys(("input_ids", "labels"), ids) for ids in ([11, 12, 13], [14, 15, 16, 17])]
+    assert_exact_steps(trainer, [expected])
+
+
+def test_the_trainer_sees_a_mark_on_a_row_of_an_encoded_dataset(tmp_path):
+    rows = datasets.Dataset.from_dict({"input_ids": [[11, 12], [13, 14]], "train": [True, False]})
+    with pytest.raises(PadkitError, match="Row 1: `train` is False"):
+        PadkitTrainer(problem("llama")[0], arguments(tmp_path), train_dataset=rows).train()
