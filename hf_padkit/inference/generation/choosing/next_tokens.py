@@ -17,7 +17,7 @@ _NO_TOKEN = -1
 def advance(jobs: Sequence[Job], logits: torch.Tensor) -> None:
     """`logits` has a row in float32 for each running sample, job by job, and is written to."""
     _keep_first_logits(jobs, logits)
-    groups = _groups_of_equal_options(jobs)
+    groups = groups_of_equal_options(jobs)
     ordered, sizes = [job for group in groups for job in group], [sum(len(job.rows) for job in one) for one in groups]
     if ordered != list(jobs):
         places = places_of(jobs)
@@ -41,7 +41,7 @@ def _keep_first_logits(jobs: Sequence[Job], logits: torch.Tensor) -> None:
             job.first_logits = own
 
 
-def _groups_of_equal_options(jobs: Sequence[Job]) -> list[list[Job]]:
+def groups_of_equal_options(jobs: Sequence[Job]) -> list[list[Job]]:
     if running_pass().bitwise is not None:  # a sum over the vocabulary may round by the number of rows
         return [[job] for job in jobs]
     groups: dict[Hashable, list[Job]] = defaultdict(list)

@@ -12,11 +12,14 @@ from transformers.utils import ModelOutput
 from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.transformers_internals import beam_search_of, sampling_loop_of
 from hf_padkit.errors import PadkitError
-from hf_padkit.inference.generation.choosing.next_tokens import advance
+from hf_padkit.inference.generation.choosing.criteria import stopped_rows
+from hf_padkit.inference.generation.choosing.next_tokens import advance, groups_of_equal_options
+from hf_padkit.inference.generation.choosing.processors import processed
 from hf_padkit.inference.generation.engine import Route
-from hf_padkit.inference.generation.jobs import Job
+from hf_padkit.inference.generation.jobs import Job, places_of
 from hf_padkit.inference.generation.options import Options
 from hf_padkit.inference.generation.requests import Request
+from hf_padkit.inference.generation.uploads import uploaded
 from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models.introspection import (
     device_of,
@@ -158,18 +161,22 @@ def _search_beams(core: PreTrainedModel, jobs: Sequence[Job], ids: torch.Tensor,
     """All prompts must allow the same number of new tokens, since the search ranks its beams by that."""
     width, config, first = ids.shape[1], arguments["generation_config"], jobs[0].request
 
-    def each_alone(steps: str, input_ids: torch.Tensor, scores: Sequence[object]) -> torch.Tensor:
-        results = []
-        for job, own, own_scores in zip(jobs, input_ids.chunk(len(jobs)), scores, strict=True):
-            with job.turn():
-                results.append(getattr(job.request, steps)(own[:, width - len(job.request.start) :], own_scores))
-        return torch.cat(results)
+    def show_the_beams(input_ids: torch.Tensor) -> None:
+        for job, own in zip(jobs, np.split(input_ids.cpu().numpy(), len(jobs)), strict=True):
+            job.ids, job.rows = own[:, width - len(job.request.start) :], list(range(len(own)))
 
     def process(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return each_alone("processors", input_ids, scores.chunk(len(jobs)))
+        show_the_beams(input_ids)
+        places, results = places_of(jobs), torch.empty_like(scores)
+        for group in groups_of_equal_options(jobs):
+            rows = uploaded([row for job in group for row in places[job]], scores.device)
+            results[rows] = processed(group, scores[rows])
+        return results
 
     def finished(input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        return each_alone("criteria", input_ids, [None] * len(jobs))
+        show_the_beams(input_ids)
+        ended = np.concatenate([np.isin(job.ids[:, -1], list(job.request.end_tokens)) for job in jobs])
+        return uploaded(ended | stopped_rows(jobs), input_ids.device).bool()
 
     config.return_dict_in_generate, config.output_logits = True, first.logprobs
     arguments["logits_processor"] = LogitsProcessorList([process] * any(job.request.processors for job in jobs))
