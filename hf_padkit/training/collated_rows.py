@@ -1,17 +1,77 @@
 """Takes the examples back out of a batch that another collator has made, so that padkit can regroup them."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
+from accelerate.utils import gather_object
+from transformers import Trainer
 
 from hf_padkit.collate.packing import PACKING_COLUMNS, documents_of, positions_count_from
+from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import IGNORED, SPAN_FIELDS, TARGET_FIELDS, Row
 from hf_padkit.rows.ragged import Array
-from hf_padkit.strategies.strategy import Obstacle
+from hf_padkit.strategies.strategy import Obstacle, Pass
+from hf_padkit.training.loading.loaders import Step
+from hf_padkit.training.run_plan import Setup
+from hf_padkit.training.savings import refusal_to_share
+from hf_padkit.training.setup import SAMPLE_ROWS, plan_for_collated_rows
+from hf_padkit.training.step_planners import RowPlanner
 
 _ORDINARY_FIELDS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "labels"}
 _ORDINARY_FIELDS |= {*SPAN_FIELDS, *TARGET_FIELDS}
+
+
+def regrouped(trainer: Trainer, setup: Setup, step: Step) -> Step:
+    """Gives the step with padkit's own passes in the place of another collator's batches, as far as that is exact."""
+    if setup.source is None or not step.passes or (setup.has_seen_a_step and not setup.planner.regroups):
+        return step
+    read = [rows_in(one.inputs, len(one.numbers), setup.rules) for one in step.passes]
+    if not setup.has_seen_a_step:
+        setup.has_seen_a_step = True
+        _fit(trainer, setup, read, [number for one in step.passes for number in one.numbers])
+    if not isinstance(planner := setup.planner, RowPlanner):
+        return step
+    examples, as_given, widths = list[Example](), list[Pass](), dict[int, Ints]()
+    for one, rows in zip(step.passes, read, strict=True):
+        if isinstance(rows, Obstacle):
+            _say_why_not(trainer, rows)
+            as_given.append(one)
+        else:
+            examples += planner.prepare(rows, one.numbers)
+        parts = [name for name in ("input_ids", "labels")[: 1 + setup.rules.encoder_decoder] if name in one.inputs]
+        widths |= dict.fromkeys(one.numbers, np.array([np.shape(one.inputs[name])[-1] for name in parts]))
+    return replace(
+        step, passes=planner.passes_over(examples) + as_given, stock_widths=widths if planner.neftune else None
+    )
+
+
+def _fit(trainer: Trainer, setup: Setup, batches: list[list[Row] | Obstacle], numbers: list[int]) -> None:
+    """All processes must plan alike, so all go by the first one's batches."""
+    if trainer.args.world_size > 1:
+        batches, numbers = gather_object([(batches, numbers) if trainer.args.process_index == 0 else None])[0]
+    if obstacle := next((batch for batch in batches if isinstance(batch, Obstacle)), None):
+        _say_why_not(trainer, obstacle)
+    elif setup.reduction:
+        rows: list[object] = [row for batch in batches if isinstance(batch, list) for row in batch]
+        setup.plan = plan_for_collated_rows(trainer, setup.plan, rows[:SAMPLE_ROWS], numbers[:SAMPLE_ROWS])
+    elif trainer.share_prefixes is True:
+        raise refusal_to_share(trainer, Obstacle("its loss is no weighted mean over examples"))
+
+
+def _say_why_not(trainer: Trainer, obstacle: Obstacle) -> None:
+    name = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
+    if trainer.share_prefixes is True:
+        raise refusal_to_share(trainer, obstacle)
+    if trainer.flat_rows is True:
+        raise PadkitError(f"padding_free=True cannot be met with {name}, since {obstacle.reason}. Use UnifiedCollator.")
+    message = f"Batches of {name} run as they are, since {obstacle.reason}."
+    remedy = obstacle.remedy or "hf_padkit.unpad(model) would spare their padding, if it is not on yet."
+    trainer.warn_once(f"{message} {remedy}", topic="collator")
 
 
 def rows_in(batch: Batch, count: int, rules: ModelRules) -> list[Row] | Obstacle:

@@ -21,7 +21,7 @@ from hf_padkit.training.loading.loaders import Rows
 from hf_padkit.training.savings import (
     OWN_COLLATOR,
 )
-from hf_padkit.training.step_planners import RowPlanner, StepPlanner
+from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StepPlanner
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ class Setup:
     fit: Callable[[StepPlan, list[object], list[int]], StepPlan] | None = None
     """It measures the loss on some rows, and chooses the passes by it. It is None once that is done."""
     audit: Audit | None = None
+    source: ExternalPlanner | None = None
+    """Another collator makes the training batches. The first step shows whether they can be taken apart."""
+    has_seen_a_step: bool = False
 
     @property
     def planner(self) -> StepPlanner:
@@ -63,7 +66,7 @@ class Setup:
         if fit := self.fit:
             self.fit = None
             self.plan = fit(self.plan, rows, numbers)
-        return self.planner
+        return self.source or self.planner
 
     def up_to_date(self, passes: Sequence[Pass]) -> Sequence[Pass]:
         """Plans again what has since been ruled out, for DataLoader workers go on with their first planner."""

@@ -33,7 +33,6 @@ from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
-from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.strategies.flat_row import fit_a_flat_row
 from hf_padkit.strategies.padding import RIGHT_PADDING, Padding
@@ -58,7 +57,6 @@ from hf_padkit.training.overrides import (
 from hf_padkit.training.run_plan import Setup, StepPlan
 from hf_padkit.training.savings import (
     needs_of_trainer,
-    refusal_to_share,
     trainer_needs_full_logits,
     why_not_sparse,
     with_sharing,
@@ -66,7 +64,7 @@ from hf_padkit.training.savings import (
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StepPlanner, StockWidth
 from hf_padkit.training.weighting import LAYOUT_FIELDS, usual_reduction
 
-_SAMPLE_ROWS = 16
+SAMPLE_ROWS = 16
 _WIDTHS_OF_A_COMPILED_MODEL = 32
 _READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, *TAG_COLUMNS, "special_tokens_mask"}
 _READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS, *ROW_MARKS}
@@ -104,6 +102,7 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
     plan = StepPlan(planner, usual_reduction(trainer.model, planner.rules))
     setup = Setup(rows, plan, sees_images=bool(image_tokens_of(trainer.model)))
     if training:
+        setup.source = planner if isinstance(planner, ExternalPlanner) else None
         own_order = trainer.batch_sampler is not None or overrides_of(trainer, PRIVATE_HOOKS.train_sampler)
         reads_all = not own_order or isinstance(trainer.batch_sampler, LengthGroupedBatchSampler)
         check_rows(trainer, setup, dataset, "train_dataset", surely_read=reads_all)
@@ -111,8 +110,8 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
         as_the_trainer_will_run(trainer)(_fitted), trainer, training=training, reads_logits=reads_logits
     )
     if not is_stream(setup.rows) and (size := len(setup.rows)):
-        numbers = np.unique(np.linspace(0, size - 1, min(size, _SAMPLE_ROWS), dtype=int)).tolist()
-        skips = isinstance(setup.planner, ExternalPlanner) and has_library_loss(trainer) and not training
+        numbers = np.unique(np.linspace(0, size - 1, min(size, SAMPLE_ROWS), dtype=int)).tolist()
+        skips = isinstance(setup.planner, ExternalPlanner) and has_library_loss(trainer)
         setup.planner_for([] if skips else fetch(setup.rows, numbers), numbers)
     return setup
 
@@ -120,7 +119,7 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
 def check_rows(trainer: Trainer, setup: Setup, rows: Rows, name: str, *, surely_read: bool) -> None:
     """Refuses a row that the run would stumble over, and warns of one that it may never reach."""
     planner = setup.planner
-    if isinstance(planner, ExternalPlanner) or planner.source:
+    if isinstance(planner, ExternalPlanner):
         # Transformers' collators leave the ids as they are. Another's might cut or mend them.
         if not type(trainer.data_collator).__module__.startswith("transformers.") or not has_library_loss(trainer):
             return
@@ -151,8 +150,7 @@ def _collation_for(trainer: Trainer) -> tuple[Collation | None, Callable[[Row], 
 def _external_planner(trainer: Trainer, dataset: Rows, *, training: bool) -> tuple[Rows, ExternalPlanner]:
     rules = rules_for(trainer.model, (trials.positions, trials.first_label_unused))
     dataset, collate = without_unused_columns(trainer, dataset, "Training" if training else "Evaluation")
-    size = train_batch_size_of(trainer) // (trainer.args.world_size if trainer.accelerator.split_batches else 1)
-    return dataset, ExternalPlanner(collate, rules, size if trainer.batch_sampler is None else None)
+    return dataset, ExternalPlanner(collate, rules)
 
 
 def _own_planner(
@@ -219,8 +217,6 @@ def _fitted(
 ) -> StepPlan:
     """Gives the plan that these first rows and the loss on them allow."""
     if isinstance(planner := plan.planner, ExternalPlanner):
-        if training and (regrouped := _regrouping(trainer, plan, planner, rows, numbers)):
-            return regrouped
         return plan if has_library_loss(trainer) else _fitted_to_the_loss(trainer, plan, rows, numbers, training)
     examples = planner.prepare(rows, numbers)
     if training and (named := [one.number for one in examples if one.adapter]):
@@ -241,30 +237,14 @@ def _fitted(
     return replace(plan, planner=planner.with_choice(with_sharing(trainer, planner.choice, examples, not_sparse)))
 
 
-def _regrouping(
-    trainer: Trainer, plan: StepPlan, source: ExternalPlanner, rows: list[object], numbers: list[int]
-) -> StepPlan | None:
-    """Gives the plan that takes the examples back out of another collator's batches, or says why there is none."""
-    size = source.batch_size or len(rows)
-    with seeded_generators(0):  # the collator may draw, and must later draw what it would under the stock Trainer
-        copied = source.copied()
-        batches = [copied.rows_of(rows[at : at + size], numbers[at : at + size]) for at in range(0, len(rows), size)]
-    if obstacle := next((batch for batch in batches if isinstance(batch, Obstacle)), None):
-        if trainer.share_prefixes is True:
-            raise refusal_to_share(trainer, obstacle)
-        name = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
-        if trainer.flat_rows is True:
-            raise PadkitError(f"padding_free=True cannot be met with {name}, since {obstacle} Or use UnifiedCollator.")
-        trainer.warn_once(f"The batches of {name} run with their padding, which is slower, since {obstacle}")
-        return None
-    planner = _own_planner(trainer, None, Collation(), None, training=True)[1]
-    widths = StockWidth(multiple=getattr(trainer.data_collator, "pad_to_multiple_of", None))
-    plan = replace(plan, planner=replace(planner, stock_width=widths, fields=None))
-    read: list[object] = [row for batch in batches if isinstance(batch, list) for row in batch]
-    plan = _fitted(trainer, plan, read, numbers, training=True, reads_logits=False)
-    if isinstance(plan.planner, RowPlanner) and plan.planner.regroups:
-        return replace(plan, planner=replace(plan.planner, source=source))
-    return StepPlan(source, None)
+def plan_for_collated_rows(trainer: Trainer, plan: StepPlan, rows: list[object], numbers: list[int]) -> StepPlan:
+    """Gives the plan for rows that were taken out of another collator's batches, or `plan` if those must stay whole."""
+    with as_the_trainer_will_run(trainer):
+        planner = _own_planner(trainer, None, Collation(), None, training=True)[1]
+        widths = StockWidth(multiple=getattr(trainer.data_collator, "pad_to_multiple_of", None))
+        own = replace(plan, planner=replace(planner, stock_width=widths, fields=None))
+        own = _fitted(trainer, own, rows, numbers, training=True, reads_logits=False)
+    return own if own.planner.regroups else plan
 
 
 def _with_trials_for(

@@ -1,25 +1,20 @@
 """From the rows of a step to its passes: regrouped by padkit, or as the stock Trainer would batch them."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from hf_padkit.errors import PadkitWarning
 from hf_padkit.layout.record import Batch, Kind, Layout
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.passes.planner import Planner, Workload, numbers_of
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
-from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.strategies.padding import padding_on
 from hf_padkit.strategies.strategy import Obstacle, Pass
-from hf_padkit.training.collated_rows import rows_in
 
 
 @dataclass(frozen=True)
@@ -48,8 +43,6 @@ class RowPlanner(Planner):
     """NEFTune's noise goes by the width of each row's stock batch."""
     whole: bool = False
     """Each group of rows is one padded batch, in its own order."""
-    source: "ExternalPlanner | None" = None
-    """Another collator makes the stock batches, and the examples are taken back out of those."""
 
     @property
     def regroups(self) -> bool:
@@ -60,20 +53,11 @@ class RowPlanner(Planner):
             rows = [self.columns(dict(row)) if isinstance(row, Mapping) else row for row in rows]
         return super().prepare(rows, numbers, epoch)
 
-    def lengths(self, rows: Sequence[object], numbers: Sequence[int]) -> Ints:
-        if self.source is None:
-            return super().lengths(rows, numbers)
-        with seeded_generators(0):  # the collator may draw, and must later draw what it would under the stock Trainer
-            read = self.source.copied().rows_of(rows, numbers)
-        return np.ones((len(rows), 1), np.int64) if isinstance(read, Obstacle) else super().lengths(read, numbers)
-
     def workload(self, examples: Sequence[Example], numbers: Sequence[int]) -> Workload:
         work = super().workload(examples, numbers)
         return replace(work, budget=replace(work.budget, batch_size=self.most_rows)) if self.most_rows else work
 
     def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
-        if self.source is not None:
-            return self._passes_from(self.source, rows, numbers)
         if not self.whole:
             return super().passes(rows, numbers, epoch)
         examples, wanted = self.prepare(rows, numbers, epoch), self.collation.side
@@ -86,22 +70,7 @@ class RowPlanner(Planner):
                 return list(work.passes())
         return [self.lay_out(examples, list(numbers), padding_on(side))]
 
-    def _passes_from(self, source: "ExternalPlanner", rows: Sequence[object], numbers: Sequence[int]) -> list[Pass]:
-        examples, as_given, size = list[Example](), list[Pass](), source.batch_size or len(rows)
-        for first in range(0, len(rows), size):
-            own = numbers[first : first + size]
-            [one] = source.passes(rows[first : first + size], own)
-            if isinstance(read := rows_in(one.inputs, len(own), self.rules), Obstacle):
-                message = f"Some batches run as your collator made them, which is slower, since {read}"
-                warnings.warn(message, PadkitWarning, stacklevel=1)
-                as_given.append(one)
-            else:
-                examples += self.prepare(read, own)
-        return self.passes_over(examples) + as_given
-
-    def keeping_batches(self) -> "StepPlanner":
-        if self.source is not None:
-            return self.source
+    def keeping_batches(self) -> "RowPlanner":
         cause = Obstacle("its loss is no weighted mean over examples, so each stock batch runs whole")
         choice = self.choice.with_needs(no_flat_row=cause, no_sharing=cause, side=None)
         return replace(self, choice=choice, whole=True, neftune=False)
@@ -113,22 +82,7 @@ class ExternalPlanner:
 
     collate: Callable[[list[object]], Batch]
     rules: ModelRules
-    batch_size: int | None = None
-    """A stock batch holds this many rows. It is None where a sampler of the user's forms the batches."""
     regroups = False
-
-    def copied(self) -> "ExternalPlanner":
-        """Calls of the copy leave a count or a generator of the collator's as it is."""
-        collate = copy(self.collate)
-        if hasattr(collate, "data_collator"):  # Trainer's wrapper, which removes columns
-            collate.data_collator = copy(collate.data_collator)
-        for one in (collate, getattr(collate, "data_collator", None)):
-            if getattr(one, "generator", None) is not None:
-                one.generator = deepcopy(one.generator)  # type: ignore[union-attr]
-        return replace(self, collate=collate)
-
-    def rows_of(self, rows: Sequence[object], numbers: Sequence[int]) -> list[Row] | Obstacle:
-        return rows_in(self.passes(rows, numbers)[0].inputs, len(rows), self.rules)
 
     def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
         try:

@@ -19,6 +19,7 @@ from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.fields import INPUT_NAMES, Row
 from hf_padkit.rows.shapes import usual_columns
 from hf_padkit.rows.tables import holds_columns, is_a_table, listed_rows
+from hf_padkit.training.collated_rows import regrouped
 from hf_padkit.training.engines import allow_wrapping
 from hf_padkit.training.evaluation import Evaluation
 from hf_padkit.training.loading.loaders import EvaluationLoader, IndexedLoader, Rows, Step, StreamLoader, TrainingLoader
@@ -136,9 +137,10 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
                 return training_step(model, inputs, num_items_in_batch)
             assert self._training_setup is not None
             setup = self._training_setup
-            if setup is not self._explained and inputs.step.passes:  # a stream's first rows have decided by now
+            step = regrouped(self, setup, inputs.step)
+            if setup is not self._explained and step.passes:  # a stream's first rows have decided by now
                 self._log_savings(setup)
-            return run_step(self, training_step, setup, self._throughput, model, inputs.step, own_step=own_step)
+            return run_step(self, training_step, setup, self._throughput, model, step, own_step=own_step)
 
         allow_wrapping(self)
         # Set on the instance, so that every method in the class hierarchy is given real batches.

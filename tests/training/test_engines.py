@@ -15,7 +15,7 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState
 from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from transformers import Trainer, TrainerCallback
+from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_padkit import PadkitTrainer, PadkitWarning, UnifiedCollator, check_consistency
@@ -26,6 +26,7 @@ from tests.support.training import (
     arguments,
     in_steps,
     loss_of_one_batch,
+    numeral_tokenizer,
     problem,
     record_batches,
     relative_error,
@@ -93,8 +94,8 @@ def settings(folder, **changes):
     return arguments(folder, ddp_backend="gloo", learning_rate=0.1, lr_scheduler_type="constant", **changes)
 
 
-def trainer_for(folder, model, rows, **changes):
-    return PadkitTrainer(model, settings(folder, **changes), train_dataset=rows, eval_dataset=rows, max_batch_tokens=45)
+def trainer_for(folder, model, rows, collator=None, **changes):
+    return PadkitTrainer(model, settings(folder, **changes), collator, rows, rows, max_batch_tokens=45)
 
 
 def train_alone(oracle, rows, most_norm=0, loss_of=loss_of_one_batch):
@@ -138,11 +139,11 @@ def every_feature(folder, **engine):
 
 
 def compact_and_audited(folder, **engine):
-    """A hybrid skips padding, and a fault that one process sees makes both give the strategy up."""
+    """A hybrid skips a stock collator's padding, and a fault that one process sees makes both give the strategy up."""
     unset_hf_deepspeed_config()
     hybrid, rows = tiny_model("lfm2"), rows_that_begin_alike(9)
     computed = record_inputs(hybrid.model.layers[0].feed_forward.w2, lambda states: states.shape[:-1].numel())
-    exact_steps(folder, hybrid, rows, **engine)
+    exact_steps(folder, hybrid, rows, collator=DataCollatorForSeq2Seq(numeral_tokenizer()), **engine)
     assert computed[0] < 0.6 * sum(len(row["input_ids"]) for row in rows[:4])
 
     unset_hf_deepspeed_config()

@@ -1,6 +1,7 @@
 """Whatever loss really runs, a step is that of the stock Trainer with the whole step in one batch."""
 
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -278,5 +279,7 @@ def test_dpo_keeps_its_collator_and_its_step(tmp_path):
     steps, options = [], {"train_dataset": Dataset.from_list(pairs), "processing_class": numeral_tokenizer()}
     for kind in (DPOTrainer, type("Ours", (PadkitTrainerMixin, DPOTrainer), {})):
         args = arguments(tmp_path, DPOConfig, bf16=False, **ONE_BATCH)
-        steps.append(steps_of(kind(problem("llama")[0], ref_model=problem("llama", seed=1)[0], args=args, **options)))
+        trainer = kind(problem("llama")[0], ref_model=problem("llama", seed=1)[0], args=args, **options)
+        with nullcontext() if kind is DPOTrainer else pytest.warns(PadkitWarning, match="run as they are.*unpad"):
+            steps.append(steps_of(trainer))
     assert relative_error(steps[1], steps[0]) < 1e-4

@@ -82,14 +82,14 @@ def test_batches_that_cannot_be_taken_apart_run_as_they_are(collator, cause, tmp
         kind(deepcopy(model), arguments(tmp_path, **ONE_BATCH_A_STEP), collator, rows)
         for kind in (Trainer, PadkitTrainer)
     )
-    with pytest.warns(PadkitWarning, match=f"{collator.__name__} run with their padding.*{cause}") as caught:
+    with pytest.warns(PadkitWarning, match=f"{collator.__name__} run as they are.*{cause}") as caught:
         assert relative_error(steps_of(ours), steps_of(stock)) < 1e-4
     assert sum(one.category is PadkitWarning for one in caught) == 1
 
 
 def test_a_later_batch_that_cannot_be_taken_apart(tmp_path):
-    model, rows = problem("llama", count=40)
-    rows[4] = {"input_ids": [5, 6], "labels": [5, 6]}  # the first look at the rows misses it
+    model, rows = problem("llama", count=12)
+    rows[8] = {"input_ids": [5, 6], "labels": [5, 6]}
 
     def collator(rows):
         is_odd = any(row["input_ids"] == [5, 6] for row in rows)
@@ -97,5 +97,5 @@ def test_a_later_batch_that_cannot_be_taken_apart(tmp_path):
 
     args = arguments(tmp_path, max_steps=2, **ONE_BATCH_A_STEP)
     stock, ours = (kind(deepcopy(model), args, collator, rows) for kind in (Trainer, PadkitTrainer))
-    with pytest.warns(PadkitWarning, match="Some batches run as your collator made them"):
+    with pytest.warns(PadkitWarning, match="run as they are, since it has labels on the padding"):
         assert relative_error(steps_of(ours), steps_of(stock)) < 1e-4

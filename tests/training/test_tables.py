@@ -47,5 +47,5 @@ def test_train_on_the_last_turn(tmp_path):
 
 
 def test_options_for_a_collator_that_was_given_are_refused(tmp_path):
-    with pytest.raises(PadkitError, match="Pass them to UnifiedCollator"):
+    with pytest.raises(PadkitError, match="Pass it to UnifiedCollator"):
         PadkitTrainer(problem("llama")[0], arguments(tmp_path), UnifiedCollator(numeral_tokenizer()), train_on="last")

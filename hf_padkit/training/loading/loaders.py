@@ -170,7 +170,7 @@ class StreamedSteps(IterableDataset[Step]):
         held = [number for group in groups for number in group]
         planner = self.planner_for([rows[number] for number in held], held)
         regroups, lengths = planner.regroups and not isinstance(self.rows, LengthGroupedStream), None
-        if regroups and self.processes.size > 1 and isinstance(planner, RowPlanner) and not planner.source:
+        if regroups and self.processes.size > 1 and isinstance(planner, RowPlanner):
             lengths = planner.lengths([rows[number] for number in held], held)
         share = self.processes.share(groups, epoch, lengths, merge=regroups)
         return _step(planner, share, lambda group: [rows[number] for number in group])

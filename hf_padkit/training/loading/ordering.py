@@ -119,9 +119,7 @@ def _indexed_loaders(trainer: Trainer, setup: Setup, processes: ProcessGroup, ba
             source = SeedableRandomSampler(data_source=source.data_source, generator=source.generator, **options)
     if is_one_ranks(source):
         processes = ProcessGroup(0, 1, processes.accumulation)
-    # Another collator is given the stock batches, so those stay with their processes.
-    balances = regroups and processes.size > 1 and not getattr(setup.planner, "source", None)
-    if balances and lengths is None:
+    if regroups and processes.size > 1 and lengths is None:
         lengths = _lengths(trainer, setup)
     schedule = Schedule(
         source=source,
@@ -130,7 +128,7 @@ def _indexed_loaders(trainer: Trainer, setup: Setup, processes: ProcessGroup, ba
         drop_last=args.dataloader_drop_last and trainer.batch_sampler is None,
         seed=seed,
         regroups=regroups,
-        lengths=lengths if balances else None,
+        lengths=lengths if regroups and processes.size > 1 else None,
         steps_done=lambda: int(trainer.state.global_step),
     )
     if not len(schedule):
@@ -169,7 +167,7 @@ def _stream_loaders(trainer: Trainer, setup: Setup, processes: ProcessGroup, bat
     def make(of_steps: bool, options: Row) -> TrainingLoader:
         steps = StreamedSteps(
             setup.rows,
-            setup.planner_for if of_steps else lambda *_: setup.planner.keeping_batches(),
+            setup.planner_for if of_steps else lambda *_: (setup.source or setup.planner).keeping_batches(),
             processes if of_steps else replace(processes, accumulation=1),
             batch_size,
             trainer.args.dataloader_drop_last,
@@ -197,12 +195,7 @@ def _lengths(trainer: Trainer, setup: Setup) -> Ints:
     if column in (getattr(rows, "column_names", None) or ()):
         return part_lengths(rows, column)
     first = fetch(rows, [0])[0]
-    if (
-        not isinstance(planner, Planner)
-        or planner.source
-        or not isinstance(first, Mapping)
-        or setup.rules.input_name in first
-    ):
+    if not isinstance(planner, Planner) or not isinstance(first, Mapping) or setup.rules.input_name in first:
         return part_lengths(rows)
     chunks = batched(range(len(rows)), _ROWS_WITH_IMAGES_AT_ONCE if setup.sees_images else _ROWS_ENCODED_AT_ONCE)
     return np.concatenate([planner.lengths(fetch(rows, ids), ids) for ids in chunks])
