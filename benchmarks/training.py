@@ -24,6 +24,7 @@ from benchmarks.harness import Settings, peak_bytes, print_figure, print_ratios,
 from hf_padkit import PadkitTrainer
 
 TARGETS = {"default": 3, "batch_rebalance": 1.3, "flattening on SDPA": 1.4, "group_by_length": 1}
+STOCK_COLLATOR = "time with DataCollatorForSeq2Seq"
 
 
 def run(settings: Settings) -> None:
@@ -83,9 +84,12 @@ def _language_model(
     )
     contenders = _contenders(train, DataCollatorForSeq2Seq(tokenizer))
     contenders["flattening on SDPA"] = partial(train, Trainer, collator=DataCollatorWithFlattening())
+    contenders[STOCK_COLLATOR] = partial(train, PadkitTrainer, collator=DataCollatorForSeq2Seq(tokenizer))
     peaks = {name: peak_bytes(contenders[name]) for name in ("padkit", "default")}
     seconds = race(contenders, settings.repeats, warm=True)
+    with_stock_collator = seconds.pop(STOCK_COLLATOR)
     print_ratios(f"Training {title}: {len(ids)} rows, batch {batch_size} x {accumulation}", seconds, TARGETS)
+    print_figure(STOCK_COLLATOR, with_stock_collator / seconds["padkit"], at_most=1.1)
     print_figure("real tokens per second", sum(map(len, ids)) / seconds["padkit"])
     print_figure("peak memory over the default's", peaks["padkit"] / peaks["default"], at_most=1)
 
