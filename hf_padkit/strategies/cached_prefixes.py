@@ -30,6 +30,7 @@ from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.forks import Fork, forks_of
 from hf_padkit.planning.splitting import split_cheapest
 from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.ragged import Array
 from hf_padkit.strategies.compact import COMPACT_SHARING
 from hf_padkit.strategies.padding import RIGHT_PADDING
@@ -77,6 +78,8 @@ class CachedPrefixes(Strategy):
         inputs = {"input_ids": tree.place(np.concatenate(ids), 0)}
         if "labels" in examples[0]:
             inputs["labels"] = np.concatenate([example["labels"] for example in examples])[None]
+            if collation.rules and collation.rules.shifts_labels:
+                tree.hide_first_labels(inputs["labels"], IGNORED)  # or they would count towards the pass's weight
         return replace(self.bare_pass(tree), numbers=numbers, inputs=as_tensors(inputs))
 
     @contextmanager

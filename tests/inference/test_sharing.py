@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from hf_padkit import PadkitError, generate, predict, score
+from hf_padkit.models.running_pass import running_pass
 from hf_padkit.probe.cache import rules_for
 from tests.support.processes import run_on_processes
 from tests.support.zoo import tiny_model, token_rows
@@ -23,7 +24,7 @@ def main():
     wrapped, seen, failing = accelerator.prepare(model), [], False
 
     def watch(module, inputs, options):
-        seen.append(options["input_ids"].numel())
+        seen.append(options["input_ids"].numel() * (not running_pass().is_a_check))
         assert not (failing and accelerator.process_index == 1), "planted"
 
     model.register_forward_pre_hook(watch, with_kwargs=True)

@@ -12,7 +12,14 @@ from hf_padkit.models.running_pass import running_pass
 from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.compact_trials import cached_prefixes, compact
 from tests.support.counting import record_inputs
-from tests.support.training import arguments, gradient_of, loss_of_one_batch, relative_error, steps_of
+from tests.support.training import (
+    arguments,
+    gradient_of,
+    loss_of_one_batch,
+    relative_error,
+    rows_that_begin_alike,
+    steps_of,
+)
 from tests.support.zoo import tiny_model, token_rows
 
 pytestmark = [pytest.mark.filterwarnings("error::hf_padkit.errors.PadkitWarning"), pytest.mark.newest]
@@ -231,3 +238,9 @@ def test_the_prefill_of_generate_skips_its_padding(pair):
     shapes = record_inputs(last_linear, lambda states: tuple(states.shape[:-1]))
     assert [result.token_ids for result in generate(model, None, prompts, **options)] == expected
     assert shapes[0][0] == 1 and sum(map(len, prompts)) - len(prompts) <= shapes[0][1] <= sum(map(len, prompts))
+
+
+def test_evaluation_from_a_cache_weights_its_passes_by_their_labels(tmp_path):
+    model, rows = tiny_model("lfm2"), rows_that_begin_alike(9)
+    metrics = PadkitTrainer(model, arguments(tmp_path), max_batch_tokens=45).evaluate(rows)
+    assert metrics["eval_loss"] == pytest.approx(loss_of_one_batch(model, rows).item(), rel=1e-5)
