@@ -94,8 +94,8 @@ def settings(folder, **changes):
     return arguments(folder, ddp_backend="gloo", learning_rate=0.1, lr_scheduler_type="constant", **changes)
 
 
-def trainer_for(folder, model, rows, collator=None, **changes):
-    return PadkitTrainer(model, settings(folder, **changes), collator, rows, rows, max_batch_tokens=45)
+def trainer_for(folder, model, rows, collator=None, budget=45, **changes):
+    return PadkitTrainer(model, settings(folder, **changes), collator, rows, rows, max_batch_tokens=budget)
 
 
 def train_alone(oracle, rows, most_norm=0, loss_of=loss_of_one_batch):
@@ -143,8 +143,10 @@ def compact_and_audited(folder, **engine):
     unset_hf_deepspeed_config()
     hybrid, rows = tiny_model("lfm2"), rows_that_begin_alike(9)
     computed = record_inputs(hybrid.model.layers[0].feed_forward.w2, lambda states: states.shape[:-1].numel())
-    exact_steps(folder, hybrid, rows, collator=DataCollatorForSeq2Seq(numeral_tokenizer()), **engine)
-    assert computed[0] < 0.6 * sum(len(row["input_ids"]) for row in rows[:4])
+    exact_steps(folder, hybrid, rows, collator=DataCollatorForSeq2Seq(numeral_tokenizer()), budget=200, **engine)
+    assert (
+        max(len(row["input_ids"]) for row in rows) < computed[0] < 0.6 * sum(len(row["input_ids"]) for row in rows[:4])
+    )
 
     unset_hf_deepspeed_config()
     faulty, ids = leaky_model(holds_the_trigger), token_rows([5, 3, 8, 4, 6, 7, 5, 4] * 2)
@@ -246,7 +248,6 @@ def under_torch(folder):
     allow_fsdp_on_a_cpu()
     ddp, fsdp = {"ddp_find_unused_parameters": False}, {"fsdp": True, "fsdp_config": {"version": 2}}
     compact_and_audited(folder, **ddp)
-    compact_and_audited(folder, **fsdp)
     every_feature(folder, **ddp)
     exact_steps(folder, *llama(count=17), evaluates_first=True, runs=2, **ddp)
     exact_steps(folder, *llama(count=17), ddp_static_graph=True, **ddp)
@@ -255,6 +256,7 @@ def under_torch(folder):
     assert isinstance(every_feature(folder, **fsdp), FSDPModule)
     resumes(folder, optim="adamw_torch", **fsdp)  # torch cannot restore an optimizer without a state
     stays_sharded(folder, **fsdp)
+    compact_and_audited(folder, **fsdp)
     checked_under("FSDP2", USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP")
 
 

@@ -33,6 +33,8 @@ COLLATORS = {
     "classes": lambda _: DataCollatorWithPadding(TOKENIZER),
     "tags": lambda _: DataCollatorForTokenClassification(TOKENIZER),
 }
+# Older stock Trainers count a label that no token predicts.
+AS_STOCK = pytest.mark.newest
 
 
 def last_log(trainer):
@@ -40,7 +42,7 @@ def last_log(trainer):
 
 
 @pytest.mark.filterwarnings("error::hf_padkit.errors.PadkitWarning")
-@pytest.mark.parametrize("name", COLLATORS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[AS_STOCK] * (name == "llama")) for name in COLLATORS])
 def test_the_update_stays_and_the_padding_goes(name, tmp_path):
     model, rows = problem(name)
     rows = [{"input_ids": row["input_ids"]} for row in rows] if name == "masked_lm" else rows
@@ -73,6 +75,7 @@ def with_a_field_of_its_own(rows):
     return {**DataCollatorForSeq2Seq(TOKENIZER)(rows), "weights": torch.ones(len(rows))}
 
 
+@AS_STOCK
 @pytest.mark.parametrize(
     ("collator", "cause"), [(labelling_the_padding, "labels on the padding"), (with_a_field_of_its_own, "`weights`")]
 )
@@ -87,6 +90,7 @@ def test_batches_that_cannot_be_taken_apart_run_as_they_are(collator, cause, tmp
     assert sum(one.category is PadkitWarning for one in caught) == 1
 
 
+@AS_STOCK
 def test_a_later_batch_that_cannot_be_taken_apart(tmp_path):
     model, rows = problem("llama", count=12)
     rows[8] = {"input_ids": [5, 6], "labels": [5, 6]}

@@ -50,7 +50,9 @@ def test_predict_and_score_keep_one_result_for_each_row(name, mark):
 
 
 @MODELS
-@pytest.mark.parametrize(("mark", "kind"), [("seq_lengths", PadkitTrainer), ("position_ids", Trainer)])
+@pytest.mark.parametrize(
+    ("mark", "kind"), [("seq_lengths", PadkitTrainer), pytest.param("position_ids", Trainer, marks=pytest.mark.newest)]
+)
 def test_a_step_holds_the_stock_rows_and_each_document_alone(name, mark, kind, tmp_path):
     model, rows = tiny_model(name), [packed(pack, mark) for pack in PACKS]
     expected = torch.cat([gradient_alone(model, PACKS[:2]), gradient_alone(model, PACKS[2:])])
