@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
-from transformers import BatchEncoding
-
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.ragged import Cell, is_single
 from hf_padkit.rows.tables import rows_of
-from hf_padkit.rows.tokenizing import Tokenizer, frame_of, require_text, tokenize
+from hf_padkit.rows.tokenizing import BatchEncoding, Tokenizer, frame_of, require_text, tokenize
 
 
 def encode_words(

@@ -152,7 +152,7 @@ SPECIAL = {
 }
 
 
-@pytest.mark.parametrize("name", SPECIAL)
+@pytest.mark.parametrize("name", [pytest.param("esm", marks=pytest.mark.newest), "roberta"])
 def test_special_tokens_inside_a_row(name):
     model, rows = SPECIAL[name][0](), SPECIAL[name][1]
     expected, batch = [alone(model, row).logits[0] for row in rows], padded(rows, fill=1)

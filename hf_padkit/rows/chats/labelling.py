@@ -7,7 +7,6 @@ from functools import partial
 from typing import Self
 
 import numpy as np
-from transformers import BatchEncoding
 
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.rows.answers import token_row
@@ -19,7 +18,7 @@ from hf_padkit.rows.chats.turns import RenderedChat, Span, tagged_answers
 from hf_padkit.rows.columns.loss_marks import doubts_about, is_marked_off, require_whole_turn
 from hf_padkit.rows.cutting import Cut
 from hf_padkit.rows.fields import Row
-from hf_padkit.rows.tokenizing import Frame, Tokenizer, tokenize
+from hf_padkit.rows.tokenizing import BatchEncoding, Frame, Tokenizer, tokenize
 
 # Rows may bring options of their own, each set of which is learnt anew.
 _MOST_MARKUPS = 64
