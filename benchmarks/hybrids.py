@@ -35,6 +35,8 @@ def run(settings: Settings) -> None:
 def few_shot_scoring(settings: Settings, name: str) -> None:
     model, rows = _model(settings, name), settings.rows("gsm8k_test.jsonl")[:15]
     texts = [(f"Question: {row.get('prompt') or row['text']}\nAnswer:", row.get("completion", " So.")) for row in rows]
+    texts.sort(key=lambda pair: -len(pair[0] + pair[1]))
+    texts = texts[2:] + texts[:2]  # shots of these lengths make the work about 8,000 tokens
     shots = "".join(f"{question} {answer}\n\n" for question, answer in texts[:3])
     contexts, answers = _ids([shots + question for question, _ in texts[3:6]]), _ids([one for _, one in texts[3:]])
     pairs = [(contexts[at // 4], answer[-16:]) for at, answer in enumerate(answers)]
