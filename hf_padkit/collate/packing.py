@@ -4,7 +4,8 @@ input_ids     a a a b b      position_ids  0 1 2 0 1      seq_lengths  3 2      
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -33,13 +34,10 @@ def documents_of(rows: Sequence[Row], numbers: Sequence[int], first_position: in
     if not any(map(len, edges)) and all(_BOUNDARY_COLUMNS.isdisjoint(row) for row in rows):
         return None
     documents = [_split(row, own) for row, own in zip(rows, edges, strict=True)]
-    parts = [(document, row) for own, row in zip(documents, rows, strict=True) for document in own]
+    counts = partial(positions_count_from, first=first_position)
     # Positions that only count the tokens would keep the documents out of a flat row.
-    if all(
-        positions_count_from(document, first_position) or positions_count_from(row, first_position)
-        for document, row in parts
-    ):
-        for document, _ in parts:
+    if all(counts(row) or all(map(counts, own)) for row, own in zip(rows, documents, strict=True)):
+        for document in chain.from_iterable(documents):
             document.pop("position_ids", None)
     return documents
 

@@ -4,6 +4,8 @@ from copy import deepcopy
 
 import pytest
 import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from transformers import (
     DataCollatorForLanguageModeling,
     DataCollatorForSeq2Seq,
@@ -64,6 +66,15 @@ def test_where_the_stock_trainer_miscounts_or_leaks_the_step_is_that_of_the_rows
     trainer = PadkitTrainer(model, arguments(tmp_path), collator, [{"input_ids": row["input_ids"]} for row in rows])
     assert_exact_steps(trainer, in_steps(rows, 4))
     assert last_log(trainer)["padding_fraction"] < 0.05
+
+
+def test_a_stream_with_workers_an_adapter_and_checkpointing(tmp_path):
+    model, rows = problem("llama")
+    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    args = arguments(tmp_path, max_steps=3, dataloader_num_workers=1, gradient_checkpointing=True)
+    stream = Dataset.from_list(rows).to_iterable_dataset()
+    assert_exact_steps(trainer := PadkitTrainer(model, args, COLLATORS["llama"](model), stream), in_steps(rows, 4))
+    assert last_log(trainer)["padding_fraction"] == 0
 
 
 def labelling_the_padding(rows):
