@@ -1,12 +1,14 @@
 """Private names of Transformers' models and of PEFT, and what differs between the supported versions."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
 import torch
 from transformers import GenerationMixin, PreTrainedConfig, cache_utils, masking_utils
+from transformers.utils import output_capturing
 
 # Older versions count windows and chunks from the start of a flat row, not from the start of each example.
 MASKS_RESTART_IN_FLAT_ROWS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
@@ -25,6 +27,7 @@ CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 _WITHOUT_WINDOWS = {
     "DynamicLayer": "DynamicLayer",
     "DynamicSlidingWindowLayer": "DynamicLayer",
+    "DynamicCompressedLayer": "DynamicCompressedLayer",
     "DummyLayer": "DummyLayer",
     "LinearAttentionLayer": "LinearAttentionLayer",
     "LinearAttentionAndFullAttentionLayer": "LinearAttentionAndFullAttentionLayer",
@@ -44,15 +47,22 @@ sampling_loop_of = attrgetter("_sample")
 beam_search_of = attrgetter("_beam_search")
 
 
-def recurrent_states_of(layer: object) -> list[dict[int, Any]]:
+def recurrent_states_of(layer: object) -> list[dict[Any, Any]]:
     """Gives the dicts in which a cache layer keeps its states, each of which is None or has a row for each sequence."""
-    return [vars(layer)[name] for name in ("conv_states", "recurrent_states") if name in vars(layer)]
+    names = ("conv_states", "recurrent_states", "compression_tails", "compressed_states")
+    return [vars(layer)[name] for name in names if name in vars(layer)]
 
 
 def set_recurrent_length(layer: object, length: int) -> None:
     """A recurrent cache layer counts its tokens itself, and the masks of the other layers may go by that count."""
-    if (count := vars(layer).get("cumulative_length_linear")) is not None:
-        vars(layer)["cumulative_length_linear"] = torch.full_like(count, length)
+    own = vars(layer)
+    if (count := own.get("cumulative_length_linear")) is not None:
+        own["cumulative_length_linear"] = torch.full_like(count, length)
+    # Sparse attention keeps a summary of each group of a row's real tokens, counted from the row's first.
+    for name, summaries in own.get("compressed_states", {}).items():
+        group = own["compression_tails"][name].shape[1] if name in own["compression_tails"] else 1
+        missing = math.ceil(length / group) - summaries.shape[1]
+        own["compressed_states"][name] = torch.nn.functional.pad(summaries, (0, 0, 0, missing))
 
 
 def attention_of(config: object) -> str | None:
@@ -90,3 +100,8 @@ def forget_long_inputs(module: torch.nn.Module) -> None:
         for name in [*own, *dict(module.named_buffers(recurse=False, remove_duplicate=False))]:
             if name.endswith("original_inv_freq"):
                 setattr(module, name.replace("original_", ""), getattr(module, name).clone())
+
+
+def flag_for_hidden_states(layer: int) -> bool | list[int]:
+    """Gives the value of `output_hidden_states` that keeps just this layer's. Older versions keep those of all."""
+    return [layer] if hasattr(output_capturing, "selected_hidden_states") else True

@@ -24,7 +24,7 @@ from tests.support.counting import positions_embedded_by, record_inputs
 from tests.support.zoo import tiny_model, token_rows
 
 BEGINNING = token_rows([150], seed=5)[0]
-SLOW_HYBRIDS = ["qwen3_next", "granitemoehybrid", "kimi_linear", "jamba", "mamba2", "inkling_text"]
+SLOW_HYBRIDS = ["qwen4_moe_text", "qwen3_next", "granitemoehybrid", "kimi_linear", "jamba", "mamba2", "inkling_text"]
 HYBRIDS = ["lfm2", "qwen3_5_text", "nemotron_h", "mamba"]
 HYBRIDS += [pytest.param(name, marks=pytest.mark.slow) for name in SLOW_HYBRIDS]
 

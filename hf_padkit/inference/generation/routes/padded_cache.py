@@ -135,7 +135,8 @@ class JointCache(Cache):  # type: ignore[misc]
                     own = theirs[there(ours.device)[:, None], :, columns(ours.device)]
                     ours[here(ours.device), :, self.width - width :] = own.transpose(1, 2)
             for ours, theirs in zip(_states_in(layer), _states_in(source), strict=True):
-                ours[here(ours.device)] = theirs[there(ours.device)]
+                common = slice(min(ours.shape[1], theirs.shape[1]))  # compressed keys grow with the row
+                ours[here(ours.device), common] = theirs[there(ours.device), common]
 
 
 def recurrent_bytes_of(cache: Cache) -> int:
