@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from hf_padkit.collator.pad_token import ensure_pad_token
     from hf_padkit.collator.unified import UnifiedCollator
     from hf_padkit.explaining import explain
+    from hf_padkit.inference.choosing import Choice, choose
     from hf_padkit.inference.generation.generating import Generation, generate, generate_iter
     from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
-    from hf_padkit.inference.prediction import predict
-    from hf_padkit.inference.scoring import Score, score
+    from hf_padkit.inference.prediction import predict, predict_iter
+    from hf_padkit.inference.scoring import Score, score, score_iter
     from hf_padkit.inference.unpadding.installing import unpad
     from hf_padkit.layout.pooling import pool
     from hf_padkit.probe.explanation import Explanation
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Choice",
     "Explanation",
     "Generation",
     "LengthGroupedBatchSampler",
@@ -43,6 +45,7 @@ __all__ = [
     "UnifiedCollator",
     "assert_consistent",
     "check_consistency",
+    "choose",
     "encode",
     "ensure_pad_token",
     "explain",
@@ -53,7 +56,9 @@ __all__ = [
     "pool",
     "position_ids_from_mask",
     "predict",
+    "predict_iter",
     "score",
+    "score_iter",
     "sequence_lengths",
     "unpad",
 ]
@@ -64,6 +69,10 @@ _HOMES = {
     "Explanation": "probe.explanation",
     "unpad": "inference.unpadding.installing",
     "Score": "inference.scoring",
+    "score_iter": "inference.scoring",
+    "Choice": "inference.choosing",
+    "choose": "inference.choosing",
+    "predict_iter": "inference.prediction",
     "score": "inference.scoring",
     "Generation": "inference.generation.generating",
     "Report": "check.report",

@@ -4,7 +4,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -15,7 +14,9 @@ from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.generation.choosing.criteria import HostCriterion
 from hf_padkit.inference.generation.generating import Generation, generate
-from hf_padkit.inference.scoring import scores_of, scoring_rules
+from hf_padkit.inference.inputs import without_length_limit
+from hf_padkit.inference.scoring import Scoring, scoring_rules
+from hf_padkit.inference.streaming import all_results
 from hf_padkit.models.conditions import can_run_alone
 from hf_padkit.models.introspection import is_encoder_decoder, unwrap
 from hf_padkit.planning.budget import require_whole_number
@@ -139,10 +140,9 @@ class PadkitLM(HFLM):  # type: ignore[misc]
     def _answers(self, rows: list[dict[str, list[int]]]) -> list[tuple[float, bool]]:
         model = unwrap(self.model)
         with self._precision():
-            rules = scoring_rules(model)
-            collation = Collation(tokenizer=None).bound_to(model, rules)
-            examples = replace(collation, rules=replace(rules, hard_limit=None)).prepare(rows)
-            scores = scores_of(model, collation, examples, self.max_batch_tokens, without_last=True)
+            collation = without_length_limit(Collation(tokenizer=None).bound_to(model, scoring_rules(model)))
+            work = Scoring(model=model, collation=collation, max_batch_tokens=self.max_batch_tokens, without_last=True)
+            scores = all_results(work, rows)
         return [(one.logprob, one.is_greedy) for one in scores]
 
     def _model_generate(self, context: torch.Tensor, max_length: int, stop: list[str], **options: Any) -> object:

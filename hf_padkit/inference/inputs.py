@@ -1,16 +1,21 @@
 """Turns what the user passed into examples, and refuses those that cannot run before any work starts."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import TypeVar
+from typing import Any
+
+import numpy as np
+from torch import nn
 
 from hf_padkit.collate.collation import Collation
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.models.introspection import setting_of
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.field_table import Example
-
-Result = TypeVar("Result")
+from hf_padkit.rows.ragged import is_single, numbers_in
+from hf_padkit.rows.tokenizing import Tokenizer, length_limit
 
 
 def prepare_inputs(
@@ -23,12 +28,7 @@ def prepare_inputs(
     numbers: Sequence[int] | None = None,
 ) -> list[Example]:
     """Unpadded examples. A cut to the model's hard limit leaves `room` for new tokens."""
-    for name, size in {
-        "max_input_length": max_input_length,
-        "pad_to_multiple_of": collation.pad_to_multiple_of,
-    }.items():
-        if size is not None:
-            require_whole_number(name, size, least=1)
+    require_sizes(max_input_length=max_input_length, pad_to_multiple_of=collation.pad_to_multiple_of)
     if truncation:
         hard_limit = collation.rules.hard_limit if collation.rules else None
         usable = hard_limit - room if hard_limit and room < hard_limit else hard_limit
@@ -36,6 +36,7 @@ def prepare_inputs(
         collation = replace(collation, truncation=True, max_length=cut_at)
     numbers = range(len(rows)) if numbers is None else numbers
     examples = collation.prepare(rows, numbers=numbers)
+    warn_of_unmasked_padding(collation.reader.tokenizer, rows, numbers)
     if max_input_length is not None:
         lengths = collation.lengths(examples)[:, 0]
         if (too_long := lengths > max_input_length).any():
@@ -46,7 +47,51 @@ def prepare_inputs(
     return examples
 
 
-def by_input(examples: Sequence[Example], results: Sequence[Result]) -> list[list[Result]]:
-    """Gathers the results of each input's documents or windows, which follow each other."""
-    pairs = groupby(zip(examples, results, strict=True), key=lambda pair: pair[0].number)
-    return [[result for _, result in own] for _, own in pairs]
+def require_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None:
+            require_whole_number(name, size, least=1)
+
+
+def without_length_limit(collation: Collation) -> Collation:
+    return replace(collation, rules=collation.rules and replace(collation.rules, hard_limit=None))
+
+
+def window_size(model: nn.Module, collation: Collation, max_input_length: int | None) -> int | None:
+    limit = min(filter(None, (max_input_length, collation.rules.hard_limit if collation.rules else None)), default=None)
+    return limit or setting_of(model, "max_position_embeddings") or length_limit(collation.reader.tokenizer)
+
+
+def by_input(examples: Iterable[Example]) -> dict[int, list[Example]]:
+    """Gathers each input's documents or windows, which follow each other."""
+    return {number: list(own) for number, own in groupby(examples, key=lambda example: example.number)}
+
+
+def warn_of_unmasked_padding(tokenizer: Tokenizer, rows: Sequence[Any], numbers: Sequence[int]) -> None:
+    """Ids of one length that end or begin with pads come from a padded batch. An EOS or BOS may double as the pad."""
+    pad = getattr(tokenizer, "pad_token_id", None)
+    if pad is None or len(rows) < 2 or not all(map(_is_bare_ids, rows)):
+        return
+    ids = [row["input_ids"] if isinstance(row, Mapping) else row for row in rows]
+    if len(set(map(len, ids))) > 1:
+        return
+    ends = np.array(
+        [[own[at] == pad for at in (0, 1, -1, -2)] for own in map(numbers_in, ids) if own is not None and own.ndim == 1]
+    )
+    for padded, twice in (ends.T[:2], ends.T[2:]) if len(ends) == len(rows) else ():
+        is_plain = pad not in (tokenizer.eos_token_id, tokenizer.bos_token_id) or (padded & twice).any()
+        if padded.any() and (is_plain or 1 / 4 <= padded.mean() < 1):
+            warnings.warn(
+                f"The inputs are ids of one length, and input {numbers[int(padded.argmax())]} has the pad token at "
+                "one end. Without an attention_mask, the padding is read as text. Tokenize without padding=True, or "
+                "pass the tokenizer's whole output, with its mask.",
+                PadkitWarning,
+                stacklevel=3,
+            )
+            return
+
+
+def _is_bare_ids(row: Any) -> bool:
+    if isinstance(row, Mapping):
+        return row.keys().isdisjoint(("attention_mask", "labels")) and _is_bare_ids(row.get("input_ids"))
+    return not is_single(row) and len(row) > 1 and not isinstance(next(iter(row)), str | Mapping)

@@ -1,7 +1,10 @@
-"""`predict`: one unpadded tensor per input, as each gets alone."""
+"""`predict` and `predict_iter`: one unpadded tensor per input, as each gets alone."""
 
-from collections.abc import Iterable, Mapping
-from typing import get_args
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any, Literal, get_args
 
 import torch
 from accelerate import Accelerator
@@ -9,17 +12,27 @@ from torch import nn
 
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError
-from hf_padkit.inference.inputs import by_input, prepare_inputs
+from hf_padkit.inference.inputs import by_input, prepare_inputs, require_sizes, window_size, without_length_limit
+from hf_padkit.inference.pass_work import PassWork, Prepared
+from hf_padkit.inference.streaming import Errors, all_results, streamed_results
+from hf_padkit.inference.windowing import Windowing, pooled_over_windows
 from hf_padkit.layout.pooling import Pooling, checked_pooling
 from hf_padkit.models.introspection import task_of, unwrap
-from hf_padkit.passes.inference_passes import InferencePlan, results_in_order
+from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.passes.inference_passes import InferencePlan
 from hf_padkit.passes.planner import inference_planner
 from hf_padkit.passes.readouts import Output, Outputs
-from hf_padkit.passes.runner import shared_inputs
+from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.choice import choose_strategy
 from hf_padkit.probe.saving_trials import sparse_head
+from hf_padkit.probe.trials import causal
+from hf_padkit.rows.chats.templates import ChatSettings
+from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.tokenizing import Tokenizer
 from hf_padkit.strategies.strategy import Needs
+
+_MOST_TOKENS_AWAITING_THEIR_INPUT = 16384
 
 
 def predict(
@@ -36,6 +49,10 @@ def predict(
     truncation: bool = False,
     max_input_length: int | None = None,
     columns: Mapping[str, str] | None = None,
+    overlap: int | None = None,
+    layer: int | None = None,
+    add_generation_prompt: bool | None = None,
+    chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> list[torch.Tensor]:
     """Runs the model over texts, pairs, chats, token ids or encoded rows, in the fastest safe batches.
 
@@ -52,6 +69,15 @@ def predict(
         truncation: Cuts an input that is too long.
         max_input_length: The most tokens that an input may have.
         columns: Your own name for each usual column, as in `{"text": "review"}`.
+        overlap: Runs inputs of any length, in windows as long as the model's limit or `max_input_length` that have
+            this many tokens in common. Each token gets its result from the window where it is farthest from a cut,
+            or has the most context in a causal model. A classifier's result is the mean over the windows. Each
+            window holds the whole first text of a pair.
+        layer: With `output="hidden_states"`, an index into Transformers' `hidden_states`: 0 for the embeddings, -1
+            for the last layer.
+        add_generation_prompt: Opens the assistant's turn after each chat, so that the last logits predict the
+            answer. By default only a chat under `prompt` gets it.
+        chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
 
     Returns:
         One CPU tensor for each input, in order and without padding: `[tokens, ...]`, unless it is pooled or classified.
@@ -64,31 +90,192 @@ def predict(
         >>> torch.stack(vectors).shape
         torch.Size([2, 768])
     """
-    if output not in get_args(Output):
-        raise PadkitError(f'There is no output called {output!r}. Use "logits" or "hidden_states".')
-    pooling = None if pooling is None else checked_pooling(pooling)
-    if not (rows := shared_inputs(inputs, accelerator)):
-        return []
-    model = unwrap(model, keep_compiled=not bitwise)
-    pools_logits = pooling and output == "logits" and task_of(model).scores == "vocabulary"
-    rules = choose_strategy(model, Needs(uneven=False), also=[sparse_head] if pools_logits else []).rules
-    collation = Collation(tokenizer=tokenizer, use="run", columns=columns).bound_to(model, rules)
-    examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
-    if pooling and output == "logits" and rules.output == "example":
-        raise PadkitError(
-            f"{rules.name} gives one row of logits per input, so there is nothing to pool. Leave out pooling, or pass "
-            'output="hidden_states".'
-        )
-    if pooling and (packed := [one.number for one in examples if one.document]):
-        raise PadkitError(
-            f"Input {packed[0]} packs several documents, which pooling would blend. Give each a row of its own."
-        )
+    chats = ChatSettings(template_kwargs=chat_template_kwargs, add_generation_prompt=add_generation_prompt)
+    work = Prediction(
+        model=_plain_model(model, bitwise),
+        collation=Collation(tokenizer=tokenizer, use="run", columns=columns, chats=chats),
+        output=output,
+        pooling=pooling,
+        normalize=normalize,
+        overlap=overlap,
+        layer=layer,
+        bitwise=bitwise,
+        max_batch_tokens=max_batch_tokens,
+        truncation=truncation,
+        max_input_length=max_input_length,
+    )
+    return all_results(work, inputs, accelerator)
 
-    def plan() -> InferencePlan[torch.Tensor]:
-        planner = inference_planner(model, collation, examples, max_batch_tokens, bitwise=bitwise)
-        work = planner.workload(examples, range(len(examples)))
-        return InferencePlan(planner, work, Outputs(model, output, pooling, planner))
 
-    parts = by_input(examples, results_in_order(model, plan, accelerator))
-    results = [own[0] if len(own) == 1 else torch.cat(own) for own in parts]
-    return [nn.functional.normalize(one.float(), dim=-1).to(one.dtype) for one in results] if normalize else results
+def predict_iter(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    inputs: Iterable[object],
+    *,
+    skip: Iterable[int] = (),
+    errors: Errors = "raise",
+    output: Output = "logits",
+    pooling: Pooling | None = None,
+    normalize: bool = False,
+    bitwise: bool = False,
+    max_batch_tokens: int | None = None,
+    accelerator: Accelerator | None = None,
+    truncation: bool = False,
+    max_input_length: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    overlap: int | None = None,
+    layer: int | None = None,
+    add_generation_prompt: bool | None = None,
+    chat_template_kwargs: Mapping[str, object] | None = None,
+) -> Iterator[tuple[int, Any]]:
+    """As `predict`, but hands over each result as soon as it is finished, and reads the inputs a few thousand ahead.
+
+    Args:
+        model, tokenizer, inputs, output, pooling, normalize, bitwise, max_batch_tokens, accelerator: As for `predict`.
+        truncation, max_input_length, columns, overlap, layer: As for `predict`.
+        add_generation_prompt, chat_template_kwargs: As for `predict`.
+        skip: The indices of inputs that are done already. The others keep their indices.
+        errors: With "yield", an input that cannot be read or run gives a `PadkitError` in place of its result.
+
+    Returns:
+        An iterator of `(index, result)`, in the order of finishing. Between results the model is as you left it.
+
+    Raises:
+        PadkitError: For wrong arguments, at the call. With `errors="raise"`, for an input that cannot be read when it
+            is reached, and for one that fails in the model after the others have been yielded.
+
+    Example:
+        >>> for index, result in predict_iter(model, tokenizer, ["", "Hi"], pooling="last", errors="yield"):
+        ...     print(index, type(result).__name__)
+        0 PadkitError
+        1 Tensor
+    """
+    chats = ChatSettings(template_kwargs=chat_template_kwargs, add_generation_prompt=add_generation_prompt)
+    work = Prediction(
+        model=_plain_model(model, bitwise),
+        collation=Collation(tokenizer=tokenizer, use="run", columns=columns, chats=chats),
+        output=output,
+        pooling=pooling,
+        normalize=normalize,
+        overlap=overlap,
+        layer=layer,
+        bitwise=bitwise,
+        max_batch_tokens=max_batch_tokens,
+        truncation=truncation,
+        max_input_length=max_input_length,
+    )
+    return streamed_results(work, inputs, accelerator, skip, errors)
+
+
+def _plain_model(model: nn.Module, bitwise: bool) -> nn.Module:
+    if type(model).__module__.startswith(("sentence_transformers.", "transformers.pipelines.")):
+        raise PadkitError(
+            f"predict takes a Transformers model, and this is a {type(model).__name__}. Call hf_padkit.unpad on it "
+            "and go on using it as before, which keeps its own pooling and its cut of long texts."
+        )
+    plain: nn.Module = unwrap(model, keep_compiled=not bitwise)
+    return plain
+
+
+@dataclass(kw_only=True)
+class Prediction(PassWork[torch.Tensor, torch.Tensor]):
+    output: Output = "logits"
+    pooling: Pooling | None = None
+    normalize: bool = False
+    overlap: int | None = None
+    layer: int | None = None
+    share_prefixes: bool | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.output not in get_args(Output):
+            raise PadkitError(f'There is no output called {self.output!r}. Use "logits" or "hidden_states".')
+        self.pooling = None if self.pooling is None else checked_pooling(self.pooling)
+        require_sizes(max_input_length=self.max_input_length, max_batch_tokens=self.max_batch_tokens)
+        if self.overlap is not None:
+            require_whole_number("overlap", self.overlap, least=0)
+        if self.layer is not None:
+            if isinstance(self.layer, bool) or not isinstance(self.layer, Integral) or self.output != "hidden_states":
+                raise PadkitError(
+                    f'layer is {self.layer!r:.60}. It takes one whole number, and goes with output="hidden_states".'
+                )
+            self.layer = int(self.layer)
+
+    def begin(self, total: int | None) -> None:
+        pools_logits = self.pooling and self.output == "logits" and task_of(self.model).scores == "vocabulary"
+        rules = choose_strategy(self.model, Needs(uneven=False), also=[sparse_head] if pools_logits else []).rules
+        self.collation = self.collation.bound_to(self.model, rules)
+        self._classifies = self.output == "logits" and rules.output == "example"
+        if self.pooling and self._classifies:
+            raise PadkitError(
+                f"{rules.name} gives one row of logits per input, so there is nothing to pool. Leave out pooling, or "
+                'pass output="hidden_states".'
+            )
+        self._windowing = None if self.overlap is None else self._new_windowing(rules, self.overlap)
+
+    def ready(self, rows: dict[int, object]) -> dict[int, Prepared[torch.Tensor, torch.Tensor]]:
+        collation = without_length_limit(self.collation) if self._windowing else self.collation
+        truncation, limit = (False, None) if self._windowing else (self.truncation, self.max_input_length)
+        examples = prepare_inputs(
+            collation, list(rows.values()), truncation=truncation, max_input_length=limit, numbers=list(rows)
+        )
+        if self.pooling and (packed := [one.number for one in examples if one.document]):
+            raise PadkitError(
+                f"Input {packed[0]} packs several documents, which pooling would blend. Give each a row of its own."
+            )
+        examples = [window for one in examples for window in self._windows_of(one, rows[one.number])]
+        return {number: Prepared(own, partial(self._joined, own)) for number, own in by_input(examples).items()}
+
+    def plan(self, examples: Sequence[Example]) -> InferencePlan[torch.Tensor]:
+        planner = inference_planner(
+            self.model,
+            self.collation,
+            examples,
+            self.max_batch_tokens,
+            bitwise=self.bitwise,
+            share_prefixes=self.share_prefixes,
+        )
+        readout = Outputs(self.model, self.output, self.pooling, planner, self.layer)
+        return InferencePlan(planner, planner.workload(examples, range(len(examples))), readout)
+
+    def results(
+        self, ready: dict[int, Prepared[torch.Tensor, torch.Tensor]], *, streams: bool
+    ) -> Iterator[tuple[int, torch.Tensor] | None]:
+        """The windows of an input run in any order, so a stream takes few long inputs at a time."""
+        some, held = {}, 0
+        for number, one in ready.items():
+            some[number] = one
+            if streams and len(one.examples) > 1 and not (self.pooling or self._classifies):
+                held += self.size_of(one)
+            if held >= _MOST_TOKENS_AWAITING_THEIR_INPUT:
+                yield from super().results(some, streams=streams)
+                some, held = {}, 0
+        yield from super().results(some, streams=streams)
+
+    def _new_windowing(self, rules: ModelRules, overlap: int) -> Windowing:
+        if rules.input_name != "input_ids":
+            raise PadkitError(f"overlap makes windows of text, but {rules.name} reads {rules.input_name}.")
+        size = window_size(self.model, self.collation, self.max_input_length)
+        if size is None or overlap >= size:
+            raise PadkitError(
+                f"overlap is {overlap}, and must be less than the window ({size or 'not known'}). Pass a smaller "
+                "overlap, or set the window with max_input_length."
+            )
+        is_causal = not self._classifies and (
+            rules.task.is_causal or rules_for(self.model, [causal]).verdict(causal.name).safe
+        )
+        return Windowing(self.collation.reader, size, overlap, is_causal)
+
+    def _windows_of(self, example: Example, row: object) -> list[Example]:
+        windows = self._windowing.windows_of(example, row) if self._windowing else [example]
+        for window in windows if self._classifies else ():
+            window.kept = None
+        return {"first": windows[:1], "last": windows[-1:]}.get(self.pooling or "", windows)
+
+    def _joined(self, examples: list[Example], parts: list[torch.Tensor]) -> torch.Tensor:
+        if len(parts) == 1:
+            result = parts[0]
+        elif self.pooling or self._classifies:
+            result = pooled_over_windows(parts, examples, self.pooling or "mean")
+        else:
+            result = torch.cat(parts)
+        return nn.functional.normalize(result.float(), dim=-1).to(result.dtype) if self.normalize else result

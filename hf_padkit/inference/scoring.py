@@ -1,9 +1,9 @@
-"""`score`: the log-likelihood of continuations, answers and whole texts."""
+"""`score` and `score_iter`: the log-likelihood of continuations, answers and whole texts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Literal
+from itertools import chain
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,28 +14,35 @@ from hf_padkit.collate.collation import Collation
 from hf_padkit.collate.packing import PACKING_COLUMNS
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError
-from hf_padkit.inference.inputs import by_input, prepare_inputs
+from hf_padkit.inference.inputs import (
+    by_input,
+    prepare_inputs,
+    require_sizes,
+    warn_of_unmasked_padding,
+    window_size,
+    without_length_limit,
+)
+from hf_padkit.inference.pass_work import PassWork, Prepared, Result
+from hf_padkit.inference.streaming import Errors, all_results, streamed_results
 from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.introspection import device_of, setting_of, unwrap
+from hf_padkit.models.introspection import device_of, unwrap
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.sparse_head import Projection, read_logits
-from hf_padkit.passes.inference_passes import InferencePlan, results_in_order
+from hf_padkit.passes.inference_passes import InferencePlan
 from hf_padkit.passes.likelihoods import Targets, label_logprobs
 from hf_padkit.passes.planner import inference_planner
-from hf_padkit.passes.runner import shared_inputs
-from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.probe.choice import choose_strategy
 from hf_padkit.probe.saving_trials import sparse_head
-from hf_padkit.rows.answers import encode_continuations
 from hf_padkit.rows.chats.templates import ChatSettings
+from hf_padkit.rows.continuations import ContinuationEncoder
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, LOSS_MASKS
+from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, LOSS_MASKS, Row
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.shapes import is_chat
-from hf_padkit.rows.tokenizing import Tokenizer, length_limit
+from hf_padkit.rows.tokenizing import Tokenizer
 from hf_padkit.rows.windows.spans import windows_over
 from hf_padkit.strategies.strategy import Needs, Pass
 
@@ -77,11 +84,13 @@ def score(
     max_input_length: int | None = None,
     columns: Mapping[str, str] | None = None,
     train_on: Literal["all", "last"] = "all",
+    chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> list[Score]:
     """One `Score` for each input, in order. Beginnings that inputs share are computed once.
 
-    Of a pair `(context, continuation)`, as texts or as ids, it scores the continuation, with no end token. Of a row
-    or a chat, it scores the tokens that `encode` labels. Of a text or a list of ids, it scores all but the first.
+    Of a pair `(context, continuation)`, it scores the continuation, with no end token. The two are texts, or ids, or
+    a chat and the text of an answer. Of a row or a chat, it scores the tokens that `encode` labels. Of a text or a
+    list of ids, it scores all but the first.
 
     Args:
         model: A causal or encoder-decoder language model, or a vision-language model.
@@ -92,7 +101,7 @@ def score(
         requires_grad: `token_logprobs` keep their graph, and stay on the model's device.
         truncation: Cuts inputs that are too long. A pair loses the beginning of its context.
         train_on: Which of the assistant's turns in a chat are scored: "all" or "last".
-        bitwise, max_batch_tokens, accelerator, max_input_length, columns: As for `predict`.
+        bitwise, max_batch_tokens, accelerator, max_input_length, columns, chat_template_kwargs: As for `predict`.
 
     Returns:
         A `Score` for each input, in order.
@@ -105,26 +114,69 @@ def score(
         >>> door.logprob > cloud.logprob
         True
     """
-    if requires_grad and (accelerator or is_sharded(model) or isinstance(model, nn.parallel.DistributedDataParallel)):
-        raise PadkitError(
-            "With requires_grad=True, the processes would not share their gradients. Pass the plain model, without "
-            "accelerator=, and average the gradients yourself."
-        )
-    if not (rows := shared_inputs(inputs, accelerator)):
-        return []
-    model = unwrap(model, keep_compiled=not bitwise)
-    rules = scoring_rules(model)
-    collation = Collation(tokenizer=tokenizer, columns=columns, chats=ChatSettings(train_on)).bound_to(model, rules)
-    limit = min(filter(None, (max_input_length, rules.hard_limit)), default=None)
-    rows = _labelled(collation, rows, limit if truncation and stride is None else None)
-    if stride is None:
-        examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
-    else:
-        limit = limit or setting_of(model, "max_position_embeddings") or length_limit(collation.reader.tokenizer)
-        examples = _in_windows(collation, rules, rows, limit, stride)
-    examples = [one if one.keys().isdisjoint(LOSS_MASKS) else one.without(LOSS_MASKS) for one in examples]
-    scores = scores_of(model, collation, examples, max_batch_tokens, accelerator, requires_grad, bitwise=bitwise)
-    return [_joined(own) for own in by_input(examples, scores)]
+    _require_one_process_for_gradients(model, accelerator, requires_grad)
+    chats = ChatSettings(train_on, template_kwargs=chat_template_kwargs)
+    work = Scoring(
+        model=unwrap(model, keep_compiled=not bitwise),
+        collation=Collation(tokenizer=tokenizer, columns=columns, chats=chats),
+        stride=stride,
+        requires_grad=requires_grad,
+        bitwise=bitwise,
+        max_batch_tokens=max_batch_tokens,
+        truncation=truncation,
+        max_input_length=max_input_length,
+    )
+    return all_results(work, inputs, accelerator)
+
+
+def score_iter(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    inputs: Iterable[object],
+    *,
+    skip: Iterable[int] = (),
+    errors: Errors = "raise",
+    stride: int | None = None,
+    requires_grad: bool = False,
+    bitwise: bool = False,
+    max_batch_tokens: int | None = None,
+    accelerator: Accelerator | None = None,
+    truncation: bool = False,
+    max_input_length: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    train_on: Literal["all", "last"] = "all",
+    chat_template_kwargs: Mapping[str, object] | None = None,
+) -> Iterator[tuple[int, Any]]:
+    """As `score`, but hands over each result as soon as it is finished, and reads the inputs a few thousand ahead.
+
+    Args:
+        model, tokenizer, inputs, stride, requires_grad, bitwise, max_batch_tokens, accelerator: As for `score`.
+        truncation, max_input_length, columns, train_on, chat_template_kwargs: As for `score`.
+        skip, errors: As for `predict_iter`.
+
+    Returns:
+        An iterator of `(index, result)`, in the order of finishing.
+
+    Raises:
+        PadkitError: As `predict_iter`.
+
+    Example:
+        >>> dict(score_iter(model, tokenizer, [("The baker opened the", " door")]))[0].is_greedy
+        True
+    """
+    _require_one_process_for_gradients(model, accelerator, requires_grad)
+    chats = ChatSettings(train_on, template_kwargs=chat_template_kwargs)
+    work = Scoring(
+        model=unwrap(model, keep_compiled=not bitwise),
+        collation=Collation(tokenizer=tokenizer, columns=columns, chats=chats),
+        stride=stride,
+        requires_grad=requires_grad,
+        bitwise=bitwise,
+        max_batch_tokens=max_batch_tokens,
+        truncation=truncation,
+        max_input_length=max_input_length,
+    )
+    return streamed_results(work, inputs, accelerator, skip, errors)
 
 
 def scoring_rules(model: nn.Module) -> ModelRules:
@@ -138,31 +190,86 @@ def scoring_rules(model: nn.Module) -> ModelRules:
     return rules
 
 
-def scores_of(
-    model: nn.Module,
-    collation: Collation,
-    examples: Sequence[Example],
-    max_batch_tokens: int | None,
-    accelerator: Accelerator | None = None,
-    requires_grad: bool = False,
-    *,
-    without_last: bool = False,
-    bitwise: bool = False,
-) -> list[Score]:
-    """With `without_last`, a decoder-only model never reads an example's last token, even if it could look ahead."""
+def _require_one_process_for_gradients(model: nn.Module, accelerator: Accelerator | None, requires_grad: bool) -> None:
+    if requires_grad and (accelerator or is_sharded(model) or isinstance(model, nn.parallel.DistributedDataParallel)):
+        raise PadkitError(
+            "With requires_grad=True, the processes would not share their gradients. Pass the plain model, without "
+            "accelerator=, and average the gradients yourself."
+        )
 
-    def plan() -> InferencePlan[Score]:
-        options = {"bitwise": bitwise, "requires_grad": requires_grad}
-        planner, own = inference_planner(model, collation, examples, max_batch_tokens, **options), examples
+
+@dataclass(kw_only=True)
+class Scorer(PassWork[Score, Result]):
+    """It scores labelled rows, for `score` and `choose`."""
+
+    stride: int | None = None
+    requires_grad: bool = False
+    without_last: bool = False
+    """A decoder-only model never reads an example's last token, even if it could look ahead."""
+
+    def begin(self, total: int | None) -> None:
+        require_sizes(
+            max_input_length=self.max_input_length, max_batch_tokens=self.max_batch_tokens, stride=self.stride
+        )
+        if self.collation.rules is None:
+            self.collation = self.collation.bound_to(self.model, scoring_rules(self.model))
+        rules = self.collation.rules
+        assert rules is not None
+        limit = min(filter(None, (self.max_input_length, rules.hard_limit)), default=None)
+        prompt_reader = replace(self.collation.reader, use="prompt")
+        self.continuations = ContinuationEncoder(prompt_reader, limit if self.truncation and not self.stride else None)
+        self._window = window_size(self.model, self.collation, self.max_input_length) or 0
+        if self.stride and rules.encoder_decoder:
+            raise PadkitError("stride is for causal models. Pass truncation=True, or split the inputs.")
+        if self.stride and self.stride >= self._window:
+            raise PadkitError(
+                f"stride is {self.stride}, and must be less than the window ({self._window or 'not known'}), so that "
+                "every token has one before it. Pass a smaller stride, or set the window with max_input_length."
+            )
+
+    def windows_of(self, rows: Sequence[object], numbers: Sequence[int]) -> list[list[Example]]:
+        """Gives the windows of each document. Without a stride, each has one."""
+        if self.stride:
+            examples = without_length_limit(self.collation).prepare(rows, numbers=numbers)
+        else:
+            limits: Row = {"truncation": self.truncation, "max_input_length": self.max_input_length}
+            examples = prepare_inputs(self.collation, rows, numbers=numbers, **limits)
+        examples = [one if one.keys().isdisjoint(LOSS_MASKS) else one.without(LOSS_MASKS) for one in examples]
+        return [_windows_of(one, self._window, self.stride) if self.stride else [one] for one in examples]
+
+    def plan(self, examples: Sequence[Example]) -> InferencePlan[Score]:
+        options = {"bitwise": self.bitwise, "requires_grad": self.requires_grad}
+        planner = inference_planner(self.model, self.collation, examples, self.max_batch_tokens, **options)
         rules = planner.rules
         if not rules.encoder_decoder:
             # No label is scored at the last token. Only a model that is proven causal gives the same without it.
-            spares_last = without_last or (planner.choice.strategy.shares_prefixes and not rules.length_faults)
-            own = [_shifted(one, spares_last) for one in examples]
+            spares_last = self.without_last or (planner.choice.strategy.shares_prefixes and not rules.length_faults)
+            examples = [_shifted(one, spares_last) for one in examples]
             planner = replace(planner, collation=replace(planner.collation, rules=replace(rules, shifts_labels=False)))
-        return InferencePlan(planner, planner.workload(own, range(len(own))), _Scores(model, rules, requires_grad))
+        work = planner.workload(examples, range(len(examples)))
+        return InferencePlan(planner, work, _Scores(self.model, rules, self.requires_grad))
 
-    return results_in_order(model, plan, accelerator)
+
+class Scoring(Scorer[Score]):
+    def ready(self, rows: dict[int, object]) -> dict[int, Prepared[Score, Score]]:
+        windows = self.windows_of(self._labelled(rows), list(rows))
+        return {number: Prepared(own, _joined) for number, own in by_input(chain.from_iterable(windows)).items()}
+
+    def _labelled(self, rows: dict[int, Any]) -> list[object]:
+        """Gives inputs of every form as rows with `labels`, and with no column that the model does not take."""
+        collation, labelled = self.collation, list[object]()
+        pairs = self.continuations.rows({at: (row[0], [row[1]]) for at, row in rows.items() if _is_a_pair(row)})
+        taken = {"input_ids", "attention_mask", "labels", *LOSS_MASKS, *collation.head.arguments}
+        taken |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS}
+        read = collation.reader.read([pairs[at][0] if at in pairs else row for at, row in rows.items()], list(rows))
+        warn_of_unmasked_padding(collation.reader.tokenizer, read, list(rows))
+        for number, row in zip(rows, read, strict=True):
+            if "labels" not in row and collation.task.feeds_a_decoder:
+                raise PadkitError(f"Input {number} has no target to score. Pass a pair, or a row with both texts.")
+            if "labels" not in row:
+                row = row | {"labels": np.where(row.get("attention_mask", 1), row["input_ids"], IGNORED)}
+            labelled.append({name: cell for name, cell in row.items() if name in taken})
+        return labelled
 
 
 @dataclass(frozen=True)
@@ -220,50 +327,19 @@ def _joined(parts: list[Score]) -> Score:
     return _score(logprobs, tokens, all(part.is_greedy for part in parts))
 
 
-def _labelled(collation: Collation, rows: list[object], limit: int | None) -> list[object]:
-    """Inputs of every form as rows with `labels`, and with no column that the model does not take."""
-    reader, has_decoder = collation.reader, collation.task.feeds_a_decoder
-    pairs = {number: row for number, row in enumerate(rows) if _is_a_pair(row)}
-    encoded = encode_continuations(reader.tokenizer, pairs, limit, as_targets=has_decoder)
-    taken, labelled = {"input_ids", "attention_mask", "labels", *LOSS_MASKS, *collation.head.arguments}, list[object]()
-    taken |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS}
-    for number, row in enumerate(reader.read([encoded.get(at, row) for at, row in enumerate(rows)], range(len(rows)))):
-        if "labels" not in row and has_decoder:
-            raise PadkitError(f"Input {number} has no target to score. Pass a pair, or a row that holds both texts.")
-        if "labels" not in row:
-            row = row | {"labels": np.where(row.get("attention_mask", 1), row["input_ids"], IGNORED)}
-        labelled.append({name: cell for name, cell in row.items() if name in taken})
-    return labelled
-
-
 def _is_a_pair(row: object) -> bool:
-    if not isinstance(row, tuple | list) or len(row) != 2 or is_chat(row):
+    if not isinstance(row, tuple | list) or len(row) != 2 or (is_chat(row) and not isinstance(row[1], str)):
         return False
-    return all(isinstance(part, str) or not is_single(part) for part in row)
+    return all(isinstance(part, str | Mapping) or not is_single(part) for part in row)
 
 
-def _in_windows(
-    collation: Collation, rules: ModelRules, rows: list[object], size: int | None, stride: int
-) -> list[Example]:
-    require_whole_number("stride", stride, least=1)
-    if rules.encoder_decoder:
-        raise PadkitError("stride is for causal models. Pass truncation=True, or split the inputs.")
-    if size is None or stride >= size:
-        raise PadkitError(
-            f"stride is {stride}, and must be less than the window ({size or 'not known'}), so that every token has "
-            "one before it. Pass a smaller stride, or set the window with max_input_length."
-        )
-    unlimited = replace(collation, rules=replace(rules, hard_limit=None))
-    windows = [window for example in unlimited.prepare(rows) for window in _windows_of(example, size, stride)]
-    for window, following in pairwise(windows):
-        if IMAGES in window and window.number == following.number:
-            raise PadkitError(f"Input {window.number} holds an image, which a window could split. Leave out stride.")
-    return windows
-
-
-def _windows_of(example: Example, size: int, stride: int) -> Iterator[Example]:
-    for start, new, end in windows_over(length := len(example["input_ids"]), size, size - stride):
+def _windows_of(example: Example, size: int, stride: int) -> list[Example]:
+    length, windows = len(example["input_ids"]), []
+    if length > size and IMAGES in example:
+        raise PadkitError(f"Input {example.number} holds an image, which a window could split. Leave out stride.")
+    for start, new, end in windows_over(length, size, size - stride):
         window = example.part(slice(start, end))
         window["labels"] = np.where(np.arange(start, end) < new, IGNORED, window["labels"])
         if (window["labels"] != IGNORED).any() or end == length:
-            yield window
+            windows.append(window)
+    return windows

@@ -1,19 +1,18 @@
-"""Runs the passes of `predict` and `score` under audit, and plans them again where the audit finds a fault."""
+"""Runs the passes of `predict` and `score` under audit."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.tolerance import Results
 from hf_padkit.passes.audit import Audit, Sample, is_a_plain_call, logits_fit, run_plainly
 from hf_padkit.passes.planner import Planner, Workload, ids_of
-from hf_padkit.passes.runner import Runner, from_all_processes, own_share, progress_bar
-from hf_padkit.planning.budget import Ints
+from hf_padkit.passes.runner import Runner, reuse_of_images
+from hf_padkit.rows.field_table import Example
 from hf_padkit.strategies.one_at_a_time import SINGLE_EXAMPLES
 from hf_padkit.strategies.strategy import Pass
 
@@ -40,42 +39,23 @@ class InferencePlan(Generic[Result]):
     readout: AuditedReadout[Result]
 
 
-def results_in_order(
-    model: nn.Module, plan: Callable[[], InferencePlan[Result]], accelerator: Accelerator | None
-) -> list[Result]:
-    """`plan` is called again after a mismatch. No result has been handed out by then, so all are computed again."""
-    first = plan()
-
-    def own_results() -> Iterator[tuple[int, Result]]:
-        mine, current = own_share(model, first.work.lengths, accelerator), first
-        with progress_bar(len(mine), accelerator) as bar:
-            while (results := _audited_results(model, current, mine, bar.update)) is None:
-                bar.reset()
-                current = plan()
-        yield from results.items()
-
-    by_number = dict(from_all_processes(own_results(), accelerator))
-    return [by_number[number] for number in range(len(first.work.lengths))]
-
-
-def _audited_results(
-    model: nn.Module, plan: InferencePlan[Result], members: Ints, advance: Callable[[int], object]
-) -> dict[int, Result] | None:
-    """It gives None where something had to be given up."""
-    choice, work, results = plan.planner.choice, plan.work, dict[int, Result]()
+def audited_passes(
+    model: nn.Module, plan: InferencePlan[Result], examples: Sequence[Example], *, redoes_its_call: bool
+) -> Iterator[tuple[list[int], list[Result]]]:
+    """Yields the places of each pass's examples, with their results. It ends early where something is given up."""
+    choice, work = plan.planner.choice, plan.work
     batches_to_the_bit = choice.needs.bitwise and choice.strategy != SINGLE_EXAMPLES
-    runner = Runner(model, choice.rules, infers=True, bitwise=batches_to_the_bit)
+    images = None if choice.needs.bitwise else reuse_of_images(model, plan.planner.collation, examples)
+    runner = Runner(model, choice.rules, infers=True, bitwise=batches_to_the_bit, images=images)
     # Every pass of a sharded model is a collective, and the other processes may have other inputs.
-    audit = None if is_sharded(model) else Audit(model, every_call=True, redoes_its_call=True)
-    for one, own in runner.run(work.passes(members), plan.readout, work.halve):
+    audit = None if is_sharded(model) else Audit(model, every_call=True, redoes_its_call=redoes_its_call)
+    for one, own in runner.run(work.passes(), plan.readout, work.halve):
         if audit and (plan.readout.uses_sparse_head or not is_a_plain_call(one)):
             sample = audit.sample(one, lambda one=one: ids_of(one.examples))  # type: ignore[misc]
             if sample and not _passes_the_audit(audit, sample, plan, one, own):
-                return None
+                return
             audit.count(one)
-        results.update(zip(one.numbers, own, strict=True))
-        advance(len(own))
-    return results
+        yield list(one.numbers), own
 
 
 def _passes_the_audit(audit: Audit, sample: Sample, plan: InferencePlan[Result], one: Pass, own: list[Result]) -> bool:

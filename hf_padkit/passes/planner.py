@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from torch import nn
@@ -243,6 +243,7 @@ def inference_planner(
     *,
     bitwise: bool = False,
     requires_grad: bool = False,
+    share_prefixes: bool | Literal["auto"] = "auto",
 ) -> Planner:
     """Finds the fastest safe way to run these examples. It tries on the model only what they could use."""
     has_images = any(IMAGES in one for one in examples)
@@ -252,7 +253,7 @@ def inference_planner(
             warn_one_at_a_time(choice.rules, "the inputs hold images")
     else:
         assert collation.rules is not None
-        needs = Needs(traceable=True, gradients=requires_grad)
+        needs = Needs(traceable=True, gradients=requires_grad, share_prefixes=share_prefixes)
         choice = choose_strategy(model, replace(needs, **needs_of(examples, needs, collation.rules)))
         if has_images and len(examples) > 1:
             choice = choice.with_rules(measure_with_images(model, collation, choice.strategy, examples))

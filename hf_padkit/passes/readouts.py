@@ -1,15 +1,15 @@
 """The way back from a pass to one result for each example, and the readout of logits and hidden states."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
 from torch import nn
-from transformers.utils import ModelOutput
 
+from hf_padkit.compat.transformers_internals import flag_for_hidden_states
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.pooling import Pooling, pool_one
 from hf_padkit.layout.record import Batch, Layout, as_tensors
@@ -32,12 +32,13 @@ def for_each_example(values: torch.Tensor, count: int, layout: Layout | None, ra
 
 @dataclass(frozen=True)
 class Outputs:
-    """Reads out each example's logits or last hidden states, unpadded and on the CPU."""
+    """Reads out each example's logits or hidden states, unpadded and on the CPU."""
 
     model: nn.Module
     output: Output
     pooling: Pooling | None
     planner: Planner
+    layer: int | None = None
 
     @property
     def rules(self) -> ModelRules:
@@ -61,14 +62,15 @@ class Outputs:
         layout = None if self.output == "logits" and self.rules.output == "example" else one.targets or one.layout
         if sparse and layout and self._has_logits_for(inputs):
             inputs.pop("labels", None)
-            return list(read_logits(self.model, self.rules, inputs, partial(self._pooled_logits, layout), sparse=True))
+            read = partial(self._pooled_logits, layout, one)
+            return list(read_logits(self.model, self.rules, inputs, read, sparse=True))
         values = self._run(inputs)
         pieces = for_each_example(values, count, layout, 3)
         traced = pieces and (not layout or not layout.has_padding or values.shape[:2] == layout.shape)
         if not traced and count > 1:  # the model changes the length on the way, so only single runs can be told apart
             singles = map(self.planner.single_pass, one.examples, one.numbers)
             return [result for single in singles for result in self(single)]
-        pieces = pieces or [values]
+        pieces = _kept(pieces or [values], one)
         if self.pooling:
             pieces = [pool_one(piece, self.pooling) for piece in pieces]
         if len({piece.shape for piece in pieces}) == 1 and values.device.type != "cpu":
@@ -78,8 +80,8 @@ class Outputs:
     def _has_logits_for(self, inputs: Batch) -> bool:
         return self.rules.input_name == "input_ids" and (self.rules.output == "tokens" or "decoder_input_ids" in inputs)
 
-    def _pooled_logits(self, layout: Layout, head: Projection, states: torch.Tensor) -> list[torch.Tensor]:
-        slots = torch.as_tensor(layout.slots, device=states.device).split(layout.lengths.tolist())
+    def _pooled_logits(self, layout: Layout, one: Pass, head: Projection, states: torch.Tensor) -> list[torch.Tensor]:
+        slots = _kept(torch.as_tensor(layout.slots, device=states.device).split(layout.lengths.tolist()), one)
         if self.pooling in ("first", "last"):
             chosen = torch.stack([pool_one(own, self.pooling) for own in slots]).split(head.rows_at_a_time)
             return [row.to("cpu", states.dtype, copy=True) for chunk in chosen for row in head.logits_of(states[chunk])]
@@ -97,12 +99,13 @@ class Outputs:
             batch[self.rules.input_name] = batch[self.rules.input_name].to(next(self.model.parameters()).dtype)
         lacks_targets = self.rules.output == "targets" and not batch.keys() & {"decoder_input_ids", "labels"}
         if lacks_targets and self.output == "hidden_states":
-            return introspection.main_output(introspection.core_of(self.model).get_encoder()(**batch))
+            encoder = introspection.core_of(self.model).get_encoder()
+            return introspection.main_output(encoder(**batch)) if self.layer is None else self._states(encoder, batch)
         if self.output == "hidden_states" and introspection.setting_of(self.model, "return_dict") is False:
             batch["return_dict"] = True
-        if self.output == "hidden_states" and self.rules.task.known:
+        if self.output == "hidden_states" and (self.rules.task.known or self.layer is not None):
             spare_the_head = {"logits_to_keep": 1} if introspection.takes(self.model, "logits_to_keep") else {}
-            return _last_hidden_state(self.model(**batch, **spare_the_head, output_hidden_states=True))
+            return self._states(self.model, batch | spare_the_head)
         if self.rules.task.is_causal and self.rules.takes_use_cache:
             batch["use_cache"] = False
         try:
@@ -115,16 +118,39 @@ class Outputs:
                 'output="hidden_states" for the encoder\'s states.'
             ) from error
         if self.output == "hidden_states" and isinstance(outputs, Mapping) and "last_hidden_state" not in outputs:
-            return _last_hidden_state(self.model(**batch, output_hidden_states=True))
+            return self._states(self.model, batch)
         return introspection.main_output(outputs)
 
+    def _states(self, module: nn.Module, batch: Batch) -> torch.Tensor:
+        layer = -1 if self.layer is None else self.layer
+        # A model that counts its layers in its own way may keep another one than was asked for.
+        for flag in (flag_for_hidden_states(layer), True):
+            outputs = module(**batch, output_hidden_states=flag)
+            if not (layers := outputs.get("hidden_states") or outputs.get("decoder_hidden_states")):
+                raise PadkitError('The model returns no hidden states. Use output="logits", or pass its base model.')
+            if not -len(layers) <= layer < len(layers):
+                raise PadkitError(
+                    f"layer is {layer}, but {self.rules.name} has {len(layers)} hidden states. Use 0 to "
+                    f"{len(layers) - 1}, or count back from -1."
+                )
+            if (states := layers[layer]) is not None:
+                break
+        return cast(torch.Tensor, states)
 
-def _last_hidden_state(outputs: ModelOutput) -> torch.Tensor:
-    layers = outputs.get("hidden_states") or outputs.get("decoder_hidden_states")
-    if not layers:
-        raise PadkitError('The model returns no hidden states. Use output="logits", or pass its base model.')
-    state: torch.Tensor = layers[-1]
-    return state
+
+def _kept(pieces: Sequence[torch.Tensor], one: Pass) -> list[torch.Tensor]:
+    """Gives of each window only the tokens that get their results from it."""
+    kept = list(pieces)
+    for at, example in enumerate(one.examples):
+        if example.kept is None:
+            continue
+        if len(kept[at]) != len(example["input_ids"]):
+            raise PadkitError(
+                f"The model gives {len(kept[at])} outputs for a window of {len(example['input_ids'])} tokens of input "
+                f"{example.number}, so windows cannot be joined. Pass truncation=True in place of overlap."
+            )
+        kept[at] = kept[at][example.kept.start : example.kept.stop]
+    return kept
 
 
 def sampled_outputs(

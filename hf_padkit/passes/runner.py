@@ -18,14 +18,20 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.utils.logging import is_progress_bar_enabled
 
+from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.errors import PadkitError, ran_out_of_memory
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
 from hf_padkit.models.conditions import is_sharded
+from hf_padkit.models.image_reuse import ImageReuse, image_encoder_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import evaluating, lock_of
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.splitting import balance_across_ranks
+from hf_padkit.probe.cache import rules_for
+from hf_padkit.probe.image_trials import ImageTrial
+from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.rows.tables import listed_rows
 from hf_padkit.strategies.strategy import Pass
 
@@ -41,6 +47,7 @@ class Runner:
     infers: bool = False
     """Each pass runs in eval mode without gradients. Between passes, the model is as its owner left it."""
     bitwise: bool = False
+    images: ImageReuse | None = None
     _too_large: float = np.inf
 
     def run(
@@ -74,11 +81,24 @@ class Runner:
                 stack.enter_context(lock_of(self.model))
                 stack.enter_context(evaluating(self.model))
             stack.enter_context(one.strategy.active(self.model, self.rules, one))
+            if self.images:
+                stack.enter_context(self.images.active())
             if self.bitwise:
                 stack.enter_context(batch_invariant_kernels())
             if self.bitwise or (self.infers and not one.strategy.can_be_compiled):
                 stack.enter_context(eagerly())
             return readout(one)
+
+
+def reuse_of_images(model: nn.Module, collation: Collation, examples: Sequence[Example]) -> ImageReuse | None:
+    """It is None unless some image occurs twice, and the model gives the same for images encoded one by one."""
+    shown = [example[IMAGES] for example in examples if IMAGES in example]
+    if len(shown) < 2 or any(one.adapter for one in examples) or image_encoder_of(model) is None or is_sharded(model):
+        return None
+    digests = [_digest_of(image) for images in shown for image in images.sources or [images.load()]]
+    if len(set(digests)) == len(digests) or not (images := ImageTrial.of(collation, examples)):
+        return None
+    return ImageReuse(model) if rules_for(model, [trial := images.reuse()]).verdict(trial.name).safe else None
 
 
 def too_large_even_alone(one: Pass) -> PadkitError:
@@ -94,8 +114,8 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def progress_bar(total: int | None, accelerator: Accelerator | None) -> tqdm:
-    silent = bool(accelerator and accelerator.process_index) or not is_progress_bar_enabled()
+def progress_bar(total: int | None, accelerator: Accelerator | None, *, quiet: bool = False) -> tqdm:
+    silent = quiet or bool(accelerator and accelerator.process_index) or not is_progress_bar_enabled()
     return tqdm(total=total, unit="input", delay=_SECONDS_BEFORE_PROGRESS, disable=silent, leave=False)
 
 
@@ -136,7 +156,7 @@ def shared_inputs(
     """Lists the inputs as rows. Each process runs a share of them for all, so all must have been given the same."""
     rows = listed_rows(inputs)
     if accelerator is not None and accelerator.num_processes > 1:
-        digests = (sha256(b"".join(_bytes_of(row))).digest()[:8] for row in rows)
+        digests = map(_digest_of, rows)
         first, *others = gather_object([list(zip(numbers or count(), digests, strict=False))])
         for rank, other in enumerate(others, 1):
             if other != first:
@@ -147,6 +167,10 @@ def shared_inputs(
                     "out. If each process has inputs of its own, leave out accelerator=."
                 )
     return rows
+
+
+def _digest_of(value: object) -> bytes:
+    return sha256(b"".join(_bytes_of(value))).digest()[:8]
 
 
 def _bytes_of(value: object) -> Iterator[bytes]:

@@ -12,10 +12,11 @@ from torch import nn
 from hf_padkit.collate.collation import Collation
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import KIND_NAMES, as_tensors
+from hf_padkit.models.image_reuse import ImageReuse
 from hf_padkit.models.introspection import device_of, main_output
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.restoring import overriding
-from hf_padkit.models.tolerance import Reference, Results
+from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.models.vision_tower import shortened_vision_tower
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import Measure, rules_for
@@ -97,6 +98,18 @@ class ImageTrial:
 
     def trial_of(self, strategy: Strategy) -> Trial:
         return self.named(strategy.name, partial(self._verdict_of, strategy))
+
+    def reuse(self) -> Trial:
+        def verdict(probe: Probe) -> Verdict:
+            (first, second), reference = self._singles(probe, with_text=False)
+            run = partial(self._run, probe, probe.rules, [first, second, first], RIGHT_PADDING)
+            with ImageReuse(probe.model).active():
+                reused = run()
+            if reference.explains(largest_gap(reused, run())):
+                return Verdict()
+            return Verdict("unknown", "its images get other features when they are encoded one by one")
+
+        return self.named("reuse", verdict)
 
     def _verdict_of(self, strategy: Strategy, probe: Probe) -> Verdict:
         of_text = probe.verdict(trials_of(strategy)[0])

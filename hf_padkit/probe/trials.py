@@ -132,6 +132,22 @@ def first_label_unused(probe: Probe) -> Measurement:
     return Measurement(verdict, {"shifts_labels": shifts})
 
 
+@trial()
+def causal(probe: Probe) -> Verdict:
+    """Tries whether the states of an example's first tokens are unmoved by its later ones."""
+    singles, looks_ahead = probe.singles, Verdict("examples_leak", "its tokens see those after them")
+    if probe.inputs.has_targets:
+        return looks_ahead
+    example = singles.examples[2]
+    half = len(example) // 2
+    runs = (
+        singles.run(2, ids, output_hidden_states=True)
+        for ids in (example, np.append(example[:half], singles.another(2)[half:]))
+    )
+    before, after = ([run["hidden_states"][-1][0, :half]] for run in runs)
+    return Verdict() if singles.reference.explains(largest_gap(after, before), same_shapes=True) else looks_ahead
+
+
 PADDING: tuple[Trial, ...] = (right, padded_targets, equal)
 EVERY_TRIAL: tuple[Trial, ...] = (*PADDING, left, flat, flat_on_padkit, positions, first_label_unused)
 

@@ -1,21 +1,15 @@
 """Encodes rows that hold an answer: a prompt with its completion, or a question with a span of its context."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress
-
-import numpy as np
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.cutting import Cut
-from hf_padkit.rows.fields import IGNORED, SPAN_FIELDS, Row
-from hf_padkit.rows.ragged import Cell, as_array, is_single
+from hf_padkit.rows.fields import SPAN_FIELDS, Row
+from hf_padkit.rows.ragged import Cell, is_single
 from hf_padkit.rows.tables import rows_of
 from hf_padkit.rows.tokenizing import (
-    Frame,
     Tokenizer,
     frame_of,
     require_text,
-    require_tokenizer,
     tokenize,
     tokenize_texts,
 )
@@ -27,52 +21,14 @@ def encode_completions(
     end = tokenizer.eos_token or tokenizer.sep_token
     end_ids = [tokenizer.convert_tokens_to_ids(end)] if end else []
     rows = []
-    for (head, tail), completion in zip(_heads_and_tails(tokenizer, prompts, completions), completions, strict=True):
+    for (head, tail), completion in zip(heads_and_tails(tokenizer, prompts, completions), completions, strict=True):
         if end and not completion.rstrip().endswith(end):
             tail += end_ids
         rows.append(token_row(head + tail, None if ignored is None else [ignored] * len(head) + tail))
     return rows
 
 
-def encode_continuations(
-    tokenizer: Tokenizer, pairs: Mapping[int, Cell], limit: int | None, *, as_targets: bool
-) -> dict[int, Row]:
-    """Numbered pairs of texts or of ids, with labels on the second part and no end token. A cut takes the context."""
-    for number, pair in pairs.items():
-        for name, part in zip(("context", "continuation"), pair, strict=True):
-            if not len(part):
-                fix = "Begin it with the BOS or EOS token" if name == "context" else "Leave the input out"
-                raise PadkitError(f"Input {number} has an empty {name}. {fix}, or score a whole text instead.")
-            if isinstance(part, str) != isinstance(pair[0], str):
-                raise PadkitError(f"Input {number} has a text and token ids. Give both parts in one form.")
-            if isinstance(part, str):
-                require_tokenizer(tokenizer, f"Input {number}")
-                require_text(part, name, number)
-    parts = {
-        number: [as_array(part, "input_ids", number).tolist() for part in pair]
-        for number, pair in pairs.items()
-        if not isinstance(pair[0], str)
-    }
-    if texts := {number: pair for number, pair in pairs.items() if number not in parts}:
-        contexts, continuations = map(list, zip(*texts.values(), strict=True))
-        split = _sources_and_targets if as_targets else _heads_and_tails
-        parts |= dict(zip(texts, map(list, split(tokenizer, contexts, continuations)), strict=True))
-    rows, opening = {}, frame_of(tokenizer).opening if limit and parts else ()
-    for number, (head, tail) in parts.items():
-        if limit and not as_targets and len(head) + len(tail) > limit > len(tail):
-            head = list(compress(head, Cut(limit - len(tail), "left", Frame(opening)).kept(head)))
-        if not head or not tail or len(tail) + (not as_targets) > (limit or np.inf):
-            cause = (
-                f"a continuation of {len(tail)} tokens, too many for {limit}"
-                if head and tail
-                else "a part with no token"
-            )
-            raise PadkitError(f"Input {number} has {cause}. Change it, or pass stride= for long ones.")
-        rows[number] = token_row(head, tail) if as_targets else token_row(head + tail, [IGNORED] * len(head) + tail)
-    return rows
-
-
-def _heads_and_tails(
+def heads_and_tails(
     tokenizer: Tokenizer, prompts: list[str], completions: list[str]
 ) -> Iterator[tuple[list[int], list[int]]]:
     """The prompt keeps the very tokens that it has alone, as it will when the model is asked to complete it."""
@@ -84,22 +40,14 @@ def _heads_and_tails(
     for head, whole, completion in zip(
         map(heads.__getitem__, prompts), unclosed[len(distinct) :], completions, strict=True
     ):
-        yield head, whole[len(head) :] if whole[: len(head)] == head else _continuation(tokenizer, completion)
-
-
-def _sources_and_targets(
-    tokenizer: Tokenizer, sources: list[str], targets: list[str]
-) -> Iterator[tuple[list[int], list[int]]]:
-    closing, encoded = len(frame_of(tokenizer, target=True).closing), tokenize(tokenizer, text_target=targets)
-    for source, target in zip(tokenize_texts(tokenizer, sources), encoded["input_ids"], strict=True):
-        yield source["input_ids"], target[: len(target) - closing]
+        yield head, whole[len(head) :] if whole[: len(head)] == head else mid_text_tokens(tokenizer, completion)
 
 
 def token_row(ids: list[int], labels: list[int] | None) -> Row:
     return {"input_ids": ids, "attention_mask": [1] * len(ids)} | ({} if labels is None else {"labels": labels})
 
 
-def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+def mid_text_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
     """The tokens of `text` in mid-stream. At the start of a text, SentencePiece would put a space before it."""
     for anchor in ("\n", "0", "."):
         head, whole = tokenize(tokenizer, [anchor, anchor + text], add_special_tokens=False)["input_ids"]

@@ -35,8 +35,10 @@ class Example(Row):
     """It comes from the row of this number."""
     document: int | None = None
     """It has this place among the documents of a packed row."""
+    kept: range | None = None
+    """Only these tokens of a window get their results from it."""
 
-    def part(self, tokens: slice) -> "Example":
+    def part(self, tokens: slice | Ints) -> "Example":
         part = Example(self | {name: self[name][tokens] for name in self.schema.tokens})
         vars(part).update(vars(self))
         return part

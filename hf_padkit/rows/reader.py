@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from hf_padkit.errors import PadkitError, PadkitWarning
@@ -294,14 +295,27 @@ class RowReader:
         chats = [
             Conversation.of(shape.parts_of(row), row, at, self.chats) for row, at in zip(rows, numbers, strict=True)
         ]
+        if self.use == "run":
+            is_a_prompt = list(shape.columns) == ["prompt"]
+            chats = [
+                encoder.opened_if_asked(one, is_a_prompt=is_a_prompt, generates=self.task.generates) for one in chats
+            ]
+
+        def is_asked(chat: Conversation) -> bool:
+            return self.use == "prompt" or chat.ending == "open"
+
         if not vision.is_on:
-            return encoder.prompts(chats, self.limit) if self.use == "prompt" else encoder.whole(chats, ignored)
+            runs = ((asked, list(own)) for asked, own in groupby(chats, is_asked))
+            encoded = (
+                encoder.prompts(own, self.limit) if asked else encoder.whole(own, ignored) for asked, own in runs
+            )
+            return [row for own in encoded for row in own]
 
         def expanded(chat: Conversation, sources: list[object], limit: int | None = None) -> Row:
-            [plain] = encoder.prompts([chat], limit) if self.use == "prompt" else encoder.whole([chat], ignored)
+            [plain] = encoder.prompts([chat], limit) if is_asked(chat) else encoder.whole([chat], ignored)
             row = vision.expanded(plain, vision.text_of_a_chat(plain["rendered"]), sources, chat.number)
             room = (self.limit or 0) - len(row["input_ids"]) + len(plain["input_ids"])
-            too_long = self.use == "prompt" and limit is None and 3 * len(sources) < room < len(plain["input_ids"])
+            too_long = is_asked(chat) and limit is None and 3 * len(sources) < room < len(plain["input_ids"])
             return expanded(chat, sources, room) if too_long else row
 
         chats = [replace(chat, options=vision.template_options | chat.options) for chat in chats]

@@ -66,6 +66,13 @@ def _holds_words(parts: Row, row: Row, task: Task) -> bool:
     return not (is_single(parts["tags"]) and parts["tags"] is row.get("labels", ()))  # that is a class
 
 
+def _answers_a_question(parts: Row, row: Row, task: Task) -> bool:
+    """Beside options or a passage, the question alone is not the prompt."""
+    has_more = not row.keys().isdisjoint(("context", "passage", "choices", "options"))
+    has_a_class = not task.known and is_single(row.get(label_name_in(row) or "", []))
+    return isinstance(parts["completion"], str | None) and not has_more and not has_a_class
+
+
 def _answered_in(column: str) -> Iterator[Shape]:
     """A prompt whose answer goes by another name than `completion`."""
 
@@ -127,10 +134,18 @@ SHAPES: tuple[Shape, ...] = (
     Shape("extraction", {"question": "question", "context": "context", "answers": "answers"}, keeps=("answers",)),
     Shape("extraction", {"question": "question", "context": "context"}, ("run", "prompt")),
     Shape("chat", {"messages": "conversations"}),
+    Shape(
+        "completion",
+        {"prompt": "question", "completion": "answer"},
+        ("learn",),
+        _answers_a_question,
+        keeps=("completion",),
+    ),
     Shape("chat", {"prompt": "prompt"}, fits=_prompt_is_a_chat, last_resort=True),
     Shape("text", {"text": "prompt"}, last_resort=True),
     *_instructions(None, ("run", "prompt")),
     Shape("text", {"text": "content"}, fits=lambda parts, row, task: "role" not in row),
+    Shape("text", {"text": "question"}, ("run", "prompt"), last_resort=True),
     Shape("text", {"text": "source"}, last_resort=True),
     *(Shape("words", {"tokens": words}, last_resort=True) for words in ("tokens", "words")),
 )

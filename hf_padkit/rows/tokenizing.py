@@ -56,6 +56,14 @@ def frame_of(tokenizer: Tokenizer, *, target: bool = False) -> Frame:
     return Frame(tuple(framed[:start]), tuple(framed[start + len(bare) :]))
 
 
+def tokens_around_second(tokenizer: Tokenizer, first: str) -> tuple[int, int]:
+    """Counts the tokens of a pair that stand before its second text, and after it."""
+    [pair] = tokenize_texts(tokenizer, [(first, "a")], return_special_tokens_mask=True)
+    second = len(tokenize(tokenizer, "a", add_special_tokens=False)["input_ids"])
+    after = pair["special_tokens_mask"][::-1].index(0)
+    return len(pair["input_ids"]) - second - after, after
+
+
 def tokenize_texts(tokenizer: Tokenizer, texts: Sequence[str | tuple[str, str]], **options: object) -> list[Row]:
     """A row for each text or pair. A text that spells out the BOS does not get a second one."""
     rows = rows_of(tokenize(tokenizer, list(texts), **options))

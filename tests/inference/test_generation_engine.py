@@ -8,7 +8,8 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit import explain, generate
-from hf_padkit.inference.generation import gathering, router
+from hf_padkit.inference import gathering
+from hf_padkit.inference.generation import router
 from hf_padkit.inference.generation.auditing import PrefillAudit
 from hf_padkit.inference.generation.route_trials import engine_route, masks_apply_the_windows, route_is_safe
 from hf_padkit.inference.generation.router import Router

@@ -109,3 +109,25 @@ def test_a_long_clip_and_logprobs(whisper):
     assert scored.token_ids == results[1].token_ids and len(scored.logprobs) == len(scored.token_ids)
     with pytest.raises(PadkitError, match="Prompt 0"):
         generate(model, processor, clips[:1], language="klingon")
+
+
+@pytest.mark.parametrize("family", ["llava", "llava_next", "smolvlm", "qwen2_vl", "qwen3_vl", "gemma3"])
+def test_an_image_that_several_rows_hold_is_encoded_once(family):
+    (model, processor), rows = tiny_vlm(family), image_rows(family, (1, 1, 1, 1))
+    for row in rows[1:]:
+        row["messages"][0]["content"][0]["image"] = rows[0]["messages"][0]["content"][0]["image"].copy()
+    expected = [model(**alone(processor, row)).logits[0] for row in rows]
+    first_tokens = [[int(model(**alone(processor, row, as_prompt=True)).logits[0, -1].argmax())] for row in rows]
+    tower = next(
+        part
+        for name, part in model.named_modules()
+        if "vis" in name and isinstance(part, (torch.nn.Conv2d, torch.nn.Conv3d))
+    )
+    pixels = record_inputs(tower)
+    model(**alone(processor, rows[0]))
+    for budget in (None, 1):
+        for ours, own in zip(predict(model, processor, rows, max_batch_tokens=budget), expected, strict=True):
+            torch.testing.assert_close(ours, own, atol=1e-3, rtol=0)
+    prompts = [row["messages"][:1] for row in rows]
+    assert [one.token_ids for one in generate(model, processor, prompts, max_new_tokens=1)] == first_tokens
+    assert pixels == pixels[:1] * 4

@@ -2,12 +2,10 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from itertools import islice
 from numbers import Integral
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -18,29 +16,21 @@ from hf_padkit.collate.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.generation.adapters import ADAPTER_NAMES, AdapterSwitch, require_adapter
-from hf_padkit.inference.generation.gathering import gathered_in_rounds
 from hf_padkit.inference.generation.jobs import Job
 from hf_padkit.inference.generation.options import Options, RowWithOptions
 from hf_padkit.inference.generation.requests import STOCK_NEW_TOKENS, Request
 from hf_padkit.inference.generation.router import Router
-from hf_padkit.inference.inputs import prepare_inputs
+from hf_padkit.inference.inputs import prepare_inputs, require_sizes
+from hf_padkit.inference.streaming import Errors, all_results, streamed_results
 from hf_padkit.models.introspection import input_name_of, unwrap
-from hf_padkit.passes.runner import Runner, own_share, progress_bar, shared_inputs
-from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.passes.runner import Runner
 from hf_padkit.probe import trials
 from hf_padkit.probe.cache import rules_for
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import INPUT_NAMES, Row
 from hf_padkit.rows.media.vision import reads_images
-from hf_padkit.rows.tables import holds_columns, listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer, text_part
-
-# This many prompts are read ahead, and so can share a batch or a beginning. The smaller number is for images and
-# sound, and for each of several processes.
-_PROMPTS_AT_A_TIME, _PROMPTS_FOR_EACH_PROCESS = 4096, 256
-# After so many, the cause is hardly in the prompts.
-_MOST_FAILURES_IN_A_ROW = 64
 
 
 @pickled_as_part_of("hf_padkit")
@@ -49,7 +39,7 @@ class Generation:
     """What one prompt got.
 
     Attributes:
-        text: The new tokens decoded, without special tokens. None where there is no tokenizer.
+        text: What the new tokens add to the decoded prompt, without special tokens. None where there is no tokenizer.
         token_ids: The new tokens, with the EOS if there was one.
         finish_reason: "eos" for an end token, "stop" for a stop string or criterion, or "length".
         logprobs: With `logprobs=True`, the model's own log-probability of each token, before any processor.
@@ -131,9 +121,8 @@ def generate(
     """
     chats = ChatSettings(continue_final_message=continue_final_message, template_kwargs=chat_template_kwargs)
     collation = Collation(tokenizer=tokenizer, use="prompt", columns=columns, chats=chats)
-    settings = max_batch_tokens, seed, accelerator, truncation, max_input_length, logprobs, bitwise
-    results = dict(_Call(unwrap(model), collation, generate_kwargs, *settings).results(prompts, (), streams=False))
-    return [results[number] for number in range(len(results))]
+    settings = max_batch_tokens, seed, truncation, max_input_length, logprobs, bitwise
+    return all_results(Generating(unwrap(model), collation, generate_kwargs, *settings), prompts, accelerator)
 
 
 def generate_iter(
@@ -142,6 +131,7 @@ def generate_iter(
     prompts: Iterable[object],
     *,
     skip: Iterable[int] = (),
+    errors: Errors = "raise",
     max_batch_tokens: int | None = None,
     seed: int | Sequence[int] | None = None,
     accelerator: Accelerator | None = None,
@@ -161,6 +151,7 @@ def generate_iter(
         max_input_length, columns, continue_final_message, chat_template_kwargs: As for `generate`.
         logprobs, bitwise, **generate_kwargs: As for `generate`.
         skip: The indices of prompts that are done already. The others keep their indices and their seeded samples.
+        errors: With "yield", a prompt that cannot be read or generated gives a `PadkitError` in place of its result.
 
     Returns:
         An iterator of `(index, result)`, in the order of finishing. Between results the model is as you left it.
@@ -176,52 +167,52 @@ def generate_iter(
     """
     chats = ChatSettings(continue_final_message=continue_final_message, template_kwargs=chat_template_kwargs)
     collation = Collation(tokenizer=tokenizer, use="prompt", columns=columns, chats=chats)
-    settings = max_batch_tokens, seed, accelerator, truncation, max_input_length, logprobs, bitwise
-    return _Call(unwrap(model), collation, generate_kwargs, *settings).results(prompts, _indices(skip), streams=True)
+    settings = max_batch_tokens, seed, truncation, max_input_length, logprobs, bitwise
+    work = Generating(unwrap(model), collation, generate_kwargs, *settings)
+    return streamed_results(work, prompts, accelerator, skip, errors)
+
+
+class _Ready(NamedTuple):
+    request: Request
+    adapter: str | None
+    goes_on_a_text: bool
 
 
 @dataclass
-class _Call:
+class Generating:
     model: nn.Module
     collation: Collation
     given: Row
-    max_batch_tokens: int | None
-    seed: Any
-    accelerator: Accelerator | None
-    truncation: bool
-    max_input_length: int | None
-    logprobs: bool
-    bitwise: bool
+    max_batch_tokens: int | None = None
+    seed: Any = None
+    truncation: bool = False
+    max_input_length: int | None = None
+    logprobs: bool = False
+    bitwise: bool = False
 
     def __post_init__(self) -> None:
         self.tokenizer = text_part(self.collation.tokenizer)
         self.adapters = self.given.pop(ADAPTER_NAMES, None)
         self.options = Options(self.model, self.tokenizer, self.given)
-        if self.max_batch_tokens is not None:
-            require_whole_number("max_batch_tokens", self.max_batch_tokens, least=1)
+        require_sizes(max_batch_tokens=self.max_batch_tokens, max_input_length=self.max_input_length)
         self.reads_text = input_name_of(self.model) == "input_ids"
         if input_name_of(self.model) not in INPUT_NAMES:
             raise PadkitError(f"generate takes text or sound, but this model reads {input_name_of(self.model)}.")
         self.seed = self.seed.tolist() if hasattr(self.seed, "tolist") else self.seed
-        self.errors: dict[int, Exception] = {}
         self.warned = False
         self._routers: dict[str | None, Router] = {}
 
-    def results(
-        self, prompts: Iterable[object], skip: Container[int], *, streams: bool
-    ) -> Iterator[tuple[int, Result]]:
-        if not streams or isinstance(prompts, str) or holds_columns(prompts):
-            prompts = listed_rows(prompts)
-        total = len(prompts) if isinstance(prompts, Sized) else None
-        self._require_one_for_each_prompt(total)
-        processes = self.accelerator.num_processes if self.accelerator else 1
-        is_small = processes == 1 and self.reads_text and not reads_images(self.collation.tokenizer)
-        size = _PROMPTS_AT_A_TIME if is_small else _PROMPTS_FOR_EACH_PROCESS * processes
-        left = ((number, row) for number, row in enumerate(prompts) if number not in skip)
-        total = total and sum(number not in skip for number in range(total))
-        return self._each_chunk(left, size if streams else None, total and total // processes)
+    @property
+    def reads_media(self) -> bool:
+        return not self.reads_text or reads_images(self.collation.tokenizer)
 
-    def _require_one_for_each_prompt(self, total: int | None) -> None:
+    def size_of(self, ready: _Ready) -> int:
+        return ready.request.positions
+
+    def failure_message(self, number: int, cause: str) -> str:
+        return f"Prompt {number} cannot be generated with these options: {cause}"
+
+    def begin(self, total: int | None) -> None:
         if not isinstance(self.seed, Integral | None):
             is_a_list = isinstance(self.seed, Sequence) and all(isinstance(one, Integral) for one in self.seed)
             if not is_a_list or total not in (None, len(self.seed)):
@@ -234,47 +225,43 @@ class _Call:
                 raise PadkitError(f"{ADAPTER_NAMES} must be a list of one name for each of the {total} prompts.")
             self.adapters = list(self.adapters)
 
-    def _each_chunk(
-        self, left: Iterator[tuple[int, object]], size: int | None, total: int | None
-    ) -> Iterator[tuple[int, Result]]:
-        """Without a `size`, all prompts are read at once, and the first failure ends the call."""
-        failures, in_a_row, user_state = dict[int, str](), 0, self.options.user_state
-        with progress_bar(total, self.accelerator) as self.bar, ExitStack() as stack:
-            stack.callback(user_state.show)
-            for number, result in self._results_of_all_processes(left, size):
-                if isinstance(result, str):
-                    failures[number], in_a_row = result, in_a_row + 1
-                    if size is None or in_a_row >= _MOST_FAILURES_IN_A_ROW:
-                        break
-                    continue
-                in_a_row = 0
-                if size:
-                    user_state.show()
-                yield number, result
-        if failures:
-            raise self._error_for(failures)
-
-    def _results_of_all_processes(
-        self, left: Iterator[tuple[int, object]], size: int | None
-    ) -> Iterator[tuple[int, Result | str]]:
-        while True:
-            chunk = dict(islice(left, size))
-            if not shared_inputs(list(chunk.values()), self.accelerator, list(chunk)):
-                return
-            yield from gathered_in_rounds(self._own_results(self._ready_requests(chunk)), self.accelerator)
-
-    def _ready_requests(self, chunk: dict[int, object]) -> dict[str | None, list[Request]]:
-        """They are grouped by their adapters. What cannot be read or generated raises here, before any work."""
-        rows: dict[str | None, dict[int, RowWithOptions]] = defaultdict(dict)
-        for number, row in chunk.items():
+    def ready(self, rows: dict[int, object]) -> dict[int, _Ready]:
+        by_adapter: dict[str | None, dict[int, RowWithOptions]] = defaultdict(dict)
+        for number, row in rows.items():
             own = self.options.split_off(row, number)
-            rows[self._adapter_of(number, own)][number] = own
-        requests = {}
-        for adapter, of_one_adapter in rows.items():
+            by_adapter[self._adapter_of(number, own)][number] = own
+        ready = {}
+        for adapter, of_one in by_adapter.items():
             with AdapterSwitch(self.model, adapter).switched_on():
                 router = self._routers[adapter] = self._routers.get(adapter) or self._new_router()
-                requests[adapter] = router.ready(self._requests(of_one_adapter, router))
-        return requests
+                for request in router.ready(self._requests(of_one, router)):
+                    goes_on = self._goes_on_a_text(router, of_one[request.number].prompt, request.number)
+                    ready[request.number] = _Ready(request, adapter, goes_on)
+        return ready
+
+    def results(self, ready: dict[int, _Ready], *, streams: bool) -> Iterator[tuple[int, Result | Exception] | None]:
+        user_state = self.options.user_state
+        try:
+            for adapter in dict.fromkeys(one.adapter for one in ready.values()):
+                steps = self._routers[adapter].decode([one.request for one in ready.values() if one.adapter == adapter])
+                for finished in AdapterSwitch(self.model, adapter).during(steps):
+                    for job in finished:
+                        if streams or job.error:
+                            user_state.show()
+                        number = job.request.number
+                        yield number, job.error or self.result_of(job, ready[number].goes_on_a_text)
+                    yield None
+        finally:
+            user_state.show()
+
+    def _goes_on_a_text(self, router: Router, prompt: object, number: int) -> bool:
+        """Otherwise the new tokens begin a text of their own, as a chat's answer and a decoder's output do."""
+        if router.runner.rules.encoder_decoder or not self.reads_text or self.tokenizer is None:
+            return False
+        reader = router.collation.reader
+        shape = reader.shape_of(reader.as_row(prompt, number))
+        is_a_chat = shape is not None and reader.form_of(shape) in ("chat", "instruction")
+        return not is_a_chat or reader.chats.continue_final_message
 
     def _adapter_of(self, number: int, row: RowWithOptions) -> str | None:
         name: str | None = row.adapter
@@ -325,28 +312,12 @@ class _Call:
             raise PadkitError(f"Prompt {number} has no seed. Pass one integer, or one for each prompt.")
         return int(self.seed[number])
 
-    def _own_results(self, requests: dict[str | None, list[Request]]) -> Iterator[tuple[int, Result | str] | None]:
-        """It also yields None after each step, where the processes may exchange their results."""
-        everyones = [request for group in requests.values() for request in group]
-        lengths = np.array([request.positions for request in everyones])
-        mine = {everyones[at].number for at in own_share(self.model, lengths, self.accelerator)}
-        for adapter, group in requests.items():
-            steps = self._routers[adapter].decode([request for request in group if request.number in mine])
-            for finished in AdapterSwitch(self.model, adapter).during(steps):
-                self.bar.update(len(finished))
-                yield from ((job.request.number, self._result_of(job)) for job in finished)
-                yield None
-
-    def _result_of(self, job: Job) -> Result | str:
-        """A failure is a text, since not every exception can be sent to the other processes."""
-        if error := job.error:
-            if len(self.errors) < _MOST_FAILURES_IN_A_ROW:
-                self.errors[job.request.number] = error
-            return f"{type(error).__name__}: {error}"
-        samples = [self._generation(job, *own) for own in zip(job.tokens, job.logprobs, strict=True)]
+    def result_of(self, job: Job, goes_on_a_text: bool) -> Result:
+        before = job.request.prompt if goes_on_a_text else []
+        samples = [self._generation(job, before, *own) for own in zip(job.tokens, job.logprobs, strict=True)]
         return samples if job.request.options.samples > 1 else samples[0]
 
-    def _generation(self, job: Job, tokens: list[int], logprobs: list[float]) -> Generation:
+    def _generation(self, job: Job, before: list[int], tokens: list[int], logprobs: list[float]) -> Generation:
         request, reason = job.request, "length" if len(tokens) >= job.request.most_new_tokens else "stop"
         reason = "eos" if tokens and tokens[-1] in request.options.end_tokens else reason
         if reason == "length" and request.most_new_tokens < request.allowed and not self.warned:
@@ -358,31 +329,14 @@ class _Call:
                 PadkitWarning,
                 stacklevel=5,
             )
-        text = None if self.tokenizer is None else self.tokenizer.decode(tokens, skip_special_tokens=True)
+        text = None if self.tokenizer is None else _added_text(self.tokenizer, before, tokens)
         return Generation(text, tokens, reason, logprobs if self.logprobs else None)  # type: ignore[arg-type]
 
-    def _error_for(self, failures: dict[int, str]) -> PadkitError:
-        (number, cause), *others = failures.items()
-        message = f"Prompt {number} cannot be generated with these options: {cause}"
-        if others:
-            message += f" ({len(others)} more failed, such as {sorted(dict(others))[:10]}.)"
-        kind: Any = PadkitError
-        original = self.errors.get(number)
-        if original and not isinstance(original, PadkitError | StopIteration) and type(original) is not ValueError:
-            with suppress(TypeError):  # so that a handler for the user's own exception still catches it
-                plain = {"__init__": ValueError.__init__, "__str__": ValueError.__str__}
-                plain["__reduce__"] = lambda error: (PadkitError, error.args)
-                kind = type("PadkitError", (PadkitError, type(original)), plain)
-        error: PadkitError = kind(message)
-        error.__cause__ = original
-        return error
 
-
-def _indices(skip: Iterable[int]) -> Container[int]:
-    try:
-        return skip if isinstance(skip, range) else {number.__index__() for number in skip}
-    except (TypeError, AttributeError):
-        raise PadkitError(f"skip is {skip!r:.60}. Give it the indices of prompts, such as range(100).") from None
+def _added_text(tokenizer: Tokenizer, before: list[int], tokens: list[int]) -> str:
+    """SentencePiece drops the space of a text's first token, so the new tokens are decoded after the prompt."""
+    prompt, whole = (str(tokenizer.decode(ids, skip_special_tokens=True)) for ids in (before, before + tokens))
+    return whole[len(prompt) :] if whole.startswith(prompt) else str(tokenizer.decode(tokens, skip_special_tokens=True))
 
 
 def _extras_of(example: Example) -> Row:

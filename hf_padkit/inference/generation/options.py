@@ -2,16 +2,18 @@
 
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from inspect import signature
 from typing import Any
 
 from torch import nn
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.inference.generation.adapters import ADAPTER_NAMES
 from hf_padkit.inference.generation.user_state import UserState
 from hf_padkit.layout.record import Batch
@@ -24,6 +26,7 @@ _INPUTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "position_i
 _REFUSED = {
     **dict.fromkeys(_OUTPUTS, "its results hold the tokens, the text and why they stopped"),
     **dict.fromkeys((*_INPUTS, "cache", "past_key_values", "cache_params"), "it builds each batch from the prompts"),
+    **dict.fromkeys(("return_token_timestamps", "return_segments"), "its results have no place for them"),
     "streamer": "prompts do not run in order",
     "synced_gpus": "processes run different batches",
     "token_healing": "it would rewrite the prompt, and results hold the new tokens alone",
@@ -40,6 +43,27 @@ _ONE_AT_A_TIME = (
     "prompt_lookup_num_tokens",
     "use_mtp",
 )
+# Other libraries have these options.
+_OTHER_NAMES = {
+    "batch_size": "Leave it out: padkit makes the batches, and max_batch_tokens= limits their size.",
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "Pass max_new_tokens=."),
+    **dict.fromkeys(("stop", "stop_sequences"), "Pass stop_strings=, a list of texts."),
+    "stop_token_ids": "Pass eos_token_id=, a list of ids.",
+    "n": "Pass num_return_sequences=.",
+}
+_UNREAD_COLUMNS = {
+    **{
+        name: f'Put it into a column `generation_kwargs`, as in {{"{name}": ..., "do_sample": True}}.'
+        for name in ("temperature", "top_p", "top_k", "min_p")
+    },
+    **{
+        name: f'Put it into a column `generation_kwargs`, as in {{"{name}": ...}}.'
+        for name in ("do_sample", "repetition_penalty", "stop_strings")
+    },
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "Rename it to `max_new_tokens`."),
+    "stop": 'Put it into a column `generation_kwargs`, as in {"stop_strings": [...]}.',
+    "seed": "Pass seed=, a list with one for each prompt.",
+}
 _ROW_OPTIONS = {"max_new_tokens", "generation_kwargs", ADAPTER_NAMES}
 _FOR_TEMPLATES = ("enable_thinking", "reasoning_effort", "tools", "documents", "chat_template")
 _ARGUMENTS = ("generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
@@ -62,6 +86,7 @@ class Options:
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, given: Batch, call: "Options | None" = None) -> None:
         self._core, self._made_from = core_of(model), (model, tokenizer, given)
+        self._unread: set[str] = set()
         self._of_rows: dict[str, Options] = {}
         self._stop_criteria: dict[str, StopStringCriteria] = call._stop_criteria if call else {}
         if not isinstance(self._core, GenerationMixin):
@@ -70,11 +95,11 @@ class Options:
                 "AutoModelForSeq2SeqLM."
             )
         self._given = {name: value for name, value in given.items() if name not in _REFUSED}
-        for name, reason in _REFUSED.items():
-            value = given.get(name, getattr(given.get("generation_config"), name, None))
-            if value is not None and value is not False:
-                raise PadkitError(f"generate does not take {name}: {reason}. Call model.generate for that.")
+        if name := refused_option_in(given):
+            raise PadkitError(f"generate does not take {name}: {_REFUSED[name]}. Call model.generate for that.")
         for name in given.keys() - vars(GenerationConfig()).keys() - {"tokenizer"}:
+            if name in _OTHER_NAMES and name not in signature(self._core.forward).parameters:
+                raise PadkitError(f"generate does not take {name}. {_OTHER_NAMES[name]}")
             if (name in _FOR_TEMPLATES or _template_reads(tokenizer, name)) and not takes(model, name):
                 raise PadkitError(
                     f"{name} is an option of the chat template, not of the model. Pass it as "
@@ -86,7 +111,8 @@ class Options:
         self.user_state: UserState = call.user_state if call else UserState()
         self.state_holders = self.user_state.holders_within([*self.users_steps, given.get("prefix_allowed_tokens_fn")])
         # The model's own defaults may ask for outputs that nobody would receive.
-        self._given |= {name: False for name in _OUTPUTS if self[name]}
+        self.unreturned_outputs = [name for name in _OUTPUTS if self[name]]
+        self._given |= dict.fromkeys(self.unreturned_outputs, False)
         if stop_strings := self["stop_strings"]:
             if tokenizer is None:
                 raise PadkitError("stop_strings need a tokenizer. Pass one, or stop on token ids with eos_token_id.")
@@ -109,6 +135,11 @@ class Options:
         return next((value for value in values if value is not None), None)
 
     def split_off(self, row: object, number: int) -> RowWithOptions:
+        for name in sorted(row.keys() & _UNREAD_COLUMNS.keys() - self._unread) if isinstance(row, Mapping) else ():
+            if row[name] is not None:  # type: ignore[index]
+                self._unread.add(name)
+                message = f"Prompt {number} has a column `{name}`, which generate does not read. "
+                warnings.warn(message + _UNREAD_COLUMNS[name], PadkitWarning, stacklevel=2)
         if not isinstance(row, Mapping) or not row.keys() & _ROW_OPTIONS:
             return RowWithOptions(row, self)
         try:
@@ -181,6 +212,11 @@ class Options:
     @cached_property
     def samples(self) -> int:
         return int(self["num_return_sequences"] or 1)
+
+
+def refused_option_in(given: Batch) -> str | None:
+    values = {name: given.get(name, getattr(given.get("generation_config"), name, None)) for name in _REFUSED}
+    return next((name for name, value in values.items() if value is not None and value is not False), None)
 
 
 def _limit_in(cell: Any) -> int | None:

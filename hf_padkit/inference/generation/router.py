@@ -32,7 +32,7 @@ from hf_padkit.models.introspection import device_of, has_fixed_frames
 from hf_padkit.models.restoring import evaluating, lock_of
 from hf_padkit.passes.audit import Audit
 from hf_padkit.passes.planner import warn_one_at_a_time
-from hf_padkit.passes.runner import Runner
+from hf_padkit.passes.runner import Runner, reuse_of_images
 from hf_padkit.planning.budget import Budget
 from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.given_up import given_up_for
@@ -77,6 +77,8 @@ class Router:
 
     def decode(self, requests: Sequence[Request]) -> Generator[list[Job], None, None]:
         """Yields after each step the jobs that have finished or failed."""
+        shown: list[Any] = [one.extras for one in requests for _ in range(one.rows) if IMAGES in one.extras]
+        self.runner.images = None if self.bitwise else reuse_of_images(self.runner.model, self.collation, shown)
         while requests:
             unfinished: list[Request] = []
             for (kind, _), group in self._groups(requests).items():

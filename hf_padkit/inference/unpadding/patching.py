@@ -1,4 +1,4 @@
-"""Puts a function of `unpad` in the place of a module's `forward`, so that copies and pickles do not keep it."""
+"""Puts a function of `unpad` in the place of a method, so that copies and pickles do not keep it."""
 
 import inspect
 from collections.abc import Callable
@@ -13,18 +13,18 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.running_pass import running_pass, running_with
 
 Handler = Callable[[Callable[..., object], Batch], object]
-"""It is given the module's own `forward`, and the call's arguments by name."""
+"""It is given the object's own method, and the call's arguments by name."""
 
 
-class PatchedForward:
+class PatchedMethod:
     """It is set as an attribute, since some libraries call `forward` itself, past any hook."""
 
-    def __init__(self, module: nn.Module, handler: Handler) -> None:
-        self.module, self.handler, self.active = module, handler, True
-        self.replaced_by_unpad = vars(module).get("forward")
-        self.__wrapped__: Callable[..., object] = module.forward  # which gives it that signature
-        self.positional = list(inspect.signature(module.forward).parameters)
-        vars(module)["forward"] = self
+    def __init__(self, module: object, handler: Handler, name: str = "forward") -> None:
+        self.module, self.handler, self.name, self.active = module, handler, name, True
+        self.replaced_by_unpad = vars(module).get(name)
+        self.__wrapped__: Callable[..., object] = getattr(module, name)  # which gives it that signature
+        self.positional = list(inspect.signature(self.__wrapped__).parameters)
+        vars(module)[name] = self
 
     def __call__(self, *arguments: object, **options: object) -> object:
         return _call(self, arguments, options)
@@ -32,9 +32,9 @@ class PatchedForward:
     def remove(self) -> None:
         """Where accelerate has wrapped it since, it stays in place and lets every call through."""
         attributes = vars(self.module)
-        if attributes.get("forward") is self and self.active:
-            del attributes["forward"]
-            attributes.update({"forward": self.replaced_by_unpad} if self.replaced_by_unpad else {})
+        if attributes.get(self.name) is self and self.active:
+            del attributes[self.name]
+            attributes.update({self.name: self.replaced_by_unpad} if self.replaced_by_unpad else {})
         self.active = False
 
     @property
@@ -53,11 +53,11 @@ class PatchedForward:
         """A copy or a pickle of the model gets its own plain `forward`."""
         if self.replaced_by_unpad:
             return itemgetter(0), ([self.replaced_by_unpad],)
-        return getattr, (self.module, "forward")
+        return getattr, (self.module, self.name)
 
 
 @pausing_the_compiler
-def _call(compiler: object, patch: PatchedForward, arguments: tuple[object, ...], options: Batch) -> object:
+def _call(compiler: object, patch: PatchedMethod, arguments: tuple[object, ...], options: Batch) -> object:
     """A compiler cannot trace the planning, which reads the mask. It gets the module's own `forward` alone."""
     if not patch.active or running_pass().bypasses_unpad:
         return with_the_compiler(compiler, patch.__wrapped__, *arguments, **options)

@@ -24,7 +24,7 @@ from hf_padkit.inference.unpadding.calls import (
 )
 from hf_padkit.inference.unpadding.head import PaddedHeadCall, ignoring
 from hf_padkit.inference.unpadding.packed import Documents
-from hf_padkit.inference.unpadding.patching import PatchedForward
+from hf_padkit.inference.unpadding.patching import PatchedMethod
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.conditions import Conditions, conditions_of
 from hf_padkit.models.introspection import backbone_of
@@ -54,9 +54,9 @@ class Unpadder:
     def __post_init__(self) -> None:
         self.backbone = backbone_of(self.model)
 
-    def patch(self, *, with_backbone: bool = True) -> list[PatchedForward]:
-        patches = [PatchedForward(self.backbone, self._call_backbone)] if with_backbone else []
-        return patches + ([] if self.backbone is self.model else [PatchedForward(self.model, self._call_head)])
+    def patch(self, *, with_backbone: bool = True) -> list[PatchedMethod]:
+        patches = [PatchedMethod(self.backbone, self._call_backbone)] if with_backbone else []
+        return patches + ([] if self.backbone is self.model else [PatchedMethod(self.model, self._call_head)])
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -3,6 +3,7 @@
 import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -138,7 +139,22 @@ class ChatEncoder:
                     "and `labels`."
                 )
 
+    def opened_if_asked(self, chat: Conversation, *, is_a_prompt: bool, generates: bool) -> Conversation:
+        """Decides whether a chat that is run without labels ends with the generation prompt."""
+        asked = chat.settings.add_generation_prompt
+        if asked is None and generates and chat.messages[-1]["role"] not in ANSWER_ROLES:
+            asked = is_a_prompt
+            if not asked:
+                self._warn(
+                    "A chat gets no generation prompt, so its last logits do not predict the assistant's answer",
+                    f"input {chat.number}",
+                    "Pass add_generation_prompt=True if they should, or False if not.",
+                )
+        return replace(chat, ending="open") if asked else chat
+
     def _prompt(self, chat: Conversation) -> Conversation:
+        if chat.ending == "open":
+            return chat
         prompt, advice = chat.as_prompt(), "Pass continue_final_message=True to have the model continue it."
         if prompt.ending == "open" and prompt.messages[-1]["role"] in ANSWER_ROLES:
             cause = "A chat ends in an assistant's message, which is closed, and a new answer is opened after it"

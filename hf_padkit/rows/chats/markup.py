@@ -81,6 +81,13 @@ class Markup:
         return turn if not prompt or _ROLE_NAME.search(turn, shared) else turn[:shared]
 
     @cached_property
+    def answer_lead_in(self) -> str:
+        """This white space stands between the generation prompt and an answer, as it does after Llama 2's `[/INST]`."""
+        opened, answered = self._following(_QUESTION, 1, "open") or "", self._following(_QUESTION, 2) or ""
+        rest = answered.removeprefix(opened)
+        return rest if answered.startswith(opened) and rest.isspace() else ""
+
+    @cached_property
     def closes_turns(self) -> bool:
         return bool((self._following(_ANSWER, 2) or "").strip())
 

@@ -36,6 +36,8 @@ class ChatSettings:
     """A row's own `chat_template_kwargs` win over these."""
     from_arrow: bool = False
     """The rows surely come from Arrow, which gives every nested record every key."""
+    add_generation_prompt: bool | None = False
+    """It concerns chats that are run without labels. With None, only a row's `prompt` gets it."""
 
     def __post_init__(self) -> None:
         if self.train_on not in ("all", "last"):

@@ -72,15 +72,20 @@ class Speech:
     def _samples(self, audio: Cell, rate: int | None, number: int) -> Array:
         if self.extractor is None:
             raise PadkitError(f"Row {number} holds audio. Pass the model's processor in place of the tokenizer.")
-        if isinstance(audio, str | PathLike):
+        is_a_file = isinstance(audio, str | PathLike)
+        if is_a_file:
             audio, rate = _read_file(audio, number)
         elif hasattr(audio, "get_all_samples") or (isinstance(audio, Mapping) and "array" in audio):
             audio, rate = audio["array"], audio["sampling_rate"]
         if rate not in (None, self.extractor.sampling_rate):
-            raise PadkitError(
-                f"Row {number}: `audio` is sampled at {rate} Hz, but the model takes {self.extractor.sampling_rate}. "
-                f'Resample it: dataset.cast_column("audio", Audio(sampling_rate={self.extractor.sampling_rate})).'
+            wanted = self.extractor.sampling_rate
+            fix = (
+                f"Convert the file, as with `ffmpeg -i in.wav -ar {wanted} -ac 1 out.wav`, or pass the samples from "
+                f"librosa.load(path, sr={wanted})."
+                if is_a_file
+                else f'Resample it, in a Dataset with dataset.cast_column("audio", Audio(sampling_rate={wanted})).'
             )
+            raise PadkitError(f"Row {number}: `audio` is sampled at {rate} Hz, but the model takes {wanted}. {fix}")
         samples = np.squeeze(as_array(audio, "audio", number)).astype(np.float32)
         if samples.ndim != 1 or samples.size == 0:
             raise PadkitError(

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from hf_padkit.errors import PadkitError
+
 
 class Window(NamedTuple):
     start: int
@@ -21,3 +23,11 @@ def windows_over(length: int, size: int, overlap: int) -> list[Window]:
     """
     starts = range(0, max(length - overlap, 1), size - overlap)
     return [Window(start, start + overlap if start else 0, min(start + size, length)) for start in starts]
+
+
+def require_room(size: int, repeated: int, overlap: int, number: int, size_name: str) -> None:
+    if size - repeated <= overlap:
+        raise PadkitError(
+            f"Row {number}: the special tokens and any question or first text take {repeated} of a window's {size} "
+            f"tokens, which leaves no more than the overlap ({overlap}). Raise {size_name}, or lower overlap."
+        )

@@ -11,8 +11,8 @@ from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.rows.ragged import Cell
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.tables import aligned_columns
-from hf_padkit.rows.tokenizing import Frame, frame_of, tokenize
-from hf_padkit.rows.windows.spans import Window, windows_over
+from hf_padkit.rows.tokenizing import Frame, frame_of, tokens_around_second
+from hf_padkit.rows.windows.spans import Window, require_room, windows_over
 
 ROW_INDEX = "row_index"
 
@@ -77,15 +77,10 @@ class Splitter:
         """Gives the tokens that the windows share out. Every window repeats those before and after them."""
         shape = self.reader.shape_of(raw)
         if shape and shape.form == "extraction":
-            parts = tokenize(self.reader.tokenizer, raw[shape.columns["question"]], "a").sequence_ids()
-            before, after, repeated = parts.index(1), parts[::-1].index(1), "the question and the special tokens"
+            before, after = tokens_around_second(self.reader.tokenizer, raw[shape.columns["question"]])
         else:
-            before, after, repeated = len(self._frame.opening), len(self._frame.closing), "the special tokens"
-        if self.size - before - after <= self.overlap:
-            raise PadkitError(
-                f"Row {number}: {repeated} take {before + after} of a window's {self.size} tokens, which leaves no "
-                f"more than the overlap ({self.overlap}). Raise max_length, or lower overlap."
-            )
+            before, after = len(self._frame.opening), len(self._frame.closing)
+        require_room(self.size, before + after, self.overlap, number, "max_length")
         return range(before, length - after)
 
     def _labels(self, labels: list[int], body: range, window: Window) -> list[int]:

@@ -32,6 +32,11 @@ _WITHOUT_HISTORY = (
     transformers.InfNanRemoveLogitsProcessor,
     transformers.LogitNormalization,
 )
+SAME_FOR_ANY_PADDING = (
+    *_WITHOUT_HISTORY,
+    transformers.NoBadWordsLogitsProcessor,
+    transformers.SequenceBiasLogitsProcessor,
+)
 
 Call = Callable[[Any, Sequence[Job], torch.Tensor], torch.Tensor]
 """It applies the processor of the first job to the scores of all."""

@@ -10,7 +10,7 @@ from hf_padkit.passes.runner import from_all_processes
 
 Result = TypeVar("Result")
 
-_SECONDS_A_ROUND, _RESULTS_A_ROUND = 10, 256
+_SECONDS_A_ROUND = 10
 
 
 def gathered_in_rounds(results: Iterator[Result | None], accelerator: Accelerator | None) -> Iterator[Result]:
@@ -30,11 +30,10 @@ def gathered_in_rounds(results: Iterator[Result | None], accelerator: Accelerato
 
 def _one_round(results: Iterator[Result | None]) -> Iterator[Result | None]:
     """It ends with None if this process has more to do."""
-    deadline, count = time.monotonic() + _SECONDS_A_ROUND, 0
+    deadline = time.monotonic() + _SECONDS_A_ROUND
     for result in results:
         if result is not None:
-            count += 1
             yield result
-        if count >= _RESULTS_A_ROUND or time.monotonic() > deadline:
+        if time.monotonic() > deadline:
             yield None
             return
