@@ -9,7 +9,7 @@ import transformers
 from benchmarks.harness import Settings, use_threads
 
 NAMES = ["collator", "sampler", "attention", "training", "generation", "prediction", "rnn", "profiling", "checker"]
-NAMES += ["savings", "scoring", "unpadding", "vision", "hybrids"]
+NAMES += ["savings", "scoring", "unpadding", "vision", "hybrids", "jobs"]
 
 
 def main() -> None:

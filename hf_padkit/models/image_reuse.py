@@ -4,8 +4,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
-from functools import partial
+from functools import partial, update_wrapper
 from hashlib import sha256
+from inspect import signature
 from itertools import chain
 from typing import Any
 
@@ -39,13 +40,18 @@ class ImageReuse:
     def active(self) -> AbstractContextManager[None]:
         if self._encoder is None:
             return nullcontext()
-        return overriding(self._encoder, get_image_features=partial(self._encoded, self._encoder.get_image_features))
+        encode = self._encoder.get_image_features
+        # Transformers' `generate` reads from the signature which of its inputs the encoder takes.
+        return overriding(self._encoder, get_image_features=update_wrapper(partial(self._encoded, encode), encode))
 
     def _encoded(self, encode: Callable[..., Any], /, *positional: object, **named: object) -> object:
-        images = None if torch.is_grad_enabled() else _for_each_image(dict(enumerate(positional)) | named)
+        # Its other arguments concern the text, such as the boundaries of a flat row.
+        own = {name: named.pop(name) for name in signature(encode).parameters if name in named}
+        call: Arguments = {**dict(enumerate(positional)), **own}
+        images = None if torch.is_grad_enabled() else _for_each_image(call)
         if not images:
-            return encode(*positional, **named)
-        outputs = [self._of_one(encode, image) for image in images]
+            return encode(*positional, **own, **named)
+        outputs = [self._of_one(partial(encode, **named), image) for image in images]
         if not isinstance(outputs[0], Mapping):
             return _end_to_end(outputs)
         joined: Any = copy(outputs[0])

@@ -8,7 +8,7 @@ from itertools import compress
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.answers import heads_and_tails, mid_text_tokens, token_row
 from hf_padkit.rows.chats.markup import Markup
-from hf_padkit.rows.chats.messages import ANSWER_ROLES, read_message
+from hf_padkit.rows.chats.messages import ANSWER_ROLES, from_sharegpt
 from hf_padkit.rows.cutting import Cut
 from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, Row
 from hf_padkit.rows.media.image_sources import with_listed_images
@@ -100,7 +100,7 @@ class ContinuationEncoder:
         return [ids[: len(ids) - closing] for ids in encoded]
 
     def _of_a_prompt(self, context: Cell, continuations: Sequence[str], number: int) -> _Split:
-        goes_on = is_chat(context) and read_message(context[-1], len(context) - 1, number)["role"] in ANSWER_ROLES
+        goes_on = is_chat(context) and _is_an_answer(context[-1])
         [row] = (self._continuing_reader if goes_on else self.reader).read([context], [number])
         others = _adapter_in(row)
         if isinstance(images := row.get(IMAGES), Images):
@@ -152,6 +152,10 @@ class ContinuationEncoder:
     def _markup(self) -> Markup:
         options = {**self.reader.vision.template_options, **(self.reader.chats.template_kwargs or {})}
         return Markup(self.reader.tokenizer, options)
+
+
+def _is_an_answer(message: object) -> bool:
+    return isinstance(message, Mapping) and from_sharegpt(dict(message)).get("role") in ANSWER_ROLES
 
 
 def _adapter_in(row: Row) -> Row:

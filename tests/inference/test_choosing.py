@@ -14,7 +14,10 @@ CHATML = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{{ cue }}{% endif %}"
 )
-INST = "{% for m in messages %}{{ '[I] ' + m.content + ' [/I]' if m.role == 'user' else ' ' + m.content + '</s>' }}{% endfor %}"
+INST = (
+    "{% for m in messages %}"
+    "{{ '[I] ' + m.content + ' [/I]' if m.role == 'user' else ' ' + m.content + '</s>' }}{% endfor %}"
+)
 PROMPTS = ["the cat sat on the", "Answer:", "then there"]
 CHOICES = [" yes", " no", " the other one"]
 

@@ -117,7 +117,9 @@ def test_an_image_that_several_rows_hold_is_encoded_once(family):
     for row in rows[1:]:
         row["messages"][0]["content"][0]["image"] = rows[0]["messages"][0]["content"][0]["image"].copy()
     expected = [model(**alone(processor, row)).logits[0] for row in rows]
-    first_tokens = [[int(model(**alone(processor, row, as_prompt=True)).logits[0, -1].argmax())] for row in rows]
+    first_tokens = [
+        model.generate(**alone(processor, row, as_prompt=True), max_new_tokens=1)[0, -1:].tolist() for row in rows
+    ]
     tower = next(
         part
         for name, part in model.named_modules()

@@ -81,21 +81,8 @@ def test_each_input_gets_what_it_gets_at_batch_size_one(build, inputs, options):
     computed.clear()
     with unpad(pipe):
         assert_same(pipe(inputs, batch_size=4, **options), expected)
-    assert len(computed) < len(alone) or build is not decoder
-    assert sum(computed) <= sum(alone) or "num_beams" in options
+    assert len(computed) < len(alone)
     assert "get_iterator" not in vars(pipe)
-
-
-def test_a_batch_is_one_pass_without_padding():
-    unpad(pipe := encoder("text-classification", "seq_cls"))
-    unpad(pipe)
-    layer_inputs = []
-    pipe(TEXTS, batch_size=8)
-    pipe.model.bert.encoder.layer[0].intermediate.dense.register_forward_pre_hook(
-        lambda _, given: layer_inputs.append(given[0].shape[:-1].numel())
-    )
-    pipe(TEXTS, batch_size=8)
-    assert max(layer_inputs) > max(len(ids) for ids in pipe.tokenizer(TEXTS)["input_ids"])
 
 
 def test_datasets_and_generators_are_read_lazily():

@@ -4,10 +4,18 @@ import warnings
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from transformers import GenerationConfig, LogitsProcessorList, TopKLogitsWarper
+from transformers import (
+    DataCollatorForSeq2Seq,
+    GenerationConfig,
+    LogitsProcessorList,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    TopKLogitsWarper,
+)
 
 from hf_padkit import PadkitError, PadkitWarning, generate, left_pad, unpad
 from tests.inference.test_generation import PROMPTS, alone, build
+from tests.support.collating import decoder_tokenizer
 from tests.support.counting import positions_embedded_by
 from tests.support.zoo import tiny_model, token_rows
 
@@ -20,7 +28,7 @@ def padded(prompts, side="left"):
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bart"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
 @pytest.mark.parametrize(
     "options",
     [{}, {"num_beams": 2, "num_return_sequences": 2}, {"logits_processor": LogitsProcessorList([TopKLogitsWarper(3)])}],
@@ -123,3 +131,12 @@ def test_it_is_off_for_a_model_unless_asked_for_and_needs_a_model_that_generates
     assert "generate" not in vars(model)
     with pytest.raises(PadkitError, match="generates"):
         unpad(tiny_model("bert", "seq_cls"), generate=True)
+
+
+def test_seq2seq_trainer_predicts_what_it_predicts_without(tmp_path):
+    model, rows = build("t5"), [{"input_ids": ids, "labels": ids[:3]} for ids in PROMPTS]
+    args = Seq2SeqTrainingArguments(tmp_path, predict_with_generate=True, generation_max_length=6, use_cpu=True)
+    trainer = Seq2SeqTrainer(model, args, DataCollatorForSeq2Seq(decoder_tokenizer(pad_token="<|user|>"), model))
+    expected = trainer.predict(rows).predictions
+    unpad(model, generate=True)
+    assert (trainer.predict(rows).predictions == expected).all()

@@ -129,16 +129,18 @@ def test_reward_model(tmp_path, name):
     assert_step(ours, gradient, model, -logsigmoid(chosen - rejected).mean())
 
 
-def grpo_trainer(folder, model):
+def grpo_trainer(folder, model, **options):
     from trl import GRPOConfig, GRPOTrainer
 
     def reward(completions, **_):
+        trainer.completions = completions
         return [float(at % 2) for at in range(len(completions))]
 
     sizes = ONE_STEP | {"per_device_train_batch_size": 6, "num_generations": 2, "max_completion_length": 4}
     prompts = preferences().select_columns("prompt")
-    args = arguments(folder, GRPOConfig, **sizes)
-    return GRPOTrainer(model, reward, args, prompts, processing_class=numeral_tokenizer())
+    args = arguments(folder, GRPOConfig, **sizes, **options)
+    trainer = GRPOTrainer(model, reward, args, prompts, processing_class=numeral_tokenizer())
+    return trainer
 
 
 @pytest.mark.parametrize(("name", "gap"), [("llama", 0), ("gpt2", 0), ("gpt2", 2)])
@@ -177,6 +179,18 @@ def test_a_whole_grpo_step_with_its_generation(tmp_path):
     seen = positions_embedded_by(ours.model)
     assert relative_error(steps_of(ours), expected) < 1e-4
     assert seen[-1] < padded[-1] / 2
+
+
+@pytest.mark.filterwarnings("error::hf_padkit.PadkitWarning")
+def test_grpo_takes_its_rollouts_from_the_engine(tmp_path):
+    """With `top_k=1` the rollouts do not depend on the random numbers, which the engine draws in its own way."""
+    trainers = [grpo_trainer(tmp_path, tiny_model("llama"), top_k=1) for _ in range(2)]
+    unpad(trainers[1].model, generate=True)
+    padded, seen = (positions_embedded_by(one.model) for one in trainers)
+    for trainer in trainers:
+        steps_of(trainer)
+    assert trainers[1].completions == trainers[0].completions
+    assert sum(seen) < sum(padded) / 2
 
 
 def sentence_model(folder, name, pooling, side):
@@ -341,8 +355,12 @@ def test_predict_gives_the_vectors_of_sentence_transformers(pooling):
     library = pytest.importorskip("sentence_transformers")
     from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 
-    encoder, texts = Transformer("sentence-transformers/all-MiniLM-L6-v2"), ["Hi", "The tide came in late.", "Go on"]
+    encoder = Transformer("sentence-transformers/all-MiniLM-L6-v2", max_seq_length=256)
+    texts = ["Hi", "The tide came in late.", "Go on, said the keeper of the light. " * 40]
     modules = [encoder, Pooling(encoder.get_embedding_dimension(), pooling), Normalize()]
     theirs = library.SentenceTransformer(modules=modules, device="cpu").encode(texts, convert_to_tensor=True)
-    ours = predict(encoder.auto_model, encoder.tokenizer, texts, pooling=pooling, normalize=True)
+    cut = {"truncation": True, "max_input_length": encoder.max_seq_length}
+    ours = predict(encoder.auto_model, encoder.tokenizer, texts, pooling=pooling, normalize=True, **cut)
+    with pytest.raises(PadkitError, match="unpad"):
+        predict(library.SentenceTransformer(modules=modules, device="cpu"), None, texts)
     torch.testing.assert_close(torch.stack(ours), theirs, atol=1e-5, rtol=0)

@@ -59,8 +59,11 @@ class EngineCall(Generating):
 
     def padded(self, ids: torch.Tensor, samples: Sequence[Samples]) -> torch.Tensor:
         sequences = [tokens for own in samples for tokens in own]
-        ends = np.ravel(torch.as_tensor(self.options["eos_token_id"] or 0).cpu())
-        filler = int(ends[0] if self.options["pad_token_id"] is None else self.options["pad_token_id"])
+        pad, end = self.options["pad_token_id"], self.options["eos_token_id"]
+        # Transformers' beam search fills with the end token where the pad id is 0.
+        if end is not None and (pad is None or (self.options.beams > 1 and not pad)):
+            pad = torch.as_tensor(end).flatten()[0]
+        filler = int(pad or 0)
         width = max(map(len, sequences))
         new = ids.new_tensor([tokens + [filler] * (width - len(tokens)) for tokens in sequences])
         if is_encoder_decoder(self.model):
