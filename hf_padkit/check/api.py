@@ -1,11 +1,14 @@
 """`check_consistency` and `assert_consistent`: which cases run, and in which processes."""
 
 import platform
+import random
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeAlias, cast
 
+import numpy as np
 import torch
 import transformers
 from torch import nn
@@ -19,7 +22,9 @@ from hf_padkit.check.cases.hazards import find_hazards
 from hf_padkit.check.cases.saving_cases import check_score, check_unpad
 from hf_padkit.check.diagnosis.single_runs import Comparison
 from hf_padkit.check.diagnosis.verdicts import AnyComparison, case_of, fault_without_a_batch, skipped
-from hf_padkit.check.inputs.preparing import Preparation
+from hf_padkit.check.functions.checking import check_function
+from hf_padkit.check.functions.runs import Function
+from hf_padkit.check.inputs.preparing import Preparation, length_of, spread_over_lengths
 from hf_padkit.check.inputs.subject import Collate, CustomSubject, Forward, Preprocessor, Subject, dtype_of
 from hf_padkit.check.processes.launching import launched_world_size, run_on_workers
 from hf_padkit.check.report import CASE_NAMES, USUAL_CASES, Report, Results
@@ -36,6 +41,7 @@ from hf_padkit.rows.tables import listed_rows
 from hf_padkit.tasks import task_named
 
 Progress = Callable[[str], object]
+Checked: TypeAlias = "nn.Module | transformers.Trainer | Callable[[list[Any]], object]"
 
 _SHARED_CASES = ("trainer", "accelerate")
 """The cases that several processes run together."""
@@ -51,7 +57,7 @@ _CHECKS = {
 
 
 def check_consistency(
-    model: nn.Module,
+    model: Checked,
     tokenizer: Preprocessor = None,
     *,
     inputs: Iterable[object] | None = None,
@@ -75,6 +81,8 @@ def check_consistency(
 
     Args:
         model: It is left as it was found. A module that is not of Transformers needs `collator` and `forward`.
+            Or a function from a list of inputs to one result for each, which takes only `inputs` and `max_examples`.
+            Or a Trainer, whose first batches are checked without an optimizer step, and takes only `max_examples`.
         tokenizer: Or a processor, for images or speech. Without one, the inputs are token ids.
         inputs: Texts, pairs, chats, token ids, audio or rows. By default a few built-in ones.
         collator: Your own, from a list of tokenized or raw rows to a batch. Adds the `collator` case.
@@ -104,12 +112,28 @@ def check_consistency(
         >>> report.ok, report.hazards[0].name
         (True, 'left_without_positions')
     """
-    _check_arguments(model, tokenizer, collator, forward, timeout)
     for name, value, least in (("num_processes", num_processes, 1), ("max_examples", max_examples, 2)):
         require_whole_number(name, value, least=least)
     if max_length is not None:
         require_whole_number("max_length", max_length, least=2)
-    model, asked, progress = unwrap(model), case_names(cases), progress or (lambda step: None)
+    for_a_model: dict[str, object] = {"tokenizer": tokenizer, "collator": collator, "forward": forward, "cases": cases}
+    for_a_model |= {"metric": metric, "max_length": max_length, "columns": columns, "num_processes": num_processes > 1}
+    for_a_model |= {
+        "task": task,
+        "trainer": trainer,
+        "layers": layers,
+        "bitwise": bitwise,
+        "train_on": train_on != "all",
+    }
+    # Whoever holds a Trainer has imported its module, and nobody else should wait for that.
+    if "transformers.trainer" in sys.modules and isinstance(model, transformers.Trainer):
+        _refuse_any(for_a_model | {"inputs": inputs}, "A Trainer is checked with its own data, collator and loss")
+        return _report_on_a_trainer(model, max_examples)
+    if callable(model) and not isinstance(model, nn.Module | type):
+        _refuse_any(for_a_model, "A function is checked as it is, on inputs=")
+        return _report_on_a_function(model, _listed(inputs), max_examples)
+    _check_arguments(model, tokenizer, collator, forward, timeout)
+    model, asked, progress = unwrap(cast(nn.Module, model)), case_names(cases), progress or (lambda step: None)
     listed, named = _listed(inputs), task_named(task)
     reader = RowReader(tokenizer, columns=columns, chats=ChatSettings(train_on))
     preparation = Preparation(model, tokenizer, listed, collator, forward, named, max_examples, max_length, reader)
@@ -147,7 +171,7 @@ def check_consistency(
     return Report(name, _environment(comparison), results, hazards, comparison.native.noise, notes, scores)
 
 
-def assert_consistent(model: nn.Module, tokenizer: Preprocessor = None, **options: Any) -> Report:
+def assert_consistent(model: Checked, tokenizer: Preprocessor = None, **options: Any) -> Report:
     """`check_consistency` for a test suite.
 
     Args:
@@ -171,9 +195,53 @@ def assert_consistent(model: nn.Module, tokenizer: Preprocessor = None, **option
     return report
 
 
+def _refuse_any(arguments: Mapping[str, object], because: str) -> None:
+    if given := [name for name, value in arguments.items() if value is not None and value is not False]:
+        raise PadkitError(f"{because}, so leave out {given[0]}.")
+
+
+def _report_on_a_function(given: Callable[[list[Any]], object], inputs: list[object] | None, most: int) -> Report:
+    if inputs is None:
+        raise PadkitError("To check a function, pass inputs=, a list of some that it takes, of different lengths.")
+    numbers = spread_over_lengths(list(map(length_of, inputs)), most)
+    with _keeping_every_generator(), quietly(), warnings.catch_warnings(action="ignore"):
+        function = Function(given, [inputs[number] for number in numbers], numbers)
+        case, baseline = check_function(function)
+    notes = [f"Checked {len(numbers)} of the {len(inputs):,} inputs."] * (len(numbers) < len(inputs))
+    if len(set(function.lengths)) == 1:
+        notes.append("The inputs seem to have one length, so a fault of the padding may go unseen.")
+    name = getattr(given, "__qualname__", type(given).__name__)
+    setting = _setting("function", function.model if len(function.model) else None, len(numbers))
+    return Report(name, setting, [case], [], baseline.noise, notes)
+
+
+def _report_on_a_trainer(trainer: "transformers.Trainer", max_examples: int) -> Report:
+    from hf_padkit.check.trainers.checking import check_trainer
+
+    with _keeping_every_generator(), without_a_trace(unwrap(trainer.model)):
+        cases, comparison = check_trainer(trainer, max_examples)
+    if comparison is None:
+        return Report(type(trainer).__name__, _setting("trainer", trainer.model, 0), cases, [], 0.0)
+    setting, notes = _environment(comparison) | {"subject": "trainer"}, _notes_on_precision(comparison)
+    return Report(type(trainer).__name__, setting, cases, [], comparison.native.noise, notes)
+
+
+@contextmanager
+def _keeping_every_generator() -> Iterator[None]:
+    states, devices = (random.getstate(), np.random.get_state()), torch.cuda.device_count()
+    try:
+        with torch.random.fork_rng(range(devices if torch.cuda.is_initialized() else 0)):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
 def _check_arguments(model: object, tokenizer: object, collator: object, forward: object, timeout: float) -> None:
     if not isinstance(model, nn.Module) or isinstance(tokenizer, str):
-        raise PadkitError("Pass a loaded model and tokenizer. To check one by name, run `padkit check-consistency`.")
+        raise PadkitError(
+            "Pass a loaded model, a function or a Trainer. To check one by name, run `padkit check-consistency`."
+        )
     if not can_run_alone(unwrap(model)):
         raise PadkitError("The model's weights are sharded or absent. Check a whole copy, loaded on one device.")
     for name, function in {"collator": collator, "forward": forward}.items():
@@ -231,19 +299,26 @@ def _notes_on_precision(comparison: AnyComparison) -> list[str]:
 
 
 def _environment(comparison: AnyComparison) -> dict[str, object]:
-    model, examples = (
-        comparison.subject.model,
-        comparison.subject.examples if isinstance(comparison.subject, Subject) else [],
-    )
-    return {
-        "architecture": type(core_of(model)).__name__,
-        "task": comparison.subject.task.name if isinstance(comparison.subject, Subject) else None,
-        "dtype": str(dtype_of(model)).removeprefix("torch."),
-        "device": str(device_of(model)),
-        "attention": attention_of(config_of(model)),
-        "examples": len(comparison.members),
+    subject = comparison.subject
+    examples = subject.examples if isinstance(subject, Subject) else []
+    return _setting("model", subject.model, len(comparison.members)) | {
+        "task": subject.task.name if isinstance(subject, Subject) else None,
         "longest": max((one.length for one in examples if "input_ids" in one.inputs), default=None),
-        "with_images": sum(bool(one.images) for one in examples) if image_tokens_of(model) else None,
+        "with_images": sum(bool(one.images) for one in examples) if image_tokens_of(subject.model) else None,
+    }
+
+
+def _setting(subject: str, model: nn.Module | None, examples: int) -> dict[str, object]:
+    return {
+        "subject": subject,
+        "architecture": None if model is None else type(core_of(model)).__name__,
+        "task": None,
+        "dtype": None if model is None else str(dtype_of(model)).removeprefix("torch."),
+        "device": None if model is None else str(device_of(model)),
+        "attention": None if model is None else attention_of(config_of(model)),
+        "examples": examples,
+        "longest": None,
+        "with_images": None,
         "padkit": hf_padkit.__version__,
         "transformers": transformers.__version__,
         "torch": str(torch.__version__),

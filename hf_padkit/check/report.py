@@ -19,7 +19,11 @@ _ON_REQUEST = {
 }
 
 COLUMNS = ("Case", "Status", "Difference", "Tolerance", "Cause")
-HAZARDS_TITLE = "Hazards: hand-written recipes that are wrong for this model"
+HAZARDS_TITLE = "Hazards: shortcuts to avoid if you batch this model by hand"
+ROUNDING_CHANGES_RESULTS = (
+    "Rounding this large changes generated texts and close labels. Load the model in float32, or pass bitwise=True to "
+    "padkit's generate, predict or score, for results that do not depend on the batch."
+)
 
 _COLOURS = {"pass": "#228833", "fail": "#cc3311", "unsupported": "#b8860b", "skipped": "#888888"}
 
@@ -81,7 +85,7 @@ class Report:
     """What `check_consistency` found. It prints as text, and shows as a table in a notebook.
 
     Attributes:
-        ok: False if a case fails, or if neither padding side works.
+        ok: False if a case fails, if neither padding side works, or if a Trainer's batches could not be read.
         verdict: The outcome in words, with what was checked and what was not.
         model: The model's name.
         environment: The task, dtype, device, attention and library versions.
@@ -107,7 +111,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return not any(case.status == "fail" for case in self.cases) and not self._no_side_works
+        return not any(case.status == "fail" for case in self.cases) and not (self._no_side_works or self._is_unread)
 
     @property
     def verdict(self) -> str:
@@ -126,10 +130,19 @@ class Report:
             return f"Not consistent: {', '.join(failed)}."
         if self._no_side_works:
             return "Not consistent: neither padding side gives each example its own result."
+        if self._is_unread:
+            return f"Skipped: the Trainer could not be checked. {self.cases[0].reason}"
         passed = sum(case.status == "pass" for case in self.cases)
         if not passed:
             return "No case failed, and none passed."
-        return f"Consistent: {passed} {'case passes' if passed == 1 else 'cases pass'}, and none fails."
+        counted = f"{passed} {'case passes' if passed == 1 else 'cases pass'}, and none fails."
+        if any(ROUNDING_CHANGES_RESULTS in (case.reason or "") for case in self.cases):
+            return f"Consistent up to rounding: {counted} {ROUNDING_CHANGES_RESULTS}"
+        return f"Consistent: {counted}"
+
+    @property
+    def _is_unread(self) -> bool:
+        return self.environment.get("subject") == "trainer" and all(case.status == "skipped" for case in self.cases)
 
     @property
     def _no_side_works(self) -> bool:
@@ -144,12 +157,13 @@ class Report:
         lines = [f"{self.model}: {self.outcome}", overview(self), *self.notes]
         for case in self._faults_first():
             name, status, difference, tolerance, cause = cells(case)
-            measured = "" if case.status == "skipped" else f", difference {difference}, tolerance {tolerance}"
+            measured = "" if case.max_abs_diff is None else f", difference {difference}, tolerance {tolerance}"
             lines.append(f"{name}: {status}{f' ({cause})' if cause else ''}{measured}")
             lines += [f"    {label}: {text}" for label, text in details(case)]
         lines += metric_lines(self.metric)
+        lines += [f"{HAZARDS_TITLE}. They are no failures."] * bool(self.hazards)
         for hazard in self.hazards:
-            lines.append(f"hazard {hazard.name} ({hazard.cause}): off by {number(hazard.max_abs_diff)}. {hazard.fix}")
+            lines.append(f"    {hazard.name} ({hazard.cause}): off by {number(hazard.max_abs_diff)}. {hazard.fix}")
         lines += coverage(self)
         return "\n".join("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line) for line in lines)
 
@@ -171,7 +185,7 @@ class Report:
             rows = [_row(("Recipe", "Difference", "Cause", "Fix"), "th")]
             for hazard in self.hazards:
                 rows.append(_row(map(escape, (hazard.recipe, number(hazard.max_abs_diff), hazard.cause, hazard.fix))))
-            parts += [f"<p><b>{HAZARDS_TITLE}</b></p>", f"<table>{''.join(rows)}</table>"]
+            parts += [f"<details><summary>{HAZARDS_TITLE}</summary>", f"<table>{''.join(rows)}</table></details>"]
         # The classes keep notebooks from reading a user's dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
@@ -197,9 +211,10 @@ def number(value: float | None) -> str:
 def overview(report: Report) -> str:
     setting = report.environment
     attention = setting["attention"] and f"{setting['attention']} attention"
-    parts = [setting["task"], f"{setting['dtype']} on {setting['device']}", attention]
-    parts += [f"{setting['examples']} examples", f"noise floor {number(report.noise_floor)}"]
-    return ", ".join(filter(None, parts))
+    parts = [setting["task"], setting["dtype"] and f"{setting['dtype']} on {setting['device']}", attention]
+    overview = ", ".join(filter(None, [*parts, f"{setting['examples']} examples"]))
+    noise = f". Rounding alone moves the outputs by about {number(report.noise_floor)} (the noise floor)."
+    return overview + noise * bool(report.noise_floor)
 
 
 def coverage(report: Report) -> list[str]:
@@ -209,6 +224,11 @@ def coverage(report: Report) -> list[str]:
     left = [name for name in USUAL_CASES if name not in statuses] + [name for name in statuses if name not in checked]
     left += [words for name, words in _ON_REQUEST.items() if name not in statuses]
     inputs = f"{setting['examples']} examples"
+    if setting.get("subject", "model") != "model":
+        left = [name for name in statuses if name not in checked]
+        return [f"Checked on {inputs}: {', '.join(checked)}."] * bool(checked) + [
+            f"Not checked: {', '.join(left)}."
+        ] * bool(left)
     if longest := setting.get("longest"):
         inputs += f" of up to {longest:,} tokens"
         left.append("longer inputs (--data)")

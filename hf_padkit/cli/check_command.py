@@ -78,6 +78,9 @@ def check_consistency(
     bitwise: Annotated[
         bool, typer.Option("--bitwise", help="Also check that bitwise=True gives the same bits in any batch.")
     ] = False,
+    hazards: Annotated[
+        bool, typer.Option("--hazards", help="List the hand-written ways of batching that are wrong for this model.")
+    ] = False,
 ) -> None:
     """Compare each example alone with the same example in batches, and name the cause of any difference.
 
@@ -141,7 +144,7 @@ def check_consistency(
     else:
         from hf_padkit.cli.text_reports import print_check
 
-        print_check(report)
+        print_check(report, with_hazards=hazards)
     if not report.ok:
         raise typer.Exit(NOT_CONSISTENT)
 

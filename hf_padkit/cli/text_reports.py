@@ -32,15 +32,16 @@ def _printed(title: str, overview: str, notes: Sequence[str]) -> Iterator[Consol
     print("\n".join(line.rstrip() for line in shown.get().splitlines()))
 
 
-def print_check(report: Report) -> None:
-    with _printed(report.model, page.overview(report), report.notes) as console:
+def print_check(report: Report, *, with_hazards: bool = False) -> None:
+    title = f"{report.model}: {report.outcome.partition(':')[0].rstrip('.').lower()}"
+    with _printed(title, page.overview(report), report.notes) as console:
         _print_details(console, report.faults, "FAILED: ")
         console.print()
         console.print(_cases(report))
         _print_details(console, [case for case in report.cases if case not in report.faults])
-        if report.hazards and report.faults:  # their fixes would bury the one that matters
-            names = ", ".join(hazard.name for hazard in report.hazards)
-            console.print(f"\n{page.HAZARDS_TITLE} (--json has their fixes): {names}", style="dim")
+        if report.hazards and not with_hazards:  # they would read like failures
+            count = f"{len(report.hazards)} common shortcut{'s' * (len(report.hazards) > 1)}"
+            console.print(f"\nIf you batch this model by hand, --hazards lists {count} to avoid.", style="dim")
         elif report.hazards:
             console.print(f"\n{page.HAZARDS_TITLE}", style="bold")
             for hazard in report.hazards:

@@ -23,6 +23,14 @@ train_batch_size_of = attrgetter("_train_batch_size")
 """What `auto_find_batch_size` has left of the batch size, times the GPUs of DataParallel."""
 
 
+def set_train_batch_size(trainer: Trainer, size: int) -> None:
+    trainer._train_batch_size = trainer.args.per_device_train_batch_size = size
+
+
+def prepared_inputs(trainer: Trainer, batch: object) -> Any:
+    return trainer._prepare_inputs(batch)
+
+
 def stock_sampler_of(trainer: Trainer, rows: object) -> Any:
     return trainer._get_train_sampler(rows)
 

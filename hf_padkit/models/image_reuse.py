@@ -47,7 +47,7 @@ class ImageReuse:
     def _encoded(self, encode: Callable[..., Any], /, *positional: object, **named: object) -> object:
         # Its other arguments concern the text, such as the boundaries of a flat row.
         own = {name: named.pop(name) for name in signature(encode).parameters if name in named}
-        call: Arguments = {**dict(enumerate(positional)), **own}
+        call: Arguments = dict([*enumerate(positional), *own.items()])
         images = None if torch.is_grad_enabled() else _for_each_image(call)
         if not images:
             return encode(*positional, **own, **named)

@@ -2,8 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -14,11 +15,13 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from hf_padkit.collator.unified import UnifiedCollator, collation_of, collator_for
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.introspection import input_name_of, takes
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import overriding
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.fields import INPUT_NAMES, Row
 from hf_padkit.rows.shapes import usual_columns
 from hf_padkit.rows.tables import holds_columns, is_a_table, listed_rows
+from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.collated_rows import regrouped
 from hf_padkit.training.engines import allow_wrapping
 from hf_padkit.training.evaluation import Evaluation
@@ -287,3 +290,23 @@ class PadkitTrainer(PadkitTrainerMixin, Trainer):  # type: ignore[misc]
         >>> trainer.predict(rows).predictions.shape
         (2, 6, 50257)
     """
+
+
+class FirstStep(NamedTuple):
+    rules: ModelRules
+    passes: Sequence[Pass]
+    run: Callable[[], torch.Tensor]
+    """It leaves the step's gradient in the model."""
+
+
+def first_step_of(trainer: Trainer) -> FirstStep | None:
+    """Plans the step that `train` would begin with. It is None for a Trainer that takes stock steps."""
+    if not isinstance(trainer, PadkitTrainerMixin) or method_that_needs_stock_steps(trainer):
+        return None
+    loader, setup = trainer.get_train_dataloader(), trainer._training_setup
+    if not isinstance(loader, TrainingLoader) or loader.steps is None or setup is None:
+        return None
+    step = regrouped(trainer, setup, next((one for one in loader.steps() if one.passes), Step()))
+    own_step = bool(overrides_of(trainer, "training_step"))
+    run = partial(run_step, trainer, trainer.training_step, setup, Throughput(), trainer.model, step, own_step=own_step)
+    return FirstStep(setup.rules, step.passes, run)

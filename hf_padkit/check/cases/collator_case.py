@@ -49,10 +49,10 @@ def check_collator(comparison: Comparison[Any]) -> Case:
     gap = tried(comparison, unlabelled)
     if not batch.in_order:
         return _reordered(comparison, unlabelled, gap)
-    for finding, mended in _label_remedies(comparison.subject, batch, given_labels):
+    for finding, mended in label_remedies(comparison.subject, batch, given_labels):
         # A decoder's input is made from its targets, so their faults come first.
         if not torch.equal(mended, batch.inputs["labels"]) and (gap.ok or comparison.subject.task.feeds_a_decoder):
-            return _mislabelled(comparison, batch, finding, mended)
+            return mislabelled(comparison, batch, finding, mended)
     mask = batch.inputs.get("attention_mask")
     if gap.ok and not batch.real.all() and (mask is None or mask.all()):
         gap = replace(gap, remark=f"Nothing masks the padding, which does no harm to this model here. {gap.remark}")
@@ -117,14 +117,14 @@ def _located(subject: Subject, members: Sequence[int], inputs: Fields) -> Placed
     spans: list[Span] | None = None
     if subject.reads_text and sequences.ndim == 2:
         rows = {member: subject.examples[member].inputs[name] for member in members}
-        spans = _find_rows(sequences.numpy(), mask, rows)
+        spans = find_rows(sequences.numpy(), mask, rows)
         if spans is None and isinstance(labels, torch.Tensor) and labels.shape == shape:
-            spans = _find_rows(torch.where(labels == IGNORED, sequences, labels).numpy(), mask, rows)
+            spans = find_rows(torch.where(labels == IGNORED, sequences, labels).numpy(), mask, rows)
     spans = spans or _trust_the_mask(shape, mask, {member: subject.examples[member].length for member in members})
     return None if spans is None else PlacedBatch(inputs, spans, shape)
 
 
-def _find_rows(ids: Array, mask: Array | None, rows: Mapping[int, Array]) -> list[Span] | None:
+def find_rows(ids: Array, mask: Array | None, rows: Mapping[int, Array]) -> list[Span] | None:
     """Where each row's tokens lie, in the order of `rows`, without trusting the mask. None unless all are there."""
     taken, spans = np.zeros(ids.shape, dtype=np.bool_), {}
     flat = len(ids) < len(rows)
@@ -174,7 +174,9 @@ def _reordered(comparison: Comparison[Subject], batch: PlacedBatch, matched: Gap
     return case_of(comparison, "collator", gap, finding)
 
 
-def _mislabelled(comparison: Comparison[Subject], batch: PlacedBatch, finding: Finding, mended: torch.Tensor) -> Case:
+def mislabelled(
+    comparison: Comparison[Subject], batch: PlacedBatch, finding: Finding, mended: torch.Tensor, name: str = "collator"
+) -> Case:
     subject, gap = comparison.subject, Gap(math.inf, 0.0)
     with suppress(Exception):
         if subject.task.feeds_a_decoder:
@@ -182,16 +184,17 @@ def _mislabelled(comparison: Comparison[Subject], batch: PlacedBatch, finding: F
         wrong, right = (float(subject.loss(one.inputs)) for one in (batch, batch.changed(labels=mended)))
         # The logits of the two passes are the same, so rounding allows no difference at all.
         gap = Gap(abs(wrong - right), 0.0, remark=f"The loss is {wrong:.5g}, and {right:.5g} with the fix.")
-    case = case_of(comparison, "collator", gap, finding)
+    case = case_of(comparison, name, gap, finding)
     row, *column = (mended != batch.inputs["labels"]).nonzero()[0].tolist()
     in_row = [span for span in batch.spans if span.row == row]
     span = next((span for span in reversed(in_row) if column and span.start <= column[0]), in_row[0])
     inside = column and not subject.task.feeds_a_decoder and 0 <= column[0] - span.start < span.length
     token = column[0] - span.start if inside else None
+    case = replace(case, first_module=None) if name != "collator" else case
     return replace(case, worst_example=subject.examples[span.member].number, worst_token=token)
 
 
-def _label_remedies(subject: Subject, batch: PlacedBatch, given: bool) -> Iterator[_Mending]:
+def label_remedies(subject: Subject, batch: PlacedBatch, given: bool) -> Iterator[_Mending]:
     """Each fault that labels can have. `given` says whether the collator was handed the examples' labels."""
     if not isinstance(labels := batch.inputs.get("labels"), torch.Tensor):
         return

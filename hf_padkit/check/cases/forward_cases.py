@@ -9,7 +9,7 @@ import numpy as np
 from accelerate import Accelerator
 
 from hf_padkit.check.diagnosis.causes import Finding, diagnose, sentence
-from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap
+from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap, rounding_differently, tolerance_for
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, judged, skipped, tried
 from hf_padkit.check.inputs.subject import Array, Fields, PlacedBatch, Setting, Subject, at_its_best, by_hand, placed
 from hf_padkit.check.report import Case, Status
@@ -146,9 +146,9 @@ class SingleLosses:
         # Cross-entropy moves no further than the logits do. Where that is loose, the loss's own noise is measured.
         self._bound = baseline.tolerance
         if self._bound > _TIGHT_ENOUGH:
-            with baseline.rounding_differently():
+            with rounding_differently(baseline.subject.model):
                 noise = float(np.abs(self._run() - self.values).max())
-            self._bound = min(self._bound, baseline.tolerance_for(noise))
+            self._bound = min(self._bound, tolerance_for(noise, baseline.unit))
 
     def gap(self, loss: float, weights: Array) -> Gap:
         expected = float(self.values @ weights)

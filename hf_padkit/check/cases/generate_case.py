@@ -15,7 +15,7 @@ from hf_padkit.check.diagnosis.causes import ONE_AT_A_TIME, Finding
 from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap, differences, largest_difference
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
 from hf_padkit.check.inputs.subject import CheckedExample, Fields, Subject, at_its_best
-from hf_padkit.check.report import Case
+from hf_padkit.check.report import ROUNDING_CHANGES_RESULTS, Case
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.inference.generation.generating import Generation, generate
 from hf_padkit.inference.generation.route_trials import stock_generate_takes_left_padding
@@ -64,11 +64,24 @@ def check_generate(comparison: Comparison[Subject]) -> Case:
     if (left := _left_padded(subject, prompts)) is not None:
         gaps.append(comparison.measure(partial(together, left)))
     if (gap := max(gaps, key=lambda gap: (not gap.ok, gap.first_difference is not None, gap.value))).ok:
+        if comparison.native.is_half and _rounding_could_turn_a_token(
+            gaps, alone(comparison.native), comparison.native
+        ):
+            gap = replace(gap, remark=f"{gap.remark} {ROUNDING_CHANGES_RESULTS}")
         return case_of(comparison, "generate", gap)
     batch = at_its_best(subject, comparison.members, rules.padded_kind() if rules.encoder_decoder else "left")
     reason = "A forward pass over a padded batch is right, so the fault lies in the steps that use the cache."
     case = blamed(comparison, "generate", gap, batch, Finding("unknown", reason, ONE_AT_A_TIME), follow=True)
     return replace(case, worst_token=None, worst_token_text=None)
+
+
+def _rounding_could_turn_a_token(gaps: Sequence[Gap], alone: Sequence[Continuation], baseline: Baseline) -> bool:
+    """A few new tokens show little, so it is enough that the scores move by as much as separates the best two."""
+    margins = [float(-scores.topk(2).values.diff()) for one in alone for scores in one.scores]
+    # A gap with another tolerance was measured in float32, since the native one was larger than its own.
+    return any(
+        gap.first_difference or gap.tolerance != baseline.tolerance or 2 * gap.value > min(margins) for gap in gaps
+    )
 
 
 def prompts_of(subject: Subject) -> list[CheckedExample]:

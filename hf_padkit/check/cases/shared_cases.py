@@ -35,7 +35,15 @@ from hf_padkit.check.cases.trainer_runs import (
     with_a_weight_to_train,
 )
 from hf_padkit.check.diagnosis.causes import Finding
-from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, differences, largest_difference, size_of
+from hf_padkit.check.diagnosis.single_runs import (
+    Comparison,
+    Gap,
+    differences,
+    largest_difference,
+    rounding_differently,
+    size_of,
+    tolerance_for,
+)
 from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
 from hf_padkit.check.inputs.subject import Array, CustomSubject, Subject, at_its_best
 from hf_padkit.check.report import Case, Hazard
@@ -114,11 +122,11 @@ def _parts(comparison: Comparison[Subject]) -> Iterator[tuple[str, Callable[[Tra
     yield "eval_loss", evaluated
     if any(weight.requires_grad for weight in subject.model.parameters()):
         expected = _gradient_alone(subject, weights)
-        with baseline.rounding_differently():
+        with rounding_differently(subject.model):
             noise = _gradient_gap(_gradient_alone(subject, weights), expected)
         size = size_of(list(expected.values()))
         # The backward pass rounds too, and adds up over all tokens.
-        tolerance = baseline.tolerance_for(max(noise, max(baseline.unit, _GRADIENT_UNIT) * size))
+        tolerance = tolerance_for(max(noise, max(baseline.unit, _GRADIENT_UNIT) * size), baseline.unit)
 
         def stepped(trainer: Trainer) -> Gap:
             gap = Gap(_gradient_gap(step_gradient(trainer), expected), tolerance)

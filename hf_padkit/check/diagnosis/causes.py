@@ -153,7 +153,7 @@ def _flat_remedies(comparison: Comparison[Subject], batch: PlacedBatch) -> Itera
 def _fault_of_the_model(comparison: Comparison[Subject], batch: PlacedBatch, gap: Gap) -> Finding:
     """No layout with padding works. What is left is to find out whether any batch does."""
     subject, by_length = comparison.subject, batch.by_length
-    if not (unpadded := comparison.finest.measure(_beside_its_like(subject, by_length[-1].member))).ok:
+    if not (unpadded := comparison.finest.measure(beside_its_like(subject, by_length[-1].member))).ok:
         return ROWS_LEAK
     finding = partial(Finding, fix=EQUAL_LENGTHS, diff_after_fix=unpadded.value)
     if batch.kind == "flat":
@@ -170,7 +170,7 @@ def _fault_of_the_model(comparison: Comparison[Subject], batch: PlacedBatch, gap
     return finding("padding_leaks", "The outputs depend on how wide the batch is.")
 
 
-def _beside_its_like(subject: Subject, member: int) -> PlacedBatch:
+def beside_its_like(subject: Subject, member: int) -> PlacedBatch:
     """The example in a batch with one of the same length and other content."""
     batch, name = at_its_best(subject, [member, member], "right"), subject.rules.input_name
     sequences = batch.inputs[name].clone()

@@ -17,7 +17,7 @@ from hf_padkit.models.precision import in_float32
 _Subject = TypeVar("_Subject", bound=Subject | CustomSubject, covariant=True)
 _Made = TypeVar("_Made")
 
-_FLOAT32_UNIT = torch.finfo(torch.float32).eps
+FLOAT32_UNIT = torch.finfo(torch.float32).eps
 
 # With fewer outputs than this, one trial is too small a sample of the noise.
 _ENOUGH_OUTPUTS = 20_000
@@ -56,6 +56,36 @@ Route = Callable[["Baseline"], Gap]
 """Runs the examples together in some way, in the baseline's precision, and compares them with it."""
 
 
+@contextmanager
+def rounding_differently(model: nn.Module, seed: int = 0) -> Iterator[set[float]]:
+    """Moves every innermost module's output by up to one rounding unit. Yields the units that it met."""
+    generator, units = torch.Generator().manual_seed(seed), set()
+
+    def jitter(module: nn.Module, inputs: object, output: object) -> object:
+        if type(output) is tuple and output:
+            return (jitter(module, inputs, output[0]), *output[1:])
+        if not isinstance(output, torch.Tensor) or not output.is_floating_point() or output.element_size() < 2:
+            return output
+        # Even a float64 model computes its norms, rotations and loss in float32.
+        units.add(unit := max(torch.finfo(output.dtype).eps, FLOAT32_UNIT))
+        if torch.is_autocast_enabled(output.device.type):
+            units.add(torch.finfo(torch.get_autocast_dtype(output.device.type)).eps)
+        # One draw for each feature is as good as one for each element, and costs next to nothing.
+        steps = torch.randint(-1, 2, output.shape[-1:], generator=generator, device="cpu")
+        return output * (1 + unit * steps.to(output))
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if not list(module.children()) and not isinstance(module, _NEVER_JITTERED):
+                stack.callback(module.register_forward_hook(jitter).remove)
+        yield units
+
+
+def tolerance_for(noise: float, unit: float) -> float:
+    """Kernels add up in float32, so there the order of a long sum matters more than any single rounding."""
+    return noise * (4 if unit > FLOAT32_UNIT else 20)
+
+
 class Baseline:
     """The single runs in one precision, and how far rounding moves them."""
 
@@ -65,42 +95,16 @@ class Baseline:
         self.alone = [self.run_alone(member) for member in members]
         moved = []
         for seed in range(1 if sum(output.numel() for output in self.alone) > _ENOUGH_OUTPUTS else 3):
-            with self.rounding_differently(seed) as units:
+            with rounding_differently(subject.model, seed) as units:
                 moved.append(largest_difference([self.run_alone(member) for member in members], self.alone))
-        self.unit, self.size = max(units, default=_FLOAT32_UNIT), size_of(self.alone)
+        self.unit, self.size = max(units, default=FLOAT32_UNIT), size_of(self.alone)
         self.noise = max([self.unit * self.size, *filter(math.isfinite, moved)])
-        self.tolerance = self.tolerance_for(self.noise)
+        self.tolerance = tolerance_for(self.noise, self.unit)
         self._latest: tuple[PlacedBatch, list[torch.Tensor]] | None = None
 
     @property
     def is_half(self) -> bool:
-        return self.unit > _FLOAT32_UNIT
-
-    def tolerance_for(self, noise: float) -> float:
-        """Kernels add up in float32, so there the order of a long sum matters more than any single rounding."""
-        return noise * (4 if self.is_half else 20)
-
-    @contextmanager
-    def rounding_differently(self, seed: int = 0) -> Iterator[set[float]]:
-        """Moves every innermost module's output by up to one rounding unit. Yields the units that it met."""
-        generator, units = torch.Generator().manual_seed(seed), set()
-
-        def jitter(module: nn.Module, inputs: object, output: object) -> object:
-            if type(output) is tuple and output:
-                return (jitter(module, inputs, output[0]), *output[1:])
-            if not isinstance(output, torch.Tensor) or not output.is_floating_point() or output.element_size() < 2:
-                return output
-            # Even a float64 model computes its norms, rotations and loss in float32.
-            units.add(unit := max(torch.finfo(output.dtype).eps, _FLOAT32_UNIT))
-            # One draw for each feature is as good as one for each element, and costs next to nothing.
-            steps = torch.randint(-1, 2, output.shape[-1:], generator=generator, device="cpu")
-            return output * (1 + unit * steps.to(output))
-
-        with ExitStack() as stack:
-            for module in self.subject.model.modules():
-                if not list(module.children()) and not isinstance(module, _NEVER_JITTERED):
-                    stack.callback(module.register_forward_hook(jitter).remove)
-            yield units
+        return self.unit > FLOAT32_UNIT
 
     def run_alone(self, member: int) -> torch.Tensor:
         with self.precision():

@@ -10,7 +10,15 @@ import torch
 from torch import nn
 
 from hf_padkit.check.diagnosis.causes import Finding, diagnose, disturbance
-from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, largest_difference, size_of
+from hf_padkit.check.diagnosis.own_forward import fault_of_the_forward
+from hf_padkit.check.diagnosis.single_runs import (
+    Comparison,
+    Gap,
+    largest_difference,
+    rounding_differently,
+    size_of,
+    tolerance_for,
+)
 from hf_padkit.check.inputs.subject import CustomSubject, PlacedBatch, Span, Subject
 from hf_padkit.check.report import Case, Profile
 
@@ -32,6 +40,8 @@ def tried(comparison: Comparison[Subject], batch: PlacedBatch) -> Gap:
 
 
 def judged(comparison: Comparison[Subject], name: str, batch: PlacedBatch, gap: Gap) -> Case:
+    if not gap.ok and (finding := fault_of_the_forward(comparison, batch)):
+        return replace(case_of(comparison, name, gap, finding), first_module=None)
     return case_of(comparison, name, gap, None if gap.ok else diagnose(comparison, batch, gap), batch)
 
 
@@ -140,7 +150,7 @@ def _follow(
 
     _watch(model, lambda: baseline.run_alone(span.member), alone.__setitem__)
     if cause != "nondeterministic":  # the randomness would pass for noise
-        with baseline.rounding_differently():
+        with rounding_differently(model):
             _watch(model, lambda: baseline.run_alone(span.member), note_noise)
     with batch.setting(), baseline.precision():
         raised_in = _watch(model, lambda: subject.run(batch.inputs), note_gap)
@@ -149,7 +159,7 @@ def _follow(
     diverging = (
         call[0]
         for call, size in gaps.items()
-        if not size <= baseline.tolerance_for(max(baseline.unit * scales[call], noise.get(call, 0)))
+        if not size <= tolerance_for(max(baseline.unit * scales[call], noise.get(call, 0)), baseline.unit)
         # Rotary tables differ harmlessly under any shift.
         and (cause in _ABOUT_POSITIONS or "rotary" not in type(modules[call[0]]).__name__.lower())
     )

@@ -34,6 +34,7 @@ from hf_padkit.probe.cache import rules_for
 from hf_padkit.probe.image_trials import with_few_tiles
 from hf_padkit.rows.fields import INPUT_NAMES
 from hf_padkit.rows.reader import RowReader
+from hf_padkit.rows.shapes import is_chat
 from hf_padkit.tasks import Task
 
 # All picked examples share one batch, whose outputs are held several times over.
@@ -85,7 +86,7 @@ class Preparation:
                 examples = _as_it_tokenizes(self.collator, given, reader, refusal)
         self.all_examples = examples
         lengths = [example.length for example in examples]
-        chosen = [examples[index] for index in _pick(lengths, self.max_examples, rules.input_name)]
+        chosen = [examples[index] for index in spread_over_lengths(lengths, self.max_examples, rules.input_name)]
         if self.inputs and reader.cut and chosen[0].raw is None and len({example.length for example in chosen}) == 1:
             # The cut has left no padding to test.
             number, shorter = chosen[0].number, ExampleReader(subject, self.reader, max(chosen[0].length // 2, 2))
@@ -124,8 +125,8 @@ class Preparation:
             except Exception as error:
                 errors.append(error)
                 continue
-            lengths = [_length_of(row) for row in rows]
-            chosen = _pick(lengths, self.max_examples)
+            lengths = [length_of(row) for row in rows]
+            chosen = spread_over_lengths(lengths, self.max_examples)
             self.notes = self._remarks(len(rows), [lengths[index] for index in chosen])
             return CustomSubject(self.model, [rows[index] for index in chosen], chosen, collator, self.forward)
         raise PadkitError(f"The collator fails on the first input with {describe(errors[0])}.") from errors[0]
@@ -181,7 +182,7 @@ def _unbatched(single: dict[str, Any]) -> Fields:
     return single | {name: single[name][0] for name in LABEL_FIELDS if np.shape(single.get(name, 0)) == (1,)}
 
 
-def _pick(lengths: Sequence[int], most: int, input_name: str = "") -> list[int]:
+def spread_over_lengths(lengths: Sequence[int], most: int, input_name: str = "") -> list[int]:
     """The shortest, the longest and an even spread between them, in the order given."""
     fitting = _MOST_POSITIONS[input_name] // max(lengths) if input_name in _MOST_POSITIONS else most
     count = min(len(lengths), most, max(fitting, _FEWEST_EXAMPLES))
@@ -189,8 +190,10 @@ def _pick(lengths: Sequence[int], most: int, input_name: str = "") -> list[int]:
     return sorted(np.argsort(lengths, kind="stable")[ranks].tolist())
 
 
-def _length_of(row: object) -> int:
-    """The length of the longest sequence in a row of any shape."""
+def length_of(row: object) -> int:
+    """The length of the longest sequence in a row of any shape. That of a chat is the sum over its messages."""
+    if is_chat(row):
+        return sum(map(length_of, cast(Sequence[object], row)))
     parts = row.values() if isinstance(row, Mapping) else row if isinstance(row, tuple) else [row]
     sequences = (part for part in parts if isinstance(part, Sized) and getattr(part, "shape", None) != ())
     return max(map(len, sequences), default=1)

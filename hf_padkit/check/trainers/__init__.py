@@ -1,0 +1,1 @@
+"""The check of a Trainer, with its own data, collator and loss."""
