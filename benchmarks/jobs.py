@@ -88,13 +88,12 @@ def _grpo_step(settings: Settings) -> None:
             disable_tqdm=True,
             report_to=[],
         )
-        models = {way: settings.model(AutoModelForCausalLM, name) for way in ("padkit", "TRL alone")}
-        unpad(models["padkit"], generate=True)
-
-        def step(model: Any) -> None:
-            GRPOTrainer(model, reward, args, data, processing_class=tokenizer).train()
-
-        seconds = race({way: partial(step, model) for way, model in models.items()}, settings.repeats)
+        trainers = {
+            way: GRPOTrainer(settings.model(AutoModelForCausalLM, name), reward, args, data, processing_class=tokenizer)
+            for way in ("padkit", "TRL alone")
+        }
+        unpad(trainers["padkit"].model, generate=True)
+        seconds = race({way: trainer.train for way, trainer in trainers.items()}, settings.repeats)
     print_ratios("A GRPO step, 2 prompts with 8 completions each", seconds, {"TRL alone": 2.8})
 
 

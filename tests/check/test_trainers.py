@@ -83,17 +83,23 @@ def without_a_mask(rows):
 
 UNLABELLED = [{"input_ids": ids} for ids in IDS]
 CLASSES = [{"input_ids": ids, "label": at % 2} for at, ids in enumerate(IDS)]
+TRANSLATION = {"name": "t5", "head": "seq2seq", "rows": [{"input_ids": ids, "labels": ids[-3:]} for ids in IDS]}
+
+
+def classifier(folder, dtype, accepts_loss_kwargs=False):
+    collator = DataCollatorWithPadding(encoder_tokenizer())
+    trainer = trainer_of(folder, dtype, name="bert", head="seq_cls", rows=CLASSES, collator=collator)
+    trainer.model_accepts_loss_kwargs = accepts_loss_kwargs
+    return trainer
+
+
 RIGHT = {
     "stock": trainer_of,
     "one row in a batch": partial(trainer_of, settings={"per_device_train_batch_size": 1}),
     "a loss of its own": partial(trainer_of, kind=with_loss(summed)),
     "a flat row": partial(trainer_of, collator=DataCollatorWithFlattening()),
-    "an encoder-decoder": partial(
-        trainer_of, name="t5", head="seq2seq", rows=[{"input_ids": ids, "labels": ids[-3:]} for ids in IDS]
-    ),
-    "a classifier": partial(
-        trainer_of, name="bert", head="seq_cls", rows=CLASSES, collator=DataCollatorWithPadding(encoder_tokenizer())
-    ),
+    "an encoder-decoder": partial(trainer_of, **TRANSLATION, kind=PadkitTrainer),
+    "a classifier": classifier,
     "SFT": sft,
     "SFT with packing and an adapter": partial(sft, packing=True, adapter=True),
     "PadkitTrainer": partial(trainer_of, kind=PadkitTrainer, name="gpt2", collator=DataCollatorWithFlattening()),
@@ -113,6 +119,20 @@ def test_a_correct_trainer_passes(tmp_path, name, dtype):
 
 
 WRONG = {
+    "a head that ignores the count": (
+        partial(classifier, accepts_loss_kwargs=True),
+        "accumulation",
+        "wrong_loss_scale",
+    ),
+    "padded targets": (
+        partial(
+            trainer_of,
+            **TRANSLATION | {"rows": ROWS},
+            collator=DataCollatorForSeq2Seq(tokenizer(), label_pad_token_id=0),
+        ),
+        "labels",
+        "labels_on_padding",
+    ),
     "a flat row of a hybrid": (
         partial(trainer_of, name="lfm2", collator=DataCollatorWithFlattening()),
         "examples",

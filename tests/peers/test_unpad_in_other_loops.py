@@ -171,6 +171,21 @@ def test_grpo_log_probabilities(tmp_path, name, gap):
     assert relative_error(gradient_of(trainer.model), gradient_of(model)) < 1e-4
 
 
+def test_the_fused_head_gets_no_column_of_the_prompts(tmp_path, monkeypatch):
+    from trl.trainer import utils
+
+    model, rows, apply = grpo_trainer(tmp_path, tiny_model("llama")).model, [], utils._ChunkedLogProbFunction.apply
+    monkeypatch.setattr(
+        utils._ChunkedLogProbFunction, "apply", lambda *given: rows.append(len(given[0])) or apply(*given)
+    )
+    batch = padded_batch(PROMPTS)
+    batch["labels"] = batch["input_ids"].masked_fill(torch.arange(batch["input_ids"].shape[1]).flip(0) > 1, -100)
+    expected = model(**batch, fused_lm_head=True)
+    unpad(model)
+    torch.testing.assert_close(dict(model(**batch, fused_lm_head=True)), dict(expected), atol=1e-4, rtol=0)
+    assert rows[-1] == 2 * len(PROMPTS)
+
+
 def test_a_whole_grpo_step_with_its_generation(tmp_path):
     stock = grpo_trainer(tmp_path, tiny_model("llama"))
     padded, expected = positions_embedded_by(stock.model), steps_of(stock)

@@ -1,7 +1,7 @@
 """Whether a step that a Trainer accumulates over several batches has the gradient of one batch of the same rows."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
@@ -35,6 +35,13 @@ _MISWEIGHTED = Finding(
     "Sum the loss over the labels and divide it by num_items_in_batch, as a compute_loss_func may. PadkitTrainer "
     "weights a mean over labels or examples by itself.",
 )
+_NOT_DIVIDED = Finding(
+    "wrong_loss_scale",
+    "A step that is accumulated over two batches has about twice the gradient of one batch of the same rows. The "
+    "Trainer leaves it to the loss to divide by num_items_in_batch, and the loss ignores that.",
+    "Use PadkitTrainer, or divide the summed loss by num_items_in_batch. Where every row has one label, it is enough "
+    "to set trainer.model_accepts_loss_kwargs = False.",
+)
 
 Gradient = dict[str, torch.Tensor]
 Step = Callable[[Setting], Gradient]
@@ -58,14 +65,21 @@ def check_accumulation(trainer: Trainer, loaded: Sequence[Loaded], own_rows: lis
 
 
 def _compared(trainer: Trainer, whole: Step, accumulated: Step, precision: Setting, unit: float) -> Case:
-    with precision():
-        expected, ours = whole(nullcontext), accumulated(nullcontext)
-        moved = _relative_gap(whole(partial(rounding_differently, trainer.model)), expected)
+    @contextmanager
+    def jittered() -> Iterator[None]:
+        with precision(), rounding_differently(trainer.model):
+            yield
+
+    expected, ours = whole(precision), accumulated(precision)
+    moved = _relative_gap(whole(jittered), expected)
     if not any(part.any() for part in expected.values()) or not np.isfinite(moved):
         return skipped(NAME, "The gradient of one batch is zero or not finite.")
     gap, tolerance = _relative_gap(ours, expected), tolerance_for(max(unit, moved), unit)
     case = Case(NAME, "pass", gap, tolerance)
-    return case if gap <= tolerance else replace(case, status="fail", **asdict(_MISWEIGHTED))
+    if gap <= tolerance:
+        return case
+    is_doubled = _relative_gap({name: part / 2 for name, part in ours.items()}, expected) < gap / 2
+    return replace(case, status="fail", **asdict(_NOT_DIVIDED if is_doubled else _MISWEIGHTED))
 
 
 def _relative_gap(ours: Gradient, theirs: Gradient) -> float:
@@ -118,11 +132,12 @@ def _collates_at_random(collate: Callable[[list[Any]], Any], rows: list[Any]) ->
 
 
 def _stock_gradient(trainer: Trainer, batches: list[Batch], setting: Setting) -> Gradient:
-    with copy_of(trainer, gradient_accumulation_steps=len(batches)) as twin, lending_gradients(twin.model), setting():
+    with copy_of(trainer, gradient_accumulation_steps=len(batches)) as twin, lending_gradients(twin.model):
         twin.current_gradient_accumulation_steps = len(batches)
         samples, count = twin.get_batch_samples(iter(deepcopy(batches)), len(batches), twin.args.device)
-        for batch in samples:
-            twin.training_step(twin.model, batch, count)
+        with setting():
+            for batch in samples:
+                twin.training_step(twin.model, batch, count)
         return take_gradient(twin.model)
 
 
@@ -143,6 +158,7 @@ def _own_gradient(trainer: Trainer, rows: list[Any], parts: int, setting: Settin
         set_train_batch_size(twin, len(rows) // parts)
         step = first_step_of(twin)
         assert step is not None
-        with lending_gradients(twin.model), setting():
-            step.run()
+        with lending_gradients(twin.model):
+            with setting():
+                step.run()
             return take_gradient(twin.model)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from transformers import Trainer
 
 from hf_padkit.check.cases.collator_case import find_rows
@@ -75,13 +76,9 @@ def seen_by_the_model(trainer: Trainer, loaded: Loaded, examples: list[CheckedEx
     labels = loaded.batch.get("labels", call.get("labels"))
     labels = labels.cpu() if isinstance(labels, torch.Tensor) else None
     inputs = {name: value for name, value in call.items() if name not in (*LABEL_FIELDS, *_FOR_THE_HEAD)}
-    ids, model = inputs.get("input_ids"), core_of(trainer.model)
-    if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
+    if not isinstance(ids := inputs.get("input_ids"), torch.Tensor) or ids.ndim != 2:
         raise UnreadableError("Its loss does not pass the model rows of token ids.")
-    if is_encoder_decoder(model) and inputs.get("decoder_input_ids") is None:
-        if labels is None or not hasattr(model, "prepare_decoder_input_ids_from_labels"):
-            raise UnreadableError("Its batches hold nothing for the model's decoder.")
-        inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=labels)
+    inputs |= inputs_of_a_decoder(trainer.model, inputs, labels)
     documents = list(_documents_in(trainer, loaded.rows or ()))
     spans = _found(documents, inputs, labels)
     own_labels = [_labels_of(one) for one in documents] if spans else []
@@ -93,6 +90,15 @@ def seen_by_the_model(trainer: Trainer, loaded: Loaded, examples: list[CheckedEx
         examples.append(CheckedExample(len(examples), cells, span.length, own, bool(own)))  # type: ignore[arg-type]
     learnt = learnt if learnt is not None and learnt.shape == ids.shape else None
     return SeenBatch(PlacedBatch(inputs, placed, (len(ids), ids.shape[1])), labels, learnt)
+
+
+def inputs_of_a_decoder(model: nn.Module, inputs: Batch, labels: torch.Tensor | None) -> Batch:
+    """The check runs the model without its labels, from which an encoder-decoder would make these."""
+    if not is_encoder_decoder(model) or inputs.get("decoder_input_ids") is not None:
+        return {}
+    if labels is None or not hasattr(core_of(model), "prepare_decoder_input_ids_from_labels"):
+        raise UnreadableError("Its batches hold nothing for the model's decoder.")
+    return {"decoder_input_ids": core_of(model).prepare_decoder_input_ids_from_labels(labels=labels)}
 
 
 def _through_the_loss(trainer: Trainer, batch: Batch) -> tuple[Batch, torch.Tensor | None]:

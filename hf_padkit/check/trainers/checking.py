@@ -17,7 +17,7 @@ from hf_padkit.check.diagnosis.verdicts import case_of, fault_without_a_batch, s
 from hf_padkit.check.inputs.subject import LABEL_FIELDS, CheckedExample, PlacedBatch, Subject, by_hand
 from hf_padkit.check.report import Case
 from hf_padkit.check.trainers.accumulation import check_accumulation
-from hf_padkit.check.trainers.batches import Loaded, SeenBatch, first_batches, seen_by_the_model
+from hf_padkit.check.trainers.batches import Loaded, SeenBatch, first_batches, inputs_of_a_decoder, seen_by_the_model
 from hf_padkit.check.trainers.copying import UnreadableError, copy_of
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.inference.unpadding.installing import unpad
@@ -54,7 +54,7 @@ def _cases(trainer: Trainer, max_examples: int) -> tuple[list[Case], Comparison[
     rules, passes = rules_for(model), _own_passes(trainer)
     if passes:
         rules, seen = passes[0], []
-        examples = [_checked(*pair) for pair in enumerate(one for own in passes[1] for one in own.examples)]
+        examples = [_checked(model, *pair) for pair in enumerate(one for own in passes[1] for one in own.examples)]
         with copy_of(trainer) as twin:
             own_rows = list(islice(twin.train_dataset, max_examples))
     else:
@@ -122,9 +122,11 @@ def _own_passes(trainer: Trainer) -> tuple[ModelRules, Sequence[Pass]] | None:
     return step.rules, step.passes
 
 
-def _checked(number: int, example: Any) -> CheckedExample:
+def _checked(model: PreTrainedModel, number: int, example: Any) -> CheckedExample:
     inputs = {name: cell for name, cell in example.items() if name not in LABEL_FIELDS}
     labels = {"labels": example["labels"]} if "labels" in example else {}
+    targets = torch.tensor(example["labels"])[None] if labels else None
+    inputs |= {name: ids[0].numpy() for name, ids in inputs_of_a_decoder(model, inputs, targets).items()}
     return CheckedExample(number, inputs, len(example["input_ids"]), labels, bool(labels))
 
 
@@ -141,6 +143,7 @@ def _run_passes(subject: Subject, passes: Sequence[Pass], baseline: Baseline) ->
     pieces: list[torch.Tensor] = []
     for one in passes:
         inputs = {name: value for name, value in as_tensors(one.inputs).items() if name not in LABEL_FIELDS}
+        inputs |= inputs_of_a_decoder(subject.model, inputs, as_tensors(one.inputs).get("labels"))
         with baseline.precision(), one.strategy.active(subject.model, subject.rules, one):
             output, layout = subject.run(inputs), one.targets or one.layout
         pieces += layout.split(output) if layout and subject.rules.output != "example" else list(output)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from hf_padkit.inference.unpadding.calls import (
     sequences_in,
     why_padding_stays,
 )
+from hf_padkit.inference.unpadding.fused_head import computes_unread_logits, from_the_first_label
 from hf_padkit.inference.unpadding.head import PaddedHeadCall, ignoring
 from hf_padkit.inference.unpadding.packed import Documents
 from hf_padkit.inference.unpadding.patching import PatchedMethod
@@ -72,6 +74,8 @@ class Unpadder:
 
     def _call_head(self, forward: Forward, call: Batch) -> object:
         with lock_of(self.model):
+            if computes_unread_logits(call):
+                forward = partial(from_the_first_label, self.model, forward)
             if documents := self._documents_in(call):
                 call = self._for_a_head_over(documents, call)
             if not self._is_a_batch(call):
