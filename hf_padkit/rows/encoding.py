@@ -36,7 +36,7 @@ _BATCH_ROWS, _BATCH_ROWS_WITH_IMAGES = 1000, 32
 # The counts are stored with the rows, so that a result from the cache reports them too.
 _NOTES = "__padkit_notes"
 # Part of the cache's key. Raise it with any change to what a row is encoded as.
-_FORMAT = 4
+_FORMAT = 5
 
 
 def encode(
