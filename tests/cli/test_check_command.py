@@ -44,8 +44,10 @@ def test_the_table_and_the_plot(check, folder, tmp_path):
     assert status == 0 and "checking generate" in err
     assert out.startswith(str(folder)) and out.rstrip().endswith("7 cases pass, and none fails.")
     assert "Not checked: equal bits" in out
-    assert out.index("left_padding") < out.index("left_without_positions")
+    assert "--hazards lists" in out and "left_without_positions" not in out
     assert "h.1" in (tmp_path / "plot.svg").read_text()
+    _, out, _ = check(folder, "--case", "left_padding", "--hazards")
+    assert out.index("left_padding") < out.index("left_without_positions")
 
 
 def test_own_collator_and_data(check, folder, tmp_path):

@@ -77,6 +77,12 @@ def test_audio_files_are_read(processor, tmp_path):
     assert_same_batch(collator([{"audio": str(tmp_path / "clip.wav"), "text": TEXTS[0]}]), collator(ROWS[:1]))
 
 
+def test_a_file_at_another_rate_gets_advice_for_files(processor, tmp_path):
+    soundfile.write(tmp_path / "clip.wav", CLIPS[0], 48000)
+    with pytest.raises(PadkitError, match=r"48000 Hz.*ffmpeg -i in.wav -ar 16000"):
+        UnifiedCollator(processor)([{"audio": str(tmp_path / "clip.wav"), "text": TEXTS[0]}])
+
+
 def test_frames_are_padded_like_tokens():
     extractor = transformers.SeamlessM4TFeatureExtractor()
     rows = [{"input_features": extractor(clip, sampling_rate=16000).input_features[0]} for clip in CLIPS]

@@ -325,6 +325,18 @@ def test_train_batch_size_of(train_batch_size_of, trainer):
     assert train_batch_size_of(trainer) == len(next(iter(trainer.get_train_dataloader()))) == 3
 
 
+@contract("trainer_internals", "transformers", "set_train_batch_size")
+def test_set_train_batch_size(set_train_batch_size, trainer):
+    set_train_batch_size(trainer, 2)
+    assert trainer.args.train_batch_size == len(next(iter(trainer.get_train_dataloader()))) == 2
+
+
+@contract("trainer_internals", "transformers", "prepared_inputs")
+def test_prepared_inputs(prepared_inputs, trainer, monkeypatch):
+    monkeypatch.setattr(type(trainer.args), "device", torch.device("meta"))
+    assert prepared_inputs(trainer, {"input_ids": IDS})["input_ids"].is_meta
+
+
 @contract("trainer_internals", "transformers", "stock_sampler_of")
 def test_stock_sampler_of(stock_sampler_of, trainer):
     sampler = stock_sampler_of(trainer, ROWS.select(range(4)))
@@ -385,6 +397,14 @@ def test_whether_chunks_restart_in_a_flat_row(restart):
         given["cache_position"] = torch.arange(5)
     # The second example's two tokens are one chunk alone, and lie in two chunks of the row.
     assert bool(create(config, torch.zeros(1, 5, 4), **given)[0, 0, 4, 3] == 0) == restart
+
+
+@contract("transformers_internals", "transformers", "flag_for_hidden_states")
+def test_flag_for_hidden_states(flag_for_hidden_states):
+    model, flag = tiny_model("llama", num_hidden_layers=2), flag_for_hidden_states(1)
+    every, kept = (model(IDS, output_hidden_states=one).hidden_states for one in (True, flag))
+    assert torch.equal(kept[1], every[1])
+    assert [one is not None for one in kept] == [flag is True, True, flag is True]
 
 
 @contract("transformers_internals", "transformers", "CACHE_ARGUMENT")

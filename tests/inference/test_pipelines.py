@@ -79,7 +79,8 @@ def test_each_input_gets_what_it_gets_at_batch_size_one(build, inputs, options):
     computed = positions_embedded_by(pipe.model)
     expected, alone = pipe(inputs, batch_size=1, **options), list(computed)
     computed.clear()
-    with unpad(pipe):
+    with unpad(pipe), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Length of IterableDataset")
         assert_same(pipe(inputs, batch_size=4, **options), expected)
     assert len(computed) < len(alone)
     assert "get_iterator" not in vars(pipe)

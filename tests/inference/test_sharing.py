@@ -6,7 +6,7 @@ from accelerate import Accelerator
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from hf_padkit import PadkitError, generate, predict, score
+from hf_padkit import PadkitError, PadkitWarning, generate, predict, score, unpad
 from hf_padkit.models.running_pass import running_pass
 from hf_padkit.probe.cache import rules_for
 from tests.support.processes import run_on_processes
@@ -50,6 +50,10 @@ def main():
         assert rules_for(sharded).flat.safe
     with pytest.raises(PadkitError, match="sharded"):
         predict(sharded, None, rows, accelerator=accelerator)
+    ids = torch.tensor([[10, 11, 12], [13, 14, 15 + accelerator.process_index]])
+    call = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 3, "min_new_tokens": 3}
+    with unpad(sharded, generate=True), pytest.warns(PadkitWarning, match="the model is sharded"):
+        assert torch.equal(sharded.generate(**call), tiny_model("llama").generate(**call))
     print(f"finished in a world of {accelerator.num_processes}", flush=True)
 
 

@@ -204,7 +204,8 @@ class _Batches:
     outputs_of: Callable[[list[Batch]], list[object]]
 
     def __len__(self) -> int:
-        return len(self.loader)
+        # A loader that was asked for its length warns about every chunk of an input beyond that length.
+        return len(self.loader.dataset)
 
     def __iter__(self) -> Iterator[object]:
         left = iter(self.loader)
