@@ -30,7 +30,7 @@ class PadkitWarning(UserWarning):
 def describe(error: BaseException) -> str:
     """Another library's error in a few words, to stand inside a sentence."""
     first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"{type(error).__name__}: {first_line[:160].rstrip('.')}"
+    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"
 
 
 def ran_out_of_memory(error: BaseException) -> bool:

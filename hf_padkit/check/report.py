@@ -155,7 +155,7 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [f"{self.model}: {self.outcome}", overview(self), *self.notes]
-        for case in self._faults_first():
+        for case in [] if self._is_unread else self._faults_first():  # each would repeat the outcome
             name, status, difference, tolerance, cause = cells(case)
             measured = "" if case.max_abs_diff is None else f", difference {difference}, tolerance {tolerance}"
             lines.append(f"{name}: {status}{f' ({cause})' if cause else ''}{measured}")

@@ -193,6 +193,14 @@ def test_the_first_module_that_leaks_is_named_and_the_fix_works(tmp_path):
     assert_consistent(trainer)
 
 
+@pytest.mark.newest
+def test_a_hybrid_that_lacks_the_kernels_for_packing_gets_the_cause_and_a_fix_that_works(tmp_path):
+    report = check_consistency(trainer := sft(tmp_path, name="lfm2", packing=True))
+    assert not report.ok and str(report).count("of the inputs. hf_padkit.unpad(trainer.model)") == 1
+    unpad(trainer.model)
+    assert_consistent(trainer)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self):
         self.order = random.Random(0)

@@ -130,7 +130,11 @@ def _through_the_loss(trainer: Trainer, batch: Batch) -> tuple[Batch, torch.Tens
         with overriding(backbone, forward=cut_off), overriding(model, forward=recording), torch.enable_grad():
             loss = trainer.compute_loss(model, prepared_inputs(trainer, deepcopy(batch)))
     except Exception as error:
-        advice = " Check a Trainer with a smaller batch." if ran_out_of_memory(error) else ""
+        advice = ""
+        if ran_out_of_memory(error):
+            advice = " Check a Trainer with a smaller batch."
+        elif calls and "seq_idx" in calls[0]:
+            advice = " hf_padkit.unpad(trainer.model) keeps packed documents apart without special kernels."
         raise UnreadableError(f"Its loss fails on a batch with {describe(error)}.{advice}") from error
     if not calls:
         raise UnreadableError("Its loss does not call the model's forward.")
