@@ -86,11 +86,12 @@ def test_each_input_gets_what_it_gets_at_batch_size_one(build, inputs, options):
     assert "get_iterator" not in vars(pipe)
 
 
+@pytest.mark.newest  # the oldest pipelines read a generator to its end
 def test_datasets_and_generators_are_read_lazily():
     pipe, read = encoder("text-classification", "seq_cls"), count()
     expected = pipe(TEXTS)
     unpad(pipe)
-    assert_same(list(islice(pipe((TEXTS[next(read) % 5] for _ in count()), batch_size=3), 5)), expected)
+    assert_same(list(islice(pipe((TEXTS[next(read) % 5] for _ in range(1000)), batch_size=3), 5)), expected)
     assert next(read) <= 7
     results = pipe(KeyDataset([{"text": one} for one in TEXTS], "text"), batch_size=2)
     assert len(results) == 5
