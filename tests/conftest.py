@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from collections import defaultdict
@@ -6,6 +7,8 @@ from functools import partial
 # Test workers share few cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# At the default threshold, a tenth of the time goes to searching the objects of the imported libraries for cycles.
+gc.set_threshold(50_000)
 
 import pytest
 from hypothesis import HealthCheck, settings
