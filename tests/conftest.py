@@ -7,11 +7,12 @@ from functools import partial
 # Test workers share few cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-# At the default threshold, a tenth of the time goes to searching the objects of the imported libraries for cycles.
-gc.set_threshold(50_000)
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# At the default threshold, a tenth of the time goes to searching the objects of the imported libraries for cycles.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "padkit", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
