@@ -56,6 +56,7 @@ def _has_a_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run few cases of each test, and none that is slow to start")
+    parser.addoption("--every", type=int, default=1, metavar="N", help="with --quick, run every Nth of those cases")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -67,6 +68,7 @@ def pytest_collection_modifyitems(config, items):
             cases[item.nodeid.partition("[")[0]].append(item)
     # The first and the last case of a test tend to differ most.
     kept = {item for own in cases.values() for item in (own[0], own[-1] if len(own) > 3 else own[0])}
+    kept = set([item for item in items if item in kept][:: config.getoption("every")])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 
