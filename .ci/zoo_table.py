@@ -4,7 +4,6 @@ It also fails if docs/model-table.md is out of date, and renews that page when i
 name the only model types to try.
 """
 
-import gc
 import os
 import sys
 import traceback
@@ -56,7 +55,6 @@ def try_pair(pair):
 
 def main():
     os.environ["OMP_NUM_THREADS"] = "1"
-    gc.set_threshold(50_000)  # as in tests/conftest.py
     sys.path.insert(0, str(ROOT))
     import transformers
 

@@ -1,4 +1,3 @@
-import gc
 import logging
 import os
 from collections import defaultdict
@@ -10,9 +9,6 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
 from hypothesis import HealthCheck, settings
-
-# At the default threshold, a tenth of the time goes to searching the objects of the imported libraries for cycles.
-gc.set_threshold(50_000)
 
 settings.register_profile(
     "padkit", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)

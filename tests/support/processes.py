@@ -1,6 +1,5 @@
 """Runs a script on real gloo processes over loopback, or a function in a forked process."""
 
-import gc
 import os
 import runpy
 import socket
@@ -66,7 +65,6 @@ def run_forked(function):
 
 def run_script():
     """Skips the interpreter's shutdown, in which gloo's threads now and then abort the process."""
-    gc.set_threshold(50_000)  # as in conftest.py
     sys.argv.pop(0)
     runpy.run_path(sys.argv[0], run_name="__main__")
     if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
