@@ -127,10 +127,7 @@ class Benchmarks:
         """The first epoch is not timed, since some kernels prepare themselves for each new shape."""
         size, accumulation = (2, 2) if self.small else (size, accumulation)
         epoch = partial(training_seconds, self.settings, model, rows, kind, collator, size, accumulation, *order)
-        if not self.small:
-            epoch()
-            gc.collect()
-        return epoch()
+        return epoch(warm_up=not self.small)
 
     def _race(self, title: str, ours: Callable[[], object], peers: Mapping[str, Callable[[], object]]) -> None:
         def timed(call: Callable[[], object]) -> Timed:

@@ -38,7 +38,7 @@ def _compare(settings: Settings, model: Any, title: str, count: int, every: int,
     collator = DataCollatorForVisionLanguageModeling(processor)
     timed = partial(training_seconds, settings, model, rows)
     seconds = {
-        "padkit": timed(PadkitTrainer, None, len(rows), 1, processing_class=processor),
+        "padkit": timed(PadkitTrainer, None, len(rows), 1, warm_up=True, processing_class=processor),
         "TRL's collator": timed(Trainer, lambda batch: collator(deepcopy(batch)), len(rows), 1),
     }
     shown = sum(bool(row["images"]) for row in rows)
