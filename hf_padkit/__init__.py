@@ -12,21 +12,21 @@ if TYPE_CHECKING:
     from hf_padkit.check.report import Report
     from hf_padkit.collator.pad_token import ensure_pad_token
     from hf_padkit.collator.unified import UnifiedCollator
+    from hf_padkit.engine.explanation import Explanation
     from hf_padkit.explaining import explain
+    from hf_padkit.generation.generating import Generation, generate, generate_iter
+    from hf_padkit.generation.left_padding import left_pad, position_ids_from_mask
     from hf_padkit.inference.choosing import Choice, choose
-    from hf_padkit.inference.generation.generating import Generation, generate, generate_iter
-    from hf_padkit.inference.left_padding import left_pad, position_ids_from_mask
     from hf_padkit.inference.prediction import predict, predict_iter
     from hf_padkit.inference.scoring import Score, score, score_iter
-    from hf_padkit.inference.unpadding.installing import unpad
     from hf_padkit.layout.pooling import pool
-    from hf_padkit.probe.explanation import Explanation
     from hf_padkit.rows.encoding import encode
     from hf_padkit.rows.lengths import sequence_lengths
     from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
     from hf_padkit.sampling.stream import LengthGroupedStream
     from hf_padkit.training.metrics import make_compute_metrics
     from hf_padkit.training.trainer import PadkitTrainer, PadkitTrainerMixin
+    from hf_padkit.unpadding.installing import unpad
 
 __version__ = "0.2.0"
 
@@ -66,15 +66,15 @@ __all__ = [
 # Names load on first use, so that `import hf_padkit` and `padkit --help` do not wait for torch.
 _HOMES = {
     "explain": "explaining",
-    "Explanation": "probe.explanation",
-    "unpad": "inference.unpadding.installing",
+    "Explanation": "engine.explanation",
+    "unpad": "unpadding.installing",
     "Score": "inference.scoring",
     "score_iter": "inference.scoring",
     "Choice": "inference.choosing",
     "choose": "inference.choosing",
     "predict_iter": "inference.prediction",
     "score": "inference.scoring",
-    "Generation": "inference.generation.generating",
+    "Generation": "generation.generating",
     "Report": "check.report",
     "LengthGroupedBatchSampler": "sampling.sampler",
     "LengthGroupedStream": "sampling.stream",
@@ -85,12 +85,12 @@ _HOMES = {
     "check_consistency": "check.api",
     "encode": "rows.encoding",
     "ensure_pad_token": "collator.pad_token",
-    "generate": "inference.generation.generating",
-    "generate_iter": "inference.generation.generating",
-    "left_pad": "inference.left_padding",
+    "generate": "generation.generating",
+    "generate_iter": "generation.generating",
+    "left_pad": "generation.left_padding",
     "make_compute_metrics": "training.metrics",
     "pool": "layout.pooling",
-    "position_ids_from_mask": "inference.left_padding",
+    "position_ids_from_mask": "generation.left_padding",
     "predict": "inference.prediction",
     "sequence_lengths": "rows.lengths",
 }

@@ -5,12 +5,8 @@ from dataclasses import replace
 from torch import nn
 from transformers import GenerationMixin
 
-from hf_padkit.errors import PadkitError
-from hf_padkit.inference.generation.options import Options
-from hf_padkit.inference.generation.route_trials import engine_route
-from hf_padkit.models.introspection import core_of, task_of, unwrap
-from hf_padkit.probe.choice import choose_strategy
-from hf_padkit.probe.explanation import (
+from hf_padkit.engine.choice import choose_strategy
+from hf_padkit.engine.explanation import (
     Explanation,
     Saving,
     missed,
@@ -19,8 +15,12 @@ from hf_padkit.probe.explanation import (
     sparse_head_saving,
     title_of,
 )
-from hf_padkit.probe.saving_trials import sparse_head
-from hf_padkit.strategies.strategy import Needs, Obstacle
+from hf_padkit.engine.probe.saving_trials import sparse_head
+from hf_padkit.engine.strategies.strategy import Needs, Obstacle
+from hf_padkit.errors import PadkitError
+from hf_padkit.generation.options import Options
+from hf_padkit.generation.route_trials import engine_route
+from hf_padkit.models.introspection import core_of, task_of, unwrap
 from hf_padkit.training.savings import model_needs_full_logits, needs_of_training
 
 

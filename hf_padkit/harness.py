@@ -10,10 +10,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import StoppingCriteriaList
 
-from hf_padkit.collate.collation import Collation
+from hf_padkit.batches.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.inference.generation.choosing.criteria import HostCriterion
-from hf_padkit.inference.generation.generating import Generation, generate
+from hf_padkit.generation.choosing.criteria import HostCriterion
+from hf_padkit.generation.generating import Generation, generate
 from hf_padkit.inference.inputs import without_length_limit
 from hf_padkit.inference.scoring import Scoring, scoring_rules
 from hf_padkit.inference.streaming import all_results

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, fields
 
-from hf_padkit.collate.collation import Collation
-from hf_padkit.collate.masking import MaskSeeds
+from hf_padkit.batches.collation import Collation
+from hf_padkit.batches.masking import MaskSeeds
 from hf_padkit.compat.pickling import PickledState
 from hf_padkit.models.length_dependence import LengthFault
 from hf_padkit.models.model_rules import ModelRules, Verdict

@@ -10,24 +10,24 @@ from typing import Literal
 from torch import nn
 from transformers import BatchEncoding
 
-from hf_padkit.collate.collation import Collation, Side
-from hf_padkit.collate.masking import MaskSeeds
+from hf_padkit.batches.collation import Collation, Side
+from hf_padkit.batches.masking import MaskSeeds
 from hf_padkit.collator import pickles
 from hf_padkit.compat.pickling import PickledState, pickled_as_part_of, restored_values, versioned_state
+from hf_padkit.engine.probe import trials
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.image_trials import measure_with_images
+from hf_padkit.engine.strategies.flat_row import FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.engine.strategies.padding import padding_on
+from hf_padkit.engine.strategies.strategy import Strategy
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Batch, Layout, as_tensors
-from hf_padkit.probe import trials
-from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.image_trials import measure_with_images
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import FieldTable
 from hf_padkit.rows.fields import ADAPTER_COLUMN
 from hf_padkit.rows.shapes import require_usual_names
 from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
-from hf_padkit.strategies.flat_row import FLAT_ROW_ON_OWN_ATTENTION
-from hf_padkit.strategies.padding import padding_on
-from hf_padkit.strategies.strategy import Strategy
 from hf_padkit.tasks import TaskName, task_named
 
 

@@ -1,4 +1,4 @@
-"""Pickles that outlive a change to the package: a versioned plain state, and the module names of release 0.1.0."""
+"""Pickles that outlive a change to the package: a versioned plain state, and the names of retired modules."""
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -105,7 +105,7 @@ class RetiredRecord:
     """What an internal object of 0.1.0 unpickles as: its attributes, with no methods, properties or defaults."""
 
 
-# The names that pickles of 0.1.0 ask of modules that are gone. No new module may take one of these paths.
+# The names that earlier releases' pickles ask of modules that are gone. No new module may take one of these paths.
 RETIRED_MODULES = {
     "hf_padkit.data": (),
     "hf_padkit.data.collation": ("Collation",),
@@ -123,10 +123,15 @@ RETIRED_MODULES = {
     "hf_padkit.data.sampler": ("LengthGroupedBatchSampler",),
     "hf_padkit.data.speech": ("Speech",),
     "hf_padkit.data.stream": ("LengthGroupedStream",),
+    "hf_padkit.inference.generation": ("Generation", "generate"),
     "hf_padkit.models.length_faults": ("LengthFault",),
     "hf_padkit.models.rules": ("ModelRules", "Verdict"),
+    "hf_padkit.probe": (),
+    "hf_padkit.probe.explanation": ("Explanation", "Saving"),
     "hf_padkit.rnn.collator": ("SequenceBatch", "SequenceCollator"),
 }
+# Retired modules whose classes live on, unchanged, in another module.
+_MOVED_TO = {"hf_padkit.probe.explanation": "hf_padkit.engine.explanation", "hf_padkit.rnn.collator": "hf_padkit.rnn"}
 
 
 def resolve_retired_modules() -> None:
@@ -142,6 +147,6 @@ class _RetiredModuleImporter:
         """None asks for an ordinary module."""
 
     def exec_module(self, module: ModuleType) -> None:
-        package = import_module("hf_padkit.rnn" if module.__name__.startswith("hf_padkit.rnn.") else "hf_padkit")
+        home = import_module(_MOVED_TO.get(module.__name__, "hf_padkit"))
         for name in RETIRED_MODULES[module.__name__]:
-            setattr(module, name, getattr(package, name) if name in package.__all__ else RetiredRecord)
+            setattr(module, name, getattr(home, name, RetiredRecord))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from hf_padkit.collate.collation import Collation
+from hf_padkit.batches.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.introspection import setting_of
 from hf_padkit.planning.budget import require_whole_number

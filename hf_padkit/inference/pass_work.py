@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 from torch import nn
 
-from hf_padkit.collate.collation import Collation
-from hf_padkit.passes.inference_passes import InferencePlan, audited_passes
+from hf_padkit.batches.collation import Collation
+from hf_padkit.engine.inference_passes import InferencePlan, audited_passes
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.vision import reads_images
 

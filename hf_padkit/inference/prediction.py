@@ -10,7 +10,15 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from hf_padkit.collate.collation import Collation
+from hf_padkit.batches.collation import Collation
+from hf_padkit.engine.choice import choose_strategy
+from hf_padkit.engine.inference_passes import InferencePlan
+from hf_padkit.engine.planner import inference_planner
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.saving_trials import sparse_head
+from hf_padkit.engine.probe.trials import causal
+from hf_padkit.engine.readouts import Output, Outputs
+from hf_padkit.engine.strategies.strategy import Needs
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import by_input, prepare_inputs, require_sizes, window_size, without_length_limit
 from hf_padkit.inference.pass_work import PassWork, Prepared
@@ -19,18 +27,10 @@ from hf_padkit.inference.windowing import Windowing, pooled_over_windows
 from hf_padkit.layout.pooling import Pooling, checked_pooling
 from hf_padkit.models.introspection import task_of, unwrap
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.passes.inference_passes import InferencePlan
-from hf_padkit.passes.planner import inference_planner
-from hf_padkit.passes.readouts import Output, Outputs
 from hf_padkit.planning.budget import require_whole_number
-from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.choice import choose_strategy
-from hf_padkit.probe.saving_trials import sparse_head
-from hf_padkit.probe.trials import causal
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.tokenizing import Tokenizer
-from hf_padkit.strategies.strategy import Needs
 
 _MOST_TOKENS_AWAITING_THEIR_INPUT = 16384
 

@@ -10,9 +10,15 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from hf_padkit.collate.collation import Collation
-from hf_padkit.collate.packing import PACKING_COLUMNS
+from hf_padkit.batches.collation import Collation
+from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.compat.pickling import pickled_as_part_of
+from hf_padkit.engine.choice import choose_strategy
+from hf_padkit.engine.inference_passes import InferencePlan
+from hf_padkit.engine.likelihoods import Targets, label_logprobs
+from hf_padkit.engine.planner import inference_planner
+from hf_padkit.engine.probe.saving_trials import sparse_head
+from hf_padkit.engine.strategies.strategy import Needs, Pass
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import (
     by_input,
@@ -29,11 +35,6 @@ from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import device_of, unwrap
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.sparse_head import Projection, read_logits
-from hf_padkit.passes.inference_passes import InferencePlan
-from hf_padkit.passes.likelihoods import Targets, label_logprobs
-from hf_padkit.passes.planner import inference_planner
-from hf_padkit.probe.choice import choose_strategy
-from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.continuations import ContinuationEncoder
 from hf_padkit.rows.field_table import Example
@@ -44,7 +45,6 @@ from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.shapes import is_chat
 from hf_padkit.rows.tokenizing import Tokenizer
 from hf_padkit.rows.windows.spans import windows_over
-from hf_padkit.strategies.strategy import Needs, Pass
 
 
 @pickled_as_part_of("hf_padkit")

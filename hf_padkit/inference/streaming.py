@@ -11,9 +11,9 @@ import numpy as np
 from accelerate import Accelerator
 from torch import nn
 
+from hf_padkit.engine.runner import own_share, progress_bar, shared_inputs
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.gathering import gathered_in_rounds
-from hf_padkit.passes.runner import own_share, progress_bar, shared_inputs
 from hf_padkit.rows.tables import holds_columns, listed_rows
 
 Ready = TypeVar("Ready")

@@ -9,19 +9,19 @@ from accelerate.utils import gather_object
 from torch import nn
 from transformers import Trainer
 
+from hf_padkit.engine.audit import Audit, Fault, Sample, is_a_plain_call, logits_fit, run_plainly
+from hf_padkit.engine.audit_picks import MOST_EXAMPLES
+from hf_padkit.engine.planner import ids_of
+from hf_padkit.engine.probe import trials
+from hf_padkit.engine.probe.given_up import given_up_for
+from hf_padkit.engine.probe.saving_trials import sparse_head
+from hf_padkit.engine.readouts import sampled_outputs
+from hf_padkit.engine.strategies.strategy import Obstacle, Pass
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.running_pass import running_pass
 from hf_padkit.models.tolerance import Results
-from hf_padkit.passes.audit import Audit, Fault, Sample, is_a_plain_call, logits_fit, run_plainly
-from hf_padkit.passes.audit_picks import MOST_EXAMPLES
-from hf_padkit.passes.planner import ids_of
-from hf_padkit.passes.readouts import sampled_outputs
-from hf_padkit.probe import trials
-from hf_padkit.probe.given_up import given_up_for
-from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import IMAGES
-from hf_padkit.strategies.strategy import Obstacle, Pass
 from hf_padkit.training.engines import agreed_choice, as_the_trainer_will_run
 from hf_padkit.training.run_plan import Setup, StepPlan
 from hf_padkit.training.setup import with_safe_widths

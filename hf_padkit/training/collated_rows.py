@@ -7,7 +7,8 @@ import torch
 from accelerate.utils import gather_object
 from transformers import Trainer
 
-from hf_padkit.collate.packing import PACKING_COLUMNS, documents_of, positions_count_from
+from hf_padkit.batches.packing import PACKING_COLUMNS, documents_of, positions_count_from
+from hf_padkit.engine.strategies.strategy import Obstacle, Pass
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.model_rules import ModelRules
@@ -15,7 +16,6 @@ from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import IGNORED, SPAN_FIELDS, TARGET_FIELDS, Row
 from hf_padkit.rows.ragged import Array
-from hf_padkit.strategies.strategy import Obstacle, Pass
 from hf_padkit.training.loading.loaders import Step
 from hf_padkit.training.run_plan import Setup
 from hf_padkit.training.savings import refusal_to_share

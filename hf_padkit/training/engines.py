@@ -11,13 +11,13 @@ from torch import nn
 from transformers import Trainer
 
 from hf_padkit.compat.accelerate_internals import forget_preparation
+from hf_padkit.engine.choice import StrategyChoice, choose_strategy
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.session import Trial
+from hf_padkit.engine.strategies.strategy import Needs
 from hf_padkit.models.conditions import Placement, is_sharded, planned_placement
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import setting
-from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.choice import StrategyChoice, choose_strategy
-from hf_padkit.probe.session import Trial
-from hf_padkit.strategies.strategy import Needs
 
 
 class Engine:

@@ -15,17 +15,17 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify
 from hf_padkit.compat.torch_internals import tree_flatten, tree_map, tree_map_only
 from hf_padkit.compat.trainer_internals import GPU_COUNT
 from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
+from hf_padkit.engine.planner import numbers_of
+from hf_padkit.engine.readouts import for_each_example
+from hf_padkit.engine.runner import Runner, counts_by_kind, in_lockstep
+from hf_padkit.engine.strategies.padding import RIGHT_PADDING
+from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.introspection import config_of
 from hf_padkit.models.restoring import overriding
-from hf_padkit.passes.planner import numbers_of
-from hf_padkit.passes.readouts import for_each_example
-from hf_padkit.passes.runner import Runner, counts_by_kind, in_lockstep
 from hf_padkit.rows.fields import IGNORED, Row
 from hf_padkit.rows.ragged import Array
-from hf_padkit.strategies.padding import RIGHT_PADDING
-from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.auditing import audited
 from hf_padkit.training.engines import can_redo_a_step
 from hf_padkit.training.loading.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options

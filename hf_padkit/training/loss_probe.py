@@ -15,20 +15,20 @@ from torch import nn
 from transformers import Trainer
 
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
+from hf_padkit.engine.probe.failures import CannotRunError, PassingError
+from hf_padkit.engine.probe.session import Probe, run_probe
+from hf_padkit.engine.runner import Runner
+from hf_padkit.engine.strategies.padding import padding_on
+from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import core_of, device_of, head_of, main_output
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import Interceptor, TorchFunction, overriding
-from hf_padkit.passes.runner import Runner
-from hf_padkit.probe.failures import CannotRunError, PassingError
-from hf_padkit.probe.session import Probe, run_probe
 from hf_padkit.rows.field_table import Example, FieldTable
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
 from hf_padkit.rows.media.images import TOKEN_TYPES
 from hf_padkit.rows.ragged import Array, Ragged
 from hf_padkit.sampling.draws import seeded_generators
-from hf_padkit.strategies.padding import padding_on
-from hf_padkit.strategies.strategy import Needs, Obstacle, Pass
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_users_loss, overrides_of
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner

@@ -9,11 +9,11 @@ from torch import nn
 from transformers import EvalPrediction
 
 from hf_padkit.compat.datasets_internals import metric_takes
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.trials import first_label_unused
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.introspection import config_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.trials import first_label_unused
 from hf_padkit.rows.fields import IGNORED, Row
 from hf_padkit.rows.ragged import Array, Cell
 from hf_padkit.rows.tokenizing import Tokenizer

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.passes.audit import Audit
-from hf_padkit.probe.explanation import (
+from hf_padkit.engine.audit import Audit
+from hf_padkit.engine.explanation import (
     Explanation,
     missed,
     padding_saving,
@@ -15,7 +14,8 @@ from hf_padkit.probe.explanation import (
     sparse_head_saving,
     title_of,
 )
-from hf_padkit.strategies.strategy import Obstacle, Pass
+from hf_padkit.engine.strategies.strategy import Obstacle, Pass
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.loading.loaders import Rows
 from hf_padkit.training.savings import (

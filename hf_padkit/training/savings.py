@@ -8,16 +8,16 @@ from accelerate.utils import gather_object
 from torch import nn
 from transformers import Trainer
 
-from hf_padkit.collate.collation import Collation
+from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.torch_internals import output_hooks_of
 from hf_padkit.compat.trainer_internals import generation_options_of
+from hf_padkit.engine.choice import StrategyChoice, obstacle_to_sharing
+from hf_padkit.engine.planner import needs_of
+from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.introspection import core_of, input_name_of, is_encoder_decoder, setting_of, task_of
 from hf_padkit.models.sparse_head import head_module_of
-from hf_padkit.passes.planner import needs_of
-from hf_padkit.probe.choice import StrategyChoice, obstacle_to_sharing
 from hf_padkit.rows.field_table import Example
-from hf_padkit.strategies.strategy import Needs, Obstacle
 from hf_padkit.training.engines import agreed_choice
 from hf_padkit.training.loss_probe import made_batches, sparse_loss_agrees
 from hf_padkit.training.overrides import (

@@ -10,8 +10,8 @@ import numpy as np
 from accelerate.utils import gather_object
 from transformers import Trainer
 
-from hf_padkit.collate.collation import Collation
-from hf_padkit.collate.packing import PACKING_COLUMNS
+from hf_padkit.batches.collation import Collation
+from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.collator.unified import collation_of
 from hf_padkit.compat.trainer_internals import (
     PRIVATE_HOOKS,
@@ -19,25 +19,25 @@ from hf_padkit.compat.trainer_internals import (
     train_batch_size_of,
     without_unused_columns,
 )
+from hf_padkit.engine.choice import StrategyChoice, obstacle_to_skipping_padding
+from hf_padkit.engine.planner import NEEDS_ITS_OWN_ROW
+from hf_padkit.engine.probe import trials
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.image_trials import measure_with_images
+from hf_padkit.engine.probe.saving_trials import sparse_head
+from hf_padkit.engine.strategies.flat_row import fit_a_flat_row
+from hf_padkit.engine.strategies.padding import RIGHT_PADDING, Padding
+from hf_padkit.engine.strategies.pass_size import pass_size_for
+from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.conditions import facts_of
 from hf_padkit.models.introspection import image_tokens_of
-from hf_padkit.passes.planner import NEEDS_ITS_OWN_ROW
-from hf_padkit.probe import trials
-from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.choice import StrategyChoice, obstacle_to_skipping_padding
-from hf_padkit.probe.image_trials import measure_with_images
-from hf_padkit.probe.saving_trials import sparse_head
 from hf_padkit.rows.columns.loss_marks import ROW_MARKS
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
-from hf_padkit.strategies.flat_row import fit_a_flat_row
-from hf_padkit.strategies.padding import RIGHT_PADDING, Padding
-from hf_padkit.strategies.pass_size import pass_size_for
-from hf_padkit.strategies.strategy import Needs, Obstacle
 from hf_padkit.training.engines import agreed_choice, agreed_rules, as_the_trainer_will_run
 from hf_padkit.training.loading.loaders import Rows, fetch, is_stream
 from hf_padkit.training.loading.row_checks import require_good_rows

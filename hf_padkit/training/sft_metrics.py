@@ -8,7 +8,7 @@ from accelerate.utils import gather_object
 from transformers import Trainer
 
 from hf_padkit.compat.trainer_internals import figures_of_batches
-from hf_padkit.strategies.strategy import Pass
+from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.training.overrides import is_sft
 from hf_padkit.training.run_plan import Setup
 from hf_padkit.training.weighting import items_per_row

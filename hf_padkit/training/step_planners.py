@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from hf_padkit.engine.planner import Planner, Workload, numbers_of
+from hf_padkit.engine.strategies.padding import padding_on
+from hf_padkit.engine.strategies.strategy import Obstacle, Pass
 from hf_padkit.layout.record import Batch, Kind, Layout
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.passes.planner import Planner, Workload, numbers_of
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
-from hf_padkit.strategies.padding import padding_on
-from hf_padkit.strategies.strategy import Obstacle, Pass
 
 
 @dataclass(frozen=True)

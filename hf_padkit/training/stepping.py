@@ -15,13 +15,13 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
+from hf_padkit.engine.runner import Runner, counts_by_kind, free_memory, in_lockstep, too_large_even_alone
+from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitWarning, ran_out_of_memory
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import trained_length_of
 from hf_padkit.models.restoring import overriding
-from hf_padkit.passes.runner import Runner, counts_by_kind, free_memory, in_lockstep, too_large_even_alone
 from hf_padkit.planning.budget import Ints
-from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.auditing import audited
 from hf_padkit.training.engines import can_redo_a_step, engine_of
 from hf_padkit.training.loading.loaders import Step

@@ -13,6 +13,7 @@ from transformers import DataCollator, DataCollatorWithPadding, Trainer, default
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_padkit.collator.unified import UnifiedCollator, collation_of, collator_for
+from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.introspection import input_name_of, takes
 from hf_padkit.models.model_rules import ModelRules
@@ -21,7 +22,6 @@ from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.fields import INPUT_NAMES, Row
 from hf_padkit.rows.shapes import usual_columns
 from hf_padkit.rows.tables import holds_columns, is_a_table, listed_rows
-from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.collated_rows import regrouped
 from hf_padkit.training.engines import allow_wrapping
 from hf_padkit.training.evaluation import Evaluation

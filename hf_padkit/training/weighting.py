@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from transformers import Trainer
 
+from hf_padkit.engine.likelihoods import mean_loss
+from hf_padkit.engine.strategies.strategy import AS_GIVEN, Pass
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import device_of, setting_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import overriding
-from hf_padkit.passes.likelihoods import mean_loss
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.media.images import TOKEN_TYPES, is_image_field
-from hf_padkit.strategies.strategy import AS_GIVEN, Pass
 from hf_padkit.tasks import Reduction
 
 LAYOUT_FIELDS = {"attention_mask", "position_ids", "use_cache", "seq_idx"}

@@ -7,9 +7,9 @@ import pytest
 from hf_padkit import check_consistency
 from hf_padkit.check.cases import saving_cases
 from hf_padkit.inference import scoring
-from hf_padkit.inference.unpadding.head import PaddedHeadCall
-from hf_padkit.inference.unpadding.installing import UnpadHandle
 from hf_padkit.layout.record import Layout
+from hf_padkit.unpadding.head import PaddedHeadCall
+from hf_padkit.unpadding.installing import UnpadHandle
 from tests.support.zoo import tiny_model, token_rows
 
 CASES = ["score", "unpad"]

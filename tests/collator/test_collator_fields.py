@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_padkit import PadkitError, UnifiedCollator
-from hf_padkit.collate.collation import Collation
+from hf_padkit.batches.collation import Collation
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.tasks import MASKED_LM
 from tests.support.collating import CLS, SEP, as_lists, assembled, decoder_tokenizer, encoder_tokenizer, state_of

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from hf_padkit import UnifiedCollator
-from hf_padkit.collate.collation import Collation
+from hf_padkit.batches.collation import Collation
 from hf_padkit.tasks import MASKED_LM
 from tests.support.collating import CLS, MASK, SEP, UNK, encoder_tokenizer
 

@@ -197,7 +197,8 @@ def test_a_retired_module_holds_public_names_and_records(name):
     path = Path(hf_padkit.__file__).parents[1].joinpath(*name.split("."))
     assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists(), "Old pickles need this path."
     for member in RETIRED_MODULES[name]:
-        today = getattr(hf_padkit, member, None) or getattr(hf_padkit.rnn, member, RetiredRecord)
+        homes = (hf_padkit, hf_padkit.rnn, import_module("hf_padkit.engine.explanation"))
+        today = next((getattr(home, member) for home in homes if hasattr(home, member)), RetiredRecord)
         assert getattr(import_module(name), member) is today
 
 

@@ -10,6 +10,10 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit import predict
+from hf_padkit.engine.choice import trials_of
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.strategies.flat_row import FLAT_ROW
+from hf_padkit.engine.strategies.prefix_tree import PREFIX_TREE
 from hf_padkit.layout.record import Layout, as_tensors
 from hf_padkit.models.attention import varlen
 from hf_padkit.models.attention.dispatch import attend_by_pattern
@@ -18,10 +22,6 @@ from hf_padkit.models.attention.pattern import Pattern
 from hf_padkit.models.attention.windows import Window
 from hf_padkit.planning.padded_groups import MOST_GROUPS, padded_groups
 from hf_padkit.planning.prefixes import split_sharing
-from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.choice import trials_of
-from hf_padkit.strategies.flat_row import FLAT_ROW
-from hf_padkit.strategies.prefix_tree import PREFIX_TREE
 from tests.support import pretend_cuda
 from tests.support.pretend_cuda import ANY_GPU, WITH_AND_WITHOUT_FLASH
 from tests.support.training import gradient_of, relative_error

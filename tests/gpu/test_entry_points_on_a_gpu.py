@@ -8,9 +8,9 @@ from peft import LoraConfig, get_peft_model
 from transformers.models.llama import modeling_llama
 
 from hf_padkit import PadkitTrainer, UnifiedCollator, check_consistency, explain, left_pad, predict, score, unpad
+from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.models.conditions import Placement, planned_placement
 from hf_padkit.models.restoring import setting
-from hf_padkit.probe.cache import rules_for
 from tests.support import pretend_cuda
 from tests.support.counting import positions_embedded_by, record_inputs
 from tests.support.pretend_cuda import ANY_GPU

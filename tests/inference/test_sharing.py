@@ -7,8 +7,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from hf_padkit import PadkitError, PadkitWarning, generate, predict, score, unpad
+from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.models.running_pass import running_pass
-from hf_padkit.probe.cache import rules_for
 from tests.support.processes import run_on_processes
 from tests.support.zoo import tiny_model, token_rows
 

@@ -6,9 +6,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from hf_padkit.engine.strategies.flat_row import FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.engine.strategies.padding import padding_on
 from hf_padkit.layout.record import as_tensors
-from hf_padkit.strategies.flat_row import FLAT_ROW_ON_OWN_ATTENTION
-from hf_padkit.strategies.padding import padding_on
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 _CORPUS = ["the cat sat on the mat", "Answer: yes yes no", "the other one\n\nthen there", string.printable] * 5

@@ -3,7 +3,7 @@
 import torch
 
 from hf_padkit import PadkitError, UnifiedCollator, generate, left_pad, predict, score
-from hf_padkit.probe.cache import rules_for
+from hf_padkit.engine.probe.cache import rules_for
 from tests.support.vision import alone, image_rows, loss_of_the_rows, tiny_vlm
 from tests.support.zoo_trial import TOLERANCE, Trial
 

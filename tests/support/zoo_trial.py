@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from hf_padkit import PadkitError, UnifiedCollator, explain, generate, left_pad, predict, score
-from hf_padkit.probe.cache import rules_for
+from hf_padkit.engine.probe.cache import rules_for
 from tests.support.counting import multiply_adds_of
 from tests.support.zoo import tiny_model, token_rows
 

@@ -9,9 +9,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_padkit import PadkitTrainer, PadkitWarning, generate, predict, score, unpad
 from hf_padkit.compat.transformers_internals import ATTENTION_SETTING
+from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.models.attention.backend import attend
 from hf_padkit.models.attention.masks import MaskRule, build_mask
-from hf_padkit.probe.cache import rules_for
 from tests.support.training import (
     arguments,
     gradient_of,

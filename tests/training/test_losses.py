@@ -153,7 +153,7 @@ def test_weights_of_tags(tmp_path):
 @pytest.mark.parametrize("name", ["llama", "classes"])
 @pytest.mark.parametrize("rows_as", [list, streamed])
 def test_measuring_a_stock_loss_takes_at_most_12_passes(tmp_path, name, rows_as, monkeypatch):
-    monkeypatch.setattr("hf_padkit.passes.audit.Audit.sample", lambda *_, **__: None)
+    monkeypatch.setattr("hf_padkit.engine.audit.Audit.sample", lambda *_, **__: None)
     model, rows = problem(name)
     modes = []
     model.register_forward_pre_hook(lambda module, _: modes.append(module.training))

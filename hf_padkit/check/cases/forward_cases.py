@@ -14,15 +14,15 @@ from hf_padkit.check.diagnosis.verdicts import blamed, case_of, judged, skipped,
 from hf_padkit.check.inputs.subject import Array, Fields, PlacedBatch, Setting, Subject, at_its_best, by_hand, placed
 from hf_padkit.check.report import Case, Status
 from hf_padkit.collator.unified import UnifiedCollator
+from hf_padkit.engine.choice import choose_strategy
+from hf_padkit.engine.strategies.strategy import Needs
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.inference.left_padding import left_pad
+from hf_padkit.generation.left_padding import left_pad
 from hf_padkit.inference.prediction import predict
 from hf_padkit.layout.record import Kind, Layout
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.introspection import setting_of
-from hf_padkit.probe.choice import choose_strategy
 from hf_padkit.rows.fields import IGNORED
-from hf_padkit.strategies.strategy import Needs
 from hf_padkit.training.weighting import loss_on_real_tokens
 
 KINDS: dict[str, Kind] = {"right_padding": "right", "left_padding": "left", "padding_free": "flat"}

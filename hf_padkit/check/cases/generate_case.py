@@ -17,9 +17,9 @@ from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
 from hf_padkit.check.inputs.subject import CheckedExample, Fields, Subject, at_its_best
 from hf_padkit.check.report import ROUNDING_CHANGES_RESULTS, Case
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.inference.generation.generating import Generation, generate
-from hf_padkit.inference.generation.route_trials import stock_generate_takes_left_padding
-from hf_padkit.inference.left_padding import left_pad
+from hf_padkit.generation.generating import Generation, generate
+from hf_padkit.generation.left_padding import left_pad
+from hf_padkit.generation.route_trials import stock_generate_takes_left_padding
 from hf_padkit.models.introspection import core_of, main_output
 
 NEW_TOKENS = 3

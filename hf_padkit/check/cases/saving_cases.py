@@ -16,9 +16,9 @@ from hf_padkit.check.inputs.subject import PlacedBatch, Subject, at_its_best, by
 from hf_padkit.check.report import Case
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.scoring import score
-from hf_padkit.inference.unpadding.installing import unpad
 from hf_padkit.layout.record import KIND_NAMES, Kind
 from hf_padkit.rows.fields import IGNORED
+from hf_padkit.unpadding.installing import unpad
 
 _SIDES: tuple[Kind, ...] = ("right", "left")
 _ALIKE = "The rows were variants of one example that begin alike."

@@ -11,12 +11,12 @@ import torch
 
 from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, differences
 from hf_padkit.check.inputs.subject import Fields, PlacedBatch, Subject, at_its_best
+from hf_padkit.engine.probe.inputs import ProbeInputs
+from hf_padkit.engine.strategies.flat_row import FLAT_ROW
 from hf_padkit.layout.record import Kind, Layout, as_tensors
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.introspection import config_of, image_tokens_of
 from hf_padkit.models.restoring import overriding
-from hf_padkit.probe.inputs import ProbeInputs
-from hf_padkit.strategies.flat_row import FLAT_ROW
 
 ONE_AT_A_TIME = "Run one example at a time."
 EQUAL_LENGTHS = "Batch only examples of equal length, as padkit's predict, generate and PadkitTrainer do."

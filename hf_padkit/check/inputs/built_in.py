@@ -9,11 +9,11 @@ from hf_padkit.check.inputs.subject import (
     Preprocessor,
     Subject,
 )
+from hf_padkit.engine.probe.image_trials import made_up_rows
+from hf_padkit.engine.probe.inputs import ProbeInputs
 from hf_padkit.models.introspection import (
     config_of,
 )
-from hf_padkit.probe.image_trials import made_up_rows
-from hf_padkit.probe.inputs import ProbeInputs
 from hf_padkit.rows.media.speech import Speech
 from hf_padkit.rows.media.vision import Vision
 from hf_padkit.rows.tokenizing import text_part

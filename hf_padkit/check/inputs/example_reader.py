@@ -14,6 +14,7 @@ from hf_padkit.check.inputs.subject import (
     Fields,
     Subject,
 )
+from hf_padkit.engine.probe.inputs import ProbeInputs
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.introspection import (
     config_of,
@@ -22,7 +23,6 @@ from hf_padkit.models.introspection import (
     setting_of,
     takes,
 )
-from hf_padkit.probe.inputs import ProbeInputs
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, SPAN_FIELDS, TARGET_FIELDS, is_bookkeeping
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
 from hf_padkit.rows.ragged import numbers_in

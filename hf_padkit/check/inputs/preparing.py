@@ -23,6 +23,8 @@ from hf_padkit.check.inputs.subject import (
     Preprocessor,
     Subject,
 )
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.image_trials import with_few_tiles
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.introspection import (
     core_of,
@@ -30,8 +32,6 @@ from hf_padkit.models.introspection import (
     takes,
     vocab_size_of,
 )
-from hf_padkit.probe.cache import rules_for
-from hf_padkit.probe.image_trials import with_few_tiles
 from hf_padkit.rows.fields import INPUT_NAMES
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.shapes import is_chat

@@ -14,12 +14,12 @@ import torch
 from torch import nn
 from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.layout.record import Kind
 from hf_padkit.models.introspection import device_of, has_fixed_frames, main_output, setting_of, takes
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import as_if_fresh
-from hf_padkit.probe.cache import rules_for
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
 from hf_padkit.rows.media.images import CROSS_MASK, Images
 from hf_padkit.rows.tokenizing import text_part

@@ -12,17 +12,17 @@ import torch
 from torch import nn
 from transformers import Trainer
 
+from hf_padkit.batches.packing import PACKING_COLUMNS, documents_of
 from hf_padkit.check.cases.collator_case import find_rows
 from hf_padkit.check.inputs.subject import LABEL_FIELDS, Array, CheckedExample, PlacedBatch, Span
 from hf_padkit.check.trainers.copying import UnreadableError
-from hf_padkit.collate.packing import PACKING_COLUMNS, documents_of
 from hf_padkit.compat.trainer_internals import prepared_inputs
 from hf_padkit.errors import describe, ran_out_of_memory
-from hf_padkit.inference.unpadding.packed import Documents
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import backbone_of, core_of, is_encoder_decoder, main_output, unwrap
 from hf_padkit.models.restoring import overriding
 from hf_padkit.rows.fields import IGNORED
+from hf_padkit.unpadding.packed import Documents
 
 # These choose what the head returns, and do not reach the layers.
 _FOR_THE_HEAD = ("num_items_in_batch", "logits_to_keep", "fused_lm_head", "skip_logits", "return_token_accuracy")

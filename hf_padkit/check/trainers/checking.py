@@ -19,17 +19,17 @@ from hf_padkit.check.report import Case
 from hf_padkit.check.trainers.accumulation import check_accumulation
 from hf_padkit.check.trainers.batches import Loaded, SeenBatch, first_batches, inputs_of_a_decoder, seen_by_the_model
 from hf_padkit.check.trainers.copying import UnreadableError, copy_of
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.inference.unpadding.installing import unpad
 from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.conditions import can_run_alone
 from hf_padkit.models.introspection import core_of, takes, unwrap
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.probe.cache import rules_for
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.media.images import IMAGES
-from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.trainer import first_step_of
+from hf_padkit.unpadding.installing import unpad
 
 _NAMES = ("examples", "labels", "accumulation")
 _MOST_BATCHES = 4

@@ -13,12 +13,12 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import seed_worker
 
 from hf_padkit.compat.torch_internals import tree_map_only
+from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import Row
 from hf_padkit.sampling.stream import LengthGroupedStream
-from hf_padkit.strategies.strategy import Pass
 from hf_padkit.training.loading.schedule import ProcessGroup, Schedule, Share, batched
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
 

@@ -14,8 +14,8 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 
 from hf_padkit.compat.datasets_internals import is_split_by_node
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS, stock_sampler_of, train_batch_size_of
+from hf_padkit.engine.planner import Planner
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.passes.planner import Planner
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.lengths import part_lengths

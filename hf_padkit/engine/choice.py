@@ -1,0 +1,161 @@
+"""The one choice among strategies, for every entry point: the fastest that has no obstacle and passes its trials."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from hf_padkit.engine.probe import trials
+from hf_padkit.engine.probe.cache import Measure, rules_for
+from hf_padkit.engine.probe.compact_trials import cached_prefixes, compact, compact_sharing
+from hf_padkit.engine.probe.saving_trials import (
+    compiled_flat,
+    compiled_tree,
+    general_trial_of,
+    no_noise_in_training,
+    prefix_tree,
+)
+from hf_padkit.engine.probe.session import Trial
+from hf_padkit.engine.strategies.cached_prefixes import CACHED_PREFIXES
+from hf_padkit.engine.strategies.compact import COMPACT, COMPACT_SHARING
+from hf_padkit.engine.strategies.compiled import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE
+from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
+from hf_padkit.engine.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.engine.strategies.one_at_a_time import SINGLE_EXAMPLES
+from hf_padkit.engine.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.engine.strategies.prefix_tree import PREFIX_TREE
+from hf_padkit.engine.strategies.ranking import STRATEGIES
+from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Strategy
+from hf_padkit.errors import PadkitWarning
+from hf_padkit.models.conditions import ModelFacts, facts_of
+from hf_padkit.models.model_rules import ModelRules, Verdict
+
+_OWN_TRIALS: dict[Strategy, tuple[Trial, ...]] = {
+    COMPILED_PREFIX_TREE: (compiled_tree,),
+    COMPILED_FLAT_ROW: (compiled_flat,),
+    PREFIX_TREE: (prefix_tree,),
+    CACHED_PREFIXES: (cached_prefixes,),
+    COMPACT_SHARING: (compact_sharing, *trials.PADDING),
+    COMPACT: (compact, *trials.PADDING),
+    FLAT_ROW: (trials.flat_on_padkit,),
+    FLAT_ROW_ON_OWN_ATTENTION: (trials.flat,),
+    RIGHT_PADDING: trials.PADDING,
+    LEFT_PADDING: (trials.left, trials.padded_targets, trials.equal),
+    EQUAL_LENGTHS: (trials.equal, trials.padded_targets),
+    SINGLE_EXAMPLES: (),
+}
+
+
+def trials_of(strategy: Strategy) -> tuple[Trial, ...]:
+    """The first one decides. A strategy without a trial of its own gets one on examples that begin alike."""
+    return _OWN_TRIALS[strategy] if strategy in _OWN_TRIALS else (general_trial_of(strategy),)
+
+
+@dataclass(frozen=True)
+class StrategyChoice:
+    """It holds no model, so DataLoader workers can use it."""
+
+    strategy: Strategy
+    rules: ModelRules
+    facts: ModelFacts
+    needs: Needs
+    obstacles: Mapping[Strategy, Obstacle]
+    """These say why each faster strategy was not taken."""
+
+    def with_needs(self, **changes: Any) -> "StrategyChoice":
+        """Chooses again from what has been measured. A strategy that has not been tried counts as unsafe."""
+        return next(_safe_strategies(self.facts, self.rules, replace(self.needs, **changes), None))
+
+    def with_rules(self, rules: ModelRules) -> "StrategyChoice":
+        return replace(self, rules=_keeping_failures(rules, self.rules)).with_needs()
+
+
+def choose_strategy(
+    model: nn.Module, needs: Needs, *, also: Iterable[Trial] = (), measure: Measure | None = None
+) -> StrategyChoice:
+    """Runs only the trials that the choice needs, and those of `also` in the same probe."""
+    choices = safe_strategies(model, needs, also=also, measure=measure)
+    choice = last = next(choices)
+    while last.strategy.verdict(last.rules).unsafe_tokens and not needs.sequences:
+        last = next(choices)  # for the rows to come that hold such a token
+    choice, rules = replace(choice, rules=last.rules), last.rules
+    if not rules.measured and rules.input_name == "input_ids" and choice.strategy == EQUAL_LENGTHS:
+        message = f"{rules.name} gets only rows of equal length in a batch, which is much slower: {rules.right.reason}."
+        warnings.warn(message, PadkitWarning, stacklevel=2)
+    return choice
+
+
+def safe_strategies(
+    model: nn.Module, needs: Needs, *, also: Iterable[Trial] = (), measure: Measure | None = None
+) -> Iterator[StrategyChoice]:
+    """Yields every safe strategy, fastest first, for a caller that has a further trial of its own."""
+    measure = partial(measure or partial(rules_for, model), tuple(also))
+    return _safe_strategies(facts_of(model), rules_for(model, ()), needs, measure)
+
+
+def _safe_strategies(
+    facts: ModelFacts, rules: ModelRules, needs: Needs, measure: Measure | None
+) -> Iterator[StrategyChoice]:
+    obstacles: dict[Strategy, Obstacle] = {}
+    applicable = [strategy for strategy in STRATEGIES if strategy.applies(facts, needs)]
+    for strategy in applicable:
+        obstacle = needs.ruled_out.get(strategy.name) or _obstacle_of_adapters(strategy, facts)
+        if obstacle := obstacle or strategy.obstacle(facts, rules, needs):
+            obstacles[strategy] = obstacle
+    candidates = [strategy for strategy in applicable if strategy not in obstacles]
+
+    def measured(alternatives: Sequence[Sequence[Trial]]) -> ModelRules:
+        return _keeping_failures(measure(alternatives=alternatives), rules) if measure else rules
+
+    # Processes that measure together must ask equally often, so nothing here depends on what is cached.
+    for place, strategy in enumerate(candidates):
+        rules = measured([trials_of(one) for one in candidates[place:]])
+        verdict = _verdict_for(strategy, rules, needs)
+        if (token := rules.unsafe_token_in(verdict, needs.sequences)) is not None:
+            verdict = Verdict("unknown", f"a row holds the special token {token}, which it then treats otherwise")
+        if verdict.safe and strategy.shares_prefixes and needs.training and needs.share_prefixes is not True:
+            rules = measured([[no_noise_in_training]])
+            verdict = rules.verdict(no_noise_in_training.name)
+        if verdict.safe:
+            faster = applicable[: applicable.index(strategy)]
+            yield StrategyChoice(
+                strategy, rules, facts, needs, {one: obstacles[one] for one in faster if one in obstacles}
+            )
+        else:
+            obstacles[strategy] = _obstacle_from(strategy, verdict)
+
+
+def _obstacle_of_adapters(strategy: Strategy, facts: ModelFacts) -> Obstacle | None:
+    if facts.activated_adapter and strategy.skips_padding:
+        return Obstacle("its activated LoRA looks for the invocation tokens in each row of the batch")
+    return None
+
+
+def _keeping_failures(newer: ModelRules, older: ModelRules) -> ModelRules:
+    """The cache holds neither a passing error nor what failed on another process, but one choice must keep to them."""
+    return newer.with_verdicts({name: verdict for name, verdict in older.verdicts.items() if not verdict.safe})
+
+
+def _verdict_for(strategy: Strategy, rules: ModelRules, needs: Needs) -> Verdict:
+    if needs.images and strategy != SINGLE_EXAMPLES:
+        return rules.with_images(strategy.name)
+    return strategy.verdict(rules)
+
+
+def _obstacle_from(strategy: Strategy, verdict: Verdict) -> Obstacle:
+    reason = verdict.reason if verdict.cause == "unknown" else f"{verdict.reason} ({verdict.cause})"
+    return Obstacle(reason, strategy.remedy(verdict))
+
+
+def obstacle_to_sharing(choice: StrategyChoice) -> Obstacle:
+    """Gives that of the slowest way, which asks the least of a model, unless only a flat row may be taken."""
+    ways = [obstacle for strategy, obstacle in choice.obstacles.items() if strategy.shares_prefixes]
+    return ways[0] if choice.needs.padding_free is True or choice.needs.no_compact else ways[-1]
+
+
+def obstacle_to_skipping_padding(choice: StrategyChoice) -> Obstacle:
+    ways = [obstacle for one, obstacle in choice.obstacles.items() if one.skips_padding and not one.shares_prefixes]
+    return ways[0] if choice.needs.padding_free is True or choice.needs.no_compact else ways[-1]

@@ -1,0 +1,142 @@
+"""The readouts of labels: their log-probabilities, and their mean as a loss. Logits exist a chunk at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from hf_padkit.compat.torch_internals import without_gradient_hooks
+from hf_padkit.engine.strategies.strategy import Pass
+from hf_padkit.errors import PadkitError
+from hf_padkit.layout.record import as_tensors
+from hf_padkit.models.introspection import device_of
+from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.models.sparse_head import Projection, read_logits
+from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.fields import IGNORED
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The labels of a pass, example by example, each with the position whose logits score it."""
+
+    tokens: Ints
+    positions: Ints
+    counts: Ints
+    """How many each example has."""
+
+    @classmethod
+    def of(cls, one: Pass, *, shifted: bool) -> "Targets":
+        layout, labels = one.targets or one.layout, one.inputs["labels"].cpu().numpy().ravel()
+        assert layout is not None
+        # A prefix tree keeps the labels of every example, since they differ where its tokens do not.
+        labels = labels if layout.shared is not None else labels[layout.slots]
+        scored = labels != IGNORED
+        if shifted:
+            scored[layout.offsets] = False
+        counts = np.add.reduceat(scored, layout.offsets, dtype=np.int64)
+        return cls(labels[scored], layout.slots[np.flatnonzero(scored) - shifted], counts)
+
+    def among(self, outputs: int, one: Pass) -> "Targets":
+        """Moves the positions past any outputs that the model puts before each row, as it does for virtual tokens."""
+        layout = one.targets or one.layout
+        assert layout is not None
+        (rows, width), extra = layout.shape, outputs // layout.shape[0] - layout.width
+        if extra < 0 or outputs % rows:
+            raise PadkitError(
+                f"The model gives {outputs} rows of logits for {rows * width} tokens, so none can be scored."
+            )
+        return replace(self, positions=self.positions + extra * (self.positions // width + 1)) if extra else self
+
+    def chunks(self, size: int, device: torch.device) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Distinct positions; and for the labels that they score, their numbers, their places and their tokens."""
+        distinct, places = np.unique(self.positions, return_inverse=True)
+        for start in range(0, max(1, len(distinct)), size):
+            numbers = np.flatnonzero((places >= start) & (places < start + size))
+            parts = distinct[start : start + size], numbers, places[numbers] - start, self.tokens[numbers]
+            yield tuple(torch.as_tensor(part, device=device) for part in parts)
+
+
+def label_logprobs(
+    model: nn.Module, rules: ModelRules, one: Pass, targets: Targets
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each label, its log-probability and whether it is the likeliest token."""
+
+    def read(head: Projection, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        def of_chunk(chunk: torch.Tensor, places: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            logits = head.logits_of(chunk)
+            return logits.log_softmax(-1)[places, tokens], logits.argmax(-1)[places] == tokens
+
+        parts = []
+        for positions, numbers, *labels in targets.among(len(states), one).chunks(head.rows_at_a_time, states.device):
+            # Computed again for the backward pass, so that no chunk's logits are kept.
+            parts.append((numbers, *checkpoint(of_chunk, states[positions], *labels, use_reentrant=False)))
+        numbers, logprobs, likeliest = map(torch.cat, zip(*parts, strict=True))
+        return logprobs[numbers.argsort()], likeliest[numbers.argsort()]
+
+    return read_logits(model, rules, _without_labels(model, one), read, sparse=rules.sparse_head.safe)
+
+
+def mean_loss(
+    model: nn.Module, rules: ModelRules, one: Pass, smoothing: float = 0, caller: nn.Module | None = None
+) -> torch.Tensor:
+    """The cross-entropy over a pass's labels, through the sparse head. It is 0 where there are none."""
+    targets = Targets.of(one, shifted=rules.shifts_labels)
+
+    def read(head: Projection, states: torch.Tensor) -> torch.Tensor:
+        loss: torch.Tensor = _LossWithItsGradient.apply(  # type: ignore[no-untyped-call]
+            head, targets, smoothing, torch.is_grad_enabled(), states, *head.weights
+        )
+        return loss / max(1, len(targets.tokens))
+
+    return read_logits(model, rules, _without_labels(model, one), read, sparse=True, caller=caller)
+
+
+class _LossWithItsGradient(torch.autograd.Function):
+    """Takes each chunk's gradient at once, so that its logits are neither kept nor computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        head: Projection,
+        targets: Targets,
+        smoothing: float,
+        learns: bool,
+        states: torch.Tensor,
+        *weights: torch.Tensor,
+    ) -> torch.Tensor:
+        total = torch.zeros((), device=states.device)
+        gradients: list[torch.Tensor | None] = [torch.zeros_like(states) if learns else None, *[None] * len(weights)]
+        for positions, _, places, tokens in targets.chunks(head.rows_at_a_time, states.device):
+            with torch.set_grad_enabled(learns):
+                chunk = states[positions].detach().requires_grad_(learns)
+                logprobs = head.logits_of(chunk).log_softmax(-1)
+                loss = -logprobs[places, tokens].sum()
+                if smoothing:
+                    loss = loss * (1 - smoothing) - logprobs.mean(-1)[places].sum() * smoothing
+            total += loss.detach()
+            if gradients[0] is not None:
+                with without_gradient_hooks(weights):  # they get the whole gradient, once, in the backward pass
+                    of_states, *of_weights = torch.autograd.grad(loss, [chunk, *weights], materialize_grads=True)
+                gradients[0][positions] = of_states
+                for number, (before, more) in enumerate(zip(gradients[1:], of_weights, strict=True), 1):
+                    # In float32, since a sum of many chunks would lose the small ones in half precision.
+                    gradients[number] = more if before is None else before.float().add_(more)
+        ctx.gradients, ctx.dtypes = gradients, [one.dtype for one in (states, *weights)]
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        scaled = (
+            one.mul_(upstream.to(one.device)).to(dtype)
+            for one, dtype in zip(vars(ctx).pop("gradients"), ctx.dtypes, strict=True)
+        )
+        return None, None, None, None, *scaled
+
+
+def _without_labels(model: nn.Module, one: Pass) -> dict[str, object]:
+    return as_tensors({name: value for name, value in one.inputs.items() if name != "labels"}, device_of(model))

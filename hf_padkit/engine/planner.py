@@ -1,0 +1,283 @@
+"""Plans padkit's own passes: which strategy each example gets, and which examples share a pass."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import numpy as np
+from torch import nn
+
+from hf_padkit.batches.collation import Collation
+from hf_padkit.engine.choice import StrategyChoice, choose_strategy
+from hf_padkit.engine.probe.bitwise_trials import same_bits_equal, same_bits_flat
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.image_trials import measure_with_images
+from hf_padkit.engine.strategies.flat_row import fit_a_flat_row
+from hf_padkit.engine.strategies.one_at_a_time import SINGLE_EXAMPLES
+from hf_padkit.engine.strategies.pass_size import PassSize, pass_size_for
+from hf_padkit.engine.strategies.sharing import shareable_fraction, sharing_keys
+from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass, Strategy
+from hf_padkit.errors import PadkitWarning
+from hf_padkit.layout.record import Batch
+from hf_padkit.models.length_dependence import faults_of_a_wide_row
+from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.planning.budget import Budget, Ints
+from hf_padkit.planning.forks import split_to_fit_padded
+from hf_padkit.planning.prefixes import shared_fraction, shared_lengths, split_sharing
+from hf_padkit.planning.splitting import split_cheapest, split_further
+from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.media.images import IMAGES
+from hf_padkit.rows.ragged import Array
+
+# Every tree computes its first example whole, so a long beginning needs room for many examples after it.
+_EXAMPLES_PER_BEGINNING = 8
+# What mixes tokens still runs on the padded batch, and so its memory goes by that.
+_PADDED_PER_DISTINCT = 4
+
+NEEDS_ITS_OWN_ROW = Obstacle("a row has holes in its mask, positions of its own, or pixels for the whole row")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The examples as the planning sees them, and the way from any group of them to a pass."""
+
+    lengths: Ints
+    budget: Budget
+    pass_cost: float
+    lay_out: Callable[[Ints], Pass]
+    classes: Ints | None = None
+    """Only examples of one class may share a pass."""
+    ids: Sequence[Ints] | None = None
+    """These are given where passes share beginnings, so that the budget counts distinct positions."""
+    gathers_keys: bool = False
+    most_padded: int | None = None
+    """Where passes that share beginnings are padded, they hold at most this many positions."""
+
+    def passes(self, members: Ints | None = None) -> Iterator[Pass]:
+        """Yields the cheapest passes over these examples, or over all. Each is laid out only when it is its turn."""
+        members = np.arange(len(self.lengths)) if members is None else members
+        classes = None if self.classes is None else self.classes[members]
+        if self.ids is not None and len(members):
+            ids = [self.ids[at] for at in members]
+            groups = split_sharing(ids, self.budget.room(), classes, gathers_keys=self.gathers_keys)
+            groups = [part for group in groups for part in self._fitting_padded(members, group)]
+        else:
+            groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
+        return (self.lay_out(members[group]) for group in groups)
+
+    def _fitting_padded(self, members: Ints, group: Ints) -> list[Ints]:
+        if self.most_padded is None or self.ids is None:
+            return [group]
+        shared = shared_lengths([self.ids[at] for at in members[group]])
+        return split_to_fit_padded(group, shared, self.lengths[members[group]], self.most_padded)
+
+    def halve(self, one: Pass) -> Iterator[Pass]:
+        return map(self.lay_out, split_further([np.array(one.numbers)], self.lengths, 2))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planner:
+    """It regroups examples freely. It holds no model, so DataLoader workers can run it."""
+
+    collation: Collation
+    choice: StrategyChoice
+    pass_size: PassSize
+    max_batch_tokens: int | None = None
+    batch_size: int | None = None
+    """Without `max_batch_tokens`, no pass is larger than a padded batch of this many rows."""
+    fields: frozenset[str] | None = None
+    """Only these fields may reach the model. None lets all through."""
+    seed: int = 0
+
+    @property
+    def rules(self) -> ModelRules:
+        return self.choice.rules
+
+    def with_choice(self, choice: StrategyChoice) -> Self:
+        return replace(self, choice=choice, collation=replace(self.collation, rules=choice.rules))
+
+    def prepare(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Example]:
+        seeds = None
+        if self.collation.task.masks_tokens:  # so that neither the grouping nor a resume changes the masks
+            streams = (np.random.SeedSequence([self.seed, epoch, number]) for number in numbers)
+            seeds = [int(stream.generate_state(1, np.uint64)[0] >> 2) for stream in streams]
+        return self.collation.prepare(rows, seeds=seeds, numbers=numbers)
+
+    def lengths(self, rows: Sequence[object], numbers: Sequence[int]) -> Ints:
+        examples = self.prepare(rows, numbers)
+        firsts = np.flatnonzero([not example.document for example in examples])
+        lengths: Ints = np.add.reduceat(self.collation.lengths(examples), firsts)
+        return lengths
+
+    def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
+        return self.passes_over(self.prepare(rows, numbers, epoch))
+
+    def passes_over(self, examples: Sequence[Example]) -> list[Pass]:
+        return list(self.workload(examples, numbers_of(examples)).passes()) if examples else []
+
+    def workload(self, examples: Sequence[Example], numbers: Sequence[int]) -> Workload:
+        lengths = self.collation.lengths(examples)
+        main, strategies = self._strategies_for(examples)
+        is_ordered = main.kind == "flat" or main.shares_prefixes
+        sequences = sharing_keys(examples, has_decoder=self.rules.encoder_decoder) if is_ordered else []
+
+        def lay_out(members: Ints) -> Pass:
+            strategy = strategies[members[0]]
+            if strategy.kind == "flat":
+                members = members[strategy.order([sequences[at] for at in members])]
+            else:
+                members = members[np.argsort(-lengths[members, 0], kind="stable")]
+            return self.lay_out([examples[at] for at in members], [numbers[at] for at in members], strategy)
+
+        classes = self._classes(examples, strategies, lengths)
+        if main.shares_prefixes:
+            budget = Budget(max_tokens=self._most_distinct_tokens(sequences, lengths), padding_free=True)
+            work = Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences)
+            if main.kind == "flat":
+                return replace(
+                    work, gathers_keys=main.uses_padkit_attention and self.choice.facts.device_type == "cuda"
+                )
+            return replace(work, most_padded=self._most_positions(_PADDED_PER_DISTINCT * budget.room(), lengths))
+        sizes = self._padded_sizes(lengths)
+        budget = Budget(max_tokens=self._most_positions(self.pass_size.tokens, sizes), padding_free=main.kind == "flat")
+        return Workload(sizes, budget, self.pass_size.pass_cost, lay_out, classes)
+
+    def lay_out(self, examples: Sequence[Example], numbers: list[int], strategy: Strategy) -> Pass:
+        one = strategy.lay_out(self.collation, examples, numbers)
+        inputs = {name: value for name, value in one.inputs.items() if self.fields is None or name in self.fields}
+        return replace(one, inputs=inputs | _adapter_argument(examples, one), examples=examples)
+
+    def single_pass(self, example: Example, number: int) -> Pass:
+        """Lays one example out without any padding, whatever widths were asked for."""
+        unpadded = replace(self.collation, padding="longest", pad_to_multiple_of=None)
+        return replace(self, collation=unpadded).lay_out([example], [number], SINGLE_EXAMPLES)
+
+    def _strategies_for(self, examples: Sequence[Example]) -> tuple[Strategy, list[Strategy]]:
+        """Gives the strategy that the budget goes by, and the strategy of each example."""
+        has_images = [IMAGES in example for example in examples]
+        if self.choice.needs.bitwise:
+            # An example's strategy must not depend on the other examples.
+            main = self.choice.strategy
+            return main, [main if self._keeps_its_bits(one) else SINGLE_EXAMPLES for one in examples]
+        text = self.choice.with_needs(**needs_of(examples, self.choice.needs, self.rules))
+        if not any(has_images):
+            return text.strategy, [text.strategy] * len(examples)
+        for_images = text.with_needs(images=True).strategy
+        if text.strategy.kind == "flat" and for_images not in (text.strategy, SINGLE_EXAMPLES):
+            text = text.with_needs(padding_free=False)
+        return text.strategy, [for_images if shown else text.strategy for shown in has_images]
+
+    def _keeps_its_bits(self, example: Example) -> bool:
+        verdict = self.choice.strategy.verdict(self.rules)
+        is_plain = self.rules.unsafe_token_in(verdict, ids_of([example])) is None
+        return is_plain and IMAGES not in example and fit_a_flat_row([example])
+
+    def _classes(self, examples: Sequence[Example], strategies: Sequence[Strategy], lengths: Ints) -> Ints | None:
+        """Examples share a pass only if they have one strategy and one adapter, and that strategy lets them."""
+        kinds = [(strategy, example.adapter) for strategy, example in zip(strategies, examples, strict=True)]
+        distinct, needs = list(dict.fromkeys(kinds)), self.choice.needs
+        if len(distinct) == 1:
+            return strategies[0].classes(self.rules, lengths, needs)
+        classes = np.zeros(len(examples), dtype=np.int64)
+        for number, kind in enumerate(distinct):
+            members = np.array([own == kind for own in kinds])
+            within = kind[0].classes(self.rules, lengths[members], needs)
+            classes[members] = number * len(examples) + (0 if within is None else within)
+        return classes
+
+    def _padded_sizes(self, lengths: Ints) -> Ints:
+        if self.collation.padding == "max_length":
+            lengths = np.maximum(lengths, self.collation.cut_at or 0)
+        return Budget(multiple=self.collation.pad_to_multiple_of).rounded(lengths)
+
+    def _most_positions(self, fastest: int, sizes: Ints) -> int:
+        if self.max_batch_tokens is not None:
+            return self.max_batch_tokens
+        return min(fastest, self.batch_size * int(sizes.max(0).sum())) if self.batch_size else fastest
+
+    def _most_distinct_tokens(self, sequences: Sequence[Ints], lengths: Ints) -> int:
+        beginning = int(lengths.mean() * shared_fraction(sequences))
+        fastest = max(self.pass_size.tokens, _EXAMPLES_PER_BEGINNING * min(self.pass_size.tokens, beginning))
+        thresholds = [fault.threshold for fault in faults_of_a_wide_row(self.rules.length_faults)]
+        return max(1, min([self._most_positions(fastest, lengths), *thresholds]))
+
+
+def _adapter_argument(examples: Sequence[Example], one: Pass) -> Batch:
+    if examples[0].adapter is None or one.layout is None:
+        return {}
+    return {"adapter_names": [examples[0].adapter] * one.layout.shape[0]}
+
+
+def numbers_of(examples: Sequence[Example]) -> list[int]:
+    """The documents of a packed row all have its number."""
+    return [example.number for example in examples]
+
+
+def ids_of(examples: Sequence[Example]) -> list[Array]:
+    """Gives the ids of each example, with those of its choices end to end, or else its audio or features."""
+    cells = (example[example.schema.input_name] for example in examples)
+    return [np.concatenate(cell) if isinstance(cell, list) else cell for cell in cells]
+
+
+def needs_of(examples: Sequence[Example], given: Needs, rules: ModelRules) -> Batch:
+    """Gives the fields of `Needs` that depend on the examples."""
+    insists, fraction = given.share_prefixes is True, 0.0
+    if given.share_prefixes and not given.no_sharing:
+        fraction = shareable_fraction(examples, has_decoder=rules.encoder_decoder, however_few=insists)
+    ids = ids_of(examples)
+    is_uneven = rules.encoder_decoder or examples[0].schema.choices > 0 or len(set(map(len, ids))) > 1
+    fields: Batch = {"shared_fraction": fraction, "sequences": ids, "uneven": is_uneven}
+    if insists and not fraction:
+        fields["no_sharing"] = given.no_sharing or Obstacle("the examples share nothing")
+    if any(example.adapter or IMAGES in example for example in examples):
+        fields["no_compact"] = Obstacle("the rows bring images or name their adapters")
+    return fields if fit_a_flat_row(examples) else fields | {"no_flat_row": NEEDS_ITS_OWN_ROW}
+
+
+def inference_planner(
+    model: nn.Module,
+    collation: Collation,
+    examples: Sequence[Example],
+    max_batch_tokens: int | None,
+    *,
+    bitwise: bool = False,
+    requires_grad: bool = False,
+    share_prefixes: bool | Literal["auto"] = "auto",
+) -> Planner:
+    """Finds the fastest safe way to run these examples. It tries on the model only what they could use."""
+    has_images = any(IMAGES in one for one in examples)
+    if bitwise:
+        choice = _bitwise_choice(model, requires_grad=requires_grad)
+        if has_images:
+            warn_one_at_a_time(choice.rules, "the inputs hold images")
+    else:
+        assert collation.rules is not None
+        needs = Needs(traceable=True, gradients=requires_grad, share_prefixes=share_prefixes)
+        choice = choose_strategy(model, replace(needs, **needs_of(examples, needs, collation.rules)))
+        if has_images and len(examples) > 1:
+            choice = choice.with_rules(measure_with_images(model, collation, choice.strategy, examples))
+    size = pass_size_for(model, choice.rules)
+    planner = Planner(collation=collation, choice=choice, pass_size=size, max_batch_tokens=max_batch_tokens)
+    return planner.with_choice(choice)
+
+
+def _bitwise_choice(model: nn.Module, *, requires_grad: bool) -> StrategyChoice:
+    """Such passes have no padding and share nothing. They hold one input where bits would differ."""
+    choice = choose_strategy(model, Needs(bitwise=True, share_prefixes=False))
+    if requires_grad:
+        cause = "gradients are asked for"
+    elif choice.strategy == SINGLE_EXAMPLES:
+        cause = choice.rules.equal.reason
+    else:
+        trial = same_bits_flat if choice.strategy.kind == "flat" else same_bits_equal
+        cause = rules_for(model, [trial]).verdict(trial.name).reason
+    if not cause:
+        return choice
+    warn_one_at_a_time(choice.rules, cause)
+    return replace(choice, strategy=SINGLE_EXAMPLES)
+
+
+def warn_one_at_a_time(rules: ModelRules, cause: str) -> None:
+    message = f"With bitwise=True, {rules.name} runs one input at a time, which is slower, since {cause}."
+    warnings.warn(message, PadkitWarning, stacklevel=2)

@@ -1,0 +1,173 @@
+"""The probe runs trials on a model, and leaves no trace on it."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from hf_padkit.compat.torch_internals import eagerly
+from hf_padkit.engine.probe.failures import CannotRunError, raise_if_passing
+from hf_padkit.engine.probe.inputs import ProbeInputs
+from hf_padkit.engine.probe.proxy_model import needs_a_proxy, placed_like, proxies_of
+from hf_padkit.engine.probe.single_runs import SingleRuns
+from hf_padkit.errors import describe
+from hf_padkit.models.attention import NAME
+from hf_padkit.models.attention.backend import padkit_attention
+from hf_padkit.models.conditions import can_run_alone, conditions_of, planned_placement
+from hf_padkit.models.introspection import device_of
+from hf_padkit.models.model_rules import ModelRules, Verdict
+from hf_padkit.models.precision import computes_in, in_float32, is_half, rounding_of
+from hf_padkit.models.restoring import as_if_fresh, evaluating, keeping_rng, quietly, without_checkpointing
+from hf_padkit.models.running_pass import running_with
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A trial's verdict, with the fields of `ModelRules` that the trial has found on the way."""
+
+    verdict: Verdict
+    facts: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    run: "Callable[[Probe], Verdict | Measurement]" = field(compare=False)
+    subject: str = "a batch"
+    """An error in the trial is reported as "<subject> fails with ..."."""
+    cause_of_errors: str = "unknown"
+    kernels: Literal["any", "model's", "padkit's", "real"] = "any"
+    """A trial of the model's or padkit's attention is confirmed on the real kernels. A "real" one runs only there."""
+
+
+def trial(**fields: Any) -> Callable[["Callable[[Probe], Verdict | Measurement]"], Trial]:
+    """Makes a `Trial` that is named like the function."""
+    return lambda run: Trial(run.__name__, run, **fields)
+
+
+class Probe:
+    """The trials of one probe share its made-up inputs, its single runs and each other's verdicts."""
+
+    def __init__(self, model: nn.Module, rules: ModelRules, rounding: float) -> None:
+        self.model, self.rules, self.rounding = model, rules, rounding
+        self.inputs = ProbeInputs(model)
+        self.trials_run: list[Trial] = []
+
+    def verdict(self, trial: Trial) -> Verdict:
+        """Runs the trial unless its verdict is known."""
+        if trial.name not in self.rules.verdicts:
+            verdict = self.run(trial)
+            self.rules = self.rules.with_verdicts({trial.name: verdict})
+            self.trials_run.append(trial)
+        return self.rules.verdict(trial.name)
+
+    def run(self, trial: Trial) -> Verdict:
+        try:
+            outcome = trial.run(self)
+        except CannotRunError:
+            raise
+        except Exception as error:
+            raise_if_passing(error)
+            return Verdict(trial.cause_of_errors, f"{trial.subject} fails with {describe(error)}")
+        if isinstance(outcome, Measurement):
+            self.rules = replace(self.rules, **outcome.facts)
+            return outcome.verdict
+        return outcome
+
+    @cached_property
+    def singles(self) -> SingleRuns:
+        singles = SingleRuns(self.inputs, self.rounding)
+        self.rules = replace(self.rules, **singles.facts())
+        return singles
+
+
+def run_probe(
+    model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result], *, on_real_kernels: bool = False
+) -> Result:
+    """Calls `experiment` without leaving a trace and without any collective.
+
+    It runs in float32 where the kernels allow, or with `on_real_kernels` on the real device and at the real precision.
+    A small proxy model takes the place of one that cannot run alone, or that is large and waits to be sharded.
+    """
+    run = _run_on_real_kernels if on_real_kernels else _run_in_float32
+    with keeping_rng(model), quietly(), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+        for proxy in proxies_of(model) if needs_a_proxy(model, on_real_kernels=on_real_kernels) else ():
+            with suppress(CannotRunError), torch.device("cpu"):
+                with keeping_rng(placed := placed_like(proxy, model, on_real_kernels=on_real_kernels)):
+                    result = run(placed, rules, experiment)
+                if placement := planned_placement.get():
+                    placement.proxies[model] = proxy
+                return result
+        if can_run_alone(model):
+            return run(model, rules, experiment)
+    raise CannotRunError("its weights are sharded or absent, and no small proxy model could be built from its config")
+
+
+def _run_in_float32(model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result]) -> Result:
+    """Flash attention has no float32 kernel, so padkit's attention replaces it. Quantised layers have no such form."""
+    attentions = [nullcontext, padkit_attention] if has_own_kernel(rules) else [nullcontext]
+    for attention in [] if computes_in(model) else attentions:
+        try:
+            with _isolated(model), in_float32(model), attention(model):  # type: ignore[operator]
+                return experiment(Probe(model, rules, torch.finfo(torch.float32).eps))
+        except CannotRunError:
+            if not (is_half(model) or has_own_kernel(rules)):
+                raise
+    return _run_on_real_kernels(model, rules, experiment)
+
+
+def _run_on_real_kernels(model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result]) -> Result:
+    autocast, device = conditions_of(model).autocast, device_of(model).type
+    if autocast is None and "flash" in (rules.attention or "") and not is_half(model):
+        autocast = torch.bfloat16  # it can only ever run under some autocast
+    with _isolated(model), torch.autocast(device, autocast, enabled=autocast is not None, cache_enabled=False):
+        return experiment(Probe(model, rules, rounding_of(model, autocast)))
+
+
+def has_own_kernel(rules: ModelRules) -> bool:
+    return rules.attention not in ("eager", "sdpa", NAME, None)
+
+
+@contextmanager
+def _isolated(model: nn.Module) -> Iterator[None]:
+    # The mode changes outside `as_if_fresh`, so that a module can take out again what eval mode has merged.
+    plain_pass = running_with(bypasses_unpad=True, is_a_check=True, tree=None, step=None, bitwise=None)
+    with (
+        _with_random_adapters(model),
+        evaluating(model),
+        as_if_fresh(model),
+        without_checkpointing(model),
+        plain_pass,
+        eagerly(),
+    ):
+        yield
+
+
+@contextmanager
+def _with_random_adapters(model: nn.Module) -> Iterator[None]:
+    """Lends random values to weights that are still constant.
+
+    Fresh biases, gates, norms and adapters hide leaks that the first training step would open.
+    """
+    generator = torch.Generator().manual_seed(0)
+    with ExitStack() as stack:
+        for weight in filter(_is_constant, model.parameters()):
+            spread = 0.1 if weight.ndim < 2 else min(0.1, weight.shape[-1] ** -0.5)
+            jitter = torch.randn(weight.shape, generator=generator, device="cpu") * spread
+            stack.callback(setattr, weight, "data", weight.data)
+            weight.data = weight.data + jitter.to(weight)
+        yield
+
+
+def _is_constant(weight: nn.Parameter) -> bool:
+    if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.element_size() < 2:
+        return False
+    values = weight.data.reshape(-1)
+    return bool(len(values) and (values[:16] == values[0]).all() and (values == values[0]).all())

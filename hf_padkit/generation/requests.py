@@ -1,0 +1,126 @@
+"""What stock `generate` would do for each prompt alone, captured before it starts to decode."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import EosTokenCriteria, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers.modeling_outputs import BaseModelOutput
+
+from hf_padkit.errors import PadkitError
+from hf_padkit.generation.options import Options
+from hf_padkit.layout.record import Batch
+from hf_padkit.models.introspection import device_of
+from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.models.restoring import quietly
+from hf_padkit.rows.fields import Row
+from hf_padkit.rows.media.images import IMAGES
+
+STOCK_NEW_TOKENS = 20
+# After its start token, a speech model's decoder may be given the language, the task and whether to mark times.
+_MOST_TASK_TOKENS = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    """It holds all that is known of one prompt before it starts."""
+
+    number: int
+    prompt: list[int]
+    options: Options
+    own_limit: int | None = None
+    """This is the row's own `max_new_tokens`."""
+    extras: Row = field(default_factory=dict)
+    """This is the whole example, where that holds more than ids."""
+    seed: int | None = None
+    logprobs: bool = False
+    start: list[int] = field(default_factory=list)
+    """The decoder begins from these tokens: the prompt, or the start token of an encoder-decoder model."""
+    allowed: int = 0
+    """The options allow this many new tokens."""
+    most_new_tokens: int = 0
+    """The model has room for this many of those."""
+    processors: LogitsProcessorList = field(default_factory=LogitsProcessorList)
+    criteria: StoppingCriteriaList = field(default_factory=StoppingCriteriaList)
+    end_tokens: frozenset[int] = frozenset()
+    """Its criteria end a sample at these."""
+
+    @property
+    def rows(self) -> int:
+        return max(self.options.beams, self.options.samples)
+
+    @property
+    def positions(self) -> int:
+        """Its caches can come to hold this many positions."""
+        return self.rows * (len(self.prompt) + self.most_new_tokens)
+
+    @property
+    def arguments(self) -> Batch:
+        return self.options.arguments | ({"max_new_tokens": self.own_limit} if self.own_limit else {})
+
+    def inputs(self) -> Batch:
+        """Gives the prompt as a batch of one."""
+        row = {"input_ids": self.prompt, "attention_mask": [1] * len(self.prompt)} if self.prompt else {}
+        arrays = {name: np.asarray(cell)[None] for name, cell in (row | self.extras).items() if name != IMAGES}
+        return arrays | (self.extras[IMAGES].load() if IMAGES in self.extras else {})
+
+    def for_stock_generate(self, rules: ModelRules) -> "Request":
+        """Adds only its limits, since Transformers builds the rest itself."""
+        start, options = 1 if rules.encoder_decoder else len(self.prompt), self.options
+        most = (
+            self.own_limit or options["max_new_tokens"] or (options["max_length"] or start + STOCK_NEW_TOKENS) - start
+        )
+        if not self.prompt and not (self.own_limit or options["max_new_tokens"]):
+            most -= _MOST_TASK_TOKENS
+        return replace(self, allowed=most, most_new_tokens=rules.most_new_tokens(start, most))
+
+
+def captured(model: PreTrainedModel, rules: ModelRules, requests: Sequence[Request]) -> list[Request]:
+    """Adds the logits processors and stopping criteria that Transformers builds from each unpadded prompt."""
+    results: list[Request] = []
+    known: dict[Hashable, Batch] = {}
+    with ExitStack() as stack:
+        for request in requests:
+            key = request.options, request.own_limit, len(request.prompt)
+            if key not in known or _reads_the_prompt(request.options):
+                known[key] = _capture(model, rules, request)
+            start: Batch = {} if rules.encoder_decoder else {"start": request.prompt}
+            results.append(replace(request, **known[key] | start))
+            if len(results) == 1:
+                stack.enter_context(quietly())  # its remarks on the options have been heard once
+    return results
+
+
+def _capture(model: PreTrainedModel, rules: ModelRules, request: Request) -> Batch:
+    def instead_of_decoding(
+        model: nn.Module,
+        input_ids: torch.Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        **others: PreTrainedModel,
+    ) -> Batch:
+        start = input_ids[0].tolist()
+        allowed = (stopping_criteria.max_length or others["generation_config"].max_length) - len(start)
+        limits = {"allowed": allowed, "most_new_tokens": rules.most_new_tokens(len(start), allowed)}
+        ends = (one.eos_token_id.tolist() for one in stopping_criteria if type(one) is EosTokenCriteria)
+        steps = {"processors": logits_processor, "criteria": stopping_criteria}
+        return {"start": start, "end_tokens": frozenset().union(*ends), **steps, **limits}
+
+    ids = torch.tensor([request.prompt], device=device_of(model))
+    inputs: Batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if rules.encoder_decoder:
+        inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=ids[..., None].float())  # spares the encoder
+    try:
+        fields: Batch = model.generate(**inputs, **request.arguments, custom_generate=instead_of_decoding)
+    except ValueError as error:
+        raise PadkitError(f"Prompt {request.number} cannot be generated with these options: {error}") from error
+    return fields
+
+
+def _reads_the_prompt(options: Options) -> bool:
+    """Says whether the processors hold more of a prompt than its length, or a state."""
+    penalty = options["encoder_repetition_penalty"] not in (None, 1)
+    return bool(penalty or options["encoder_no_repeat_ngram_size"] or options["watermarking_config"])

@@ -1,1 +1,0 @@
-"""Plans passes over a model, runs them, and reads their results."""

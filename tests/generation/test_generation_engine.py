@@ -1,0 +1,208 @@
+"""Recurrent models and encoder-decoders in the engine, long prompts, and what the engine offers its callers."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_padkit import explain, generate
+from hf_padkit.engine import runner
+from hf_padkit.engine.probe.given_up import give_up
+from hf_padkit.generation import router
+from hf_padkit.generation.auditing import PrefillAudit
+from hf_padkit.generation.route_trials import engine_route, masks_apply_the_windows, route_is_safe
+from hf_padkit.generation.router import Router
+from hf_padkit.generation.routes import cache_size, prefill
+from hf_padkit.generation.routes.padded_batch import PaddedBatch, PaddedBatchTokenByToken
+from hf_padkit.generation.routes.ragged_batch import RaggedBatch
+from hf_padkit.inference import gathering
+from hf_padkit.models.attention import own_caches
+from hf_padkit.models.model_rules import Verdict
+from tests.generation.test_generation import NEW, PROMPTS, alone, build, favour_the_first_token
+from tests.support.counting import positions_embedded_by, record_inputs
+from tests.support.zoo import tiny_model, token_rows
+
+BEGINNING = token_rows([150], seed=5)[0]
+SLOW_HYBRIDS = ["qwen4_moe_text", "qwen3_next", "granitemoehybrid", "kimi_linear", "jamba", "mamba2", "inkling_text"]
+HYBRIDS = ["lfm2", "qwen3_5_text", "nemotron_h", "mamba"]
+HYBRIDS += [pytest.param(name, marks=pytest.mark.slow) for name in SLOW_HYBRIDS]
+
+
+def assert_as_alone(model, prompts, results, **options):
+    """The log-probabilities show a small fault that changes no token."""
+    for prompt, result in zip(prompts, results, strict=True):
+        ids = torch.tensor([prompt])
+        outputs = {"output_logits": True, "return_dict_in_generate": True}
+        stock = model.generate(ids, attention_mask=torch.ones_like(ids), **outputs, **options)
+        tokens = stock.sequences[0, -len(stock.logits) :].tolist()
+        logprobs = torch.cat(stock.logits).log_softmax(-1)[range(len(tokens)), tokens].tolist()
+        assert (result.token_ids, result.logprobs) == (tokens, pytest.approx(logprobs, abs=1e-3))
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_recurrent_model_scans_a_common_beginning_once_and_computes_no_finished_row(name):
+    model, prompts = build(name), [BEGINNING + prompt for prompt in PROMPTS]
+    computed = positions_embedded_by(model)
+    results = generate(model, None, prompts, max_new_tokens=5, max_batch_tokens=4 * 170, logprobs=True)
+    needed = len(BEGINNING) + sum(map(len, PROMPTS)) + sum(len(result.token_ids) - 1 for result in results)
+    assert sum(computed) == needed
+    assert_as_alone(model, prompts, results, max_new_tokens=5)
+    assert "takes its place" in explain(model)["continuous_batching"].reason
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", ["lfm2", "bloom"])
+def test_beginnings_within_beginnings_copies_and_prompts_of_one_token(name):
+    model, (other, branch) = build(name), token_rows([120, 130], seed=6)
+    stems = [BEGINNING, BEGINNING + branch, other]
+    prompts = [stem + prompt for stem in stems for prompt in (PROMPTS[0], PROMPTS[2], PROMPTS[5])]
+    prompts += [[11], [12, 13], prompts[0], BEGINNING]
+    computed = positions_embedded_by(model)
+    results = generate(model, None, prompts, max_new_tokens=3, logprobs=True, max_batch_tokens=10**4)
+    assert sum(computed) < sum(map(len, prompts)) / 2
+    assert_as_alone(model, prompts, results, max_new_tokens=3)
+    assert_as_alone(model, [[11], [12]], generate(model, None, [[11], [12]], logprobs=True, **NEW), **NEW)
+
+
+@pytest.mark.newest
+def test_a_cache_that_is_wrong_when_continued_by_several_tokens_goes_on_token_by_token(monkeypatch):
+    assert engine_route(build("lfm2")) is PaddedBatch
+    model, layer = build("lfm2"), transformers.cache_utils.LinearAttentionLayer
+    update = layer.update_conv_state
+
+    def forgetting(self, states, *arguments, **options):
+        if states.shape[-1] > 1 and self.has_previous_state[0]:
+            self.conv_states[0].zero_()
+        return update(self, states, *arguments, **options)
+
+    monkeypatch.setattr(layer, "update_conv_state", forgetting)
+    assert engine_route(model) is PaddedBatchTokenByToken
+    prompts = [BEGINNING + prompt for prompt in PROMPTS]
+    assert_as_alone(model, prompts, generate(model, None, prompts, logprobs=True, **NEW), **NEW)
+
+
+@pytest.mark.newest
+def test_recurrent_states_count_towards_the_memory_of_a_batch(monkeypatch):
+    model, prompts = build("mamba2"), token_rows([4] * 12)
+    cache = model(torch.tensor([[11]]), use_cache=True).cache
+    size = sum(layer.conv_states[0].nbytes + layer.recurrent_states[0].nbytes for layer in cache.layers)
+    monkeypatch.setattr(cache_size, "_CPU_CACHE_BYTES", 10 * size)
+    rows = record_inputs(model.get_input_embeddings(), len)
+    results = generate(model, None, prompts, logprobs=True, max_batch_tokens=10**4, **NEW)
+    assert 1 < max(rows) < 10
+    assert_as_alone(model, prompts, results, **NEW)
+
+
+@pytest.mark.parametrize("name", [pytest.param("lfm2", marks=pytest.mark.newest), "t5"])
+def test_rows_with_different_options_share_a_batch(name):
+    model, own = build(name), [{"do_sample": True, "temperature": 0.5 + at / 10} for at in range(len(PROMPTS))]
+    rows = record_inputs(model.lm_head, len)
+    prompts = [{"input_ids": prompt, "generation_kwargs": one} for prompt, one in zip(PROMPTS, own, strict=True)]
+    results = generate(model, None, prompts, seed=[4] * 6, **NEW)
+    assert max(rows) == len(PROMPTS)
+    expected = [alone(model, prompt, 4, **NEW, **one) for prompt, one in zip(PROMPTS, own, strict=True)]
+    assert [[result.token_ids] for result in results] == expected
+
+
+@pytest.mark.parametrize("name", ["t5", "marian"])
+def test_an_encoder_decoder_reads_each_source_once_and_computes_no_finished_row(name):
+    model, prompts = tiny_model(name, "seq2seq"), [*PROMPTS, *PROMPTS[:2]]
+    ends = {"eos_token_id": list(range(20, 128, 5)), "forced_eos_token_id": None}
+    model.generation_config.update(**ends, decoder_start_token_id=0, pad_token_id=0)
+    decoder = model.get_decoder()
+    cross = decoder.block[0].layer[1].EncDecAttention.k if name == "t5" else decoder.layers[0].encoder_attn.k_proj
+    sources, decoded = record_inputs(cross, len), record_inputs(model.lm_head, len)
+    options = NEW | {"do_sample": True, "num_return_sequences": 3}
+    results = generate(model, None, prompts, seed=list(range(8)), **options)
+    lengths = [len(one.token_ids) for samples in results for one in samples]
+    assert (sum(sources), sum(decoded)) == (len(PROMPTS), len(PROMPTS) + sum(lengths) - len(lengths))
+    assert len(set(lengths)) > 2
+    expected = [alone(model, prompt, seed, **options) for seed, prompt in enumerate(prompts)]
+    assert [[one.token_ids for one in samples] for samples in results] == expected
+    assert explain(model)["continuous_batching"].available
+
+
+@pytest.mark.parametrize("in_the_mask", [True, False])
+def test_prompts_outgrow_a_window_in_a_padded_batch_only_if_the_mask_applies_it(in_the_mask, monkeypatch):
+    model, prompts = tiny_model("mistral", sliding_window=20), token_rows([30, 17, 25])
+    if not in_the_mask:  # then the model's own cache alone keeps to the window
+        source = transformers.models.mistral.modeling_mistral
+        monkeypatch.setattr(source, "create_sliding_window_causal_mask", source.create_causal_mask)
+    monkeypatch.setattr(router, "engine_route", lambda *_, **__: PaddedBatch)
+    assert masks_apply_the_windows(model) == in_the_mask
+    rows = record_inputs(model.lm_head, len)
+    own = [{"input_ids": prompt, "max_new_tokens": 9 - 4 * (len(prompt) == 25)} for prompt in prompts]
+    results = generate(model, None, own, logprobs=True)
+    assert (rows[-1], model.config.sliding_window) == (2 if in_the_mask else 3, 20)
+    assert_as_alone(model, prompts[:2], results[:2], **NEW)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.untyped_storage().nbytes())
+        return result
+
+
+@pytest.mark.parametrize("route", [RaggedBatch, PaddedBatch])
+def test_memory_is_linear_in_the_length_of_prompts_that_share_a_beginning(route, monkeypatch):
+    model, sizes = tiny_model("llama", num_hidden_layers=1, max_position_embeddings=10**4), []
+    assert route_is_safe(model, "shrinking")  # whose trials find the positions that the route needs
+    monkeypatch.setattr(Router, "_in_the_engine", lambda *_: route)
+    for length in (2500, 5000):
+        prompts = [BEGINNING + row for row in token_rows([length, length - 9])]
+        with LargestTensor() as largest:
+            generate(model, None, prompts, max_new_tokens=2)
+        sizes.append(largest.size)
+    assert sizes[1] < 2.2 * sizes[0]
+
+
+@pytest.mark.parametrize(("name", "changes"), [("llama", {}), ("mistral", {"sliding_window": 5}), ("bloom", {})])
+def test_long_prompts_attend_in_blocks(name, changes, monkeypatch):
+    monkeypatch.setattr(own_caches, "_MOST_MASKED_QUERIES", 16)
+    monkeypatch.setattr(prefill, "_WIDEST_MASKED_PASS", 16)
+    model, prompts = tiny_model(name, **changes), [BEGINNING[:60] + row for row in token_rows([40, 33, 17])]
+    assert_as_alone(model, prompts, generate(model, None, prompts, logprobs=True, **NEW), **NEW)
+
+
+def test_rejected_first_logits_start_the_unfinished_prompts_again_on_the_next_route(monkeypatch):
+    model, checks = build("llama"), []
+
+    def reject_the_second_admission(_, route, jobs):
+        for job in jobs:
+            torch.testing.assert_close(job.first_logits, model(torch.tensor([job.request.prompt])).logits[0, -1])
+        checks.append(type(route))
+        if len(checks) == 2:
+            give_up(model, [route.name()], Verdict("unknown", "of this test"))
+        return len(checks) != 2
+
+    monkeypatch.setattr(PrefillAudit, "__call__", reject_the_second_admission)
+    options = NEW | {"do_sample": True, "logits_processor": [favour_the_first_token]}
+    results = generate(model, None, PROMPTS, seed=[3] * 6, max_batch_tokens=40, **options)
+    assert checks[:2] == [RaggedBatch] * 2 and set(checks[2:]) == {PaddedBatch}
+    assert [[result.token_ids] for result in results] == [alone(model, prompt, 3, **options) for prompt in PROMPTS]
+
+
+def test_a_process_that_is_early_keeps_meeting_one_that_is_still_at_work(monkeypatch):
+    clock, meetings = [0], []
+
+    def slow_steps():
+        for _ in range(600):
+            clock[0] += 1
+            yield None
+        yield "late"
+
+    def gather(own):
+        meetings.append(clock[0])
+        return [*own, (["early"] * (len(meetings) == 1), None)]
+
+    monkeypatch.setattr(gathering.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(runner, "gather_object", gather)
+    assert list(gathering.gathered_in_rounds(slow_steps(), SimpleNamespace(num_processes=2))) == ["early", "late"]
+    assert max(torch.tensor([0, *meetings]).diff()) < 30
