@@ -53,6 +53,13 @@ def _has_a_gpu():
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run few cases of each test, and none that is slow to start")
     parser.addoption("--every", type=int, default=1, metavar="N", help="with --quick, run every Nth of those cases")
+    parser.addoption("--complete-tables", action="store_true", help="fail if a library has outgrown a test's table")
+
+
+@pytest.fixture
+def missing_from_a_table(request):
+    """A function to end a test with, after its other checks, when a library has gained something that a table lacks."""
+    return pytest.fail if request.config.getoption("complete_tables") else pytest.skip
 
 
 def pytest_collection_modifyitems(config, items):

@@ -19,8 +19,11 @@ _COMPOSED = [f"<|{role}|>" for role in ("system", "user", "assistant", "tool")]
 
 @cache
 def tokenizer_for(name):
+    return tokenizer_with((FOLDER / f"{name}.jinja").read_text(encoding="utf-8"))
+
+
+def tokenizer_with(template):
     """One token for each byte and each marker. Its EOS is no marker, so it gives no hint of what ends a turn."""
-    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -54,14 +54,16 @@ METHODS = {
 }
 
 
-def test_every_field_and_method_is_accounted_for():
+def test_every_field_and_method_is_accounted_for(missing_from_a_table):
     manual = (Path(__file__).parents[2] / "docs" / "trainer.md").read_text()
     methods = [name for name, _ in inspect.getmembers(Trainer, callable) if not name.startswith("_")]
+    unknown = set()
     for table, names in ((FIELDS, [field.name for field in fields(Seq2SeqTrainingArguments)]), (METHODS, methods)):
-        unknown = set(names) - set(" ".join(table.values()).split())
-        assert not unknown, "Find out what PadkitTrainer does with these, and enter them above."
+        unknown |= set(names) - set(" ".join(table.values()).split())
         special = [name for kind, text in table.items() if kind != "as in stock" for name in text.split()]
         assert not [name for name in special if f"`{name}" not in manual]
+    if unknown:
+        missing_from_a_table(f"Find out what PadkitTrainer does with these, and enter them above: {sorted(unknown)}")
 
 
 def both(tmp_path, stock=Trainer, ours=PadkitTrainer, name="classes", options=(), **changes):
