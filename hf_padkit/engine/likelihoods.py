@@ -1,6 +1,6 @@
 """The readouts of labels: their log-probabilities, and their mean as a loss. Logits exist a chunk at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.introspection import device_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.sparse_head import Projection, read_logits
+from hf_padkit.models.sparse_head import Projection, Result, read_logits
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.fields import IGNORED
 
@@ -78,7 +78,17 @@ def label_logprobs(
         numbers, logprobs, likeliest = map(torch.cat, zip(*parts, strict=True))
         return logprobs[numbers.argsort()], likeliest[numbers.argsort()]
 
-    return read_logits(model, rules, _without_labels(model, one), read, sparse=rules.sparse_head.safe)
+    return read_label_logits(model, rules, one, read, sparse=rules.sparse_head.safe)
+
+
+def read_label_logits(
+    model: nn.Module, rules: ModelRules, one: Pass, read: Callable[[Projection, torch.Tensor], Result], *, sparse: bool
+) -> Result:
+    """Call `read_logits` on a labelled pass, without the model's own loss wherever the model can do without labels."""
+    if rules.encoder_decoder and "decoder_input_ids" not in one.inputs:
+        # Only its `forward` knows how labels become the decoder's input, as in M2M100. Its loss then needs all logits.
+        return read_logits(model, rules, as_tensors(one.inputs, device_of(model)), read, sparse=False)
+    return read_logits(model, rules, _without_labels(model, one), read, sparse=sparse)
 
 
 def mean_loss(

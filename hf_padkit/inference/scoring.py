@@ -15,7 +15,7 @@ from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.engine.choice import choose_strategy
 from hf_padkit.engine.inference_passes import InferencePlan
-from hf_padkit.engine.likelihoods import Targets, label_logprobs
+from hf_padkit.engine.likelihoods import Targets, label_logprobs, read_label_logits
 from hf_padkit.engine.planner import inference_planner
 from hf_padkit.engine.probe.saving_trials import sparse_head
 from hf_padkit.engine.strategies.strategy import Needs, Pass
@@ -30,11 +30,10 @@ from hf_padkit.inference.inputs import (
 )
 from hf_padkit.inference.pass_work import PassWork, Prepared, Result
 from hf_padkit.inference.streaming import Errors, all_results, streamed_results
-from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.introspection import device_of, unwrap
+from hf_padkit.models.introspection import unwrap
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.sparse_head import Projection, read_logits
+from hf_padkit.models.sparse_head import Projection
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.continuations import ContinuationEncoder
 from hf_padkit.rows.field_table import Example
@@ -300,8 +299,7 @@ class _Scores:
             positions = targets.among(len(states), single).positions[-head.rows_at_a_time :]
             return head.logits_of(states[torch.as_tensor(positions, device=states.device)])
 
-        inputs = {name: value for name, value in single.inputs.items() if name != "labels"}
-        return read_logits(self.model, self.rules, as_tensors(inputs, device_of(self.model)), read, sparse=sparse)
+        return read_label_logits(self.model, self.rules, single, read, sparse=sparse)
 
     def paired(self, single: Pass, result: Score, alone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         first = len(result.token_ids) - len(alone)

@@ -49,6 +49,9 @@ def assert_as_alone(results, model, pairs):
         ),
         ("t5", "seq2seq"),
         ("marian", "seq2seq"),
+        ("m2m_100", "seq2seq"),
+        ("nllb-moe", "seq2seq"),
+        ("seamless_m4t", "seq2seq"),
     ],
     ids="-".join,
 )
