@@ -34,7 +34,8 @@ def describe(error: BaseException) -> str:
 
 
 def ran_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    # The last is MPS's, for one tensor that is larger than Metal allows.
+    words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "Invalid buffer size")
     # torch's own error is told by its name, so that this module loads without torch.
     is_named = any(kind.__name__ in ("OutOfMemoryError", "MemoryError") for kind in type(error).__mro__)
     return is_named or any(part in str(error) for part in words)

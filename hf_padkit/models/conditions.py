@@ -1,11 +1,11 @@
 """The conditions under which a model will run, and the facts that decide between strategies without a pass."""
 
+import sys
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from hf_padkit.compat.accelerate_internals import is_partitioned
 from hf_padkit.compat.torch_internals import is_compiled
@@ -100,11 +100,16 @@ def _training_noise_of(model: nn.Module) -> str | None:
     return next(rare, None)
 
 
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    """Tell a `DTensor` without importing its module, which a torch build without `distributed` cannot do."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
 def is_sharded(model: nn.Module) -> bool:
     """Whether a pass would wait for other processes."""
     # FSDP2 gives a module a subclass of its own, which still tells while the weights are gathered.
     wrapped = any(type(part).__name__.startswith(("FullyShardedDataParallel", "FSDP")) for part in model.modules())
-    return wrapped or any(isinstance(weight, DTensor) or is_partitioned(weight) for weight in model.parameters())
+    return wrapped or any(is_dtensor(weight) or is_partitioned(weight) for weight in model.parameters())
 
 
 def can_run_alone(model: nn.Module) -> bool:

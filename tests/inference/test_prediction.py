@@ -115,12 +115,13 @@ def test_speech():
     assert_close(predict(model, Wav2Vec2FeatureExtractor(do_normalize=False), clips), alone)
 
 
-def test_running_out_of_memory_halves_the_batch_and_names_a_row_that_never_fits():
+@pytest.mark.parametrize("message", ["DefaultCPUAllocator: can't allocate memory", "Invalid buffer size: 14.40 GB"])
+def test_running_out_of_memory_halves_the_batch_and_names_a_row_that_never_fits(message):
     model, limit = tiny_model("bert", "seq_cls").train(), 10_000
 
     def run_out(module, inputs, options):
         if options["input_ids"].numel() > limit:
-            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+            raise RuntimeError(message)
 
     model.register_forward_pre_hook(run_out, with_kwargs=True)
     expected, limit = predict(model, None, ROWS), 15

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -23,6 +22,7 @@ from hf_padkit.check.cases.forward_cases import (
 from hf_padkit.check.inputs.subject import Subject
 from hf_padkit.compat.accelerate_internals import shared_states
 from hf_padkit.compat.trainer_internals import GPU_COUNT
+from hf_padkit.models.conditions import is_dtensor
 from hf_padkit.models.introspection import device_of
 from hf_padkit.models.restoring import keeping_state, overriding
 
@@ -87,7 +87,7 @@ def take_gradient(model: nn.Module, of: Callable[[Any], Any] = lambda weight: we
     taken = {}
     for name, weight in model.named_parameters():
         if weight.requires_grad and (gradient := of(weight)) is not None:
-            gradient = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
+            gradient = gradient.full_tensor() if is_dtensor(gradient) else gradient.to_dense()
             taken[re.sub(r"_\w+_wrapped_module\.|_orig_mod\.", "", name)] = gradient.flatten().float().cpu()
     model.zero_grad()
     return taken
