@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hf_padkit import explain, generate
 from hf_padkit.engine import runner
 from hf_padkit.engine.probe.given_up import give_up
+from hf_padkit.errors import PadkitWarning
 from hf_padkit.generation import router
 from hf_padkit.generation.auditing import PrefillAudit
 from hf_padkit.generation.route_trials import engine_route, masks_apply_the_windows, route_is_safe
@@ -206,3 +207,25 @@ def test_a_process_that_is_early_keeps_meeting_one_that_is_still_at_work(monkeyp
     monkeypatch.setattr(runner, "gather_object", gather)
     assert list(gathering.gathered_in_rounds(slow_steps(), SimpleNamespace(num_processes=2))) == ["early", "late"]
     assert max(torch.tensor([0, *meetings]).diff()) < 30
+
+
+class IndicesOutOfBounds(TorchDispatchMode):
+    """On a GPU each of these would end the process's CUDA context, whether or not it is caught."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        try:
+            return func(*args, **(kwargs or {}))
+        except IndexError:
+            self.count += 1
+            raise
+
+
+@pytest.mark.newest
+def test_no_trial_asks_a_mask_with_a_table_about_cached_tokens():
+    model = build("gemma4_unified")
+    with IndicesOutOfBounds() as errors, pytest.warns(PadkitWarning, match="one input at a time"):
+        results = generate(model, None, PROMPTS[:2], bitwise=True, logprobs=True, max_new_tokens=3)
+    assert errors.count == 0
+    assert_as_alone(model, PROMPTS[:2], results, max_new_tokens=3)

@@ -14,6 +14,7 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.attention.pattern import Pattern
 from hf_padkit.models.attention.windows import Sees
+from hf_padkit.models.restoring import Interceptor
 from hf_padkit.models.running_pass import running_pass
 
 A_MASK, MORE_THAN_SDPA = "a mask", "more than SDPA"
@@ -115,8 +116,20 @@ def build_mask(**arguments: Any) -> torch.Tensor | None:
     if not one_whole_row or arguments.get("use_vmap") or "mask_function" not in arguments:
         mask: torch.Tensor | None = (sdpa_mask if boolean else eager_mask)(**arguments)
         return mask
+    if decodes and running_pass().is_a_check:  # a trial comes before any step of the user's
+        with _RefusingTables():
+            _rule_from(arguments["mask_function"])(*torch.zeros(2, 1, dtype=torch.int64, device=device))
     dtype = torch.bool if boolean else arguments.get("dtype", torch.float32)
     return MaskRule(arguments, width, device, dtype).on(device)
+
+
+class _RefusingTables(Interceptor):
+    """A rule that looks tokens up in a table of this step would index beyond it when asked about cached ones."""
+
+    def call(self, function: Callable[..., object], /, *args: Any, **kwargs: object) -> object:
+        if function is torch.Tensor.__getitem__ and args[0].ndim > 1:
+            raise PadkitError("Its mask reads a value for each token, which would have to span the cached tokens too.")
+        return function(*args, **kwargs)
 
 
 def _tree_of(width: int) -> Layout | None:
