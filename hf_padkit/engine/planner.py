@@ -50,7 +50,7 @@ class Workload:
     """Only examples of one class may share a pass."""
     ids: Sequence[Ints] | None = None
     """These are given where passes share beginnings, so that the budget counts distinct positions."""
-    gathers_keys: bool = False
+    keeps_keys: bool = False
     most_padded: int | None = None
     """Where passes that share beginnings are padded, they hold at most this many positions."""
 
@@ -60,7 +60,7 @@ class Workload:
         classes = None if self.classes is None else self.classes[members]
         if self.ids is not None and len(members):
             ids = [self.ids[at] for at in members]
-            groups = split_sharing(ids, self.budget.room(), classes, gathers_keys=self.gathers_keys)
+            groups = split_sharing(ids, self.budget.room(), classes, keeps_keys=self.keeps_keys)
             groups = [part for group in groups for part in self._fitting_padded(members, group)]
         else:
             groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
@@ -135,8 +135,9 @@ class Planner:
             budget = Budget(max_tokens=self._most_distinct_tokens(sequences, lengths), padding_free=True)
             work = Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences)
             if main.kind == "flat":
+                gathers_keys = main.uses_padkit_attention and self.choice.facts.device_type == "cuda"
                 return replace(
-                    work, gathers_keys=main.uses_padkit_attention and self.choice.facts.device_type == "cuda"
+                    work, keeps_keys=gathers_keys and (self.choice.needs.training or self.choice.needs.gradients)
                 )
             return replace(work, most_padded=self._most_positions(_PADDED_PER_DISTINCT * budget.room(), lengths))
         sizes = self._padded_sizes(lengths)

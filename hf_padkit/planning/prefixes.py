@@ -8,7 +8,7 @@ import numpy as np
 from hf_padkit.planning.budget import Ints
 
 KEYS_PER_POSITION = 4
-"""The keys that are gathered for a tree's branches stay under this many times the budget of its pass."""
+"""The most keys that a backward pass keeps for a tree's branches, for each position of the budget."""
 
 
 def alphabetical_order(sequences: Sequence[Ints], classes: Ints | None = None) -> Ints:
@@ -35,11 +35,11 @@ def shared_fraction(sequences: Sequence[Ints]) -> float:
 
 
 def split_sharing(
-    sequences: Sequence[Ints], most_positions: int, classes: Ints | None = None, *, gathers_keys: bool = False
+    sequences: Sequence[Ints], most_positions: int, classes: Ints | None = None, *, keeps_keys: bool = False
 ) -> list[Ints]:
     """Makes passes of at most so many distinct positions. A sequence that is longer gets its own.
 
-    Where attention `gathers_keys`, each branch gets a copy of its ancestors' keys, and those are limited too.
+    With `keeps_keys`, each branch's copy of its ancestors' keys stays until the backward pass, and is limited too.
     """
     order = alphabetical_order(sequences, classes)
     shared = shared_lengths([sequences[at] for at in order])
@@ -51,7 +51,7 @@ def split_sharing(
         before = through[start] - lengths[start]  # a pass's first sequence shares with none
         last = int(class_ends[class_ends.searchsorted(start, "right")])
         stop = int(through.searchsorted(before + most_positions, "right"))
-        if gathers_keys:
+        if keeps_keys:
             most_keys = keys_through[start] - lengths[start] + KEYS_PER_POSITION * most_positions
             stop = min(stop, int(keys_through.searchsorted(most_keys)))
         stop = int(np.clip(stop, start + 1, last))

@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_padkit import predict
+from hf_padkit import predict, score
 from hf_padkit.engine.choice import trials_of
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.strategies.flat_row import FLAT_ROW
 from hf_padkit.engine.strategies.prefix_tree import PREFIX_TREE
 from hf_padkit.layout.record import Layout, as_tensors
+from hf_padkit.models.attention import pattern as patterns
 from hf_padkit.models.attention import varlen
 from hf_padkit.models.attention.dispatch import attend_by_pattern
 from hf_padkit.models.attention.kernels import Kernel
@@ -23,6 +24,7 @@ from hf_padkit.models.attention.windows import Window
 from hf_padkit.planning.padded_groups import MOST_GROUPS, padded_groups
 from hf_padkit.planning.prefixes import split_sharing
 from tests.support import pretend_cuda
+from tests.support.counting import positions_embedded_by
 from tests.support.pretend_cuda import ANY_GPU, WITH_AND_WITHOUT_FLASH
 from tests.support.training import gradient_of, relative_error
 from tests.support.zoo import tiny_model, token_rows
@@ -95,6 +97,23 @@ def test_half_precision_is_as_close_to_float32_as_single_runs_are(flash_kernel, 
         assert relative_error(one, expected) < 2 * relative_error(single, expected)
     has_the_kernel = flash_kernel and torch.cuda.get_device_capability() >= (8, 0)
     assert set(varlen.agreed_with_sdpa.values()) == {has_the_kernel}
+
+
+@WITH_AND_WITHOUT_FLASH
+@pytest.mark.parametrize(("name", "dtype"), [("grouped_heads", torch.float16), ("sliding_window", torch.float32)])
+def test_a_long_prefix_is_computed_once_however_many_branches_gather_its_keys(flash_kernel, name, dtype, monkeypatch):
+    monkeypatch.setattr(patterns, "_MOST_GATHERED_KEYS", 130 if name == "grouped_heads" else 20)
+    model, [stem, other] = model_of(name), token_rows([60, 9], seed=2)
+    questions = [stem + question for question in token_rows([3] * 6, seed=3)]
+    pairs = [(prompt, answer) for prompt in [*questions, other] for answer in token_rows([2, 1, 3], seed=4)]
+    expected = [model(torch.tensor([p + a])).logits[0, len(p) - 1 : -1].log_softmax(-1) for p, a in pairs]
+    computed = positions_embedded_by(model.to("cuda", dtype))
+    results = score(model, None, pairs, max_batch_tokens=150)
+    assert len(computed) == 1
+    for result, logprobs, (_, answer) in zip(results, expected, pairs, strict=True):
+        tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+        wanted = logprobs[range(len(answer)), answer].detach()
+        torch.testing.assert_close(result.token_logprobs.float().cpu(), wanted, atol=tolerance, rtol=0)
 
 
 @on_any_gpu
@@ -256,9 +275,9 @@ def test_one_long_sequence_does_not_pad_the_short_ones():
 
 
 @given(st.integers(1, 80), st.lists(st.integers(1, 12), min_size=1, max_size=60), st.integers(1, 200))
-def test_gathered_keys_stay_under_four_times_the_budget(stem, endings, budget):
+def test_the_keys_that_a_backward_pass_keeps_stay_under_four_times_the_budget(stem, endings, budget):
     rows = [np.array([5] * stem + ids) for ids in token_rows(endings)]
-    passes = split_sharing(rows, budget, gathers_keys=True)
+    passes = split_sharing(rows, budget, keeps_keys=True)
     assert sorted(np.concatenate(passes)) == list(range(len(rows)))
     for members in (one for one in passes if len(one) > 1):
         tree = PREFIX_TREE.layout([rows[at] for at in members])

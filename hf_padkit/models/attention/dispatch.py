@@ -21,17 +21,20 @@ def attend_by_pattern(
     pattern: Pattern,
     dense_mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """On CUDA this takes a fixed number of calls. `dense_mask` is one that the model has made for a whole flat row."""
+    """Attend, on CUDA in a few calls. `dense_mask` is one that the model has made for a whole flat row."""
     note_route("in a tree" if pattern.is_a_tree else "per example")
     attention = kernel.for_this_layer()
     if not query.is_cuda or running_pass().bitwise:
         if pattern.is_a_tree:
             return attend_per_branch(attention, query, key, value, pattern)
         return attend_per_example(attention, query, key, value, pattern, dense_mask)
-    in_groups = partial(attend_in_length_groups, attention, query, key, value, pattern, dense_mask)
-    if kernel.is_sdpa and not kernel.dropout and dense_mask is None:
-        return varlen_attention(query, key, value, pattern, kernel.scaling, in_groups)
-    return in_groups()
+    outputs = []
+    for part in pattern.parts:
+        attend = partial(attend_in_length_groups, attention, query, key, value, part, dense_mask)
+        if kernel.is_sdpa and not kernel.dropout and dense_mask is None:
+            attend = partial(varlen_attention, query, key, value, part, kernel.scaling, attend)
+        outputs.append(attend())
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
 def note_route(route: str) -> None:

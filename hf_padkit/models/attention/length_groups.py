@@ -36,7 +36,7 @@ class Groups:
     queries: torch.Tensor
     keys: torch.Tensor
     way_back: torch.Tensor
-    """For each column of the row, it gives the place of its output among those of all groups."""
+    """For each column that attends, the place of its output among those of all groups."""
 
 
 def attend_in_length_groups(
@@ -83,7 +83,7 @@ def _groups_of(pattern: Pattern, device: torch.device, dtype: torch.dtype) -> Gr
         each.append(group)
         used += is_own.size
     queries, keys = torch.cat([one.queries.flatten() for one in each]), torch.cat([one.keys.flatten() for one in each])
-    return Groups(each, queries, keys, torch.as_tensor(way_back, device=device))
+    return Groups(each, queries, keys, torch.as_tensor(way_back[pattern.columns], device=device))
 
 
 def _group_of(pattern: Pattern, spans: Spans, device: torch.device, dtype: torch.dtype, *, is_plain: bool) -> Group:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,9 @@ from hf_padkit.models.attention.windows import UNLIMITED, Sees, Window, window_o
 from hf_padkit.planning.budget import Ints
 
 _Plan = TypeVar("_Plan")
+
+# One call of attention on a GPU gathers about this many keys for the branches of a tree.
+_MOST_GATHERED_KEYS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Pattern:
     """A function is the model's own rule, for two columns of a flat row or for two depths of a tree."""
     device: torch.device
     """The rule takes its arguments here."""
+    examples: slice | None = None
+    """The examples whose queries attend, if not all."""
     _plans: dict[Hashable, Any] = field(default_factory=dict)
 
     def plan(self, make: Callable[..., _Plan], *arguments: Hashable) -> _Plan:
@@ -51,6 +57,29 @@ class Pattern:
     @property
     def is_a_tree(self) -> bool:
         return self.layout.shared is not None
+
+    @cached_property
+    def columns(self) -> slice:
+        """The columns of the queries that attend."""
+        if self.examples is None:
+            return slice(None)
+        edges = np.append(0, np.cumsum(self._new_tokens))
+        return slice(int(edges[self.examples.start]), int(edges[self.examples.stop]))
+
+    @cached_property
+    def parts(self) -> "list[Pattern]":
+        """Runs of a tree's branches that attend in turn, since each branch needs a copy of its ancestors' keys."""
+        if not self.is_a_tree or (spans := self.spans()).keys.sum() <= _MOST_GATHERED_KEYS:
+            return [self]
+        part_of = (np.cumsum(spans.keys) - spans.keys) // _MOST_GATHERED_KEYS
+        firsts = np.flatnonzero(self._new_tokens)[np.unique(part_of, return_index=True)[1]]
+        edges = [*firsts.tolist(), len(self.layout.lengths)]
+        return [Pattern(self.layout, self.window or self.rule, self.device, slice(*pair)) for pair in pairwise(edges)]
+
+    @property
+    def _new_tokens(self) -> Ints:
+        """The number of tokens that each example adds to the row."""
+        return self.layout.lengths if self.layout.shared is None else self.layout.lengths - self.layout.shared
 
     @cached_property
     def window(self) -> Window | None:
@@ -74,7 +103,8 @@ class Pattern:
     def spans(self, most_queries: int | None = None) -> Spans:
         """Gives a span for each example that has tokens of its own, or several if it has more than `most_queries`."""
         layout, window = self.layout, self.window or Window(UNLIMITED, 0 if self.is_a_tree else UNLIMITED)
-        own = layout.lengths if layout.shared is None else layout.lengths - layout.shared
+        own, attending = np.zeros_like(layout.lengths), self.examples or slice(None)
+        own[attending] = self._new_tokens[attending]
         step = most_queries or int(own.max())
         counts = -(-own // step)
         example, piece = np.repeat(np.arange(len(own)), counts), runs(np.zeros_like(counts), counts)

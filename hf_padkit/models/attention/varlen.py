@@ -49,7 +49,8 @@ def varlen_attention(
         return states.squeeze(0).transpose(0, 1).to(dtype)
 
     def by_kernel() -> torch.Tensor:
-        q, k, v = as_tokens(query), as_tokens(key, bounds.key_columns), as_tokens(value, bounds.key_columns)
+        q = as_tokens(query[:, :, pattern.columns] if pattern.examples else query)
+        k, v = as_tokens(key, bounds.key_columns), as_tokens(value, bounds.key_columns)
         options: dict[str, object] = {"scale": scaling, "window_size": tuple(window)}
         if (groups := q.shape[1] // k.shape[1]) > 1 and VARLEN_TAKES_GROUPED_HEADS:
             options["enable_gqa"] = True
@@ -86,7 +87,7 @@ def _boundaries_of(pattern: Pattern, device: torch.device) -> Boundaries:
     edges = np.pad(np.cumsum([spans.queries, spans.keys], axis=1), ((0, 0), (1, 0))).astype(np.int32)
     query_edges, key_edges = (torch.as_tensor(row, device=device) for row in edges)
     most = int(spans.queries.max()), int(spans.keys.max())
-    if (spans.keys == spans.queries).all():
+    if pattern.examples is None and (spans.keys == spans.queries).all():
         return Boundaries(query_edges, query_edges, *most, None)
     columns = torch.as_tensor(pattern.layout.slots[runs(spans.first_key, spans.keys)], device=device)
     return Boundaries(query_edges, key_edges, *most, columns)
