@@ -6,14 +6,14 @@ from copy import copy
 from itertools import chain
 from typing import Any
 
-from hf_padkit.generation.state_holders import ABSENT, Holder, holders_within
+from hf_padkit.models.state_holders import ABSENT, Holder, holders_within
 
 Changes = dict[tuple[Holder, Hashable], object]
-"""It maps a holder and one of its keys to a value."""
+"""The value under each holder and key."""
 
 
 class UserState:
-    """It serves one call. The user's objects are not copied, since their owners may read them afterwards.
+    """The state of one call's processors. The objects are not copied, since their owners may read them afterwards.
 
     Between turns they are as the call found them, until `show` writes into them what all prompts have done.
     Only what some turn has changed is ever written, so a flag that another thread sets reaches every prompt.

@@ -1,12 +1,11 @@
 """The trial of the loss that will really run: is that of a padded batch the weighted mean of those of its parts?"""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import count, cycle, islice, pairwise
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -24,6 +23,7 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import core_of, device_of, head_of, main_output
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import Interceptor, TorchFunction, overriding
+from hf_padkit.models.state_holders import undoing_changes
 from hf_padkit.rows.field_table import Example, FieldTable
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
 from hf_padkit.rows.media.images import TOKEN_TYPES
@@ -49,7 +49,6 @@ _LENGTHS = (6, 9, 4, 11, 5, 8, 7)
 _SPEECH_SCALES = {"input_values": 640, "input_features": 16}
 _MOST_CLASSES = 512
 _LATE_STEP = 1_000_000
-_LARGEST_RESTORED = 100_000
 # No loss keeps its counters in these, and some are large.
 _NOT_A_RECORD = {"model", "model_wrapped", "optimizer", "lr_scheduler", "accelerator", "args", "callback_handler"}
 _NOT_A_RECORD |= {"train_dataset", "eval_dataset", "processing_class", "data_collator", "batch_sampler"}
@@ -185,53 +184,10 @@ class _WithoutDropout(Interceptor):
         return args[0] if function is nn.functional.dropout else function(*args, **kwargs)
 
 
-@contextmanager
-def _forgetting_records(trainer: Trainer) -> Iterator[None]:
-    """Undoes what a loss writes to the trainer's attributes, and into the containers and objects that they hold."""
-    attributes, seen = vars(trainer), {id(trainer), id(trainer.model)}
-
-    def keep(value: Any, depth: int) -> None:
-        if id(value) in seen or depth > 5 or isinstance(value, type):
-            return
-        seen.add(id(value))
-        if isinstance(value, torch.Tensor | np.ndarray):
-            if np.prod(value.shape) <= _LARGEST_RESTORED and type(value) in (torch.Tensor, np.ndarray):
-                stack.callback(_put_back, value, value.clone() if isinstance(value, torch.Tensor) else value.copy())
-        elif isinstance(value, dict | list | set | deque) and len(value) <= _LARGEST_RESTORED:
-            stack.callback(_put_back, value, list(value.items() if isinstance(value, dict) else value))
-            for item in islice(value.values() if isinstance(value, dict) else value, 100):
-                keep(item, depth + 1)
-        elif _is_the_users(value):
-            keep(vars(value), depth + 1)
-
-    with ExitStack() as stack:
-        stack.callback(_put_back, attributes, list(attributes.items()))
-        keep(trainer.state.log_history, 5)
-        for name in attributes.keys() - _NOT_A_RECORD:
-            keep(attributes[name], 0)
-        yield
-
-
-def _is_the_users(value: object) -> bool:
-    """Such as a meter or a criterion. Threads, locks and the objects of the libraries below are left alone."""
-    package = type(value).__module__.partition(".")[0]
-    theirs = package in ("hf_padkit", "transformers", "accelerate", "datasets", "torch", "threading", "logging")
-    return hasattr(value, "__dict__") and not theirs and package != "builtins"
-
-
-def _put_back(value: Any, before: Any) -> None:
-    if not isinstance(before, list):
-        if value.shape == before.shape and (value != before).any():
-            value[...] = before
-    elif isinstance(value, dict):
-        for key in value.keys() - dict(before).keys():
-            del value[key]
-        for key, item in before:
-            if key not in value or value[key] is not item:
-                value[key] = item
-    else:
-        value.clear()
-        (value.update if isinstance(value, set) else value.extend)(before)
+def _forgetting_records(trainer: Trainer) -> AbstractContextManager[None]:
+    """Undo what a loss writes to the trainer's attributes, and into the containers and objects that they hold."""
+    no_records = [trainer, *(getattr(trainer, name, None) for name in _NOT_A_RECORD)]
+    return undoing_changes([vars(trainer), trainer.state.log_history], apart_from=no_records)
 
 
 def made_batches(planner: RowPlanner, examples: Sequence[Example]) -> Batches:

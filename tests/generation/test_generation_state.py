@@ -1,5 +1,6 @@
 """What belongs to one prompt stays with it: the state of the user's processors and criteria, and its adapter."""
 
+import random
 from collections import Counter, defaultdict, deque
 from copy import deepcopy
 from queue import Queue
@@ -31,6 +32,12 @@ def bump_an_item(state):
     return int(state[0])
 
 
+def counting_draws(make, draw):
+    generator = make()
+    draws = [draw(generator) for _ in range(200)]
+    return make, lambda state: draws.index(draw(state)) + 1
+
+
 # Each has a way to make the state, and one to count a call in it.
 STATES = {
     "tensor": (lambda: torch.zeros(()), lambda state: int(state.add_(1))),
@@ -47,6 +54,10 @@ STATES = {
     "set": (set, lambda state: state.add(len(state)) or len(state)),
     "nested": (lambda: {"calls": ([0],)}, lambda state: bump_an_item(state["calls"][0])),
     "slots": (Slotted, bump_a_slot),
+    "Python's generator": counting_draws(lambda: random.Random(0), random.Random.random),
+    "NumPy's generator": counting_draws(lambda: np.random.default_rng(0), lambda state: state.random()),
+    "NumPy's old generator": counting_draws(lambda: np.random.RandomState(0), lambda state: state.rand()),
+    "torch's generator": counting_draws(torch.Generator, lambda state: torch.rand((), generator=state)),
 }
 
 

@@ -1,10 +1,13 @@
-"""Finds the places in which a user's processor or criterion can keep a state, and reads and writes each kind."""
+"""The one walk over a user's objects: finds the places that can keep a state, and reads and writes each kind."""
 
+import pickle
+import random
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
+from math import prod
 from operator import is_
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -18,11 +21,12 @@ from hf_padkit.compat.torch_internals import writes_so_far
 
 ABSENT: Any = object()
 
-# Their objects hold no state of a prompt, or are how a processor talks to other threads.
-_LIBRARIES = {"transformers", "torch", "tokenizers", "peft", "tqdm", "rich", "logging", "_pytest"}
-_LIBRARIES |= {"threading", "queue", "asyncio", "concurrent", "multiprocessing"}
+# Their objects hold no state of the user's, or are how the user's code talks to other threads.
+_LIBRARIES = {"hf_padkit", "transformers", "torch", "tokenizers", "peft", "accelerate", "datasets"}
+_LIBRARIES |= {"tqdm", "rich", "logging", "_pytest", "threading", "queue", "asyncio", "concurrent", "multiprocessing"}
 # A grammar or a vocabulary has more, and looking through it at every step would be slow.
 _MOST_HOLDERS = 256
+_MOST_UNDONE = 10_000
 # Above these sizes, a cheaper test for changes is used.
 _MANY_ITEMS, _MANY_VALUES = 4096, 1 << 20
 
@@ -30,7 +34,7 @@ Values = dict[Hashable, Any]
 
 
 class Holder(ABC):
-    """It gives the state of one object by keys. What has not changed is read as the very same value."""
+    """The state of one object, by keys. What has not changed is read as the very same value."""
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -42,12 +46,12 @@ class Holder(ABC):
     def write(self, key: Any, value: Any) -> None: ...
 
     def merged(self, shown: Any, before: Any, after: Any) -> object:
-        """Gives what the owner sees instead of `shown`, once a prompt has turned `before` into `after`."""
+        """Return what the owner sees instead of `shown`, once a prompt has turned `before` into `after`."""
         return after
 
 
 class _Table(Holder):
-    """The target is a dict, which may be that of an object's attributes."""
+    """A dict, which may be that of an object's attributes."""
 
     _last: Values | None = None
 
@@ -64,7 +68,7 @@ class _Table(Holder):
 
 
 class _Slots(Holder):
-    """The target is a closure's cell, or an object with `__slots__`."""
+    """A closure's cell, or an object with `__slots__`."""
 
     def __init__(self, target: object, names: list[str]) -> None:
         super().__init__(target)
@@ -85,7 +89,7 @@ class _Slots(Holder):
 
 
 class _Contents(Holder):
-    """The target is changed in place, so its one value is a copy of all that it holds."""
+    """An object that is changed in place, whose one value is a copy of all that it holds."""
 
     _last: Any = ABSENT
 
@@ -109,11 +113,11 @@ class _Contents(Holder):
 
 
 class _MergedList(list[object]):
-    """It is no prompt's own copy, so additions can go into it in place."""
+    """No prompt's own copy, so additions can go into it in place."""
 
 
 class _MergedSet(set[object]):
-    """It is no prompt's own copy, so additions can go into it in place."""
+    """No prompt's own copy, so additions can go into it in place."""
 
 
 class _Sequence(_Contents):
@@ -186,58 +190,106 @@ class _Tensor(_Contents):
         self._writes = writes_so_far(self.target)
 
 
-def holders_within(steps: Iterable[object]) -> list[Holder]:
-    """Gives the holders that can be reached from these, nearest first."""
-    queue, seen, holders = list(steps), set[int](), list[Holder]()
-    for one in queue:
-        if len(holders) >= _MOST_HOLDERS:
+class _Generator(_Contents):
+    """A random generator of Python, NumPy or torch."""
+
+    def _copy(self) -> object:
+        if isinstance(self.target, np.random.Generator):
+            return self.target.bit_generator.state
+        return self.target.getstate() if isinstance(self.target, random.Random) else self.target.get_state()
+
+    def _is_unchanged(self) -> bool:
+        state = self._copy()
+        if isinstance(state, torch.Tensor):
+            return torch.equal(state, self._last)
+        return pickle.dumps(state) == pickle.dumps(self._last)  # NumPy's states hold arrays
+
+    def _fill(self, value: Any) -> None:
+        if isinstance(self.target, np.random.Generator):
+            self.target.bit_generator.state = value
+        else:
+            (self.target.setstate if isinstance(self.target, random.Random) else self.target.set_state)(value)
+
+
+def holders_within(
+    objects: Iterable[object], *, apart_from: Iterable[object] = (), most: int = _MOST_HOLDERS
+) -> list[Holder]:
+    """Return the holders that can be reached from `objects`, nearest first. Pass `vars(x)` for a library's object."""
+    queue, seen, holders = list(objects), set(map(id, apart_from)), list[Holder]()
+    for value in queue:
+        if len(holders) >= most:
             break
-        if id(one) not in seen:
-            seen.add(id(one))
-            own = list(_holders_of(one))
-            holders += own
-            queue += _parts_of(one, own)
+        if id(value) not in seen:
+            seen.add(id(value))
+            found = list(_holders_of(value))
+            holders += found
+            queue += _parts_of(value, found)
     return holders
 
 
-def _holders_of(one: object) -> Iterator[Holder]:
-    if isinstance(one, dict):
-        yield _Table(one)
-    elif isinstance(one, list | deque | bytearray):
-        yield _Sequence(one)
-    elif isinstance(one, set):
-        yield _Set(one)
-    elif isinstance(one, np.ndarray):
-        yield from [_Array(one)] * one.flags.writeable
-    elif isinstance(one, torch.Tensor):
-        is_a_state = not isinstance(one, nn.Parameter) and one.layout == torch.strided and not one.is_meta
-        yield from [_Tensor(one)] * is_a_state
-    elif isinstance(one, CellType):
-        yield _Slots(one, ["cell_contents"])
-    elif _is_the_users(one):
-        if hasattr(one, "__dict__"):
-            yield _Table(vars(one))
-        kinds = (kind for kind in type(one).__mro__ if "__slots__" in vars(kind))
-        if names := [name for kind in kinds for name, it in vars(kind).items() if isinstance(it, MemberDescriptorType)]:
-            yield _Slots(one, names)
+@contextmanager
+def undoing_changes(objects: Iterable[object], *, apart_from: Iterable[object] = ()) -> Iterator[None]:
+    """Undo what the block writes into `objects` and into what they hold. Large arrays count as data, and are left."""
+    holders = holders_within(objects, apart_from=apart_from, most=_MOST_UNDONE)
+    states = {holder: holder.read() for holder in holders if not _is_data(holder)}
+    try:
+        yield
+    finally:
+        for holder, before in states.items():
+            after = holder.read()
+            for key in [*before, *after.keys() - before.keys()]:
+                if after.get(key, ABSENT) is not before.get(key, ABSENT):
+                    holder.write(key, before.get(key, ABSENT))
 
 
-def _is_the_users(one: object) -> bool:
-    if isinstance(one, type | ModuleType | MethodType | PreTrainedModel | StopStringCriteria):
+def _is_data(holder: Holder) -> bool:
+    """Whether the holder's array is large, or of a subclass such as a mapped file or a sharded tensor."""
+    if not isinstance(holder, _Array | _Tensor):
         return False
-    return isinstance(one, LogitsProcessor | StoppingCriteria) or type(one).__module__.split(".")[0] not in _LIBRARIES
+    return type(holder.target) not in (np.ndarray, torch.Tensor) or prod(holder.target.shape) > _MANY_VALUES
 
 
-def _parts_of(one: object, holders: list[Holder]) -> list[object]:
-    if isinstance(one, list | tuple | deque | dict):
-        return [*(one.values() if isinstance(one, dict) else one)] if len(one) <= _MOST_HOLDERS else []
-    if isinstance(one, MethodType):
-        return [one.__self__, one.__func__]
-    parts = [value for holder in holders if isinstance(holder, _Table | _Slots) for value in holder.read().values()]
-    if isinstance(one, partial):
-        parts += [one.func, one.args, one.keywords]
-    if isinstance(one, FunctionType):
-        parts += [*(one.__closure__ or ()), one.__defaults__, one.__kwdefaults__]
+def _holders_of(value: object) -> Iterator[Holder]:
+    if isinstance(value, dict):
+        yield _Table(value)
+    elif isinstance(value, list | deque | bytearray):
+        yield _Sequence(value)
+    elif isinstance(value, set):
+        yield _Set(value)
+    elif isinstance(value, np.ndarray):
+        yield from [_Array(value)] * value.flags.writeable
+    elif isinstance(value, torch.Tensor):
+        is_a_state = not isinstance(value, nn.Parameter) and value.layout == torch.strided and not value.is_meta
+        yield from [_Tensor(value)] * is_a_state
+    elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState | torch.Generator):
+        yield from [] if isinstance(value, random.SystemRandom) else [_Generator(value)]
+    elif isinstance(value, CellType):
+        yield _Slots(value, ["cell_contents"])
+    elif _is_the_users(value):
+        if hasattr(value, "__dict__"):
+            yield _Table(vars(value))
+        kinds = (kind for kind in type(value).__mro__ if "__slots__" in vars(kind))
+        if names := [name for kind in kinds for name, it in vars(kind).items() if isinstance(it, MemberDescriptorType)]:
+            yield _Slots(value, names)
+
+
+def _is_the_users(value: object) -> bool:
+    if isinstance(value, type | ModuleType | MethodType | PreTrainedModel | StopStringCriteria):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    return isinstance(value, LogitsProcessor | StoppingCriteria) or package not in _LIBRARIES
+
+
+def _parts_of(value: object, holders: list[Holder]) -> list[object]:
+    if isinstance(value, list | tuple | deque | dict):
+        return [*(value.values() if isinstance(value, dict) else value)] if len(value) <= _MOST_HOLDERS else []
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    parts = [part for holder in holders if isinstance(holder, _Table | _Slots) for part in holder.read().values()]
+    if isinstance(value, partial):
+        parts += [value.func, value.args, value.keywords]
+    if isinstance(value, FunctionType):
+        parts += [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
     return parts
 
 
