@@ -34,7 +34,7 @@ def documents_of(rows: Sequence[Row], numbers: Sequence[int], first_position: in
     if not any(map(len, edges)) and all(_BOUNDARY_COLUMNS.isdisjoint(row) for row in rows):
         return None
     documents = [_split(row, own) for row, own in zip(rows, edges, strict=True)]
-    counts = partial(positions_count_from, first=first_position)
+    counts = partial(_positions_count_from, first=first_position)
     # Positions that only count the tokens would keep the documents out of a flat row.
     if all(counts(row) or all(map(counts, own)) for row, own in zip(rows, documents, strict=True)):
         for document in chain.from_iterable(documents):
@@ -84,7 +84,7 @@ def _split(row: Row, edges: Ints) -> list[Row]:
     return [kept | {name: cell[start:end] for name, cell in aligned.items()} for start, end in pairwise(edges.tolist())]
 
 
-def positions_count_from(row: Row, first: int) -> bool:
+def _positions_count_from(row: Row, first: int) -> bool:
     if row.get("position_ids") is None:
         return True
     if (positions := _integers(row["position_ids"])) is None:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
+from hf_padkit.batches.unbatching import unbatch
 from hf_padkit.engine.planner import Planner, Workload, numbers_of
 from hf_padkit.engine.strategies.padding import padding_on
 from hf_padkit.engine.strategies.strategy import Obstacle, Pass
-from hf_padkit.layout.record import Batch, Kind, Layout
+from hf_padkit.layout.record import Batch
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.field_table import Example
@@ -90,9 +90,10 @@ class ExternalPlanner:
         except Exception as error:
             error.add_note(f"The collator was given the rows {list(numbers)}.")
             raise
-        mask, layout = inputs.get("attention_mask"), _recognise_layout(inputs, len(numbers))
-        if isinstance(mask, torch.Tensor) and mask.ndim <= 3:
-            return [Pass(list(numbers), mask.numel(), int(mask.count_nonzero()), inputs, layout)]
+        found = unbatch(inputs, has_choices=self.rules.task.has_choices)
+        layout = found and found.layout_of(len(numbers))
+        if found and "attention_mask" in inputs:
+            return [Pass(list(numbers), found.real.size, int(found.real.sum()), inputs, layout)]
         positions = int(np.prod(np.shape(inputs.get(self.rules.input_name, ()))[:2]))
         return [Pass(list(numbers), positions, positions, inputs, layout)]
 
@@ -101,16 +102,3 @@ class ExternalPlanner:
 
 
 StepPlanner = RowPlanner | ExternalPlanner
-
-
-def _recognise_layout(inputs: Batch, rows: int) -> Layout | None:
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if isinstance(mask, torch.Tensor) and mask.ndim == 2 and len(mask) == rows:
-        real = (mask != 0).cpu().numpy()
-        side: Kind = "right" if real[:, 0].all() else "left"
-        layout = Layout.of(side, real.sum(1), width=real.shape[1])
-        return layout if np.array_equal(layout.real, real) else None
-    if mask is None and isinstance(positions, torch.Tensor) and positions.shape[:-1] == (1,):
-        starts = (positions[0] == positions[0, 0]).nonzero().flatten().tolist()
-        return Layout.of("flat", np.diff([*starts, positions.shape[1]])) if len(starts) == rows else None
-    return None
