@@ -3,9 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from hf_padkit.collator import when_made as _when_a_collator_is_made
 from hf_padkit.compat.pickling import resolve_retired_modules as _resolve_retired_modules
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.attention.registration import register_attention as _register_attention
+from hf_padkit.training.trainer_patch import install as _patch_trainer
 
 if TYPE_CHECKING:
     from hf_padkit.check.api import assert_consistent, check_consistency
@@ -109,3 +111,4 @@ def __dir__() -> list[str]:
 
 _register_attention()
 _resolve_retired_modules()
+_when_a_collator_is_made.append(_patch_trainer)

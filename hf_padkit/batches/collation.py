@@ -81,7 +81,10 @@ class Collation:
     head: Head = field(default_factory=Head)
 
     def bound_to(self, model: nn.Module, rules: ModelRules) -> Self:
-        return replace(self, rules=rules, task=self.task if self.task.known else rules.task, head=head_of(model))
+        """Return the collation for this model. A task that was named stays, and an earlier model's gives way."""
+        is_named = self.task.known and not (self.rules and self.rules.task == self.task)
+        task = rules.task if rules.task.known and not is_named else self.task
+        return replace(self, rules=rules, task=task, head=head_of(model))
 
     @property
     def side(self) -> Side:

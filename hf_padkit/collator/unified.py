@@ -12,7 +12,7 @@ from transformers import BatchEncoding
 
 from hf_padkit.batches.collation import Collation, Side
 from hf_padkit.batches.masking import MaskSeeds
-from hf_padkit.collator import pickles
+from hf_padkit.collator import pickles, when_made
 from hf_padkit.compat.pickling import PickledState, pickled_as_part_of, restored_values, versioned_state
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
@@ -67,6 +67,9 @@ class UnifiedCollator:
         [[5, 6, 50256], [7, 50256, -100]]
     """
 
+    # What depends on the model. All else is in `__dict__`, which the collator shares with its views for other models.
+    __slots__ = ("__dict__", "__weakref__", "_collation", "_unmeasured")
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -115,6 +118,7 @@ class UnifiedCollator:
             raise PadkitError('whole_word_mask is for task="masked_lm". Pass that or such a model, or leave it out.')
         self._measure()
         self._check_layout()
+        _announce()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -145,6 +149,7 @@ class UnifiedCollator:
     def __setstate__(self, state: PickledState) -> None:
         values = restored_values(self, state, pickles.VERSION, pickles.migrated, pickles.EARLIER_VERSIONS)
         (self._collation, self._seeds, self._warned), self._unmeasured = pickles.restored(values), None
+        _announce()
 
     def _measure(self) -> Collation:
         """Asks the model for all that a batch may need to know, and then lets go of it."""
@@ -228,6 +233,11 @@ class UnifiedCollator:
             warnings.warn(message, PadkitWarning, stacklevel=4)
 
 
+def _announce() -> None:
+    for listener in when_made:
+        listener()
+
+
 def _adapter_argument(names: list[str | None], layout: Layout) -> Batch:
     if not any(names):
         return {}
@@ -251,14 +261,19 @@ def collation_of(collator: object) -> Collation | None:
     return None
 
 
-def collator_for(model: nn.Module, collator: UnifiedCollator, *, deferred: bool) -> UnifiedCollator:
-    """`collator`, or a copy that knows the model if it knew none. `deferred` measures only once the copy is called."""
-    if collator._collation.rules is None:
-        collator = copy(collator)
-        collator._unmeasured = model
+def options_of(collator: UnifiedCollator) -> Collation:
+    """Return the collator's options, and what it knows of its model."""
+    return collator._collation
+
+
+def collator_for(model: nn.Module, collator: UnifiedCollator, *, deferred: bool = False) -> UnifiedCollator:
+    """Return a view of the collator that knows this model. `deferred` measures only once the view is called."""
+    view = copy(collator)
+    view.__dict__, view._unmeasured = vars(collator), model
     if not deferred:
-        collator._measure()
-    return collator
+        view._measure()
+        view._check_layout()
+    return view
 
 
 def _check_options(options: Collation) -> None:

@@ -19,6 +19,9 @@ PRIVATE_HOOKS = SimpleNamespace(
 )
 """The private methods that subclasses commonly override, and that bear on what a batch holds."""
 
+COLUMN_REMOVERS = ("_remove_unused_columns", "_get_collator_with_removed_columns")
+"""The methods that take the columns which the model does not name from a Dataset, and from a collator's rows."""
+
 train_batch_size_of = attrgetter("_train_batch_size")
 """What `auto_find_batch_size` has left of the batch size, times the GPUs of DataParallel."""
 

@@ -83,7 +83,8 @@ def as_the_trainer_will_run(trainer: Trainer) -> Iterator[None]:
     """Meanwhile the model is measured for the device and the autocast that the Trainer will give it."""
     autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
     shards, compiles = bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled), bool(trainer.args.torch_compile)
-    with setting(planned_placement, Placement(trainer.args.device, autocast, shards, compiles, trainer.proxy_models)):
+    proxies = getattr(trainer, "proxy_models", {})  # a stock Trainer keeps none
+    with setting(planned_placement, Placement(trainer.args.device, autocast, shards, compiles, proxies)):
         yield
 
 

@@ -1,6 +1,6 @@
 """The trial of the loss that will really run: is that of a padded batch the weighted mean of those of its parts?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -13,12 +13,14 @@ from accelerate.utils import gather_object, send_to_device
 from torch import nn
 from transformers import Trainer
 
+from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
 from hf_padkit.engine.probe.failures import CannotRunError, PassingError
 from hf_padkit.engine.probe.session import Probe, run_probe
 from hf_padkit.engine.runner import Runner
+from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
 from hf_padkit.engine.strategies.padding import padding_on
-from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass
+from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass, Strategy
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import core_of, device_of, head_of, main_output
 from hf_padkit.models.model_rules import ModelRules
@@ -26,15 +28,17 @@ from hf_padkit.models.restoring import Interceptor, TorchFunction, overriding
 from hf_padkit.models.state_holders import undoing_changes
 from hf_padkit.rows.field_table import Example, FieldTable
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
-from hf_padkit.rows.media.images import TOKEN_TYPES
+from hf_padkit.rows.media.images import TOKEN_TYPES, is_image_field
 from hf_padkit.rows.ragged import Array, Ragged
 from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_users_loss, overrides_of
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner
 from hf_padkit.training.weighting import (
+    LAYOUT_FIELDS,
     items_per_row,
     loss_of_one_pass,
+    row_count,
     sparse_loss_of,
     takes_the_sparse_loss,
     usual_reduction,
@@ -70,6 +74,14 @@ def sparse_loss_agrees(trainer: Trainer, rules: ModelRules, batches: Batches, *,
     with suppress(Exception):  # this is measured anew for each run, so a passing error costs only that run
         return run_probe(trainer.model, rules, trial.sparse_loss_agrees)
     return False
+
+
+def loss_heeds_the_count(trainer: Trainer, rules: ModelRules, batches: Batches) -> bool:
+    """Return whether a batch's loss depends on the size of its step, or may do so. All processes come to one answer."""
+    heeds = True
+    with suppress(CannotRunError, PassingError):
+        heeds = run_probe(trainer.model, rules, _Trial(trainer, rules, batches, True, late=False).heeds_the_count)
+    return any(gather_object([heeds])) if trainer.args.world_size > 1 else heeds
 
 
 def _on_every_process(trainer: Trainer, trial: "_Trial") -> Finding:
@@ -128,6 +140,12 @@ class _Trial:
         expected = probe.inputs.reference(lambda: self._losses(probe, [one]), probe.rounding, least_size=True)
         return expected.agrees(self._losses(probe, [one], sparse=True))
 
+    def heeds_the_count(self, probe: Probe) -> bool:
+        whole = self.batches(None)[:1]
+        once = probe.inputs.reference(lambda: self._losses(probe, whole), probe.rounding).results
+        twice = probe.inputs.reference(lambda: self._losses(probe, whole, repeats=2), probe.rounding).results
+        return not torch.allclose(once[0], twice[0], atol=0)
+
     def _classes(self, probe: Probe) -> int | None:
         """How many the head tells apart. Of a head of the user's own, its output tells."""
         classes = head_of(self.trainer.model).label_count
@@ -142,14 +160,16 @@ class _Trial:
             else None
         )
 
-    def _losses(self, probe: Probe, passes: list[Pass], *, sparse: bool = False) -> list[torch.Tensor]:
+    def _losses(
+        self, probe: Probe, passes: list[Pass], *, sparse: bool = False, repeats: int = 1
+    ) -> list[torch.Tensor]:
         trainer, model = self.trainer, probe.model
 
         def loss_of(one: Pass) -> torch.Tensor:
             batch = dict(send_to_device(one.inputs, device_of(model)))
             if overrides_of(trainer, PRIVATE_HOOKS.inputs):
                 batch = getattr(trainer, PRIVATE_HOOKS.inputs)(batch)
-            with loss_of_one_pass(trainer, self.rules, model, one.inputs) as compute_loss:
+            with loss_of_one_pass(trainer, self.rules, model, one.inputs, repeats) as compute_loss:
                 compute = sparse_loss_of(trainer, self.rules, one) if sparse else compute_loss
                 return torch.tensor(float(compute(model, batch)))
 
@@ -192,13 +212,41 @@ def _forgetting_records(trainer: Trainer) -> AbstractContextManager[None]:
 
 def made_batches(planner: RowPlanner, examples: Sequence[Example]) -> Batches:
     """Short rows made from the user's. Their lengths and labels differ, however alike the real ones are."""
-    collation, rules = planner.collation, planner.rules
-    planner = replace(planner, collation=replace(collation, padding="longest", pad_to_multiple_of=None))
+    planner = replace(planner, collation=replace(planner.collation, padding="longest", pad_to_multiple_of=None))
+    strategy = planner.choice.with_needs(no_padding=None, no_compact=Obstacle("the loss is measured")).strategy
+    return _short_batches(planner.collation, planner.rules, examples, strategy, planner.lay_out)
+
+
+def batches_like(batch: Mapping[str, torch.Tensor], model: nn.Module, rules: ModelRules) -> Batches:
+    """Return the same, made from the rows of a batch. A flat row counts as one row, and images are left out."""
+    collation, size = Collation().bound_to(model, rules), row_count(dict(batch))
+    left_out = LAYOUT_FIELDS - {"attention_mask"}
+    fields = {name: value for name, value in batch.items() if name not in left_out and not is_image_field(name)}
+    collation = replace(collation, head=replace(collation.head, arguments=frozenset(fields), image_tokens=()))
+    can_pad = rules.right.safe or rules.left.safe or not rules.measured
+    strategy = padding_on(rules.padded_kind()) if can_pad else EQUAL_LENGTHS
+
+    def lay_out(examples: Sequence[Example], numbers: list[int], strategy: Strategy) -> Pass:
+        return strategy.lay_out(collation, examples, numbers)
+
+    def batches(classes: int | None) -> list[Pass]:
+        rows = [{name: value[at] for name, value in fields.items()} for at in range(min(size, len(_LENGTHS)))]
+        return _short_batches(collation, rules, collation.prepare(rows), strategy, lay_out)(classes)
+
+    return batches
+
+
+def _short_batches(
+    collation: Collation,
+    rules: ModelRules,
+    examples: Sequence[Example],
+    strategy: Strategy,
+    lay_out: Callable[[Sequence[Example], list[int], Strategy], Pass],
+) -> Batches:
     tables = sorted((collation.joined([one]) for one in examples), key=lambda table: -table.lengths.max())
     tables = [_as_text(table) for table in tables] if any(table.images for table in tables) else tables
     labelled = [table for table in tables if _has_a_label(table)] or tables
     scale, side = _SPEECH_SCALES.get(rules.input_name, 1), padding_on(rules.padded_kind())
-    strategy = planner.choice.with_needs(no_padding=None, no_compact=Obstacle("the loss is measured")).strategy
 
     def batches(classes: int | None) -> list[Pass]:
         size = _row_count(classes, per_token="labels" not in tables[0].fixed)
@@ -210,8 +258,8 @@ def made_batches(planner: RowPlanner, examples: Sequence[Example]) -> Batches:
         _vary(rows, classes, rules)
         if len(labelled) < len(tables) and "labels" in tables[0].fixed:  # a row without a label may still count
             rows[-1]["labels"] = np.full_like(rows[-1]["labels"], IGNORED)
-        parts = [planner.lay_out(rows[span], [0], strategy) for span in _parts(size)]
-        return [planner.lay_out(rows, [0], side), *parts]
+        parts = [lay_out(rows[span], [0], strategy) for span in _parts(size)]
+        return [lay_out(rows, [0], side), *parts]
 
     return batches
 

@@ -19,7 +19,7 @@ def overrides_of(trainer: Trainer, *names: str, behind_the_mixin: bool = False) 
     kinds = type(trainer).__mro__
     owners: list[object] = [trainer, *kinds[: kinds.index(Trainer)]]
     ours = [at for at, owner in enumerate(owners) if at and package_of(owner) == "hf_padkit"]
-    theirs = [owner for at, owner in enumerate(owners) if at not in ours and (at > ours[-1] or not behind_the_mixin)]
+    theirs = [owner for at, owner in enumerate(owners) if at not in ours and (not behind_the_mixin or at > ours[-1])]
     found = [vars(owner)[name] for owner in theirs for name in names if name in vars(owner)]
     # During a run, the mixin has put wrappers on the instance.
     return [one for one in found if package_of(one) != "hf_padkit"]
@@ -94,6 +94,10 @@ def refuse_unfit_class(kind: type, mixin: type) -> None:
                 f"PadkitTrainerMixin cannot serve {base.__name__}, which forms the model's batches itself. Use "
                 f"{base.__name__} without the mixin. To spare it the padding, wrap its model with hf_padkit.unpad."
             )
+
+
+def has_the_mixin(trainer: Trainer) -> bool:
+    return any(package_of(kind) == "hf_padkit" for kind in type(trainer).__mro__)
 
 
 def is_sft(trainer: Trainer) -> bool:

@@ -5,17 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import datasets
 import numpy as np
 from accelerate.utils import gather_object
 from transformers import Trainer
 
 from hf_padkit.batches.collation import Collation
-from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.collator.unified import collation_of
 from hf_padkit.compat.trainer_internals import (
     PRIVATE_HOOKS,
-    columns_taken_by,
     train_batch_size_of,
     without_unused_columns,
 )
@@ -32,13 +29,12 @@ from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.conditions import facts_of
 from hf_padkit.models.introspection import image_tokens_of
-from hf_padkit.rows.columns.loss_marks import ROW_MARKS
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS, Row
-from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
+from hf_padkit.rows.fields import ADAPTER_COLUMN, Row
 from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.training.engines import agreed_choice, agreed_rules, as_the_trainer_will_run
+from hf_padkit.training.loading.columns import kept_columns
 from hf_padkit.training.loading.loaders import Rows, fetch, is_stream
 from hf_padkit.training.loading.row_checks import require_good_rows
 from hf_padkit.training.loss_probe import Finding, collated_batches, made_batches, measure_loss
@@ -62,12 +58,10 @@ from hf_padkit.training.savings import (
     with_sharing,
 )
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StepPlanner, StockWidth
-from hf_padkit.training.weighting import LAYOUT_FIELDS, usual_reduction
+from hf_padkit.training.weighting import usual_reduction
 
 SAMPLE_ROWS = 16
 _WIDTHS_OF_A_COMPILED_MODEL = 32
-_READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, *TAG_COLUMNS, "special_tokens_mask"}
-_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS, *ROW_MARKS}
 
 
 def refuse_what_cannot_work(trainer: Trainer) -> None:
@@ -159,13 +153,8 @@ def _own_planner(
     args, choice = trainer.args, _first_choice(trainer, collation, training=training)
     collation, stock = collation.bound_to(trainer.model, choice.rules), trls_text_collator(trainer) or collation
     least = (collation.cut_at or 0) if collation.padding == "max_length" else 0
-    fields = None
-    if args.remove_unused_columns:
-        named = {*columns_taken_by(trainer), *collation.head.arguments, *(collation.pad_values or ())}
-        fields = frozenset(named | LAYOUT_FIELDS | {*INPUT_NAMES, "labels"})
-        read = _READ_BY_THE_COLLATOR | ({"offset_mapping"} if collation.whole_word_mask else set())
-        read |= {args.length_column_name, *(collation.columns or {}).values()}
-        dataset = _without_unused_columns(dataset, fields | read)
+    if kept := kept_columns(trainer, collation):
+        dataset = kept.of(dataset, args.length_column_name)
     # Evaluation runs on one device, also under DataParallel.
     batch_size = train_batch_size_of(trainer) if training else args.per_device_eval_batch_size
     size = pass_size_for(trainer.model, choice.rules, args.device)
@@ -181,7 +170,7 @@ def _own_planner(
         pass_size=replace(size, tokens=size.tokens * max(1, args.n_gpu)) if training else size,
         batch_size=batch_size,
         max_batch_tokens=(trainer.most_positions if training else None) or trainer.max_batch_tokens,
-        fields=fields,
+        fields=kept.for_the_model if kept else None,
         seed=args.seed if collation.seed is None else collation.seed,
     )
 
@@ -333,15 +322,6 @@ def _say_why_batches_stay_whole(trainer: Trainer, planner: StepPlanner, found: F
     if isinstance(planner, RowPlanner) and (rules.length_faults or not (rules.right.safe or rules.left.safe)):
         message += " As under the stock Trainer, a row's batch mates can then change this model's results."
     trainer.warn_once(message)
-
-
-def _without_unused_columns(dataset: Rows, needed: frozenset[str]) -> Rows:
-    """Spares decoding them. Raw rows and rows under a transform may need any column."""
-    if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
-        return dataset
-    if all(dataset.data.column(name).null_count for name in set(INPUT_NAMES) & set(dataset.column_names)):
-        return dataset
-    return dataset.remove_columns([name for name in dataset.column_names if name not in needed])
 
 
 def _warn_of_inexact_losses(trainer: Trainer) -> None:

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -18,7 +18,6 @@ from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
 from hf_padkit.engine.runner import Runner, counts_by_kind, free_memory, in_lockstep, too_large_even_alone
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitWarning, ran_out_of_memory
-from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import trained_length_of
 from hf_padkit.models.restoring import overriding
 from hf_padkit.planning.budget import Ints
@@ -32,11 +31,9 @@ from hf_padkit.training.sft_metrics import metrics_over_labels
 from hf_padkit.training.step_planners import RowPlanner
 from hf_padkit.training.weighting import (
     items_per_row,
-    loss_of_one_pass,
-    mean_over_replicas,
-    replicas_of,
     sparse_loss_of,
     takes_the_sparse_loss,
+    weighted_loss,
 )
 
 
@@ -245,34 +242,13 @@ def _items_in(one: Pass, setup: Setup) -> int:
     return int(items_per_row(one.inputs, setup.reduction).sum()) if setup.reduction else 1
 
 
-@contextmanager
-def weighted(trainer: Trainer, setup: Setup, model: nn.Module, one: Pass, weight: float) -> Iterator[None]:
-    """Makes `trainer.compute_loss` return the pass's own mean loss times `weight`, whoever has overridden it."""
-    replicas = replicas_of(model)
-    sparse_loss = (
-        sparse_loss_of(trainer, setup.rules, one) if not setup.plan.not_sparse and takes_the_sparse_loss(one) else None
-    )
-
-    def compute_weighted_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
-        result = (sparse_loss or compute_loss)(model, inputs, *arguments, **options)
-        loss = result[0] if isinstance(result, tuple) else result
-        if loss.ndim and replicas > 1 and setup.reduction:
-            loss = mean_over_replicas(loss, items_per_row(one.inputs, setup.reduction), replicas, setup.reduction)
-        loss = loss * weight + _through_every_weight(model) if setup.sees_images else loss * weight
-        return (loss, *result[1:]) if isinstance(result, tuple) else loss
-
-    with (
-        loss_of_one_pass(trainer, setup.rules, model, one.inputs) as compute_loss,
-        overriding(trainer, compute_loss=compute_weighted_loss),
-    ):
-        yield
-
-
-def _through_every_weight(model: nn.Module) -> torch.Tensor | int:
-    """Zero. Unless DDP looks for unused weights, it would wait for the vision tower's after a pass without images."""
-    if not isinstance(model, nn.parallel.DistributedDataParallel) or model.find_unused_parameters:
-        return 0
-    return sum(weight.flatten()[:0].sum() for weight in model.parameters() if weight.requires_grad)
+def weighted(
+    trainer: Trainer, setup: Setup, model: nn.Module, one: Pass, weight: float
+) -> AbstractContextManager[None]:
+    """Weight the loss of this pass, which goes through the sparse head where the plan allows."""
+    is_sparse = not setup.plan.not_sparse and takes_the_sparse_loss(one)
+    sparse_loss = sparse_loss_of(trainer, setup.rules, one) if is_sparse else None
+    return weighted_loss(trainer, setup.rules, setup.reduction, model, one.inputs, weight, stand_in=sparse_loss)
 
 
 @contextmanager

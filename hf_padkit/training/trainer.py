@@ -130,7 +130,7 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
             if steps is None:
                 self.warn_once(
                     f"{type(self).__name__} has its own {obstacle or 'training loader'}, so its batches run as under "
-                    "the stock Trainer: padkit neither regroups nor reweights them."
+                    "the stock Trainer: padkit does not regroup them."
                 )
             self._check_evaluation_rows()
             return steps() if steps else loader
@@ -272,7 +272,7 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
                 f"{asked[0]}= sets up the default collator, but {type(collator).__name__} reads the rows here. Pass "
                 "it to UnifiedCollator or to encode instead."
             )
-        if collation_of(collator) is None:
+        if (collation := collation_of(collator)) is None or collation.rules:
             return collator
         # padkit's own loaders never call it. Another's workers might, and they cannot run the model.
         return collator_for(self.model, collator, deferred=not self.args.dataloader_num_workers)

@@ -12,7 +12,7 @@ from transformers import Trainer
 from hf_padkit.engine.likelihoods import mean_loss
 from hf_padkit.engine.strategies.strategy import AS_GIVEN, Pass
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.introspection import device_of, setting_of
+from hf_padkit.models.introspection import device_of, image_tokens_of, setting_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import overriding
 from hf_padkit.rows.fields import IGNORED
@@ -31,12 +31,15 @@ def usual_reduction(model: nn.Module, rules: ModelRules) -> Reduction:
     return "labels" if rules.task.is_causal and not rules.shifts_labels else rules.task.loss_over
 
 
+def row_count(batch: Batch) -> int:
+    return next((len(value) for value in batch.values() if getattr(value, "ndim", 0) > 0), 1)
+
+
 def items_per_row(batch: Batch, reduction: Reduction) -> torch.Tensor:
     """How many terms each row of the batch adds to the loss."""
     labels = batch.get("shift_labels", batch.get("labels"))
     if reduction in ("rows", "sum") or not isinstance(labels, torch.Tensor) or labels.ndim == 0:
-        rows = next((len(value) for value in batch.values() if getattr(value, "ndim", 0) > 0), 1)
-        return torch.ones(rows, dtype=torch.int64)
+        return torch.ones(row_count(batch), dtype=torch.int64)
     if reduction == "shifted labels" and "shift_labels" not in batch:
         labels = labels[..., 1:]
     return (labels != IGNORED).unsqueeze(-1).flatten(1).sum(1)
@@ -51,12 +54,48 @@ def mean_over_replicas(losses: torch.Tensor, items: torch.Tensor, replicas: int,
 
 
 @contextmanager
+def weighted_loss(
+    trainer: Trainer,
+    rules: ModelRules,
+    reduction: Reduction | None,
+    model: nn.Module,
+    batch: Batch,
+    weight: float,
+    stand_in: Callable[..., Any] | None = None,
+) -> Iterator[None]:
+    """Make `trainer.compute_loss` return the batch's own mean loss times `weight`, whoever has overridden it."""
+    replicas = replicas_of(model)
+
+    def compute_weighted_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
+        result = (stand_in or compute_loss)(model, inputs, *arguments, **options)
+        loss = result[0] if isinstance(result, tuple) else result
+        if loss.ndim and replicas > 1 and reduction:
+            loss = mean_over_replicas(loss, items_per_row(batch, reduction), replicas, reduction)
+        loss = loss * weight
+        if _waits_for_a_vision_tower(model):
+            loss = loss + sum(part.flatten()[:0].sum() for part in model.parameters() if part.requires_grad)
+        return (loss, *result[1:]) if isinstance(result, tuple) else loss
+
+    with (
+        loss_of_one_pass(trainer, rules, model, batch) as compute_loss,
+        overriding(trainer, compute_loss=compute_weighted_loss),
+    ):
+        yield
+
+
+def _waits_for_a_vision_tower(model: nn.Module) -> bool:
+    """Unless DDP looks for unused weights, it needs a gradient for the tower's also after a pass without images."""
+    is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
+    return is_ddp and not model.find_unused_parameters and bool(image_tokens_of(model))
+
+
+@contextmanager
 def loss_of_one_pass(
-    trainer: Trainer, rules: ModelRules, model: nn.Module, batch: Batch
+    trainer: Trainer, rules: ModelRules, model: nn.Module, batch: Batch, repeats: int = 1
 ) -> Iterator[Callable[..., Any]]:
-    """Yields `trainer.compute_loss` as it would run were this batch a whole step on one process."""
+    """Yield `trainer.compute_loss` as it would run were this batch, `repeats` times, a whole step on one process."""
     compute_loss = trainer.compute_loss
-    labels = items_per_row(batch, usual_reduction(trainer.model, rules)).sum().clamp(min=1)
+    labels = items_per_row(batch, usual_reduction(trainer.model, rules)).sum().clamp(min=1) * repeats
     # Told the pass's own count, a loss that divides by it and one that ignores it both give the mean.
     count: int | torch.Tensor | None = None
     if replicas_of(model) > 1:
@@ -65,11 +104,11 @@ def loss_of_one_pass(
         count = labels.to(device_of(model))
 
     def compute_own_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
-        with overriding(trainer.args, gradient_accumulation_steps=1):  # for a loss that divides by it itself
+        with overriding(trainer.args, gradient_accumulation_steps=repeats):  # for a loss that divides by it itself
             return compute_loss(model, inputs, *arguments[:1], **options | {"num_items_in_batch": count})
 
     with (
-        overriding(trainer, current_gradient_accumulation_steps=1),
+        overriding(trainer, current_gradient_accumulation_steps=repeats),
         overriding(trainer.args, average_tokens_across_devices=False),
         loss_on_real_tokens(trainer.model, rules, batch),
     ):

@@ -5,7 +5,7 @@ import torch
 import transformers
 from datasets import Dataset
 
-from hf_padkit import PadkitError, UnifiedCollator, encode
+from hf_padkit import UnifiedCollator, encode
 from tests.support.collating import decoder_tokenizer, state_of
 from tests.support.zoo import tiny_model
 
@@ -66,8 +66,3 @@ def test_raw_rows_train_alike_padded_and_padding_free(tmp_path):
         losses.append(train(model, collator, rows, tmp_path, remove_unused_columns=False, save_strategy="steps"))
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "checkpoint-3").pad_token is None
-
-
-def test_rows_that_trainer_emptied_name_the_setting(tmp_path):
-    with pytest.raises(PadkitError, match="remove_unused_columns=False"):
-        train(tiny_model("llama"), UnifiedCollator(decoder_tokenizer()), [{"text": "a"}] * 2, tmp_path)

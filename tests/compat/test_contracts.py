@@ -320,6 +320,14 @@ def test_private_hooks(hooks, arguments):
     assert called == set(vars(hooks).values())
 
 
+@contract("trainer_internals", "transformers", "COLUMN_REMOVERS")
+def test_column_removers(removers, trainer):
+    for name in removers:
+        setattr(trainer, name, lambda given, description=None: given)
+    for rows in (ROWS, ROWS.to_list()):
+        assert "note" in next(iter(trainer.get_test_dataloader(rows)))[0]
+
+
 @contract("trainer_internals", "transformers", "train_batch_size_of")
 def test_train_batch_size_of(train_batch_size_of, trainer):
     assert train_batch_size_of(trainer) == len(next(iter(trainer.get_train_dataloader()))) == 3

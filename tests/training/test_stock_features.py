@@ -101,7 +101,7 @@ def test_a_subclasss_own_parts_are_used(tmp_path, recwarn, own, in_front):
     order = "group_by_length" if own is OwnSampler else "sequential"
     stock, ours = map(steps_of, both(tmp_path, own, kind, train_sampling_strategy=order))
     assert relative_error(ours, stock) < 1e-4
-    assert any("neither regroups" in str(one.message) for one in recwarn) == (own is not OwnSampler)
+    assert any("does not regroup" in str(one.message) for one in recwarn) == (own is not OwnSampler)
 
 
 def test_an_own_evaluation_loader_is_used(tmp_path):
