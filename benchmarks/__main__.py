@@ -1,4 +1,4 @@
-"""Runs the benchmarks beside their peers: `python -m benchmarks DATA [NAME ...]`."""
+"""Runs the benchmarks beside their peers: `python -m benchmarks DATA [NAME[.PART] ...]`."""
 
 import argparse
 from importlib import import_module
@@ -6,10 +6,10 @@ from pathlib import Path
 
 import transformers
 
-from benchmarks.harness import Settings, use_threads
+from benchmarks.harness import Settings, import_padkit_from, use_threads
 
 NAMES = ["collator", "sampler", "attention", "training", "generation", "prediction", "rnn", "profiling", "checker"]
-NAMES += ["savings", "scoring", "unpadding", "vision", "hybrids", "jobs"]
+NAMES += ["savings", "scoring", "unpadding", "vision", "hybrids", "jobs", "first_calls"]
 
 
 def main() -> None:
@@ -20,14 +20,19 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--random-weights", action="store_true", help="download no weights")
+    parser.add_argument("--small", action="store_true", help="tiny models for hybrids and first_calls, as a trial run")
+    parser.add_argument("--checkout", type=Path, help="measure the hf_padkit of this checkout instead")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(NAMES):
+    if unknown := {name.partition(".")[0] for name in arguments.names} - set(NAMES):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
+    if arguments.checkout:
+        import_padkit_from(arguments.checkout)
     use_threads(arguments.threads)
     transformers.logging.disable_progress_bar()
-    settings = Settings(arguments.data, arguments.repeats, arguments.device, arguments.random_weights)
+    settings = Settings(arguments.data, arguments.repeats, arguments.device, arguments.random_weights, arguments.small)
     for name in arguments.names or NAMES:
-        import_module(f"benchmarks.{name}").run(settings)
+        module, _, part = name.partition(".")
+        getattr(import_module(f"benchmarks.{module}"), part or "run")(settings)
 
 
 if __name__ == "__main__":

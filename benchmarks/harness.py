@@ -4,9 +4,11 @@ import json
 import os
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ class Settings:
     device: str = "cpu"
     random_weights: bool = False
     """Builds each model from its config alone, for machines that cannot download weights."""
+    small: bool = False
+    """Shrinks the models of `first_calls`, `hybrids` and `versions`, to show only that they still run."""
 
     @property
     def on_gpu(self) -> bool:
@@ -30,7 +34,8 @@ class Settings:
     def model(self, auto_class: Any, name: str, *, half: bool = False, **changes: Any) -> Any:
         torch.manual_seed(0)
         dtype = torch.bfloat16 if half else torch.float32
-        if not self.random_weights:
+        changes |= {"num_hidden_layers": 1, "hidden_size": 48} if self.small else {}
+        if not (self.random_weights or self.small):
             return auto_class.from_pretrained(name, dtype=dtype, **changes).to(self.device)
         from transformers import AutoConfig
 
@@ -48,6 +53,22 @@ class Settings:
     def rows(self, name: str) -> list[dict[str, Any]]:
         with self.path(name).open(encoding="utf-8-sig") as lines:
             return [json.loads(line) for line in lines if line.strip()]
+
+
+def padded_batch(rows: list[list[int]], device: torch.device) -> dict[str, torch.Tensor]:
+    """Pad on the right with id 0, as a stock collator would."""
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
+    mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, rows)))[:, None]
+    return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+
+def quiet_arguments(settings: Settings, folder: str, kind: Callable[..., Any] | None = None, **changes: Any) -> Any:
+    """Return training arguments for one epoch on the chosen device, which saves and reports nothing."""
+    from transformers import TrainingArguments
+
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
+    usual = {"num_train_epochs": 1, "use_cpu": not settings.on_gpu, "bf16": settings.on_gpu}
+    return (kind or TrainingArguments)(folder, **quiet | usual | changes)
 
 
 def race(contenders: Mapping[str, Callable[[], object]], repeats: int, *, warm: bool = False) -> dict[str, float]:
@@ -98,6 +119,15 @@ def print_figure(name: str, value: float, *, at_least: float | None = None, at_m
     if at_most is not None:
         verdict = f"  at most {at_most:g}: {_verdict(value <= at_most)}"
     print(f"  {name:<38}{value:>10.5g}{verdict}", flush=True)
+
+
+def import_padkit_from(checkout: Path) -> None:
+    """Make `hf_padkit` that of another checkout, while the benchmarks stay these."""
+    sys.path.insert(0, str(checkout.resolve()))
+    found = Path(import_module("hf_padkit").__file__).parents[1]
+    del sys.path[0]
+    if found != checkout.resolve():
+        raise SystemExit(f"{checkout} holds no hf_padkit, or that of {found} was imported before.")
 
 
 def use_threads(count: int) -> None:

@@ -1,6 +1,7 @@
 """Hybrids, which allow no flat row and no prefix tree: `score`, `unpad` and `generate` beside stock batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.generation import NEW_TOKENS, Tokens, _in_batches
-from benchmarks.harness import Settings, now, print_figure, print_ratios, race
+from benchmarks.harness import Settings, now, padded_batch, print_figure, print_ratios, race
 from hf_padkit import generate, score, unpad
 
 VOCABULARY = 4096
@@ -25,20 +26,37 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
+@dataclass(frozen=True)
+class Contest:
+    title: str
+    ways: dict[str, Callable[[], list[Any]]]
+    """padkit's call on a fresh model, and then its peer's."""
+    target: float
+
+
 def run(settings: Settings) -> None:
+    for contest in contests(settings):
+        _compare(settings, contest)
+
+
+def contests(settings: Settings) -> Iterator[Contest]:
     for name, target in (("LFM2", 1.7), ("Qwen3.5", 1.5)):
-        few_shot_scoring(settings, name)
-        preference_pairs(settings, name, target)
-    generation(settings)
+        yield few_shot_scoring(settings, name)
+        if contest := preference_pairs(settings, name, target):
+            yield contest
+    yield generation(settings)
 
 
-def few_shot_scoring(settings: Settings, name: str) -> None:
-    model, rows = _model(settings, name), settings.rows("gsm8k_test.jsonl")[:15]
+def few_shot_scoring(settings: Settings, name: str) -> Contest:
+    model, rows = hybrid_model(settings, name), settings.rows("gsm8k_test.jsonl")[:15]
     texts = [(f"Question: {row.get('prompt') or row['text']}\nAnswer:", row.get("completion", " So.")) for row in rows]
     texts.sort(key=lambda pair: -len(pair[0] + pair[1]))
     texts = texts[2:] + texts[:2]  # shots of these lengths make the work about 8,000 tokens
     shots = "".join(f"{question} {answer}\n\n" for question, answer in texts[:3])
-    contexts, answers = _ids([shots + question for question, _ in texts[3:6]]), _ids([one for _, one in texts[3:]])
+    contexts, answers = (
+        token_ids([shots + question for question, _ in texts[3:6]]),
+        token_ids([one for _, one in texts[3:]]),
+    )
     pairs = [(contexts[at // 4], answer[-16:]) for at, answer in enumerate(answers)]
 
     @torch.no_grad()
@@ -53,35 +71,36 @@ def few_shot_scoring(settings: Settings, name: str) -> None:
 
     ways = {"padkit": lambda: [one.logprob for one in score(model, None, pairs)], "each alone": stock}
     tokens = sum(len(context) + len(answer) for context, answer in pairs)
-    _compare(settings, f"Scoring 4 answers to 3 questions after 3 shots with {name}: {tokens} tokens", ways, 6)
+    return Contest(f"Scoring 4 answers to 3 questions after 3 shots with {name}: {tokens} tokens", ways, 6)
 
 
-def preference_pairs(settings: Settings, name: str, target: float) -> None:
+def preference_pairs(settings: Settings, name: str, target: float) -> Contest | None:
     chats = [row["messages"] for row in settings.rows("mathdial_chat.jsonl") if len(row.get("messages", ())) > 2]
     if len(chats) < 4:
         print(f"\nPreference pairs with {name}: skipped, since the rows have no `messages`")
-        return
-    prompts = _ids([" ".join(message["content"] for message in chat) for chat in chats[:3]])
-    replies = _ids([chat[-2]["content"] for chat in chats[:4]])
+        return None
+    prompts = token_ids([" ".join(message["content"] for message in chat) for chat in chats[:3]])
+    replies = token_ids([chat[-2]["content"] for chat in chats[:4]])
     rows = [prompt[:400] + reply for prompt, pair in zip(prompts, pairwise(replies), strict=True) for reply in pair]
-    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(settings.device)
-    batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+    batch = padded_batch(rows, torch.device(settings.device))
+    ids = batch["input_ids"]
+    batch["labels"] = ids.masked_fill(ids == 0, -100)
 
     def step(model: Any) -> list[float]:
         model.zero_grad()
         (loss := model(**batch, use_cache=False).loss).backward()
         return [loss.item()]
 
-    ours, stock = (_model(settings, name).train() for _ in range(2))
+    ours, stock = (hybrid_model(settings, name).train() for _ in range(2))
     unpad(ours)
     ways = {"padkit": partial(step, ours), "the padded batch": partial(step, stock)}
-    _compare(settings, f"Forward and backward on 3 pairs under unpad with {name}: {ids.numel()} slots", ways, target)
+    return Contest(f"Forward and backward on 3 pairs under unpad with {name}: {ids.numel()} slots", ways, target)
 
 
-def generation(settings: Settings) -> None:
-    model, texts = _model(settings, "LFM2"), settings.texts("dolly_5k.jsonl")
-    [system] = _ids([" ".join(texts[-50:])])
-    prompts = [system[:300] + ids[:400] for ids in _ids(texts[:32])]
+def generation(settings: Settings) -> Contest:
+    model, texts = hybrid_model(settings, "LFM2"), settings.texts("dolly_5k.jsonl")
+    [system] = token_ids([" ".join(texts[-50:])])
+    prompts = [system[:300] + ids[:400] for ids in token_ids(texts[:32])]
     limits = [4 + 44 * (number * 13 % 32) // 31 for number in range(len(prompts))]
     rows = [{"input_ids": ids, "max_new_tokens": most} for ids, most in zip(prompts, limits, strict=True)]
     options = {"max_new_tokens": NEW_TOKENS, "eos_token_id": [0], "pad_token_id": 0}
@@ -90,28 +109,32 @@ def generation(settings: Settings) -> None:
         "padkit": lambda: [one.token_ids[0] for one in generate(model, None, rows, **options)],
         "sorted by length": lambda: [one[0] for one in _in_batches(model, prompts, options, 16, by_length)],
     }
-    _compare(settings, "Generating with LFM2: 32 prompts behind a system prompt, 4 to 48 new tokens", ways, 2)
+    return Contest("Generating with LFM2: 32 prompts behind a system prompt, 4 to 48 new tokens", ways, 2)
 
 
-def _compare(settings: Settings, title: str, ways: dict[str, Callable[[], list[Any]]], target: float) -> None:
+def _compare(settings: Settings, contest: Contest) -> None:
     """padkit's first call measures and audits the model. The peer needs no warm-up beside work of this size."""
-    start, results = now(), {}
+    ways, start, results = contest.ways, now(), {}
     ways["padkit"]()
     first_call = now() - start
     kept = {name: lambda name=name: results.update({name: ways[name]()}) for name in ways}
     seconds = race(kept, settings.repeats, warm=True)
     torch.testing.assert_close(*results.values(), rtol=1e-4, atol=0)
-    print_ratios(title, seconds, {list(ways)[1]: target})
+    print_ratios(contest.title, seconds, {list(ways)[1]: contest.target})
     print_figure("padkit's first call, in seconds", first_call)
+    print_figure("its first call over a later one", first_call / seconds["padkit"], at_most=2)
 
 
-def _model(settings: Settings, name: str) -> Any:
+def hybrid_model(settings: Settings, name: str) -> Any:
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 1024, "num_hidden_layers": len(CONFIGS[name]["layer_types"])}
-    config = AutoConfig.for_model(**CONFIGS[name], **sizes, num_attention_heads=16, eos_token_id=None)
+    if settings.small:
+        sizes |= {"hidden_size": 64, "intermediate_size": 64, "head_dim": 4}
+        sizes |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4} if name == "Qwen3.5" else {}
+    config = AutoConfig.for_model(**CONFIGS[name] | sizes, num_attention_heads=16, eos_token_id=None)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config).to(settings.device).eval()
 
 
-def _ids(texts: list[str]) -> Tokens:
+def token_ids(texts: list[str]) -> Tokens:
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     return [[1 + token % (VOCABULARY - 1) for token in ids] for ids in tokenizer(texts, verbose=False)["input_ids"]]

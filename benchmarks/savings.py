@@ -1,6 +1,5 @@
 """What the sparse head and shared beginnings gain in training, beside the fastest stock set-ups."""
 
-import sys
 import tempfile
 from collections.abc import Callable
 from copy import deepcopy
@@ -21,7 +20,7 @@ from transformers import (
 )
 
 from benchmarks.attention import small_llama
-from benchmarks.harness import Settings, now, peak_bytes, print_figure, print_ratios
+from benchmarks.harness import Settings, now, peak_bytes, print_figure, print_ratios, quiet_arguments
 from hf_padkit import PadkitTrainer, encode
 
 Rows = list[dict[str, list[int]]]
@@ -118,18 +117,13 @@ def training_seconds(
 ) -> float:
     """With `warm_up`, it times a second epoch on the same model, since the first holds padkit's first audit."""
     with tempfile.TemporaryDirectory() as folder:
-        args = arguments(
+        args = quiet_arguments(
+            settings,
             folder,
+            arguments,
             per_device_train_batch_size=batch_size,
             gradient_accumulation_steps=accumulation,
             train_sampling_strategy=strategy,
-            num_train_epochs=1,
-            use_cpu=not settings.on_gpu,
-            bf16=settings.on_gpu,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
             remove_unused_columns="input_ids" in rows[0],
         )
         clock = StepClock()
@@ -138,6 +132,8 @@ def training_seconds(
         trainer.remove_callback(PrinterCallback)
         trainer.train()
         if warm_up:
-            print(f"\nWarm-up: the first epoch of {kind.__name__} took {clock.seconds:.4g} s", file=sys.stderr)
+            first_epoch = clock.seconds
             trainer.train()
+            print(f"\nWarm-up: the first epoch of {kind.__name__} took {first_epoch:.4g} s")
+            print_figure("over a later one", first_epoch / clock.seconds, at_most=2)
     return clock.seconds

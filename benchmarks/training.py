@@ -16,11 +16,10 @@ from transformers import (
     DataCollatorWithPadding,
     PrinterCallback,
     Trainer,
-    TrainingArguments,
 )
 
 from benchmarks.attention import small_llama
-from benchmarks.harness import Settings, peak_bytes, print_figure, print_ratios, race
+from benchmarks.harness import Settings, peak_bytes, print_figure, print_ratios, quiet_arguments, race
 from hf_padkit import PadkitTrainer
 
 TARGETS = {"default": 3, "batch_rebalance": 1.3, "flattening on SDPA": 1.4, "group_by_length": 1}
@@ -47,11 +46,7 @@ def _encode(tokenizer: Any, texts: list[str], limit: int) -> list[list[int]]:
 
 def _train(settings: Settings, kind: type, model: Any, collator: Any, data: Dataset, **changes: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
-        args = TrainingArguments(
-            folder, num_train_epochs=1, use_cpu=not settings.on_gpu, bf16=settings.on_gpu, **quiet, **changes
-        )
-        trainer = kind(deepcopy(model), args, collator, data)
+        trainer = kind(deepcopy(model), quiet_arguments(settings, folder, **changes), collator, data)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
 
