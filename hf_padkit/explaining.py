@@ -54,7 +54,7 @@ def explain(model: nn.Module, *, training: bool = False) -> Explanation:
         not_sparse = Obstacle(verdict.reason)
     # Only the loss through the sparse head can read a tree.
     no_tree = not_sparse if training else None
-    sharing = choose_strategy(model, replace(needs, shared_fraction=1, no_tree=no_tree))
+    sharing = choose_strategy(model, replace(needs, shared_fraction=1).without(tree=no_tree))
     savings = {
         "skip_padding": padding_saving(unshared),
         "share_prefixes": sharing_saving(sharing),

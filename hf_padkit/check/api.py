@@ -32,7 +32,8 @@ from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.conditions import can_run_alone
 from hf_padkit.models.introspection import config_of, core_of, device_of, image_tokens_of, unwrap
-from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, quietly, seed_rng
+from hf_padkit.models.isolation import quietly
+from hf_padkit.models.restoring import evaluating, keeping_rng, keeping_state, seed_rng
 from hf_padkit.models.vision_tower import shortened_vision_tower
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.chats.templates import ChatSettings

@@ -74,7 +74,7 @@ def load_model(
     name: str, task: str | None, dtype: str, attention: str | None, **hub: Any
 ) -> tuple["transformers.PreTrainedModel", list[str]]:
     """The model, and what the user should know about it."""
-    from hf_padkit.models.restoring import quietly
+    from hf_padkit.models.isolation import quietly
 
     if task is not None and task not in _AUTO_CLASSES:
         raise PadkitError(f"--task {task}: use one of {', '.join(_AUTO_CLASSES)}.")
@@ -101,7 +101,7 @@ def load_model(
 def load_preprocessor(name: str, model: torch.nn.Module, **hub: Any) -> object:
     """A tokenizer or a processor. None where a folder holds neither, since the check can make up its inputs."""
     from hf_padkit.models.introspection import image_tokens_of, input_name_of
-    from hf_padkit.models.restoring import quietly
+    from hf_padkit.models.isolation import quietly
 
     try:
         with quietly():

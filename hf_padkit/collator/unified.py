@@ -17,8 +17,8 @@ from hf_padkit.compat.pickling import PickledState, pickled_as_part_of, restored
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import measure_with_images
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW_ON_OWN_ATTENTION
-from hf_padkit.engine.strategies.padding import padding_on
+from hf_padkit.engine.strategies.flat import FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.engine.strategies.padded import padding_on
 from hf_padkit.engine.strategies.strategy import Strategy
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Batch, Layout, as_tensors

@@ -34,9 +34,24 @@ def tables_of(module: nn.Module) -> list[dict[Any, Any]]:
     return [vars(module), module._modules, module._buffers, module._parameters, *hooks]
 
 
-def own_weights_of(module: nn.Module) -> list[nn.Parameter]:
-    """This is `parameters(recurse=False)`, many times faster."""
-    return [weight for weight in module._parameters.values() if weight is not None]
+def submodules_of(model: nn.Module) -> list[nn.Module]:
+    """Return `model.modules()` level by level, many times faster."""
+    found, level = {model: None}, [model]
+    while level:
+        children = [child for module in level for child in module._modules.values() if child is not None]
+        level = [child for child in dict.fromkeys(children) if child not in found]
+        found.update(dict.fromkeys(level))
+    return list(found)
+
+
+def own_weights_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
+    """Return `parameters(recurse=False)` of each module, many times faster."""
+    return [weight for module in modules for weight in module._parameters.values() if weight is not None]
+
+
+def hooked_among(modules: Iterable[nn.Module]) -> list[int]:
+    """Return the places of the modules that have forward hooks."""
+    return [place for place, module in enumerate(modules) if module._forward_hooks or module._forward_pre_hooks]
 
 
 def hooks_of(module: nn.Module, *, backward: bool = False) -> dict[int, Callable[..., object]]:
@@ -45,9 +60,9 @@ def hooks_of(module: nn.Module, *, backward: bool = False) -> dict[int, Callable
     return {**forward, **module._backward_pre_hooks, **module._backward_hooks} if backward else forward
 
 
-def global_hooks() -> list[int]:
-    """Gives the numbers of the forward hooks that are registered for all modules."""
-    return [*nn.modules.module._global_forward_pre_hooks, *nn.modules.module._global_forward_hooks]
+def global_hooks() -> list[Callable[..., object]]:
+    """Return the forward hooks that are registered for all modules."""
+    return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
 
 
 def output_hooks_of(module: nn.Module | None) -> list[Callable[..., object]]:
@@ -73,14 +88,13 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
-def is_compiled(model: nn.Module) -> bool:
+def any_is_compiled(modules: Iterable[nn.Module]) -> bool:
     """In any of the three ways: wrapped, in place, or by its `forward`."""
-    tables = (vars(module) for module in model.modules())
     return any(
-        "_orig_mod" in own["_modules"]
-        or own.get("_compiled_call_impl")
-        or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
-        for own in tables
+        "_orig_mod" in table["_modules"]
+        or table.get("_compiled_call_impl")
+        or ("forward" in table and hasattr(table["forward"], "_torchdynamo_orig_callable"))
+        for table in map(vars, modules)
     )
 
 

@@ -5,10 +5,9 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,29 +15,20 @@ from torch import nn
 
 from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.engine.audit_picks import pick_examples
-from hf_padkit.engine.probe.cache import cache_key
-from hf_padkit.engine.probe.given_up import give_up, identity_of
 from hf_padkit.engine.probe.inputs import ProbeInputs
-from hf_padkit.engine.strategies.one_at_a_time import SINGLE_EXAMPLES
-from hf_padkit.engine.strategies.padding import Padding
+from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.ranking import STRATEGIES
 from hf_padkit.engine.strategies.strategy import Pass, Strategy
 from hf_padkit.errors import PadkitWarning, describe
-from hf_padkit.models.conditions import conditions_of, is_sharded
+from hf_padkit.models.conditions import conditions_key, conditions_of, is_sharded
 from hf_padkit.models.fingerprint import users_hooks_in
 from hf_padkit.models.introspection import core_of, has_experts, unwrap
+from hf_padkit.models.isolation import private_rng, quietly
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.precision import rounding_as_it_runs
-from hf_padkit.models.restoring import (
-    evaluating,
-    keeping_buffers,
-    keeping_rng,
-    keeping_state,
-    lock_of,
-    quietly,
-    without_checkpointing,
-)
+from hf_padkit.models.restoring import evaluating, keeping_buffers, keeping_state, without_checkpointing
 from hf_padkit.models.running_pass import running_pass, running_with
+from hf_padkit.models.state import AuditHistory, give_up, lock_of, state_of
 from hf_padkit.models.tolerance import ROUNDING_UNITS_IN_FLOAT32, Reference, Results, largest_gap
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
@@ -52,24 +42,6 @@ _MOST_HISTORIES = 64
 _MOST_LOGITS = 1 << 25
 # With fewer outputs than this, one perturbed run is too small a sample of the rounding noise.
 _ENOUGH_OUTPUTS, _RUNS_FOR_FEW_OUTPUTS = 1000, 8
-
-
-@dataclass
-class _History:
-    """What one strategy has computed on one model."""
-
-    audits: int = 0
-    has_seen_neighbours: bool = False
-    examples: int = 0
-    examples_since_audit: int = 0
-    positions_since_audit: int = 0
-    interval: int = 0
-    """So many positions lay between the last two audits."""
-    tokens: Ints = field(default_factory=lambda: np.arange(0))
-    longest: int = 0
-
-
-_histories: WeakKeyDictionary[nn.Module, dict[Hashable, _History]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -105,7 +77,7 @@ class Audit:
         self, model: nn.Module, *, every_call: bool = False, redoes_its_call: bool = False, key: Hashable = None
     ) -> None:
         """With `every_call`, a model with hooks of the user's is audited whenever a new `Audit` is made for it."""
-        self.model, self._key = model, hash(cache_key(unwrap(model)) if key is None else key)
+        self.model, self._key = model, hash(conditions_key(unwrap(model)) if key is None else key)
         self._distrusts = every_call and bool(users_hooks_in(model))
         self._redoes_its_call = redoes_its_call
         self._audited: set[Strategy] = set()
@@ -235,7 +207,7 @@ class Audit:
         else:
             alike = [strategy, *(one for one in STRATEGIES if strategy.name in one.builds_on)]
             names = [name for one in alike for name in (one.name, f"{one.name} with images")]
-            cause = "padding_leaks" if isinstance(strategy, Padding) else "examples_leak"
+            cause = "padding_leaks" if "padding" in strategy.traits else "examples_leak"
             what = strategy.description
         reason = f"an audit found that with {what}, {example} was off by {fault.gap:.2g} from its run alone"
         give_up(self.model, names, Verdict(cause, reason))
@@ -273,11 +245,11 @@ class Audit:
         self._audited.add(sample.strategy)
         self._cleared[sample.strategy] |= self._suspects & {sequence.tobytes() for sequence in sample.sequences}
 
-    def _history(self, strategy: Strategy) -> _History:
-        histories = _histories.setdefault(identity_of(self.model), {})
+    def _history(self, strategy: Strategy) -> AuditHistory:
+        histories = state_of(self.model).audits
         if (key := (self._key, strategy.name)) not in histories and len(histories) >= _MOST_HISTORIES:
             del histories[next(iter(histories))]
-        return histories.setdefault(key, _History())
+        return histories.setdefault(key, AuditHistory())
 
 
 def _not_empty(outputs: Results) -> list[torch.Tensor]:
@@ -293,7 +265,7 @@ def is_a_plain_call(one: Pass) -> bool:
     """Whether the pass is just what its one example would be given alone."""
     is_padded = any(layout is not None and layout.has_padding for layout in (one.layout, one.targets))
     is_bare = len(one.numbers) == 1 and not is_padded and not one.strategy.skips_padding
-    return one.strategy == SINGLE_EXAMPLES or (is_bare and "position_ids" not in one.inputs)
+    return not one.strategy.batches or (is_bare and "position_ids" not in one.inputs)
 
 
 def logits_fit(rules: ModelRules, single: Pass) -> bool:
@@ -317,7 +289,7 @@ def _shared_with_any(sequences: Sequence[Array]) -> Ints:
 def without_side_effects(model: nn.Module) -> Iterator[None]:
     """The passes inside run in eval mode, and leave the model and the random generators as they were."""
     with ExitStack() as stack:
-        for context in (lock_of(model), keeping_rng(model), quietly(), evaluating(model), eagerly()):
+        for context in (lock_of(model), private_rng(), quietly(), evaluating(model), eagerly()):
             stack.enter_context(context)
         # FSDP and ZeRO swap a sharded model's weights as they see fit, and must not find them swapped back.
         stack.enter_context(keeping_buffers(model) if is_sharded(model) else keeping_state(model))

@@ -21,12 +21,14 @@ from hf_padkit.engine.probe.saving_trials import (
 from hf_padkit.engine.probe.session import Trial
 from hf_padkit.engine.strategies.cached_prefixes import CACHED_PREFIXES
 from hf_padkit.engine.strategies.compact import COMPACT, COMPACT_SHARING
-from hf_padkit.engine.strategies.compiled import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE
-from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
-from hf_padkit.engine.strategies.one_at_a_time import SINGLE_EXAMPLES
-from hf_padkit.engine.strategies.padding import LEFT_PADDING, RIGHT_PADDING
-from hf_padkit.engine.strategies.prefix_tree import PREFIX_TREE
+from hf_padkit.engine.strategies.flat import (
+    COMPILED_FLAT_ROW,
+    COMPILED_PREFIX_TREE,
+    FLAT_ROW,
+    FLAT_ROW_ON_OWN_ATTENTION,
+    PREFIX_TREE,
+)
+from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, LEFT_PADDING, RIGHT_PADDING, SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.ranking import STRATEGIES
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Strategy
 from hf_padkit.errors import PadkitWarning
@@ -67,7 +69,13 @@ class StrategyChoice:
 
     def with_needs(self, **changes: Any) -> "StrategyChoice":
         """Chooses again from what has been measured. A strategy that has not been tried counts as unsafe."""
-        return next(_safe_strategies(self.facts, self.rules, replace(self.needs, **changes), None))
+        return self.for_needs(replace(self.needs, **changes))
+
+    def without(self, **obstacles: Obstacle | None) -> "StrategyChoice":
+        return self.for_needs(self.needs.without(**obstacles))
+
+    def for_needs(self, needs: Needs) -> "StrategyChoice":
+        return next(_safe_strategies(self.facts, self.rules, needs, None))
 
     def with_rules(self, rules: ModelRules) -> "StrategyChoice":
         return replace(self, rules=_keeping_failures(rules, self.rules)).with_needs()
@@ -82,7 +90,7 @@ def choose_strategy(
     while last.strategy.verdict(last.rules).unsafe_tokens and not needs.sequences:
         last = next(choices)  # for the rows to come that hold such a token
     choice, rules = replace(choice, rules=last.rules), last.rules
-    if not rules.measured and rules.input_name == "input_ids" and choice.strategy == EQUAL_LENGTHS:
+    if not rules.measured and rules.input_name == "input_ids" and not choice.strategy.mixes_lengths:
         message = f"{rules.name} gets only rows of equal length in a batch, which is much slower: {rules.right.reason}."
         warnings.warn(message, PadkitWarning, stacklevel=2)
     return choice
@@ -102,7 +110,7 @@ def _safe_strategies(
     obstacles: dict[Strategy, Obstacle] = {}
     applicable = [strategy for strategy in STRATEGIES if strategy.applies(facts, needs)]
     for strategy in applicable:
-        obstacle = needs.ruled_out.get(strategy.name) or _obstacle_of_adapters(strategy, facts)
+        obstacle = _ruled_out(strategy, needs) or _obstacle_of_adapters(strategy, facts)
         if obstacle := obstacle or strategy.obstacle(facts, rules, needs):
             obstacles[strategy] = obstacle
     candidates = [strategy for strategy in applicable if strategy not in obstacles]
@@ -128,6 +136,10 @@ def _safe_strategies(
             obstacles[strategy] = _obstacle_from(strategy, verdict)
 
 
+def _ruled_out(strategy: Strategy, needs: Needs) -> Obstacle | None:
+    return next(filter(None, map(needs.ruled_out.get, (strategy.name, *strategy.traits))), None)
+
+
 def _obstacle_of_adapters(strategy: Strategy, facts: ModelFacts) -> Obstacle | None:
     if facts.activated_adapter and strategy.skips_padding:
         return Obstacle("its activated LoRA looks for the invocation tokens in each row of the batch")
@@ -140,7 +152,7 @@ def _keeping_failures(newer: ModelRules, older: ModelRules) -> ModelRules:
 
 
 def _verdict_for(strategy: Strategy, rules: ModelRules, needs: Needs) -> Verdict:
-    if needs.images and strategy != SINGLE_EXAMPLES:
+    if needs.images and strategy.batches:
         return rules.with_images(strategy.name)
     return strategy.verdict(rules)
 
@@ -153,9 +165,9 @@ def _obstacle_from(strategy: Strategy, verdict: Verdict) -> Obstacle:
 def obstacle_to_sharing(choice: StrategyChoice) -> Obstacle:
     """Gives that of the slowest way, which asks the least of a model, unless only a flat row may be taken."""
     ways = [obstacle for strategy, obstacle in choice.obstacles.items() if strategy.shares_prefixes]
-    return ways[0] if choice.needs.padding_free is True or choice.needs.no_compact else ways[-1]
+    return ways[0] if choice.needs.padding_free is True or "compact" in choice.needs.ruled_out else ways[-1]
 
 
 def obstacle_to_skipping_padding(choice: StrategyChoice) -> Obstacle:
     ways = [obstacle for one, obstacle in choice.obstacles.items() if one.skips_padding and not one.shares_prefixes]
-    return ways[0] if choice.needs.padding_free is True or choice.needs.no_compact else ways[-1]
+    return ways[0] if choice.needs.padding_free is True or "compact" in choice.needs.ruled_out else ways[-1]

@@ -10,7 +10,7 @@ from torch import nn
 from hf_padkit.engine.audit import Audit, Sample, is_a_plain_call, logits_fit, run_plainly
 from hf_padkit.engine.planner import Planner, Workload, ids_of
 from hf_padkit.engine.runner import Runner, reuse_of_images
-from hf_padkit.engine.strategies.one_at_a_time import SINGLE_EXAMPLES
+from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.tolerance import Results

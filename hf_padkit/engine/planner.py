@@ -13,8 +13,8 @@ from hf_padkit.engine.choice import StrategyChoice, choose_strategy
 from hf_padkit.engine.probe.bitwise_trials import same_bits_equal, same_bits_flat
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import measure_with_images
-from hf_padkit.engine.strategies.flat_row import fit_a_flat_row
-from hf_padkit.engine.strategies.one_at_a_time import SINGLE_EXAMPLES
+from hf_padkit.engine.strategies.flat import fit_a_flat_row
+from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.pass_size import PassSize, pass_size_for
 from hf_padkit.engine.strategies.sharing import shareable_fraction, sharing_keys
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass, Strategy
@@ -161,11 +161,11 @@ class Planner:
             # An example's strategy must not depend on the other examples.
             main = self.choice.strategy
             return main, [main if self._keeps_its_bits(one) else SINGLE_EXAMPLES for one in examples]
-        text = self.choice.with_needs(**needs_of(examples, self.choice.needs, self.rules))
+        text = self.choice.for_needs(needs_of(examples, self.choice.needs, self.rules))
         if not any(has_images):
             return text.strategy, [text.strategy] * len(examples)
         for_images = text.with_needs(images=True).strategy
-        if text.strategy.kind == "flat" and for_images not in (text.strategy, SINGLE_EXAMPLES):
+        if text.strategy.kind == "flat" and for_images != text.strategy and for_images.batches:
             text = text.with_needs(padding_free=False)
         return text.strategy, [for_images if shown else text.strategy for shown in has_images]
 
@@ -221,19 +221,19 @@ def ids_of(examples: Sequence[Example]) -> list[Array]:
     return [np.concatenate(cell) if isinstance(cell, list) else cell for cell in cells]
 
 
-def needs_of(examples: Sequence[Example], given: Needs, rules: ModelRules) -> Batch:
-    """Gives the fields of `Needs` that depend on the examples."""
-    insists, fraction = given.share_prefixes is True, 0.0
-    if given.share_prefixes and not given.no_sharing:
+def needs_of(examples: Sequence[Example], given: Needs, rules: ModelRules) -> Needs:
+    """Return the caller's needs together with those of the examples."""
+    insists, may_share, fraction = given.share_prefixes is True, "sharing" not in given.ruled_out, 0.0
+    if given.share_prefixes and may_share:
         fraction = shareable_fraction(examples, has_decoder=rules.encoder_decoder, however_few=insists)
     ids = ids_of(examples)
     is_uneven = rules.encoder_decoder or examples[0].schema.choices > 0 or len(set(map(len, ids))) > 1
-    fields: Batch = {"shared_fraction": fraction, "sequences": ids, "uneven": is_uneven}
-    if insists and not fraction:
-        fields["no_sharing"] = given.no_sharing or Obstacle("the examples share nothing")
+    needs = replace(given, shared_fraction=fraction, sequences=ids, uneven=is_uneven)
+    if insists and may_share and not fraction:
+        needs = needs.without(sharing=Obstacle("the examples share nothing"))
     if any(example.adapter or IMAGES in example for example in examples):
-        fields["no_compact"] = Obstacle("the rows bring images or name their adapters")
-    return fields if fit_a_flat_row(examples) else fields | {"no_flat_row": NEEDS_ITS_OWN_ROW}
+        needs = needs.without(compact=Obstacle("the rows bring images or name their adapters"))
+    return needs if fit_a_flat_row(examples) else needs.without(flat_row=NEEDS_ITS_OWN_ROW)
 
 
 def inference_planner(
@@ -255,7 +255,7 @@ def inference_planner(
     else:
         assert collation.rules is not None
         needs = Needs(traceable=True, gradients=requires_grad, share_prefixes=share_prefixes)
-        choice = choose_strategy(model, replace(needs, **needs_of(examples, needs, collation.rules)))
+        choice = choose_strategy(model, needs_of(examples, needs, collation.rules))
         if has_images and len(examples) > 1:
             choice = choice.with_rules(measure_with_images(model, collation, choice.strategy, examples))
     size = pass_size_for(model, choice.rules)
@@ -268,7 +268,7 @@ def _bitwise_choice(model: nn.Module, *, requires_grad: bool) -> StrategyChoice:
     choice = choose_strategy(model, Needs(bitwise=True, share_prefixes=False))
     if requires_grad:
         cause = "gradients are asked for"
-    elif choice.strategy == SINGLE_EXAMPLES:
+    elif not choice.strategy.batches:
         cause = choice.rules.equal.reason
     else:
         trial = same_bits_flat if choice.strategy.kind == "flat" else same_bits_equal

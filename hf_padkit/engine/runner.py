@@ -28,7 +28,8 @@ from hf_padkit.models.batch_invariance import batch_invariant_kernels
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.image_reuse import ImageReuse, image_encoder_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import evaluating, lock_of
+from hf_padkit.models.restoring import evaluating
+from hf_padkit.models.state import lock_of
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.splitting import balance_across_ranks
 from hf_padkit.rows.field_table import Example

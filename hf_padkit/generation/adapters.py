@@ -9,7 +9,8 @@ from torch import nn
 from hf_padkit.compat.torch_internals import tables_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.restoring import lock_of, overriding
+from hf_padkit.models.patching import patch
+from hf_padkit.models.state import lock_of
 
 Item = TypeVar("Item")
 
@@ -55,7 +56,7 @@ class AdapterSwitch:
             if self._switches or self._has_activated_adapter:
                 stack.enter_context(lock_of(self._model))
             for module, values in self._switches:
-                stack.enter_context(overriding(module, **values))
+                stack.enter_context(patch(module, **values))
             if self._has_activated_adapter:
                 stack.enter_context(_removing_new_hooks(self._model))
             yield

@@ -23,7 +23,7 @@ from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
 class _Routing(Strategy):
     """The audit keeps a history for each route, and gives it up, as it does for a strategy."""
 
-    shares_prefixes = True
+    shares_prefixes: bool = True
 
 
 class PrefillAudit:

@@ -14,8 +14,8 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.generation.options import Options
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import device_of
+from hf_padkit.models.isolation import quietly
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import quietly
 from hf_padkit.rows.fields import Row
 from hf_padkit.rows.media.images import IMAGES
 

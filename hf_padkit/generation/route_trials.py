@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -15,15 +14,13 @@ from hf_padkit.engine.choice import choose_strategy, safe_strategies
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.compact_trials import compact
-from hf_padkit.engine.probe.given_up import given_up_for
 from hf_padkit.engine.probe.image_trials import ImageTrial
 from hf_padkit.engine.probe.saving_trials import sparse_head
 from hf_padkit.engine.probe.session import Probe, Trial, has_own_kernel, trial
 from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.compact import COMPACT
-from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW
-from hf_padkit.engine.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.engine.strategies.flat import FLAT_ROW
+from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, LEFT_PADDING, RIGHT_PADDING
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Strategy
 from hf_padkit.generation.adapters import is_activated_by_tokens
 from hf_padkit.generation.engine import Route
@@ -39,7 +36,8 @@ from hf_padkit.generation.routes.stock_loops import OneAtATime, StockLoop
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
 from hf_padkit.models.introspection import configs_of, device_of, is_encoder_decoder
 from hf_padkit.models.model_rules import Verdict
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
+from hf_padkit.models.state import given_up_for
 from hf_padkit.models.tolerance import Results, largest_gap
 from hf_padkit.planning.budget import Budget
 from hf_padkit.rows.field_table import Example
@@ -114,7 +112,7 @@ def _obstacle_to_the_strategy(model: nn.Module, route: RouteName, *, bitwise: bo
     is_ragged = route in ("ragged", "ragged samples")
     needs = Needs(decoding=True, bitwise=bitwise, side=side, share_prefixes=False, padding_free=is_ragged and "auto")
     if route == "equal":
-        needs = replace(needs, no_padding=Obstacle("prompts of equal length were asked for"))
+        needs = needs.without(padding=Obstacle("prompts of equal length were asked for"))
     choice, wanted = next(safe_strategies(model, needs)), _strategies_for(model, route)
     if choice.strategy in wanted:
         return None
@@ -134,7 +132,7 @@ def _strategies_for(model: nn.Module, route: RouteName) -> list[Strategy]:
 
 def try_compact_prefill(model: nn.Module, route: type[Route]) -> None:
     """The prefill of a padded route skips its padding once the model's rules hold this verdict."""
-    needs = Needs(share_prefixes=False, no_flat_row=Obstacle("a padded route fills a cache"))
+    needs = Needs(share_prefixes=False).without(flat_row=Obstacle("a padded route fills a cache"))
     if issubclass(route, PaddedBatch | EncoderDecoderBatch) and choose_strategy(model, needs).strategy == COMPACT:
         rules_for(model, [compact_prefill])
 
@@ -212,7 +210,7 @@ def windows_in_the_mask(probe: Probe) -> Verdict:
         for config in configs_of(probe.model):
             name = config.attribute_map.get("sliding_window", "sliding_window")
             if isinstance(vars(config).get(name), int):
-                stack.enter_context(overriding(config, **{name: _SMALL_WINDOW}))
+                stack.enter_context(patch(config, **{name: _SMALL_WINDOW}))
         kind = cache_kind_of(probe.model)
         if kind is None or set(kind.windows.values()) != {_SMALL_WINDOW}:
             return Verdict("unknown", "its windows could not be narrowed for the trial")

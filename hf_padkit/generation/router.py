@@ -12,7 +12,6 @@ from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.audit import Audit
 from hf_padkit.engine.planner import warn_one_at_a_time
 from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.engine.probe.given_up import given_up_for
 from hf_padkit.engine.runner import Runner, reuse_of_images
 from hf_padkit.engine.strategies.pass_size import pass_size_for
 from hf_padkit.engine.strategies.strategy import Obstacle
@@ -36,7 +35,8 @@ from hf_padkit.generation.routes.stock_loops import OneAtATime, StockLoop
 from hf_padkit.generation.routes.transcribing import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import device_of, has_fixed_frames
-from hf_padkit.models.restoring import evaluating, lock_of
+from hf_padkit.models.restoring import evaluating
+from hf_padkit.models.state import given_up_for, lock_of
 from hf_padkit.planning.budget import Budget
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_padkit.models.restoring import Interceptor, TorchFunction
+from hf_padkit.models.patching import Interceptor, TorchFunction
 from hf_padkit.models.running_pass import running_pass, running_with
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512)

@@ -1,14 +1,18 @@
 """What must stay the same for a model's verdicts to hold: its modules, weights' types, adapters, hooks and configs."""
 
 from collections.abc import Hashable
+from operator import attrgetter
+from types import MethodType
 from weakref import ref
 
 from torch import nn
-from transformers import PreTrainedConfig
 
 from hf_padkit.compat.accelerate_internals import is_partitioned
-from hf_padkit.compat.torch_internals import global_hooks, hooks_of, own_weights_of
+from hf_padkit.compat.torch_internals import global_hooks, hooked_among, hooks_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
+from hf_padkit.models.introspection import configs_of, modules_of, weights_of
+from hf_padkit.models.patching import unpatched
+from hf_padkit.models.running_pass import read_once
 
 # Transformers collects hidden states by hooks, PEFT passes a call's arguments on, and the others gather weights.
 _LIBRARIES_WITH_HOOKS = ("transformers", "peft", "deepspeed")
@@ -16,42 +20,53 @@ _LIBRARIES_WITH_HOOKS = ("transformers", "peft", "deepspeed")
 _IRRELEVANT_SETTINGS = {"problem_type", "use_cache", "id2label", "label2id", "architectures", "dtype"}
 
 
-def fingerprint_of(model: nn.Module) -> Hashable:
-    """It holds no reference to the model. `unpad` takes it in every call, so it walks the modules only once."""
-    parts: list[Hashable] = [*global_hooks()]
-    configs = {}
-    for module in model.modules():
-        attributes = vars(module)
-        parts.append(type(module).forward)
-        if "forward" in attributes and (forward := unpatched_forward(module)) is not None:
-            parts.append(_identity_of(forward))
-        parts += users_hooks_of(module)
-        for weight in own_weights_of(module):
-            # The shape of a partitioned weight says only whether it is gathered just now.
-            parts += weight.dtype, weight.device, type(weight), is_partitioned(weight) or weight.shape
-        if ADAPTER_SWITCHES[0] in attributes:
-            parts.append(repr([attributes.get(name) for name in ADAPTER_SWITCHES]))
-        if isinstance(config := attributes.get("config"), PreTrainedConfig):
-            configs[id(config)] = config
-    for config in configs.values():
-        parts.append(repr([item for item in vars(config).items() if item[0] not in _IRRELEVANT_SETTINGS]))
-    return tuple(parts)
+class Fingerprint:
+    """A key that holds no reference to the model, and is hashed only once."""
+
+    def __init__(self, *parts: Hashable) -> None:
+        self._parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fingerprint) and self._parts == other._parts
+
+
+@read_once
+def fingerprint_of(model: nn.Module) -> Fingerprint:
+    """Every call takes one, so each part is one short loop over the modules."""
+    modules = modules_of(model)
+    classes, attributes = tuple(map(type, modules)), list(map(vars, modules))
+    class_forwards = tuple(map(attrgetter("forward"), dict.fromkeys(classes)))
+    forwards = ((place, _own_forward(modules[place])) for place, table in enumerate(attributes) if "forward" in table)
+    adapters = [list(map(table.get, ADAPTER_SWITCHES)) for table in attributes if ADAPTER_SWITCHES[0] in table]
+    settings = [item for config in configs_of(model) for item in vars(config).items()]
+    return Fingerprint(
+        classes,
+        class_forwards,
+        tuple((place, forward) for place, forward in forwards if forward is not None),
+        _users_hooks_by_place(model),
+        tuple(map(_kind_of, weights_of(model))),
+        repr(adapters),
+        repr([(name, value) for name, value in settings if name not in _IRRELEVANT_SETTINGS]),
+    )
 
 
 def unpatched_forward(module: nn.Module) -> object:
-    """Gives the `forward` that is set on this very module, if there is one besides that of `unpad`."""
-    forward = vars(module).get("forward")
+    """Return the `forward` that is set on this very module, if there is one besides padkit's."""
+    forward = unpatched(module, "forward")
     return getattr(forward, "replaced_by_unpad", forward)
 
 
-def users_hooks_of(module: nn.Module) -> list[int]:
-    """Gives the numbers of a module's forward hooks, without those that the libraries set for their own ends."""
-    return [number for number, hook in hooks_of(module).items() if library_of(hook) not in _LIBRARIES_WITH_HOOKS]
+def users_hooks_of(module: nn.Module) -> list[Hashable]:
+    """Identify a module's forward hooks, without those that the libraries set for their own ends."""
+    hooks = hooks_of(module).values()
+    return [_identity_of(hook, module) for hook in hooks if library_of(hook) not in _LIBRARIES_WITH_HOOKS]
 
 
-def users_hooks_in(model: nn.Module) -> frozenset[int]:
-    own = (number for module in model.modules() for number in users_hooks_of(module))
-    return frozenset([*own, *global_hooks()])
+def users_hooks_in(model: nn.Module) -> frozenset[Hashable]:
+    return frozenset(hook for _, hook in _users_hooks_by_place(model))
 
 
 def library_of(hook: object) -> str:
@@ -59,10 +74,34 @@ def library_of(hook: object) -> str:
     return str(getattr(function, "__module__", "")).partition(".")[0]
 
 
-def _identity_of(forward: object) -> Hashable:
+@read_once
+def _users_hooks_by_place(model: nn.Module) -> tuple[tuple[int | None, Hashable], ...]:
+    """Hooks count by their functions, so registering the same one again changes nothing."""
+    modules = modules_of(model)
+    own = [(place, hook) for place in hooked_among(modules) for hook in users_hooks_of(modules[place])]
+    return (*own, *((None, _identity_of(hook, model)) for hook in global_hooks()))
+
+
+def _kind_of(weight: nn.Parameter) -> Hashable:
+    """The shape of a partitioned weight says only whether it is gathered just now."""
+    return weight.dtype, weight.device, type(weight), is_partitioned(weight) or weight.shape
+
+
+def _own_forward(module: nn.Module) -> Hashable:
+    """With `use_kernels`, every `train()` and `eval()` binds `forward` anew, often to the class's own function."""
+    forward = unpatched_forward(module)
+    if forward is None or forward == MethodType(type(module).forward, module):
+        return None
+    return _identity_of(forward, module)
+
+
+def _identity_of(function: object, module: nn.Module) -> Hashable:
     """An id alone could come up again for another function, once this one is gone."""
+    if isinstance(function, MethodType):
+        owner = function.__self__ is module or _identity_of(function.__self__, module)
+        return _identity_of(function.__func__, module), owner
     try:
-        hash(identity := ref(forward))
+        hash(identity := ref(function))
     except TypeError:
-        return id(forward)
+        return id(function)
     return identity

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
-from functools import partial, update_wrapper
+from functools import partial
 from hashlib import sha256
 from inspect import signature
 from itertools import chain
@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from hf_padkit.compat.torch_internals import tree_leaves
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch_method
 
 _MOST_BYTES = 256 * 2**20
 # These are large, and a language model reads only the projected features.
@@ -40,11 +40,9 @@ class ImageReuse:
     def active(self) -> AbstractContextManager[None]:
         if self._encoder is None:
             return nullcontext()
-        encode = self._encoder.get_image_features
-        # Transformers' `generate` reads from the signature which of its inputs the encoder takes.
-        return overriding(self._encoder, get_image_features=update_wrapper(partial(self._encoded, encode), encode))
+        return patch_method([self._encoder], self._encoded, "get_image_features")
 
-    def _encoded(self, encode: Callable[..., Any], /, *positional: object, **named: object) -> object:
+    def _encoded(self, _: object, encode: Callable[..., Any], /, *positional: object, **named: object) -> object:
         # Its other arguments concern the text, such as the boundaries of a flat row.
         own = {name: named.pop(name) for name in signature(encode).parameters if name in named}
         call: Arguments = dict([*enumerate(positional), *own.items()])

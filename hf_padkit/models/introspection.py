@@ -11,11 +11,28 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from hf_padkit.compat.torch_internals import uncompiled
+from hf_padkit.compat.torch_internals import any_is_compiled, own_weights_of, submodules_of, uncompiled
 from hf_padkit.errors import PadkitError
+from hf_padkit.models.running_pass import read_once
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.labels import DecoderShift, Head
 from hf_padkit.tasks import CAUSAL_LM, MASKED_LM, SEQ2SEQ, TASKS, UNKNOWN_TASK, Task
+
+
+@read_once
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """Return all modules, in another order than `model.modules()`, which takes as long as a small pass."""
+    return submodules_of(model)
+
+
+@read_once
+def weights_of(model: nn.Module) -> list[nn.Parameter]:
+    return own_weights_of(modules_of(model))
+
+
+@read_once
+def is_compiled(model: nn.Module) -> bool:
+    return any_is_compiled(modules_of(model))
 
 
 def unwrap(model: nn.Module, *, keep_compiled: bool = False) -> PreTrainedModel:
@@ -29,6 +46,7 @@ def unwrap(model: nn.Module, *, keep_compiled: bool = False) -> PreTrainedModel:
             return model
 
 
+@read_once
 def core_of(model: nn.Module) -> PreTrainedModel:
     """The outermost Transformers model inside `model`, or the module itself where it holds none."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), unwrap(model))
@@ -76,6 +94,7 @@ def takes(model: nn.Module, argument: str) -> bool:
     return any(argument in inspect.signature(forward).parameters for forward in forwards)
 
 
+@read_once
 def task_of(model: nn.Module) -> Task:
     """The task of the model's head."""
     task = _task_of_core(core_of(model))
@@ -105,6 +124,7 @@ def _task_of_core(core: PreTrainedModel) -> Task:
     return MASKED_LM if setting_of(core, "causal") is False else CAUSAL_LM
 
 
+@read_once
 def head_of(model: nn.Module) -> Head:
     core, config, task = core_of(model), config_of(model), task_of(model)
     arguments = {name for part in (core, unwrap(model)) for name in inspect.signature(part.forward).parameters}
@@ -179,6 +199,7 @@ def pad_id_of(model: nn.Module) -> int | None:
     return pad_id if isinstance(pad_id, int) and pad_id >= 0 and (size is None or pad_id < size) else None
 
 
+@read_once
 def token_embedding_of(model: nn.Module) -> nn.Module | None:
     """The module that embeds token ids, if there is one."""
     try:
@@ -202,9 +223,10 @@ def main_output(outputs: ModelOutput) -> torch.Tensor:
     raise PadkitError("The model returned no logits or hidden states. Have its `forward` return them as `logits`.")
 
 
+@read_once
 def configs_of(model: nn.Module) -> list[PreTrainedConfig]:
     """Every Transformers config that a module of the model reads."""
-    found = (vars(module).get("config") for module in model.modules())
+    found = [table["config"] for table in map(vars, modules_of(model)) if "config" in table]
     return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from hf_padkit.compat.transformers_internals import MASKS_RESTART_IN_FLAT_ROWS
 from hf_padkit.layout.record import Kind, Layout
 from hf_padkit.models.introspection import read_setting, setting_of, token_embedding_of
-from hf_padkit.models.restoring import Interceptor, TorchFunction
+from hf_padkit.models.patching import Interceptor, TorchFunction
 from hf_padkit.planning.budget import Ints
 
 _ALL: tuple[Kind, ...] = ("right", "left", "flat")

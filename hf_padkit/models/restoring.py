@@ -1,87 +1,20 @@
 """Runs a model and puts it back as it was found."""
 
-import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
-from threading import Lock, RLock
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from hf_padkit.compat.torch_internals import tables_of
 from hf_padkit.compat.transformers_internals import forget_long_inputs, remembers_lengths
-from hf_padkit.models.introspection import configs_of, core_of, device_of
-
-TorchFunction = Callable[..., object]
+from hf_padkit.models.introspection import configs_of, device_of, modules_of
+from hf_padkit.models.patching import Interceptor, TorchFunction, patch
 
 # Larger buffers hold weights or fixed tables, which no forward pass writes to.
 _LARGEST_COPIED_BUFFER = 1 << 20
 _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
-_ABSENT = object()
-_Value = TypeVar("_Value")
-_sharing = Lock()
-_shared: dict[tuple[int, str], tuple[list[object], AbstractContextManager[None]]] = {}
-"""For each overridden attribute of an object: how many passes need it, and the way back."""
-_locks: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
-
-
-@contextmanager
-def overriding(target: object, **values: object) -> Iterator[None]:
-    """Sets attributes on one object for a while."""
-    attributes = vars(target)
-    before = {name: attributes.get(name, _ABSENT) for name in values}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is _ABSENT:
-                attributes.pop(name, None)
-            else:
-                attributes[name] = value
-
-
-@contextmanager
-def shared_override(targets: Collection[Any], name: str, value_for: Callable[[Any], object]) -> Iterator[None]:
-    """Sets an attribute for passes that may overlap on several threads. The last one to end puts it back."""
-    with _sharing:
-        own = [(target, value_for(target)) for target in targets]
-        for target, value in own:
-            values, way_back = _shared.setdefault((id(target), name), ([], overriding(target, **{name: value})))
-            if not values:
-                way_back.__enter__()
-            values.append(value)
-            vars(target)[name] = value
-    try:
-        yield
-    finally:
-        with _sharing:
-            for target, value in own:
-                values, way_back = _shared[id(target), name]
-                values.remove(value)
-                if values:
-                    vars(target)[name] = values[-1]
-                else:
-                    del _shared[id(target), name]
-                    way_back.__exit__(None, None, None)
-
-
-@contextmanager
-def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[_Value]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
-
-
-def lock_of(model: nn.Module) -> AbstractContextManager[bool]:
-    """padkit's passes change a model's mode and attention for a while, so threads take turns on it."""
-    return _locks.setdefault(core_of(model), RLock())
 
 
 @contextmanager
@@ -98,10 +31,10 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     Some adapters merge into their weights in eval mode and out of them again. That rounds, so those weights get
     their old values back.
     """
-    modes = [(module, module.training) for module in model.modules()]
-    if all(mode == training for _, mode in modes):
+    if {module.training for module in modules_of(model)} == {training}:
         yield
         return
+    modes = [(module, module.training) for module in model.modules()]
     with _RecordingWrites() as first_writes:
         model.train(training)
     try:
@@ -121,15 +54,6 @@ def _writes_in_place(function: TorchFunction) -> bool:
 
 def writes_to_a_weight(function: TorchFunction, arguments: Sequence[object]) -> bool:
     return _writes_in_place(function) and bool(arguments) and isinstance(arguments[0], nn.Parameter)
-
-
-class Interceptor(TorchFunctionMode):
-    """While it is entered, every torch function goes through `call`."""
-
-    call: Callable[..., object]
-
-    def __torch_function__(self, func: TorchFunction, types: object, args: Any = (), kwargs: Any = None) -> object:
-        return self.call(func, *args, **(kwargs or {}))
 
 
 class _RecordingWrites(Interceptor):
@@ -183,7 +107,7 @@ def keeping_state(model: nn.Module) -> Iterator[None]:
     BigBird swaps its attention modules on a short input, dynamic RoPE rewrites its buffers, RWKV rescales its
     weights, and classifiers write `problem_type` to the config.
     """
-    with _keeping(list(model.modules()), configs_of(model)), _UndoingWrites():
+    with _keeping(modules_of(model), configs_of(model)), _UndoingWrites():
         yield
 
 
@@ -196,12 +120,18 @@ def _keeping(modules: Sequence[nn.Module], configs: Sequence[object]) -> Iterato
             yield
         finally:
             for table, before in saved:
-                table.clear()
-                table.update(before)
+                _put_back(table, before)
+
+
+def _put_back(table: dict[Any, Any], before: dict[Any, Any]) -> None:
+    """Touch only what has changed, since another thread may be reading the table."""
+    for key in table.keys() - before.keys():
+        del table[key]
+    table.update(before)
 
 
 def keeping_buffers(model: nn.Module) -> AbstractContextManager[None]:
-    return _keeping_buffers(list(model.modules()))
+    return _keeping_buffers(modules_of(model))
 
 
 @contextmanager
@@ -226,9 +156,9 @@ def _keeping_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
 def without_checkpointing(model: nn.Module) -> Iterator[None]:
     """For a checkpointed layer, an activated LoRA sets hooks that only a backward pass would take off."""
     with ExitStack() as stack:
-        for module in model.modules():
+        for module in modules_of(model):
             if vars(module).get("gradient_checkpointing") is True:
-                stack.enter_context(overriding(module, gradient_checkpointing=False))
+                stack.enter_context(patch(module, gradient_checkpointing=False))
         yield
 
 
@@ -261,17 +191,7 @@ def as_if_fresh(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def forgetting_lengths(model: nn.Module) -> Iterator[None]:
     """This is `as_if_fresh` for just the modules that remember a length. Other modules keep what they learn."""
-    with _keeping(modules := list(filter(remembers_lengths, model.modules())), configs_of(model)):
+    with _keeping(modules := list(filter(remembers_lengths, modules_of(model))), configs_of(model)):
         for module in modules:
             forget_long_inputs(module)
-        yield
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hides what Transformers and padkit log about inputs that the user never gave."""
-    with ExitStack() as stack:
-        for logger in map(logging.getLogger, ("transformers", "hf_padkit")):
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
         yield

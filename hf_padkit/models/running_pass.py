@@ -1,48 +1,88 @@
-"""The one record through which a running pass tells padkit's attention, and `unpad`, what it is."""
+"""The one record that says what this thread is running."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
 from hf_padkit.layout.record import Layout
-from hf_padkit.models.restoring import setting
 
 if TYPE_CHECKING:
     from hf_padkit.models.attention.own_caches import DecodingStep
     from hf_padkit.models.batch_invariance import BatchInvariantKernels
+    from hf_padkit.models.conditions import Placement
     from hf_padkit.models.token_wise import TokenMap
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
 class RunningPass:
     bypasses_unpad: bool = False
-    """The batch is laid out as it must be, so `unpad` lets the call through."""
+    """Whether the batch is laid out as it must be, so that `unpad` lets the call through."""
     is_a_check: bool = False
-    """The probe or an audit runs the pass, and its results go to no user."""
+    """Whether the probe or an audit runs the pass, whose results then go to no user."""
+    quiet: bool = False
+    """Whether log records are dropped."""
     tree: Layout | None = None
-    """The pass is this prefix tree."""
+    """The prefix tree that the pass is."""
     step: "DecodingStep | None" = None
-    """The pass is this step of decoding, in one flat row."""
+    """The step of decoding that the pass is, in one flat row."""
     bitwise: "BatchInvariantKernels | None" = None
-    """These kernels keep each example's bits independent of the others."""
+    """The kernels that keep each example's bits independent of the others."""
     token_maps: "Mapping[nn.Module, tuple[TokenMap, bool]]" = field(default_factory=dict)
-    """These modules compute only the distinct tokens of a map. The flag says that they take their rows end to end."""
+    """The modules that compute only the distinct tokens of a map, and whether they take their rows end to end."""
     attention_routes: set[str] | None = None
-    """A trial collects here how each layer computed its attention."""
+    """A trial's collection of how each layer computed its attention."""
     attention_needs: set[str] | None = None
-    """A trial collects here what any layer's attention needed beyond the boundaries of the examples."""
+    """A trial's collection of what any layer's attention needed beyond the boundaries of the examples."""
     in_compiled_code: bool = False
-    """The model was called from code that `torch.compile` is compiling, which no module may show."""
+    """Whether the model was called from code that `torch.compile` is compiling, which no module may show."""
+    placement: "Placement | None" = None
+    """Where a Trainer will run the model, which it has not prepared yet."""
+    handlers: Mapping[object, tuple[Callable[..., Any], ...]] = field(default_factory=dict)
+    """The handlers of each patched method, innermost first."""
+    readings: dict[Hashable, Any] | None = None
+    """What has been read off the model during a call in which it cannot change."""
 
 
 _current = ContextVar("running_pass", default=RunningPass())  # noqa: B039  (it is frozen)
 running_pass = _current.get
 
 
+@contextmanager
+def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[_Value]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
 def running_with(**changes: Any) -> AbstractContextManager[RunningPass]:
-    """Changes some fields of this thread's record for a while."""
+    """Change some fields of this thread's record for a while."""
     return setting(_current, replace(running_pass(), **changes))
+
+
+def reading_the_model_once() -> AbstractContextManager[object]:
+    """Promise that the user cannot change the model meanwhile, so that its modules are walked only once."""
+    return running_with(readings={}) if running_pass().readings is None else nullcontext()
+
+
+def read_once(read: Callable[[nn.Module], _Value]) -> Callable[[nn.Module], _Value]:
+    """Decorate a function of a model, so that `reading_the_model_once` keeps its result."""
+
+    @wraps(read)
+    def remembered(model: nn.Module) -> _Value:
+        if (readings := running_pass().readings) is None:
+            return read(model)
+        if (key := (read, model)) not in readings:
+            readings[key] = read(model)
+        value: _Value = readings[key]
+        return value
+
+    return remembered

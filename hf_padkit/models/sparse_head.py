@@ -9,12 +9,11 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from hf_padkit.compat.torch_internals import is_compiled
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.introspection import core_of, main_output
+from hf_padkit.models.introspection import core_of, is_compiled, main_output
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import as_this_thread_calls, patch, patch_method
 
 Result = TypeVar("Result")
 
@@ -58,7 +57,7 @@ def read_logits(
     if not sparse or head is None:
         logits = main_output(run()).flatten(0, -2)
         return read(Projection(torch.Tensor.float, [], _rows_at_a_time(logits.shape[1], logits)), logits)
-    forward, core = head.forward, core_of(model)
+    forward, core = as_this_thread_calls(head, "forward"), core_of(model)
 
     def read_states(states: torch.Tensor) -> Result:
         bias = attrgetter(rules.logit_bias)(core) if rules.logit_bias else None
@@ -86,13 +85,13 @@ def _inside_the_head(
     """Reads the states during the head's one call, where sharded weights are whole."""
     results = []
 
-    def in_place_of_the_head(states: torch.Tensor) -> torch.Tensor:
+    def in_place_of_the_head(_head: nn.Module, _forward: object, states: torch.Tensor) -> torch.Tensor:
         results.append(result := read(states))
         # Wrappers that shard or reduce gradients follow the graph from the outputs, so it must lead through them.
         tie = result.sum().to(states) * 0 if isinstance(result, torch.Tensor) else 0
         return states.new_zeros(len(states), 1, vocabulary) + tie
 
-    with overriding(head, forward=torch.compiler.disable(in_place_of_the_head)):
+    with patch_method([head], torch.compiler.disable(in_place_of_the_head)):
         dummy_logits = main_output(run())
     [result] = results
     return result, dummy_logits
@@ -116,7 +115,7 @@ def _after_the_call(
         )
         return logits
 
-    with overriding(head, forward=in_place_of_the_head):
+    with patch(head, forward=in_place_of_the_head):
         dummy_logits = main_output(run())
     [(states, autocast)] = kept
     with torch.autocast(states.device.type, autocast, enabled=autocast is not None):

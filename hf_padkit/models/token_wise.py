@@ -15,8 +15,7 @@ from hf_padkit.compat.torch_internals import tree_map_only
 from hf_padkit.layout.record import Layout
 from hf_padkit.models.introspection import core_of
 from hf_padkit.models.model_rules import Sequences, TokenRole
-from hf_padkit.models.recomputation import also_when_recomputed
-from hf_padkit.models.restoring import shared_override
+from hf_padkit.models.patching import also_when_recomputed, patch_method
 from hf_padkit.models.running_pass import running_pass, running_with
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
@@ -116,25 +115,15 @@ def _compacting_within(
     modules: Mapping[nn.Module, tuple[TokenMap, bool]], scope: nn.Module | None = None
 ) -> Iterator[None]:
     own = modules if scope is None else [module for module in scope.modules() if module in modules]
-    with shared_override(own, "forward", _CompactForward.of), running_with(token_maps=modules):
+    with patch_method(own, _compact_forward), running_with(token_maps=modules):
         yield
 
 
-class _CompactForward:
-    """It reads the map of the running pass, so a call from another thread goes through unchanged."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.__wrapped__ = module, module.forward
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "_CompactForward":
-        return module.forward if isinstance(module.forward, cls) else cls(module)
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        token_map, flattened = running_pass().token_maps.get(self.module, (None, False))
-        if token_map is None or not takes_tokens_alone((*args, *kwargs.values()), token_map, flattened=flattened):
-            return self.__wrapped__(*args, **kwargs)
-        return token_map.compute(self.__wrapped__, args, kwargs, flattened=flattened)
+def _compact_forward(module: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    token_map, flattened = running_pass().token_maps.get(module, (None, False))
+    if token_map is None or not takes_tokens_alone((*args, *kwargs.values()), token_map, flattened=flattened):
+        return forward(*args, **kwargs)
+    return token_map.compute(forward, args, kwargs, flattened=flattened)
 
 
 def takes_tokens_alone(arguments: Iterable[object], token_map: TokenMap, *, flattened: bool) -> bool:

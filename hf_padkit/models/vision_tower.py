@@ -10,26 +10,25 @@ from torch import nn
 
 from hf_padkit.compat.torch_internals import tree_leaves, tree_map_only
 from hf_padkit.models.introspection import is_a_vision_config
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch_method
 
 _LARGE, _CALLS_REMEMBERED = 20_000_000, 12
 
 
 @dataclass
 class _FirstLayer:
-    forward: Callable[..., object]
     output: object = None
     seen: deque[tuple[list[object], object]] = field(default_factory=lambda: deque(maxlen=_CALLS_REMEMBERED))
 
-    def run(self, *arguments: object, **options: object) -> object:
+    def run(self, _: object, forward: Callable[..., object], /, *arguments: object, **options: object) -> object:
         """A measurement shows the tower the same few images again and again."""
         if torch.is_grad_enabled():
-            self.output = self.forward(*arguments, **options)
+            self.output = forward(*arguments, **options)
             return self.output
         inputs = [*tree_leaves((arguments, options)), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled()]
         self.output = next((output for before, output in self.seen if _are_equal(before, inputs)), None)
         if self.output is None:
-            self.output = self.forward(*arguments, **options)
+            self.output = forward(*arguments, **options)
             self.seen.append((inputs, self.output))
         self.output = tree_map_only(torch.Tensor, torch.clone, self.output)
         return self.output
@@ -60,8 +59,7 @@ def shortened_vision_tower(model: nn.Module) -> Iterator[bool]:
     ]
     with ExitStack() as stack:
         for first, *others in large:
-            shared = _FirstLayer(first.forward)
-            stack.enter_context(overriding(first, forward=shared.run))
-            for layer in others:
-                stack.enter_context(overriding(layer, forward=shared.repeat))
+            shared = _FirstLayer()
+            stack.enter_context(patch_method([first], shared.run))
+            stack.enter_context(patch_method(others, shared.repeat))
         yield bool(large)

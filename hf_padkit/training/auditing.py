@@ -13,12 +13,12 @@ from hf_padkit.engine.audit import Audit, Fault, Sample, is_a_plain_call, logits
 from hf_padkit.engine.audit_picks import MOST_EXAMPLES
 from hf_padkit.engine.planner import ids_of
 from hf_padkit.engine.probe import trials
-from hf_padkit.engine.probe.given_up import given_up_for
 from hf_padkit.engine.probe.saving_trials import sparse_head
 from hf_padkit.engine.readouts import sampled_outputs
 from hf_padkit.engine.strategies.strategy import Obstacle, Pass
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.running_pass import running_pass
+from hf_padkit.models.state import given_up_for
 from hf_padkit.models.tolerance import Results
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import IMAGES
@@ -136,12 +136,12 @@ def _planned_again(trainer: Trainer, plan: StepPlan) -> StepPlan:
     needs, not_sparse = planner.choice.needs, plan.not_sparse
     if failure := given_up.get("sparse_head"):
         not_sparse = Obstacle(failure.reason)
-        needs = replace(needs, no_tree=not_sparse)
+        needs = needs.without(tree=not_sparse)
     # Steps that share nothing need their own strategy measured too. A model that has since been sharded starts afresh.
     also = [trials.first_label_unused, *[sparse_head] * (not not_sparse)]
     rules = agreed_choice(trainer, replace(needs, share_prefixes=False), also).rules
     if not (not_sparse or rules.sparse_head.safe):
-        needs = replace(needs, no_tree=(not_sparse := Obstacle(rules.sparse_head.reason)))
+        needs = needs.without(tree=(not_sparse := Obstacle(rules.sparse_head.reason)))
     planner = planner.with_choice(agreed_choice(trainer, needs))
     planner = replace(
         planner, collation=with_safe_widths(planner.collation, planner.choice.with_needs(share_prefixes=False))

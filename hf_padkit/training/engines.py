@@ -15,9 +15,9 @@ from hf_padkit.engine.choice import StrategyChoice, choose_strategy
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.session import Trial
 from hf_padkit.engine.strategies.strategy import Needs
-from hf_padkit.models.conditions import Placement, is_sharded, planned_placement
+from hf_padkit.models.conditions import Placement, is_sharded
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import setting
+from hf_padkit.models.running_pass import running_with
 
 
 class Engine:
@@ -84,7 +84,7 @@ def as_the_trainer_will_run(trainer: Trainer) -> Iterator[None]:
     autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
     shards, compiles = bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled), bool(trainer.args.torch_compile)
     proxies = getattr(trainer, "proxy_models", {})  # a stock Trainer keeps none
-    with setting(planned_placement, Placement(trainer.args.device, autocast, shards, compiles, proxies)):
+    with running_with(placement=Placement(trainer.args.device, autocast, shards, compiles, proxies)):
         yield
 
 

@@ -18,12 +18,12 @@ from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
 from hf_padkit.engine.planner import numbers_of
 from hf_padkit.engine.readouts import for_each_example
 from hf_padkit.engine.runner import Runner, counts_by_kind, in_lockstep
-from hf_padkit.engine.strategies.padding import RIGHT_PADDING
+from hf_padkit.engine.strategies.padded import RIGHT_PADDING
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.introspection import config_of
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.rows.fields import IGNORED, Row
 from hf_padkit.rows.ragged import Array
 from hf_padkit.training.auditing import audited
@@ -207,7 +207,7 @@ class Evaluation:
         trainer, rules, rows = self.trainer, self.setup.rules, len(one.numbers)
         with (
             weighted(trainer, self.setup, trainer.model, one, 1.0),
-            overriding(trainer.args, **{GPU_COUNT: min(self.args.n_gpu, 1)}),
+            patch(trainer.args, **{GPU_COUNT: min(self.args.n_gpu, 1)}),
         ):
             loss, predictions, labels = trainer.prediction_step(
                 trainer.model, dict(one.inputs), self.loss_only, ignore_keys=self.ignore_keys

@@ -18,13 +18,12 @@ from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
 from hf_padkit.engine.probe.failures import CannotRunError, PassingError
 from hf_padkit.engine.probe.session import Probe, run_probe
 from hf_padkit.engine.runner import Runner
-from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
-from hf_padkit.engine.strategies.padding import padding_on
+from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, padding_on
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass, Strategy
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import core_of, device_of, head_of, main_output
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import Interceptor, TorchFunction, overriding
+from hf_padkit.models.patching import Interceptor, TorchFunction, patch
 from hf_padkit.models.state_holders import undoing_changes
 from hf_padkit.rows.field_table import Example, FieldTable
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
@@ -181,11 +180,11 @@ class _Trial:
             if self.late:
                 state.global_step, state.max_steps, state.epoch = _LATE_STEP, _LATE_STEP, trainer.args.num_train_epochs
             state.max_steps = state.max_steps or _LATE_STEP
-            stack.enter_context(overriding(trainer, model=model, state=state, log=lambda *_, **__: None))
+            stack.enter_context(patch(trainer, model=model, state=state, log=lambda *_, **__: None))
             if self.training and not has_library_loss(trainer):
                 # A loss may ask whether it is training. The layers below stay in eval mode.
                 for module in {model, core_of(model) if self.rules.task.known else model}:
-                    stack.enter_context(overriding(module, training=True))
+                    stack.enter_context(patch(module, training=True))
                 stack.enter_context(_WithoutDropout())
             return [loss for _, loss in Runner(model, self.rules).run(passes, loss_of)]
 
@@ -213,7 +212,7 @@ def _forgetting_records(trainer: Trainer) -> AbstractContextManager[None]:
 def made_batches(planner: RowPlanner, examples: Sequence[Example]) -> Batches:
     """Short rows made from the user's. Their lengths and labels differ, however alike the real ones are."""
     planner = replace(planner, collation=replace(planner.collation, padding="longest", pad_to_multiple_of=None))
-    strategy = planner.choice.with_needs(no_padding=None, no_compact=Obstacle("the loss is measured")).strategy
+    strategy = planner.choice.without(padding=None, compact=Obstacle("the loss is measured")).strategy
     return _short_batches(planner.collation, planner.rules, examples, strategy, planner.lay_out)
 
 

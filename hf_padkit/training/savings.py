@@ -38,10 +38,9 @@ OWN_COLLATOR = Obstacle(
 def needs_of_training(model: nn.Module) -> Needs:
     """Gives what training asks of a strategy, whatever the Trainer's settings are."""
     task = task_of(model)
-    return Needs(
-        training=True,
-        no_flat_row=None if task.labels_each_token else Obstacle("its loss treats each row as one example"),
-        no_sharing=Obstacle("its tokens see those that follow them") if task.masks_tokens else None,
+    return Needs(training=True).without(
+        flat_row=None if task.labels_each_token else Obstacle("its loss treats each row as one example"),
+        sharing=Obstacle("its tokens see those that follow them") if task.masks_tokens else None,
     )
 
 
@@ -57,12 +56,13 @@ def needs_of_trainer(trainer: Trainer, collation: Collation, *, training: bool) 
         traceable=not training,
         padding_free=wish if training or wish is False else "auto",
         share_prefixes=False,  # until the first rows show whether it pays
-        no_flat_row=_why_no_flat_row(trainer, padded, insists=wish is True) or needs.no_flat_row
+    ).without(
+        flat_row=_why_no_flat_row(trainer, padded, insists=wish is True) or needs.ruled_out.get("flat_row")
         if training
         else Obstacle("evaluation returns a row for each example"),
-        no_compact=padded or _why_not_compact(trainer, training=training),
-        no_sharing=padded or needs.no_sharing,
-        no_padding=_why_no_padding(trainer, training=training),
+        compact=padded or _why_not_compact(trainer, training=training),
+        sharing=padded or needs.ruled_out.get("sharing"),
+        padding=_why_no_padding(trainer, training=training),
     )
 
 
@@ -158,15 +158,15 @@ def with_sharing(
     """Lets steps share beginnings if these first examples would. Only the sparse head's loss can read a tree."""
     wish, needs = trainer.share_prefixes, choice.needs
     unshifted = None if choice.rules.shifts_labels else Obstacle("its tokens see those that follow them")
-    needs = replace(needs, share_prefixes=wish, no_tree=not_sparse or unshifted)
-    fraction = needs_of(examples, needs, choice.rules)["shared_fraction"] if examples else 0
+    needs = replace(needs, share_prefixes=wish).without(tree=not_sparse or unshifted)
+    fraction = needs_of(examples, needs, choice.rules).shared_fraction if examples else 0
     sharing = agreed_choice(trainer, replace(needs, shared_fraction=fraction))
     if sharing.strategy.shares_prefixes:
         return sharing
     obstacle = obstacle_to_sharing(sharing)
     if wish is True and needs.training:
         raise refusal_to_share(trainer, obstacle)
-    return choice.with_needs(share_prefixes=False, no_sharing=obstacle)
+    return choice.with_needs(share_prefixes=False).without(sharing=obstacle)
 
 
 def refusal_to_share(trainer: Trainer, obstacle: Obstacle) -> PadkitError:

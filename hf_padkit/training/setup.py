@@ -22,8 +22,8 @@ from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import measure_with_images
 from hf_padkit.engine.probe.saving_trials import sparse_head
-from hf_padkit.engine.strategies.flat_row import fit_a_flat_row
-from hf_padkit.engine.strategies.padding import RIGHT_PADDING, Padding
+from hf_padkit.engine.strategies.flat import fit_a_flat_row
+from hf_padkit.engine.strategies.padded import RIGHT_PADDING
 from hf_padkit.engine.strategies.pass_size import pass_size_for
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError, PadkitWarning
@@ -181,7 +181,7 @@ def _first_choice(trainer: Trainer, collation: Collation, *, training: bool) -> 
     insists = needs.padding_free is True
     if needs.padding_free and getattr(trls_text_collator(trainer), "padding_free", False):
         needs = replace(needs, padding_free=True)  # SFTTrainer was asked for it, and must not be refused
-    also = [trials.first_label_unused, *trials.PADDING * bool(needs.no_padding)]
+    also = [trials.first_label_unused, *trials.PADDING * ("padding" in needs.ruled_out)]
     if training and not trainer_needs_full_logits(trainer, training=True):
         also.append(sparse_head)
     choice = agreed_choice(trainer, needs, also)
@@ -194,7 +194,7 @@ def _first_choice(trainer: Trainer, collation: Collation, *, training: bool) -> 
 def with_safe_widths(collation: Collation, choice: StrategyChoice) -> Collation:
     """Padding beyond the longest example is kept only where any padding is harmless."""
     rules = choice.rules
-    if not isinstance(choice.strategy, Padding) or rules.length_faults or rules.output == "other":
+    if "padding" not in choice.strategy.traits or rules.length_faults or rules.output == "other":
         return replace(collation, padding="longest", pad_to_multiple_of=None)
     if choice.facts.compiled and not collation.pad_to_multiple_of:
         return replace(collation, pad_to_multiple_of=_WIDTHS_OF_A_COMPILED_MODEL)
@@ -268,7 +268,7 @@ def _fitted_to_the_loss(
     if rules.task.labels == "span" and not has_users_loss(trainer):
         if isinstance(planner, ExternalPlanner):
             return plan
-        unpadded = planner.choice.with_needs(no_padding=Obstacle("its loss takes a softmax over the padding too"))
+        unpadded = planner.choice.without(padding=Obstacle("its loss takes a softmax over the padding too"))
         return replace(plan, planner=planner.with_choice(unpadded))
     if rules.equal.cause == "pad_id_mismatch":
         _warn(f"The loss could not be measured, since {rules.name} takes no batch: {rules.equal.reason}")
@@ -289,14 +289,14 @@ def _measure_own_passes(
     if not fit_a_flat_row(examples):  # some steps must pad
         planner = planner.with_choice(
             planner.choice.with_rules(
-                agreed_choice(trainer, replace(planner.choice.needs, no_flat_row=NEEDS_ITS_OWN_ROW)).rules
+                agreed_choice(trainer, planner.choice.needs.without(flat_row=NEEDS_ITS_OWN_ROW)).rules
             )
         )
     rules, is_users = planner.rules, has_users_loss(trainer)
     has_loss = training or trainer.can_return_loss or examples[0].keys() & {"labels", *trainer.label_names}
     is_known_for_speech = has_library_loss(trainer) or (rules.task.scores == "letters" and not is_users)
     is_known = is_known_for_speech and rules.input_name != "input_ids"
-    if not has_loss or is_known or (planner.choice.needs.no_padding and not is_users):
+    if not has_loss or is_known or ("padding" in planner.choice.needs.ruled_out and not is_users):
         return planner, None
     if planner.choice.strategy.kind == "flat":
         obstacle = NEEDS_ITS_OWN_ROW
@@ -305,7 +305,7 @@ def _measure_own_passes(
             if found != "does not add up" and (found != "unmeasured" or has_library_loss(trainer)):
                 return planner, found
             obstacle = Obstacle("its loss on a flat row is not that of the padded batch")
-        planner = planner.with_choice(agreed_choice(trainer, replace(planner.choice.needs, no_flat_row=obstacle)))
+        planner = planner.with_choice(agreed_choice(trainer, planner.choice.needs.without(flat_row=obstacle)))
         planner = replace(planner, collation=replace(planner.collation, padding_free=False))
     return planner, measure_loss(trainer, planner.rules, made_batches(planner, examples), training=training)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hf_padkit.batches.unbatching import unbatch
 from hf_padkit.engine.planner import Planner, Workload, numbers_of
-from hf_padkit.engine.strategies.padding import padding_on
+from hf_padkit.engine.strategies.padded import padding_on
 from hf_padkit.engine.strategies.strategy import Obstacle, Pass
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.model_rules import ModelRules
@@ -72,7 +72,7 @@ class RowPlanner(Planner):
 
     def keeping_batches(self) -> "RowPlanner":
         cause = Obstacle("its loss is no weighted mean over examples, so each stock batch runs whole")
-        choice = self.choice.with_needs(no_flat_row=cause, no_sharing=cause, side=None)
+        choice = self.choice.with_needs(side=None).without(flat_row=cause, sharing=cause)
         return replace(self, choice=choice, whole=True, neftune=False)
 
 

@@ -19,7 +19,7 @@ from hf_padkit.engine.runner import Runner, counts_by_kind, free_memory, in_lock
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitWarning, ran_out_of_memory
 from hf_padkit.models.introspection import trained_length_of
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.planning.budget import Ints
 from hf_padkit.training.auditing import audited
 from hf_padkit.training.engines import can_redo_a_step, engine_of
@@ -275,6 +275,6 @@ def _stock_noise(trainer: Trainer, one: Pass, widths: Mapping[int, Ints] | None)
     with ExitStack() as stack:
         for module in trainer.model.modules():
             if "neftune_noise_alpha" in vars(module):
-                stack.enter_context(overriding(module, neftune_noise_alpha=0.0))
+                stack.enter_context(patch(module, neftune_noise_alpha=0.0))
                 stack.enter_context(module.register_forward_hook(add_noise, prepend=True))
         yield

@@ -12,7 +12,7 @@ from transformers.trainer_utils import RemoveColumnsCollator
 from hf_padkit.collator.unified import UnifiedCollator, collator_for, options_of
 from hf_padkit.compat.trainer_internals import COLUMN_REMOVERS
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.rows.fields import INPUT_NAMES, Row
 from hf_padkit.training.engines import as_the_trainer_will_run
 from hf_padkit.training.loading.columns import KeptColumns, kept_columns
@@ -65,7 +65,7 @@ def binding_every_loader(trainer: Trainer, method_names: Sequence[str]) -> Itera
         yield
         return
     methods = {name: partial(with_bound_collator, trainer, getattr(trainer, name)) for name in method_names}
-    with overriding(trainer, **methods):
+    with patch(trainer, **methods):
         yield
 
 
@@ -88,8 +88,8 @@ def with_bound_collator(trainer: Trainer, make_loader: Callable[..., Any], *argu
 
     removers = {name: partial(remove_columns, getattr(trainer, name)) for name in COLUMN_REMOVERS}
     with ExitStack() as stack:
-        stack.enter_context(overriding(trainer, data_collator=bound, **removers))
+        stack.enter_context(patch(trainer, data_collator=bound, **removers))
         if collation.padding_free and trainer.accelerator.dispatch_batches is None:
             # By default accelerate slices the batches of a stream by their rows, and a flat row is one row.
-            stack.enter_context(overriding(trainer.accelerator.dataloader_config, dispatch_batches=False))
+            stack.enter_context(patch(trainer.accelerator.dataloader_config, dispatch_batches=False))
         return make_loader(*arguments, **options)

@@ -18,7 +18,7 @@ from hf_padkit.engine.probe import trials
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.engines import agreed_rules, as_the_trainer_will_run, engine_of
 from hf_padkit.training.loss_probe import batches_like, loss_heeds_the_count, measure_loss
@@ -130,7 +130,7 @@ def weighted_evaluation(
             scored.append(_mean_and_weight(float(loss), counted, weighting.reduction))
         return outputs
 
-    with overriding(trainer, prediction_step=weighted_prediction):
+    with patch(trainer, prediction_step=weighted_prediction):
         output = loop(loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
     scored = gather_object(scored) if trainer.accelerator.num_processes > 1 else scored
     if scored := [(loss, weight) for loss, weight in scored if weight]:

@@ -17,7 +17,7 @@ from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.introspection import input_name_of, takes
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.fields import INPUT_NAMES, Row
 from hf_padkit.rows.shapes import usual_columns
@@ -147,7 +147,7 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
 
         allow_wrapping(self)
         # Set on the instance, so that every method in the class hierarchy is given real batches.
-        with overriding(self, training_step=run_slot, get_train_dataloader=loader_of_steps):
+        with patch(self, training_step=run_slot, get_train_dataloader=loader_of_steps):
             return super().train(*arguments, **options)
 
     def evaluate(self, eval_dataset: Rows = None, *arguments: object, **options: object) -> dict[str, float]:

@@ -14,7 +14,7 @@ from hf_padkit.engine.strategies.strategy import AS_GIVEN, Pass
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import device_of, image_tokens_of, setting_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.media.images import TOKEN_TYPES, is_image_field
 from hf_padkit.tasks import Reduction
@@ -78,7 +78,7 @@ def weighted_loss(
 
     with (
         loss_of_one_pass(trainer, rules, model, batch) as compute_loss,
-        overriding(trainer, compute_loss=compute_weighted_loss),
+        patch(trainer, compute_loss=compute_weighted_loss),
     ):
         yield
 
@@ -104,12 +104,12 @@ def loss_of_one_pass(
         count = labels.to(device_of(model))
 
     def compute_own_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
-        with overriding(trainer.args, gradient_accumulation_steps=repeats):  # for a loss that divides by it itself
+        with patch(trainer.args, gradient_accumulation_steps=repeats):  # for a loss that divides by it itself
             return compute_loss(model, inputs, *arguments[:1], **options | {"num_items_in_batch": count})
 
     with (
-        overriding(trainer, current_gradient_accumulation_steps=repeats),
-        overriding(trainer.args, average_tokens_across_devices=False),
+        patch(trainer, current_gradient_accumulation_steps=repeats),
+        patch(trainer.args, average_tokens_across_devices=False),
         loss_on_real_tokens(trainer.model, rules, batch),
     ):
         yield compute_own_loss

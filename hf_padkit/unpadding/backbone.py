@@ -14,14 +14,14 @@ from transformers import PreTrainedModel
 from hf_padkit.compat.torch_internals import eagerly, tree_map
 from hf_padkit.engine.choice import StrategyChoice, obstacle_to_sharing
 from hf_padkit.engine.strategies.cached_prefixes import CACHED_PREFIXES
-from hf_padkit.engine.strategies.prefix_tree import PREFIX_TREE
+from hf_padkit.engine.strategies.flat import PREFIX_TREE
 from hf_padkit.engine.strategies.strategy import Obstacle, Pass, Strategy
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import token_embedding_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.models.running_pass import running_with
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import shared_fraction
@@ -145,7 +145,7 @@ class PaddedBackboneCall:
         """Yields one for each group of rows that may share a pass. That is all of them, unless a length forbids it."""
         real, choice = self.real, self.choice
         if self._own_positions is not None and not choice.rules.prefix_tree.safe:
-            choice = choice.with_needs(no_flat_row=_OWN_POSITIONS)
+            choice = choice.without(flat_row=_OWN_POSITIONS)
         lengths = real.sum(1)
         kept = np.flatnonzero(lengths)
         if choice.strategy.verdict(choice.rules).unsafe_tokens or choice.rules.prefix_tree.unsafe_tokens:
@@ -168,8 +168,11 @@ class PaddedBackboneCall:
         if not choice.needs.share_prefixes or not (fraction := shared_fraction(sequences)):
             return choice.strategy
         routes = Obstacle("a router's loss must see every token") if self.call.get("output_router_logits") else None
-        changes = {"gradients": torch.is_grad_enabled(), "no_tree": routes or choice.needs.no_tree}
-        sharing = choice.with_needs(shared_fraction=1 if self.insists_on_sharing else fraction, **changes)
+        needs, fraction = (
+            choice.needs.without(tree=routes) if routes else choice.needs,
+            self.insists_on_sharing or fraction,
+        )
+        sharing = choice.for_needs(replace(needs, shared_fraction=fraction, gradients=torch.is_grad_enabled()))
         if self.insists_on_sharing and not sharing.strategy.shares_prefixes:
             raise PadkitError(
                 f"share_prefixes=True would change what is learnt, since {obstacle_to_sharing(sharing).reason}. Turn "
@@ -218,7 +221,7 @@ class PaddedBackboneCall:
                 stack.callback(hook.remove)
             if alpha := getattr(embedding := token_embedding_of(self.backbone), "neftune_noise_alpha", None):
                 alpha *= math.sqrt(move.layout.width / (self.origin or move.real).shape[1])
-                stack.enter_context(overriding(embedding, neftune_noise_alpha=alpha))
+                stack.enter_context(patch(embedding, neftune_noise_alpha=alpha))
             yield
 
 

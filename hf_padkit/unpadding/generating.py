@@ -20,8 +20,9 @@ from hf_padkit.inference.streaming import all_results
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import is_encoder_decoder
-from hf_padkit.models.restoring import evaluating, lock_of
+from hf_padkit.models.restoring import evaluating
 from hf_padkit.models.running_pass import running_pass, running_with
+from hf_padkit.models.state import lock_of
 from hf_padkit.unpadding.calls import Mask, has_arguments_for_each_row
 
 _CRITERIA_FOR_ANY_PADDING = (transformers.StopStringCriteria, transformers.EosTokenCriteria)

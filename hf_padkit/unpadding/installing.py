@@ -89,7 +89,7 @@ def unpad(
         # A flat row that is safe and only slow may yet become fast, under an autocast or on another device.
         choice = unpadder.plan.choice
         if not choice.strategy.skips_padding and not (
-            choice.rules.flat_on_padkit.safe and not choice.needs.no_flat_row
+            choice.rules.flat_on_padkit.safe and "flat_row" not in choice.needs.ruled_out
         ):
             unpadder.warn_of_no_saving(choice)
     patches = [patch for one in unpadders for patch in one.patch(with_backbone=not _is_on(one.backbone))]

@@ -13,26 +13,22 @@ from transformers.utils import ModelOutput
 from hf_padkit.engine.audit import Audit
 from hf_padkit.engine.choice import StrategyChoice, obstacle_to_sharing, safe_strategies
 from hf_padkit.engine.probe import trials
-from hf_padkit.engine.probe.cache import cache_key, rules_for
-from hf_padkit.engine.probe.given_up import given_up_for
+from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.saving_trials import prefix_tree
 from hf_padkit.engine.probe.session import Probe, Trial, trial
 from hf_padkit.engine.probe.single_runs import BatchRun
 from hf_padkit.engine.strategies.compact import COMPACT
-from hf_padkit.engine.strategies.compiled import COMPILED_FLAT_ROW
-from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW
-from hf_padkit.engine.strategies.one_at_a_time import SINGLE_EXAMPLES
-from hf_padkit.engine.strategies.padding import RIGHT_PADDING, padding_on
+from hf_padkit.engine.strategies.flat import COMPILED_FLAT_ROW, FLAT_ROW
+from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, RIGHT_PADDING, SINGLE_EXAMPLES, padding_on
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Wish
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Kind
-from hf_padkit.models.conditions import facts_of, is_sharded
+from hf_padkit.models.conditions import conditions_key, facts_of, is_sharded
 from hf_padkit.models.introspection import backbone_of, config_of, image_tokens_of, main_output, takes
 from hf_padkit.models.length_dependence import faults_of_a_wide_row, length_faults_of
 from hf_padkit.models.model_rules import Verdict
-from hf_padkit.models.restoring import setting
-from hf_padkit.models.running_pass import running_with
+from hf_padkit.models.running_pass import running_with, setting
+from hf_padkit.models.state import given_up_for
 from hf_padkit.models.tolerance import largest_gap
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.ragged import Array
@@ -74,7 +70,7 @@ class Plans:
 
     def current(self) -> UnpadPlan:
         facts, training = facts_of(self._backbone), self._backbone.training
-        if (key := (state := cache_key(self.model), facts, training, *given_up_for(self.model))) in self._known:
+        if (key := (state := conditions_key(self.model), facts, training, *given_up_for(self.model))) in self._known:
             return self._known[key]
         plan = _plan_for(self.model, self._needs(training))
         if not plan.choice.rules.measured and self._known:
@@ -92,7 +88,7 @@ class Plans:
         faults = faults_of_a_wide_row(length_faults_of(config_of(self.model)))
         too_wide = Obstacle(f"{faults[0].reason} (length_dependent)") if faults else None
         wish: Wish = "auto" if self.share_prefixes else False
-        return Needs(training=training, share_prefixes=wish, no_flat_row=too_wide, no_tree=too_wide)
+        return Needs(training=training, share_prefixes=wish).without(flat_row=too_wide, tree=too_wide)
 
 
 def _plan_for(model: PreTrainedModel, needs: Needs) -> UnpadPlan:
@@ -107,7 +103,7 @@ def _plan_for(model: PreTrainedModel, needs: Needs) -> UnpadPlan:
                 return replace(plan, choice=_with_sharing(backbone, choice, ruled_out))
             rules = rules.with_verdicts({trial.name: verdict})
         ruled_out.setdefault(choice.strategy.name, Obstacle(verdict.reason))
-    choice = next(safe_strategies(backbone, replace(needs, share_prefixes=False, ruled_out=ruled_out)))
+    choice = next(safe_strategies(backbone, replace(needs, share_prefixes=False).without(**ruled_out)))
     has_token_types = bool(image_tokens_of(model)) and takes(model, "token_type_ids")
     needs_token_types = has_token_types and rules_for(model, [token_types]).verdict(token_types.name).safe
     return UnpadPlan(choice, rules, needs_token_types=needs_token_types)
@@ -125,11 +121,11 @@ def _strategies_of_one_pass(backbone: PreTrainedModel, needs: Needs, *, has_adap
 
 def _with_sharing(backbone: PreTrainedModel, choice: StrategyChoice, ruled_out: dict[str, Obstacle]) -> StrategyChoice:
     """Runs the trials that rows with a common beginning will need."""
-    needs = replace(choice.needs, ruled_out=ruled_out)
+    needs = choice.needs.without(**ruled_out)
     if obstacle := ruled_out.get(FLAT_ROW.name) or ruled_out.get(COMPILED_FLAT_ROW.name):
-        needs = replace(needs, no_tree=obstacle)
+        needs = needs.without(tree=obstacle)
     if obstacle := ruled_out.get(COMPACT.name):
-        needs = replace(needs, no_compact=obstacle)
+        needs = needs.without(compact=obstacle)
     for gradients in (True, False):
         sharing = next(safe_strategies(backbone, replace(needs, shared_fraction=1, gradients=gradients)))
     return sharing.with_needs(shared_fraction=0)

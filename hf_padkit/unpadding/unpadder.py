@@ -17,8 +17,8 @@ from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.conditions import Conditions, conditions_of
 from hf_padkit.models.introspection import backbone_of
-from hf_padkit.models.restoring import lock_of, setting
-from hf_padkit.models.running_pass import running_with
+from hf_padkit.models.running_pass import running_with, setting
+from hf_padkit.models.state import lock_of
 from hf_padkit.rows.media.images import has_pixels
 from hf_padkit.unpadding.auditing import run_audited
 from hf_padkit.unpadding.backbone import PaddedBackboneCall, why_a_field_keeps_the_padding

@@ -237,13 +237,22 @@ def test_tables_of(tables_of):
 def test_own_weights_of(own_weights_of):
     layer = nn.Linear(2, 2, bias=False)
     layer.inner = nn.Linear(2, 2)
-    assert own_weights_of(layer) == [layer.weight]
+    assert own_weights_of([layer]) == [layer.weight]
+
+
+@contract("torch_internals", "torch", "submodules_of", "hooked_among")
+def test_the_fast_walks_over_modules(submodules_of, hooked_among):
+    model = tiny_model("t5", "seq2seq")
+    model.encoder.owner = nn.ModuleDict({"circle": model, "nothing": None})
+    assert sorted(map(id, submodules_of(model))) == sorted(map(id, model.modules()))
+    model.encoder.register_forward_hook(print), model.decoder.register_forward_pre_hook(print)
+    assert hooked_among([model, model.encoder, model.decoder]) == [1, 2]
 
 
 @contract("torch_internals", "torch", "global_hooks")
 def test_global_hooks(global_hooks):
-    with nn.modules.module.register_module_forward_hook(min) as hook:
-        assert global_hooks() == [hook.id]
+    with nn.modules.module.register_module_forward_hook(min):
+        assert global_hooks() == [min]
 
 
 @contract("torch_internals", "torch", "hooks_of")
@@ -577,8 +586,11 @@ def test_gradient_hooks_can_be_left_out_for_a_while(without_gradient_hooks):
     assert torch.autograd.grad(weight * 3, weight)[0] == 1.5
 
 
-@contract("torch_internals", "torch", "is_compiled")
-def test_each_way_of_compiling_shows(is_compiled):
+@contract("torch_internals", "torch", "any_is_compiled")
+def test_each_way_of_compiling_shows(any_is_compiled):
+    def is_compiled(model):
+        return any_is_compiled(model.modules())
+
     in_place, by_forward = nn.Linear(1, 1), nn.Linear(1, 1)
     assert not is_compiled(in_place)
     in_place.compile(backend="eager")

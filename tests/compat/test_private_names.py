@@ -91,7 +91,7 @@ def test_no_module_outside_compat_touches_a_private_name():
         "vars(model)['_hidden']",
         "vars(model).get('_hidden')",
         "'_hidden' in vars(model)",
-        "overriding(model, _hidden=1)",
+        "patch(model, _hidden=1)",
     ],
 )
 def test_each_way_to_a_private_name_is_seen(code):

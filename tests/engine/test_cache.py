@@ -1,10 +1,10 @@
 """Verdicts are kept for each set of conditions, passing errors leave none, and measuring leaves no trace."""
 
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from hf_padkit import PadkitWarning, UnifiedCollator, assert_consistent, explain, generate, predict, score, unpad
 from hf_padkit.engine.choice import trials_of
 from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.engine.strategies.padding import Padding
+from hf_padkit.engine.strategies.padded import Padded
 from tests.support.counting import positions_embedded_by
 from tests.support.zoo import tiny_model, token_rows
 
@@ -147,33 +147,15 @@ def test_two_threads_under_unpad_beside_predict(attention):
     assert model.config._attn_implementation == attention
 
 
-PRECISIONS = """
-import torch
-from hf_padkit.models.precision import _exact_float32_kernels
-b = torch.backends
-parts = (b, b.cuda.matmul, b.cudnn, b.cudnn.conv, b.cudnn.rnn, b.mkldnn, b.mkldnn.matmul, b.mkldnn.conv)
-for device, products in (("cpu", b.mkldnn.matmul), ("cuda", b.cuda.matmul)):
-    with _exact_float32_kernels(device), b.cudnn.flags(enabled=False) if device == "cuda" else torch.no_grad():
-        b.cudnn.allow_tf32
-for device, products in (("cpu", b.mkldnn.matmul), ("cuda", b.cuda.matmul)):
-    b.fp32_precision = "tf32"
-    with _exact_float32_kernels(device):
-        assert products.fp32_precision == "ieee"
-    assert products.fp32_precision == "tf32" and b.cudnn.enabled
-    b.fp32_precision = "ieee"
-    assert products.fp32_precision == "ieee"
-    b.fp32_precision = products.fp32_precision = "tf32"
-    with _exact_float32_kernels(device):
-        pass
-    b.fp32_precision = "ieee"
-    assert products.fp32_precision == "tf32"
-"""
-
-
-@pytest.mark.processes
-def test_torchs_precision_settings_are_as_they_were():
-    """It has a process of its own, since some of those settings cannot be put back."""
-    subprocess.run([sys.executable, "-c", PRECISIONS], check=True)
+def test_a_faint_leak_is_found_under_a_coarse_float32_that_stays_switched_on(request):
+    products = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, products, "fp32_precision", products.fp32_precision))
+    products.fp32_precision = "bf16"
+    model, seen = tiny_model("llama"), set()
+    model.register_forward_pre_hook(lambda *_: seen.add(products.fp32_precision))
+    assert rules_for(model).right.safe and seen == {"bf16"}
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, out: out + 1e-3 * out.mean(1, keepdim=True))
+    assert not rules_for(model).right.safe
 
 
 def test_a_model_may_turn_cudnn_off_inside_the_probe():
@@ -206,6 +188,6 @@ def test_unpad_with_checkpointing_walks_the_modules_a_fixed_number_of_times(monk
 
 
 def test_a_new_strategy_needs_no_trial_of_its_own():
-    new = Padding("once more", "left", "padding on the left once more")
+    new = Padded("once more", "left", "padding on the left once more")
     assert new.verdict(rules_for(tiny_model("gpt2"), trials_of(new))).safe
     assert not new.verdict(rules_for(tiny_model("rwkv"), trials_of(new))).safe

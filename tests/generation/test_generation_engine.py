@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit import explain, generate
 from hf_padkit.engine import runner
-from hf_padkit.engine.probe.given_up import give_up
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.generation import router
 from hf_padkit.generation.auditing import PrefillAudit
@@ -21,6 +20,7 @@ from hf_padkit.generation.routes.ragged_batch import RaggedBatch
 from hf_padkit.inference import gathering
 from hf_padkit.models.attention import own_caches
 from hf_padkit.models.model_rules import Verdict
+from hf_padkit.models.state import give_up
 from tests.generation.test_generation import NEW, PROMPTS, alone, build, favour_the_first_token
 from tests.support.counting import positions_embedded_by, record_inputs
 from tests.support.zoo import tiny_model, token_rows

@@ -9,8 +9,8 @@ from transformers.models.llama import modeling_llama
 
 from hf_padkit import PadkitTrainer, UnifiedCollator, check_consistency, explain, left_pad, predict, score, unpad
 from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.models.conditions import Placement, planned_placement
-from hf_padkit.models.restoring import setting
+from hf_padkit.models.conditions import Placement
+from hf_padkit.models.running_pass import running_with
 from tests.support import pretend_cuda
 from tests.support.counting import positions_embedded_by, record_inputs
 from tests.support.pretend_cuda import ANY_GPU
@@ -158,7 +158,7 @@ def test_a_model_that_waits_to_be_sharded_is_measured_on_its_device(device, monk
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", on_cuda_alone)
     model, state = tiny_model("llama"), torch.cuda.get_rng_state()
     placement = Placement(torch.device(device, 0), torch.bfloat16, will_shard=True, will_compile=False)
-    with setting(planned_placement, placement):
+    with running_with(placement=placement):
         rules = rules_for(model)
     assert rules.right.safe and rules.flat_on_padkit.safe and torch.equal(torch.cuda.get_rng_state(), state)
     assert {one.device.type for one in (model, *placement.proxies.values())} == {"cpu"}

@@ -6,8 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW_ON_OWN_ATTENTION
-from hf_padkit.engine.strategies.padding import padding_on
+from hf_padkit.engine.strategies.flat import FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.engine.strategies.padded import padding_on
 from hf_padkit.layout.record import as_tensors
 
 PAD, UNK, CLS, SEP, MASK = range(5)

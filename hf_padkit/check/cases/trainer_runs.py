@@ -24,7 +24,8 @@ from hf_padkit.compat.accelerate_internals import shared_states
 from hf_padkit.compat.trainer_internals import GPU_COUNT
 from hf_padkit.models.conditions import is_dtensor
 from hf_padkit.models.introspection import device_of
-from hf_padkit.models.restoring import keeping_state, overriding
+from hf_padkit.models.patching import patch
+from hf_padkit.models.restoring import keeping_state
 
 _ENGINE_SWITCHES = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED")
 
@@ -58,7 +59,7 @@ def lending_gradients(model: nn.Module) -> Iterator[None]:
     saved, device = [(weight, weight.grad) for weight in model.parameters()], device_of(model)
     model.zero_grad()
     try:
-        with keeping_state(model), overriding(model, train=lambda mode=True: model), torch.enable_grad():
+        with keeping_state(model), patch(model, train=lambda mode=True: model), torch.enable_grad():
             yield
     finally:
         if device_of(model) != device:
@@ -123,7 +124,7 @@ def trainer_for(
             stack.enter_context(lending_gradients(model))
         else:
             model.zero_grad()
-            stack.enter_context(overriding(model, train=lambda mode=True: model))
+            stack.enter_context(patch(model, train=lambda mode=True: model))
             stack.enter_context(torch.enable_grad())
             stack.callback(unset_hf_deepspeed_config)
         arguments = TrainingArguments(

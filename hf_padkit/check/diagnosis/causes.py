@@ -12,11 +12,11 @@ import torch
 from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, differences
 from hf_padkit.check.inputs.subject import Fields, PlacedBatch, Subject, at_its_best
 from hf_padkit.engine.probe.inputs import ProbeInputs
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW
+from hf_padkit.engine.strategies.flat import FLAT_ROW
 from hf_padkit.layout.record import Kind, Layout, as_tensors
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.introspection import config_of, image_tokens_of
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 
 ONE_AT_A_TIME = "Run one example at a time."
 EQUAL_LENGTHS = "Batch only examples of equal length, as padkit's predict, generate and PadkitTrainer do."
@@ -102,7 +102,7 @@ def _pad_id_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]:
     elif own is None and subject.rules.equal.cause == "pad_id_mismatch":
         reason = "The model's config has no pad id, so it cannot find a row's last token."
         fix = "Call ensure_pad_token(tokenizer, model), which gives the config a pad id."
-        told = replace(batch, setting=lambda: overriding(config.get_text_config(), pad_token_id=used[0]))
+        told = replace(batch, setting=lambda: patch(config.get_text_config(), pad_token_id=used[0]))
         yield Finding("pad_id_mismatch", reason, fix), told
 
 

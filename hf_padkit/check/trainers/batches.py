@@ -20,7 +20,7 @@ from hf_padkit.compat.trainer_internals import prepared_inputs
 from hf_padkit.errors import describe, ran_out_of_memory
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import backbone_of, core_of, is_encoder_decoder, main_output, unwrap
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.unpadding.packed import Documents
 
@@ -56,7 +56,7 @@ def first_batches(trainer: Trainer, count: int) -> list[Loaded]:
             calls.append(deepcopy(rows) if isinstance(rows, list) else [])
             return collate(rows)  # type: ignore[misc]
 
-        with overriding(inner, collate_fn=recording):
+        with patch(inner, collate_fn=recording):
             batches = list(islice(loader, count))
     except Exception as error:
         raise UnreadableError(f"Its training loader fails with {describe(error)}.") from error
@@ -127,7 +127,7 @@ def _through_the_loss(trainer: Trainer, batch: Batch) -> tuple[Batch, torch.Tens
 
     vars(recording)["__wrapped__"] = forward  # Trainers read its signature
     try:
-        with overriding(backbone, forward=cut_off), overriding(model, forward=recording), torch.enable_grad():
+        with patch(backbone, forward=cut_off), patch(model, forward=recording), torch.enable_grad():
             loss = trainer.compute_loss(model, prepared_inputs(trainer, deepcopy(batch)))
     except Exception as error:
         advice = ""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from hf_padkit.engine.probe.session import Probe, trial
-from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW
+from hf_padkit.engine.strategies.flat import FLAT_ROW
+from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS
 from hf_padkit.engine.strategies.strategy import Strategy
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
 from hf_padkit.models.introspection import main_output

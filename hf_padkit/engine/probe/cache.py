@@ -1,33 +1,29 @@
 """The one cache of verdicts. `rules_for` runs the trials that a call needs, once for each set of conditions."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.engine.probe.failures import CannotRunError, PassingError
-from hf_padkit.engine.probe.given_up import given_up_for
 from hf_padkit.engine.probe.session import Probe, Trial, has_own_kernel, run_probe
 from hf_padkit.engine.probe.trials import EVERY_TRIAL
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.models import introspection
-from hf_padkit.models.conditions import conditions_of
-from hf_padkit.models.fingerprint import fingerprint_of
+from hf_padkit.models.conditions import conditions_key, conditions_of
 from hf_padkit.models.length_dependence import length_faults_of
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.precision import is_half
-from hf_padkit.models.restoring import lock_of
+from hf_padkit.models.state import given_up_for, lock_of, state_of
 
 Measure = Callable[..., ModelRules]
 """It is called like `rules_for`, without the model."""
 
 # A model that keeps changing must not fill the memory with verdicts that no longer hold.
 _MOST_ENTRIES = 32
-_entries: WeakKeyDictionary[nn.Module, dict[Hashable, ModelRules]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ def rules_for(
     """
     model, wanted = introspection.unwrap(model), _Wanted(tuple(trials), alternatives)
     with lock_of(model):
-        key, entries = cache_key(model), _entries.setdefault(model, {})
+        key, entries = conditions_key(model), state_of(model).rules
         rules = entries.pop(key, None) or _unmeasured_rules(model)
         try:
             while wanted.next_trial(rules):
@@ -146,8 +142,3 @@ def _unmeasured_rules(model: nn.Module) -> ModelRules:
         shifts_labels=task.is_causal,
         output="targets" if task.feeds_a_decoder else "other",
     )
-
-
-def cache_key(model: nn.Module) -> Hashable:
-    conditions = conditions_of(model)
-    return conditions.device.type, conditions.autocast, conditions.threads, fingerprint_of(model)

@@ -18,7 +18,7 @@ from hf_padkit.engine.probe.session import Measurement, Probe, trial
 from hf_padkit.engine.probe.special_tokens import with_unsafe_tokens
 from hf_padkit.engine.strategies.cached_prefixes import CACHED_AT_EVERY_FORK
 from hf_padkit.engine.strategies.compact import COMPACT, COMPACT_SHARING, Compact
-from hf_padkit.engine.strategies.padding import RIGHT_PADDING
+from hf_padkit.engine.strategies.padded import RIGHT_PADDING
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.layout.record import Layout
 from hf_padkit.models.introspection import core_of, main_output

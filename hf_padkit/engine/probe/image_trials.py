@@ -14,15 +14,14 @@ from hf_padkit.engine.choice import trials_of
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import Measure, rules_for
 from hf_padkit.engine.probe.session import Probe, Trial
-from hf_padkit.engine.strategies.one_at_a_time import SINGLE_EXAMPLES
-from hf_padkit.engine.strategies.padding import RIGHT_PADDING
+from hf_padkit.engine.strategies.padded import RIGHT_PADDING, SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.strategy import Strategy
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import KIND_NAMES, as_tensors
 from hf_padkit.models.image_reuse import ImageReuse
 from hf_padkit.models.introspection import device_of, main_output
 from hf_padkit.models.model_rules import ModelRules, Verdict
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.models.vision_tower import shortened_vision_tower
 from hf_padkit.rows.field_table import Example
@@ -55,7 +54,7 @@ def made_up_rows(vision: Vision, answer: str | None = None) -> list[Row]:
 def with_few_tiles(vision: Vision) -> AbstractContextManager[None]:
     """Some processors enlarge every image and cut it into a dozen tiles."""
     splits = getattr(getattr(vision.processor, "image_processor", None), "do_image_splitting", False)
-    return overriding(vision.processor.image_processor, do_image_splitting=False) if splits else nullcontext()
+    return patch(vision.processor.image_processor, do_image_splitting=False) if splits else nullcontext()
 
 
 def measure_with_images(

@@ -1,7 +1,7 @@
 """Makes up tiny inputs for one model, and runs them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 import numpy.typing as npt
@@ -14,8 +14,9 @@ from hf_padkit.engine.strategies.strategy import Strategy
 from hf_padkit.errors import describe
 from hf_padkit.layout.record import Batch, as_tensors
 from hf_padkit.models import introspection
+from hf_padkit.models.isolation import private_rng
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import seed_rng
+from hf_padkit.models.patching import patch_method
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.rows.ragged import Array
 
@@ -75,11 +76,11 @@ class ProbeInputs:
         batch = {self.input_name: sequences, **arguments}
         if self.task.has_choices:
             batch = {name: value[:, None] if np.ndim(value) == 2 else value for name, value in batch.items()}
-        seed_rng(self.model, 0)
         inputs = as_tensors(batch, introspection.device_of(self.model))
         if not self.reads_text:
             inputs[self.input_name] = inputs[self.input_name].to(next(self.model.parameters()).dtype)
-        return self.model(**inputs)
+        with private_rng():  # a model that draws random numbers even in eval mode draws the same in every pass
+            return self.model(**inputs)
 
     def reference(self, plain_path: Callable[[], Results], rounding: float, least_size: float = 0) -> Reference:
         """Runs the plain path that a fast one is held to."""
@@ -96,7 +97,8 @@ class ProbeInputs:
     def perturbed(self, strength: float, where: npt.NDArray[np.bool_] | None = None) -> Iterator[None]:
         """Adds noise of `strength` times their size to the embeddings, or to those at `where`."""
 
-        def perturb(module: nn.Module, inputs: object, output: object) -> object:
+        def perturb(_: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+            output = forward(*args, **kwargs)
             if not isinstance(output, torch.Tensor) or (where is not None and output.shape[:2] != where.shape):
                 return output
             noise = self._random.standard_normal(output.shape) * (1 if where is None else where[..., None]) * strength
@@ -106,8 +108,6 @@ class ProbeInputs:
         if not isinstance(main, nn.Module):
             main = next((part for part in self.model.modules() if isinstance(part, nn.Conv1d | nn.Linear)), None)
         table = getattr(main, "weight", None)
-        with ExitStack() as stack:
-            for module in self.model.modules():
-                if module is main or (isinstance(module, nn.Embedding) and module.weight is table):
-                    stack.callback(module.register_forward_hook(perturb).remove)
+        tied = (part for part in self.model.modules() if isinstance(part, nn.Embedding) and part.weight is table)
+        with patch_method({main, *tied} - {None}, perturb):
             yield

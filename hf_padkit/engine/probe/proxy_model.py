@@ -10,10 +10,11 @@ from transformers import PreTrainedConfig
 from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention_of
 from hf_padkit.engine.probe.failures import suppress_lasting_errors
 from hf_padkit.models.attention import NAME
-from hf_padkit.models.conditions import can_run_alone, conditions_of, planned_placement
+from hf_padkit.models.conditions import can_run_alone, conditions_of
 from hf_padkit.models.introspection import config_of, configs_of, core_of, device_of
+from hf_padkit.models.isolation import private_rng
 from hf_padkit.models.precision import HALF_DTYPES
-from hf_padkit.models.restoring import seed_rng
+from hf_padkit.models.running_pass import running_pass
 
 _LARGE, _MOST_WEIGHTS = 20_000_000, 300_000_000
 _DEPTHS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
@@ -23,7 +24,7 @@ _INNER_WIDTHS = ("intermediate_size", "moe_intermediate_size", "d_ff", "ffn_dim"
 def needs_a_proxy(model: nn.Module, *, on_real_kernels: bool) -> bool:
     if not can_run_alone(model):
         return True
-    if (placement := planned_placement.get()) is None:
+    if (placement := running_pass().placement) is None:
         return False
     device = device_of(model).type
     if device != placement.device.type:
@@ -34,7 +35,7 @@ def needs_a_proxy(model: nn.Module, *, on_real_kernels: bool) -> bool:
 
 def proxies_of(model: nn.Module) -> Iterator[nn.Module]:
     """Yields the smallest first. Shrinking a setting can break a rule that ties it to another."""
-    if (placement := planned_placement.get()) and model in placement.proxies:
+    if (placement := running_pass().placement) and model in placement.proxies:
         yield placement.proxies[model]
         return
     # FSDP swaps the model's class for a subclass of its own.
@@ -45,8 +46,7 @@ def proxies_of(model: nn.Module) -> Iterator[nn.Module]:
             _shrink(config := deepcopy(core_of(model).config), narrow=narrow, shallow=shallow)
             with torch.device("meta"):
                 size = sum(weight.numel() for weight in kind(deepcopy(config)).parameters())
-            seed_rng(model, 0)
-            with torch.device("cpu"):
+            with torch.device("cpu"), private_rng():
                 proxy = kind(config).float() if size <= _MOST_WEIGHTS else None
         if proxy is not None:
             yield proxy

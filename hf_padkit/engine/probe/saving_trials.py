@@ -1,6 +1,7 @@
 """The trials of the paths that save more than padding: shared beginnings and the sparse head."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,14 +13,13 @@ from torch import nn
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.session import Measurement, Probe, Trial, trial
 from hf_padkit.engine.probe.special_tokens import with_unsafe_tokens
-from hf_padkit.engine.strategies.compiled import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW
-from hf_padkit.engine.strategies.prefix_tree import PREFIX_TREE
+from hf_padkit.engine.strategies.flat import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE, FLAT_ROW, PREFIX_TREE
 from hf_padkit.engine.strategies.strategy import Strategy
 from hf_padkit.models.attention.backend import attention_needs, routes_taken
 from hf_padkit.models.introspection import configs_of, core_of, main_output
 from hf_padkit.models.model_rules import Verdict
-from hf_padkit.models.restoring import in_mode, overriding
+from hf_padkit.models.patching import patch_method
+from hf_padkit.models.restoring import in_mode
 from hf_padkit.models.sparse_head import finished, head_module_of
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 
@@ -107,15 +107,15 @@ def _with_known_head_output(probe: Probe, head: nn.Module) -> tuple[torch.Tensor
 
     It returns the real output, the known values, and their logits.
     """
-    forward, seen = head.forward, []
+    seen = []
 
-    def known_values(states: torch.Tensor) -> torch.Tensor:
+    def known_values(_: nn.Module, forward: Callable[..., torch.Tensor], states: torch.Tensor) -> torch.Tensor:
         output = forward(states.flatten(0, -2))
         wide = torch.linspace(-60, 60, output.shape[1], device=output.device)
         seen.extend([output, torch.stack([wide * 0, wide * 0 + 1, wide * 0 + _BEYOND_ANY_CAP, wide]).to(output)])
         return seen[1][None].clone()
 
-    with overriding(head, forward=known_values):
+    with patch_method([head], known_values):
         logits = main_output(probe.singles.run(1))[0]
     output, values = seen
     return output, values, logits

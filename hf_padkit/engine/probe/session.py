@@ -1,8 +1,7 @@
 """The probe runs trials on a model, and leaves no trace on it."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -18,12 +17,14 @@ from hf_padkit.engine.probe.single_runs import SingleRuns
 from hf_padkit.errors import describe
 from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.backend import padkit_attention
-from hf_padkit.models.conditions import can_run_alone, conditions_of, planned_placement
-from hf_padkit.models.introspection import device_of
+from hf_padkit.models.conditions import can_run_alone, conditions_of
+from hf_padkit.models.introspection import device_of, weights_of
+from hf_padkit.models.isolation import private_rng, quietly
 from hf_padkit.models.model_rules import ModelRules, Verdict
+from hf_padkit.models.patching import Interceptor, TorchFunction, with_values
 from hf_padkit.models.precision import computes_in, in_float32, is_half, rounding_of
-from hf_padkit.models.restoring import as_if_fresh, evaluating, keeping_rng, quietly, without_checkpointing
-from hf_padkit.models.running_pass import running_with
+from hf_padkit.models.restoring import as_if_fresh, evaluating, without_checkpointing
+from hf_padkit.models.running_pass import running_pass, running_with
 
 Result = TypeVar("Result")
 
@@ -97,12 +98,11 @@ def run_probe(
     A small proxy model takes the place of one that cannot run alone, or that is large and waits to be sharded.
     """
     run = _run_on_real_kernels if on_real_kernels else _run_in_float32
-    with keeping_rng(model), quietly(), warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+    with private_rng(), quietly(), torch.inference_mode(False):
         for proxy in proxies_of(model) if needs_a_proxy(model, on_real_kernels=on_real_kernels) else ():
             with suppress(CannotRunError), torch.device("cpu"):
-                with keeping_rng(placed := placed_like(proxy, model, on_real_kernels=on_real_kernels)):
-                    result = run(placed, rules, experiment)
-                if placement := planned_placement.get():
+                result = run(placed_like(proxy, model, on_real_kernels=on_real_kernels), rules, experiment)
+                if placement := running_pass().placement:
                     placement.proxies[model] = proxy
                 return result
         if can_run_alone(model):
@@ -140,9 +140,9 @@ def _isolated(model: nn.Module) -> Iterator[None]:
     # The mode changes outside `as_if_fresh`, so that a module can take out again what eval mode has merged.
     plain_pass = running_with(bypasses_unpad=True, is_a_check=True, tree=None, step=None, bitwise=None)
     with (
-        _with_random_adapters(model),
         evaluating(model),
         as_if_fresh(model),
+        _RandomAdapters(model),
         without_checkpointing(model),
         plain_pass,
         eagerly(),
@@ -150,20 +150,23 @@ def _isolated(model: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _with_random_adapters(model: nn.Module) -> Iterator[None]:
-    """Lends random values to weights that are still constant.
+class _RandomAdapters(Interceptor):
+    """Shows this thread random values in place of the weights that are still constant, which stay as they are.
 
     Fresh biases, gates, norms and adapters hide leaks that the first training step would open.
     """
-    generator = torch.Generator().manual_seed(0)
-    with ExitStack() as stack:
-        for weight in filter(_is_constant, model.parameters()):
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        generator, self._stand_ins = torch.Generator().manual_seed(0), dict[int, nn.Parameter]()
+        for weight in filter(_is_constant, weights_of(model)):
             spread = 0.1 if weight.ndim < 2 else min(0.1, weight.shape[-1] ** -0.5)
             jitter = torch.randn(weight.shape, generator=generator, device="cpu") * spread
-            stack.callback(setattr, weight, "data", weight.data)
-            weight.data = weight.data + jitter.to(weight)
-        yield
+            self._stand_ins[id(weight)] = nn.Parameter(weight.data + jitter.to(weight), requires_grad=False)
+
+    def call(self, function: TorchFunction, /, *args: object, **kwargs: object) -> object:
+        args, kwargs = with_values(args, kwargs, lambda value: self._stand_ins.get(id(value), value))
+        return function(*args, **kwargs)
 
 
 def _is_constant(weight: nn.Parameter) -> bool:

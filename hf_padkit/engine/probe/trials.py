@@ -10,9 +10,8 @@ from hf_padkit.engine.probe.failures import raise_if_passing, suppress_lasting_e
 from hf_padkit.engine.probe.session import Measurement, Probe, Trial, has_own_kernel, trial
 from hf_padkit.engine.probe.single_runs import BatchRun
 from hf_padkit.engine.probe.special_tokens import with_unsafe_tokens
-from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
-from hf_padkit.engine.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.engine.strategies.flat import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
+from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, LEFT_PADDING, RIGHT_PADDING
 from hf_padkit.engine.strategies.strategy import Strategy
 from hf_padkit.models.attention.backend import attention_needs, can_switch_attention, routes_taken
 from hf_padkit.models.attention.masks import MORE_THAN_SDPA

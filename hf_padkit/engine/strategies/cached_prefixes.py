@@ -21,9 +21,9 @@ from transformers.utils import ModelOutput
 from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.torch_internals import tree_leaves, tree_map_only
 from hf_padkit.engine.strategies.compact import COMPACT_SHARING
-from hf_padkit.engine.strategies.padding import RIGHT_PADDING
+from hf_padkit.engine.strategies.flat import PREFIX_TREE
+from hf_padkit.engine.strategies.padded import RIGHT_PADDING
 from hf_padkit.engine.strategies.pass_size import PassSize, pass_size_for
-from hf_padkit.engine.strategies.prefix_tree import PREFIX_TREE
 from hf_padkit.engine.strategies.sharing import why_not_to_share
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass, Strategy
 from hf_padkit.errors import PadkitError
@@ -31,7 +31,7 @@ from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models.conditions import ModelFacts
 from hf_padkit.models.introspection import backbone_of, core_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.restoring import overriding
+from hf_padkit.models.patching import patch
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.forks import Fork, forks_of
 from hf_padkit.planning.splitting import split_cheapest
@@ -52,8 +52,11 @@ Past = dict[str, Cache]
 @dataclass(frozen=True)
 class CachedPrefixes(Strategy):
     skips_padding = True
-    shares_prefixes = True
     builds_on = ("right",)
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        return "sharing", "tree", "compact"
 
     def obstacle(self, facts: ModelFacts, rules: ModelRules, needs: Needs) -> Obstacle | None:
         if needs.training or needs.gradients:
@@ -62,7 +65,7 @@ class CachedPrefixes(Strategy):
             return Obstacle("it cannot run in several stages here")
         if rules.length_faults or rules.encoder_decoder:
             return Obstacle("its tokens depend on more than those before them")
-        return needs.no_tree or needs.no_compact or why_not_to_share(facts, needs, _LEAST_SHARED)
+        return why_not_to_share(facts, needs, _LEAST_SHARED)
 
     def order(self, sequences: Sequence[Array]) -> Ints:
         return PREFIX_TREE.order(sequences)
@@ -87,7 +90,7 @@ class CachedPrefixes(Strategy):
         backbone, size = backbone_of(core_of(model)), pass_size_for(model, rules)
         assert one.layout is not None
         stages = _Stages(model, rules, one.layout, backbone.forward, size, self._least_saving(size))
-        with super().active(model, rules, one), overriding(backbone, forward=stages.run):
+        with super().active(model, rules, one), patch(backbone, forward=stages.run):
             yield
 
     def _least_saving(self, size: PassSize) -> int:
@@ -184,7 +187,7 @@ def _copies_of(cache: Cache, rows: int, device: torch.device) -> Cache:
 
 
 CACHED_PREFIXES = CachedPrefixes(
-    "cached_prefixes", "flat", "shared beginnings that run once, into the model's own cache"
+    "cached_prefixes", "flat", "shared beginnings that run once, into the model's own cache", True
 )
-CACHED_AT_EVERY_FORK = _AtEveryFork(CACHED_PREFIXES.name, "flat", CACHED_PREFIXES.description)
+CACHED_AT_EVERY_FORK = _AtEveryFork(CACHED_PREFIXES.name, "flat", CACHED_PREFIXES.description, True)
 """The trial runs this one, since its examples are too short for a fork to pay."""

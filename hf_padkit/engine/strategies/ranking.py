@@ -1,13 +1,15 @@
-"""All strategies, fastest first. The first one that is safe is taken."""
+"""The four strategies with their parameters, fastest first. The first that is safe is taken."""
 
 from hf_padkit.engine.strategies.cached_prefixes import CACHED_PREFIXES
 from hf_padkit.engine.strategies.compact import COMPACT, COMPACT_SHARING
-from hf_padkit.engine.strategies.compiled import COMPILED_FLAT_ROW, COMPILED_PREFIX_TREE
-from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW, FLAT_ROW_ON_OWN_ATTENTION
-from hf_padkit.engine.strategies.one_at_a_time import SINGLE_EXAMPLES
-from hf_padkit.engine.strategies.padding import LEFT_PADDING, RIGHT_PADDING
-from hf_padkit.engine.strategies.prefix_tree import PREFIX_TREE
+from hf_padkit.engine.strategies.flat import (
+    COMPILED_FLAT_ROW,
+    COMPILED_PREFIX_TREE,
+    FLAT_ROW,
+    FLAT_ROW_ON_OWN_ATTENTION,
+    PREFIX_TREE,
+)
+from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, LEFT_PADDING, RIGHT_PADDING, SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.strategy import Strategy
 
 STRATEGIES: tuple[Strategy, ...] = (

@@ -18,8 +18,8 @@ _IDS_ALONE = {"input_ids", "labels", "decoder_input_ids", *LOSS_MASKS}
 
 
 def why_not_to_share(facts: ModelFacts, needs: Needs, least_shared: float) -> Obstacle | None:
-    if needs.no_sharing or not needs.share_prefixes:
-        return needs.no_sharing or Obstacle("share_prefixes is False", 'Pass share_prefixes="auto".')
+    if not needs.share_prefixes:
+        return Obstacle("share_prefixes is False", 'Pass share_prefixes="auto".')
     if needs.share_prefixes is True:
         return None
     if needs.training and (noise := noise_in_training(facts)):
@@ -30,7 +30,7 @@ def why_not_to_share(facts: ModelFacts, needs: Needs, least_shared: float) -> Ob
 
 
 def noise_in_training(facts: ModelFacts) -> Obstacle | None:
-    """Says why training on shared tokens would learn something else than training on each example."""
+    """Return why training on shared tokens would learn something else than training on each example."""
     if facts.training_noise:
         reason = f"it trains with {facts.training_noise}, and each example must draw its own noise"
         return Obstacle(reason, "Set that to 0.")
@@ -40,13 +40,13 @@ def noise_in_training(facts: ModelFacts) -> Obstacle | None:
 
 
 def numbers_of_distinct(sequences: Sequence[Array]) -> list[int]:
-    """Gives equal sequences the same number."""
+    """Give equal sequences the same number."""
     numbers: dict[bytes, int] = {}
     return [numbers.setdefault(sequence.tobytes(), len(numbers)) for sequence in sequences]
 
 
 def sharing_keys(examples: Sequence[Example], *, has_decoder: bool) -> list[Ints]:
-    """Gives a sequence for each example, so that two of them begin alike as far as the examples' work is the same."""
+    """Return a sequence for each example, so that two begin alike as far as the examples' work is the same."""
     sources = [example["input_ids"] for example in examples]
     if not has_decoder:
         return sources
@@ -56,7 +56,7 @@ def sharing_keys(examples: Sequence[Example], *, has_decoder: bool) -> list[Ints
 
 
 def shareable_fraction(examples: Sequence[Example], *, has_decoder: bool, however_few: bool = False) -> float:
-    """Gives the fraction of tokens that sharing would save. Tokens are the same only where nothing but ids is given."""
+    """Return the fraction of tokens that sharing would save. Tokens are equal only where nothing but ids is given."""
     if not all(example.keys() <= _IDS_ALONE and not example.schema.choices for example in examples):
         return 0
     keys = sharing_keys(examples, has_decoder=has_decoder)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from torch import nn
@@ -35,75 +35,108 @@ class Obstacle:
         return f"{self.reason}. {self.remedy}" if self.remedy else self.reason
 
 
+PADDING_WAS_ASKED_FOR = Obstacle("padded batches were asked for", 'Pass padding_free="auto".')
+
+
 @dataclass(frozen=True)
 class Needs:
     """What a caller and its examples ask of a strategy."""
 
     training: bool = False
-    """The passes run in training mode, where dropout and a router's loss are active."""
+    """Whether the passes run in training mode, where dropout and a router's loss are active."""
     gradients: bool = False
     padding_free: Wish = "auto"
     share_prefixes: Wish = "auto"
     shared_fraction: float = 0
-    """A prefix tree would save this fraction of the examples' tokens."""
+    """The fraction of the examples' tokens that a prefix tree would save."""
     uneven: bool = True
-    """The examples differ in length, or may do so."""
+    """Whether the examples differ in length, or may do so."""
     sequences: Sequence[Array] = field(default=(), compare=False)
-    """These are the examples' ids, which may hold a token that a strategy gets wrong."""
+    """The examples' ids, which may hold a token that a strategy gets wrong."""
     side: Side | None = None
-    """Padding may go on this side alone."""
+    """The only side that padding may go on."""
     decoding: bool = False
     images: bool = False
     bitwise: bool = False
     traceable: bool = False
-    """The outputs will be cut back to their examples."""
-    no_flat_row: Obstacle | None = None
-    no_tree: Obstacle | None = None
-    """The caller cannot read outputs in which examples share positions."""
-    no_compact: Obstacle | None = None
-    no_sharing: Obstacle | None = None
-    no_padding: Obstacle | None = None
+    """Whether the outputs will be cut back to their examples."""
     ruled_out: Mapping[str, Obstacle] = field(default_factory=dict)
-    """These strategies, by name, have failed a further trial of the caller's."""
+    """Why the caller cannot use the strategies with this name, or with this one of their `traits`."""
+
+    def without(self, **obstacles: Obstacle | None) -> Self:
+        """Rule out strategies by name or trait, as in `without(tree=...)`. None allows them again."""
+        merged = {**self.ruled_out, **obstacles}
+        return replace(self, ruled_out={name: obstacle for name, obstacle in merged.items() if obstacle})
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """The base class passes a batch to the model as it is. Strategies hold no model, so passes can be pickled."""
+    """The base class passes a batch to the model as it is. Strategies hold no model, so passes can be pickled.
+
+    Other code reads these properties, and never asks which strategy it holds.
+    """
 
     name: str
-    """Its verdict is kept under this name, also in pickled collators."""
+    """The name under which its verdict is kept, also in pickled collators."""
     kind: Kind
     description: str
+    shares_prefixes: bool = False
 
     skips_padding: ClassVar[bool] = False
-    shares_prefixes: ClassVar[bool] = False
     builds_on: ClassVar[tuple[str, ...]] = ()
-    """It is given up together with the strategies of these names."""
-    uses_padkit_attention: ClassVar[bool] = False
-    can_be_compiled: ClassVar[bool] = True
-    """Where it is False, the compiler would trace the attention anew for every set of lengths."""
-    attention_route: ClassVar[str | None] = None
-    """Every layer must have computed its attention in this way for the trial to pass."""
+    """The names of the strategies that take it with them when they are given up."""
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        """The words by which a caller can rule it out.
+
+        "padding", "flat_row", "sharing", "tree" for outputs in which examples share positions, and "compact" for
+        modules that are told of one batch.
+        """
+        return ()
+
+    @property
+    def batches(self) -> bool:
+        """Whether a pass may hold several examples."""
+        return True
+
+    @property
+    def mixes_lengths(self) -> bool:
+        """Whether examples of different lengths may share a pass."""
+        return True
+
+    @property
+    def uses_padkit_attention(self) -> bool:
+        return False
+
+    @property
+    def can_be_compiled(self) -> bool:
+        """False where the compiler would trace the attention anew for every set of lengths."""
+        return True
+
+    @property
+    def attention_route(self) -> str | None:
+        """The way in which every layer must have computed its attention for the trial to pass."""
+        return None
 
     def applies(self, facts: ModelFacts, needs: Needs) -> bool:
         """False where another strategy does the same job for this model, so that this one is not worth a mention."""
         return True
 
     def obstacle(self, facts: ModelFacts, rules: ModelRules, needs: Needs) -> Obstacle | None:
-        """Says what rules this strategy out before any trial is run."""
+        """Return what rules this strategy out before any trial is run."""
         return None
 
     def remedy(self, verdict: Verdict) -> str:
-        """Says what would let the model pass a trial that it has failed."""
+        """Return what would let the model pass a trial that it has failed."""
         return ""
 
     def verdict(self, rules: ModelRules | None) -> Verdict:
-        """Without a model's rules, it is that of an ordinary decoder."""
+        """Return its verdict, or without a model's rules that of an ordinary decoder."""
         return Verdict() if rules is None else rules.verdict(self.name)
 
     def classes(self, rules: ModelRules, lengths: Ints, needs: Needs) -> Ints | None:
-        """Labels the examples so that those with one label may share a pass, or gives None where all may.
+        """Label the examples so that those with one label may share a pass, or return None where all may.
 
         `lengths` has a column for the inputs, and one for a decoder's targets.
         """
@@ -118,14 +151,14 @@ class Strategy:
         return [lengths[:, 1]] if has_targets and not rules.padded_targets.safe else []
 
     def order(self, sequences: Sequence[Array]) -> Ints:
-        """Gives the order in which these sequences are best laid out."""
+        """Return the order in which these sequences are best laid out."""
         return np.arange(len(sequences))
 
     def layout(self, sequences: Sequence[Array]) -> Layout:
         return Layout.of(self.kind, [len(sequence) for sequence in sequences])
 
     def arguments(self, rules: ModelRules | None, layout: Layout) -> Batch:
-        """Gives what the model needs beside the ids to keep the examples apart, as NumPy arrays."""
+        """Return what the model needs beside the ids to keep the examples apart, as NumPy arrays."""
         arguments = layout.mask() if rules is None or rules.takes_mask else {}
         if self.verdict(rules).positions:
             arguments["position_ids"] = layout.positions(rules.first_position if rules else 0)
@@ -137,8 +170,8 @@ class Strategy:
         layouts = [layout, targets] if targets else [layout]
         return Pass(
             numbers,
-            positions=sum(int(np.prod(one.shape)) for one in layouts),
-            real_tokens=sum(int(one.lengths.sum()) for one in layouts),
+            positions=sum(layout.real.size for layout in layouts),
+            real_tokens=sum(int(layout.lengths.sum()) for layout in layouts),
             inputs=as_tensors(batch),
             layout=layout,
             targets=targets,
@@ -147,13 +180,13 @@ class Strategy:
         )
 
     def bare_pass(self, layout: Layout, sequences: Sequence[Array] = (), rules: ModelRules | None = None) -> "Pass":
-        """Makes the pass for a caller that builds the model's inputs itself."""
+        """Make the pass for a caller that builds the model's inputs itself."""
         numbers, positions = list(range(len(layout.lengths))), int(np.prod(layout.shape))
         return Pass(numbers, positions, int(layout.lengths.sum()), layout=layout, strategy=self)
 
     @contextmanager
-    def active(self, model: nn.Module, rules: ModelRules, one: "Pass") -> Iterator[None]:
-        """Readies the model for one pass, and leaves it as it was."""
+    def active(self, model: nn.Module, rules: ModelRules, batch: "Pass") -> Iterator[None]:
+        """Ready the model for one pass, and leave it as it was."""
         fresh = forgetting_lengths(model) if rules.length_faults else nullcontext()
         with running_with(bypasses_unpad=True, tree=None, token_maps={}), fresh:
             yield
@@ -168,24 +201,24 @@ class Pass:
 
     numbers: list[int]
     positions: int
-    """The model's token-wise modules compute this many, padding included."""
+    """The positions that the model's token-wise modules compute, padding included."""
     real_tokens: int = 0
     inputs: Batch = field(default_factory=dict)
     layout: Layout | None = None
     targets: Layout | None = None
     strategy: Strategy = AS_GIVEN
     images_are_tokens: bool = False
-    """Its images have their places among the ids, so the model's outputs are as long as those."""
+    """Whether images have their places among the ids, so that the model's outputs are as long as those."""
     token_maps: Mapping[Sequences, TokenMap] = field(default_factory=dict)
     examples: Sequence[Example] = ()
-    """An audit reruns some of them, and may have the pass planned again."""
+    """The examples, of which an audit reruns some."""
     idle: bool = False
-    """It runs only so that other processes do not wait, and counts for nothing."""
+    """Whether the pass runs only so that other processes do not wait, and counts for nothing."""
 
     @property
     def slots(self) -> int:
-        """Its tensors have room for this many tokens, which is what its memory goes by."""
-        return sum(int(np.prod(one.shape)) for one in (self.layout, self.targets) if one) or self.positions
+        """The tokens that its tensors have room for, which is what its memory goes by."""
+        return sum(layout.real.size for layout in (self.layout, self.targets) if layout) or self.positions
 
     @property
     def has_images(self) -> bool:

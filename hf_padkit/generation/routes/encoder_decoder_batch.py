@@ -9,7 +9,7 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.utils import ModelOutput
 
 from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
-from hf_padkit.engine.strategies.padding import RIGHT_PADDING
+from hf_padkit.engine.strategies.padded import RIGHT_PADDING
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.generation.engine import Route
 from hf_padkit.generation.jobs import Job

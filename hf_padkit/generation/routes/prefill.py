@@ -17,8 +17,7 @@ from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
 from hf_padkit.engine.planner import Workload
 from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.compact import COMPACT
-from hf_padkit.engine.strategies.equal_lengths import EQUAL_LENGTHS
-from hf_padkit.engine.strategies.padding import LEFT_PADDING, RIGHT_PADDING
+from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, LEFT_PADDING, RIGHT_PADDING
 from hf_padkit.engine.strategies.pass_size import pass_size_for
 from hf_padkit.engine.strategies.strategy import Pass, Strategy
 from hf_padkit.generation.routes.cache_kinds import CacheKind

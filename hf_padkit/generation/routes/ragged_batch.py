@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from hf_padkit.engine.strategies.flat_row import FLAT_ROW
+from hf_padkit.engine.strategies.flat import FLAT_ROW
 from hf_padkit.engine.strategies.pass_size import pass_size_for
 from hf_padkit.generation.choosing.next_tokens import advance
 from hf_padkit.generation.engine import Route

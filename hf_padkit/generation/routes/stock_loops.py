@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.transformers_internals import beam_search_of, sampling_loop_of
-from hf_padkit.engine.strategies.padding import padding_on
+from hf_padkit.engine.strategies.padded import padding_on
 from hf_padkit.errors import PadkitError
 from hf_padkit.generation.choosing.criteria import stopped_rows
 from hf_padkit.generation.choosing.next_tokens import advance, groups_of_equal_options
@@ -30,7 +30,8 @@ from hf_padkit.models.introspection import (
     is_encoder_decoder,
     setting_of,
 )
-from hf_padkit.models.restoring import keeping_rng, quietly, seed_rng
+from hf_padkit.models.isolation import quietly
+from hf_padkit.models.restoring import keeping_rng, seed_rng
 
 Samples = list[list[int]]
 

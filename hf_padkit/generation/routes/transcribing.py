@@ -17,8 +17,8 @@ from hf_padkit.generation.requests import Request
 from hf_padkit.generation.routes.stock_loops import OneAtATime, as_inputs_of, seeded_for
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import config_of
+from hf_padkit.models.isolation import quietly
 from hf_padkit.models.model_rules import Verdict
-from hf_padkit.models.restoring import quietly
 from hf_padkit.models.tolerance import Results
 
 # Options that treat all clips alike, and keep nothing from step to step.

@@ -1,7 +1,7 @@
 """`attn_implementation="padkit"`: attention per example in a flat row, and stock SDPA for everything else."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import filterfalse
 from typing import Any
@@ -23,10 +23,9 @@ from hf_padkit.models.attention.kernels import Kernel, additive_mask
 from hf_padkit.models.attention.masks import A_MASK, MORE_THAN_SDPA, DeferredMask
 from hf_padkit.models.attention.pattern import Pattern
 from hf_padkit.models.attention.windows import CAUSAL, FULL, UNLIMITED, Sees, Window, is_causal, window_in
-from hf_padkit.models.introspection import configs_of, is_a_vision_config
-from hf_padkit.models.recomputation import also_when_recomputed
-from hf_padkit.models.restoring import shared_override
-from hf_padkit.models.running_pass import running_pass, running_with
+from hf_padkit.models.introspection import configs_of, is_a_vision_config, modules_of
+from hf_padkit.models.patching import also_when_recomputed, patch
+from hf_padkit.models.running_pass import read_once, running_pass, running_with
 
 _patterns_by_edges = WeakIdKeyDictionary()
 
@@ -139,13 +138,22 @@ def routes_taken() -> Iterator[set[str]]:
         yield routes
 
 
+@read_once
 def can_switch_attention(model: nn.Module) -> bool:
     """Flash and flex attention keep examples apart themselves, and are left on."""
-    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    parts = [module for module in modules_of(model) if "config" in vars(module) and isinstance(module, PreTrainedModel)]
     return bool(parts) and all(attention_of(part.config) in ("sdpa", "eager", NAME) for part in parts)
 
 
 def padkit_attention(model: nn.Module, name: str = NAME) -> AbstractContextManager[None]:
     """Switches the back end on for some passes, and for their recomputation under activation checkpointing."""
     configs = list(filterfalse(is_a_vision_config, configs_of(model)))
-    return also_when_recomputed(model, lambda _: shared_override(configs, ATTENTION_SETTING, lambda _: name))
+
+    @contextmanager
+    def switched(_: nn.Module | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for config in configs:
+                stack.enter_context(patch(config, **{ATTENTION_SETTING: name}))
+            yield
+
+    return also_when_recomputed(model, switched)

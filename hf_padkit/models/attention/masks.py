@@ -14,7 +14,7 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.attention.pattern import Pattern
 from hf_padkit.models.attention.windows import Sees
-from hf_padkit.models.restoring import Interceptor
+from hf_padkit.models.patching import Interceptor
 from hf_padkit.models.running_pass import running_pass
 
 A_MASK, MORE_THAN_SDPA = "a mask", "more than SDPA"
