@@ -22,7 +22,16 @@ from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.cutting import Cutter
 from hf_padkit.rows.field_reading import read_aligned, read_fields, read_inputs
 from hf_padkit.rows.field_table import Example, FieldTable, table_of
-from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, Row, label_name_in
+from hf_padkit.rows.fields import (
+    ADAPTER_COLUMN,
+    INPUT_NAMES,
+    LABEL_NAMES,
+    LOSS_MASKS,
+    SHIFT_LABELS,
+    SPAN_FIELDS,
+    Row,
+    label_name_in,
+)
 from hf_padkit.rows.labels import Head, Labeller
 from hf_padkit.rows.lengths import LengthColumns, measure_rows
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
@@ -40,7 +49,7 @@ _UNDER_A_TRAINER = (
     "PadkitTrainer, or call encode first."
 )
 _IMAGE_NAMES = frozenset({*IMAGE_COLUMNS, "pixel_values", "image_patches", "pixel_values_videos"})
-_ONLY_FOR_LABELS = {*SPAN_FIELDS, *LOSS_MASKS, "special_tokens_mask", "loss_weights", "loss_mask"}
+_ONLY_FOR_LABELS = {*SPAN_FIELDS, *LOSS_MASKS, "special_tokens_mask", "loss_weights", SHIFT_LABELS}
 
 
 class LayoutRule(Protocol):
@@ -314,7 +323,8 @@ class Collation:
             pad_id = getattr(self._text, "eos_token_id", None)
         pad_id = self.rules.filler(pad_id) if self.rules else pad_id or 0
         fills = dict.fromkeys(INPUT_NAMES, getattr(self.reader.speech.extractor, "padding_value", 0.0))
-        fills |= {"input_ids": pad_id, "decoder_input_ids": pad_id, "labels": self.label_pad_token_id}
+        fills |= {"input_ids": pad_id, "decoder_input_ids": pad_id}
+        fills |= dict.fromkeys(("labels", SHIFT_LABELS), self.label_pad_token_id)
         fills |= {"special_tokens_mask": 1, "token_type_ids": getattr(self._text, "pad_token_type_id", 0)}
         return {**fills, **(self.pad_values or {})}
 
@@ -354,7 +364,8 @@ class Collation:
 
     @cached_property
     def _labeller(self) -> Labeller:
-        return Labeller(self.task, self.head, self.label_pad_token_id, bool(self.rules and self.rules.encoder_decoder))
+        has_decoder = bool(self.rules and self.rules.encoder_decoder)
+        return Labeller(self.task, self.head, self.label_pad_token_id, has_decoder, self.reader.pad_id)
 
     @cached_property
     def _cutter(self) -> Cutter | None:

@@ -13,6 +13,7 @@ from hf_padkit.batches.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.introspection import setting_of
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.rows.columns.padding import pad_only_id
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.ragged import is_single, numbers_in
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit
@@ -68,9 +69,9 @@ def by_input(examples: Iterable[Example]) -> dict[int, list[Example]]:
 
 
 def warn_of_unmasked_padding(tokenizer: Tokenizer, rows: Sequence[Any], numbers: Sequence[int]) -> None:
-    """Ids of one length that end or begin with pads come from a padded batch. An EOS or BOS may double as the pad."""
+    """Warn of ids that look padded with a token which may also be text, such as the EOS. Other pads are masked."""
     pad = getattr(tokenizer, "pad_token_id", None)
-    if pad is None or len(rows) < 2 or not all(map(_is_bare_ids, rows)):
+    if pad is None or pad_only_id(tokenizer) is not None or len(rows) < 2 or not all(map(_is_bare_ids, rows)):
         return
     ids = [row["input_ids"] if isinstance(row, Mapping) else row for row in rows]
     if len(set(map(len, ids))) > 1:

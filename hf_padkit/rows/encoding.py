@@ -36,7 +36,7 @@ _BATCH_ROWS, _BATCH_ROWS_WITH_IMAGES = 1000, 32
 # The counts are stored with the rows, so that a result from the cache reports them too.
 _NOTES = "__padkit_notes"
 # Part of the cache's key. Raise it with any change to what a row is encoded as.
-_FORMAT = 5
+_FORMAT = 6
 
 
 def encode(
@@ -150,6 +150,10 @@ class Finisher:
         for raw, final in zip(raws, done, strict=True):
             if self.reader.vision.is_on and "input_ids" not in raw:
                 _store_images(final.fields)
+            if "input_ids" in raw and "attention_mask" not in raw:
+                final.fields.pop(
+                    "attention_mask", None
+                )  # only padded rows have gained one, and all need the same columns
         if self.splitter is None:
             return done
         return [window for each in zip(raws, done, numbers, strict=True) for window in _windows(self.splitter, *each)]
@@ -399,7 +403,7 @@ def _name_labels(row: Row, labeller: Labeller, number: int) -> None:
 
 
 def _labelled_table(row: Row, labeller: Labeller, number: int) -> FieldTable:
-    """Masks go into the labels here, since the stock Trainer removes them before any collator can honour them."""
+    """Masks go into the labels here, so that they hold under any collator."""
     ids = read_ragged([row["input_ids"]], "input_ids", [number])
     table = FieldTable("input_ids", ids.lengths, [number], tokens={"input_ids": ids.values})
     table.images = [row[IMAGES]] if isinstance(row.get(IMAGES), Images) else []

@@ -12,6 +12,8 @@ IGNORED = -100
 ADAPTER_COLUMN = "adapter_names"
 INPUT_NAMES = ("input_ids", "input_values", "input_features")
 LABEL_NAMES = ("labels", "label", "label_ids")
+SHIFT_LABELS = "shift_labels"
+"""A causal model's labels, each at the position that predicts it."""
 SPENT_MASKS = ("completion_mask", "assistant_masks")
 """These are used up in making the labels. The other masks stay in a batch, since a user's own loss may read them."""
 LOSS_MASKS = (*SPENT_MASKS, "loss_mask", "loss_masks", "assistant_mask", "response_mask")
@@ -27,6 +29,7 @@ PER_TOKEN_FIELDS = frozenset(
         "global_attention_mask",
         "bbox",
         "loss_weights",
+        SHIFT_LABELS,
         *LOSS_MASKS,
     }
 )

@@ -7,9 +7,10 @@ import numpy as np
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.columns.loss_marks import apply_loss_masks
+from hf_padkit.rows.columns.padding import ignore_closing_pads
 from hf_padkit.rows.field_reading import cells_of, require_aligned, require_integers, same_lengths
 from hf_padkit.rows.field_table import FieldTable
-from hf_padkit.rows.fields import IGNORED, Row, label_name_in
+from hf_padkit.rows.fields import IGNORED, SHIFT_LABELS, Row, label_name_in
 from hf_padkit.rows.ragged import Array, Cell, Ragged, is_single, read_ragged, read_stacked
 from hf_padkit.tasks import LabelKind, Task
 
@@ -58,6 +59,8 @@ class Labeller:
     head: Head
     ignored: int = IGNORED
     encoder_decoder: bool = False
+    pad_id: int | None = None
+    """The id that can only be padding, also in a target."""
 
     def read(self, table: FieldTable, rows: Sequence[Row], names: Collection[str], vocab_size: int) -> None:
         """Adds the labels that the rows bring, under the name `labels`."""
@@ -89,6 +92,7 @@ class Labeller:
             require_integers(labels, cells, name, table.row_numbers)
         if kind == "targets":
             table.targets["labels"] = Ragged(labels.values.astype(np.int64, copy=False), labels.lengths)
+            ignore_closing_pads(table.targets["labels"], self.pad_id, self.ignored)
         else:
             require_aligned(table, labels, name)
             table.tokens["labels"] = labels.values
@@ -102,15 +106,29 @@ class Labeller:
     def finish(self, table: FieldTable) -> None:
         """Makes a causal model's labels where there are none, and takes labels off tokens that must not count."""
         tokens = table.tokens
+        if SHIFT_LABELS in tokens and table.labels is None:  # for a model that does not take them shifted
+            table.labels, tokens["labels"] = "causal", np.roll(tokens[SHIFT_LABELS], 1)
+            tokens["labels"][np.cumsum(table.lengths) - table.lengths] = self.ignored
         if self.task.is_causal and table.labels is None and "input_ids" in tokens:
             table.labels = "causal"
             tokens["labels"] = np.where(tokens.get("attention_mask", 1), tokens["input_ids"], self.ignored)
+        given = tokens["labels"].copy() if SHIFT_LABELS in tokens and "labels" in tokens else None
         apply_loss_masks(table, self.ignored, labels_follow=self.task.masks_tokens)
         if table.labels == "causal" and (images := next(filter(None, table.images), None)):
             tokens["labels"][np.isin(tokens["input_ids"], images.token_ids)] = self.ignored
         # With no task, labels that look like tags may be targets that were padded to the width of their source.
         if "labels" in tokens and "attention_mask" in tokens and (self.task.known or table.labels == "causal"):
             tokens["labels"][~table.within_own_padding()] = self.ignored
+        if given is not None:
+            self._hide_shift_labels(table, tokens["labels"] != given)
+
+    def _hide_shift_labels(self, table: FieldTable, lost: Array) -> None:
+        """A token that has lost its label loses it at the position before it too. Padding predicts nothing."""
+        lost[np.cumsum(table.lengths) - table.lengths] = False
+        hidden = np.roll(lost, -1)
+        if "attention_mask" in table.tokens:
+            hidden |= ~table.within_own_padding()
+        table.tokens[SHIFT_LABELS][hidden] = self.ignored
 
     def _own_ids(self, row: Row) -> Array:
         return np.where(row.get("attention_mask", 1), row["input_ids"], self.ignored)

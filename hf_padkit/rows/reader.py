@@ -22,6 +22,7 @@ from hf_padkit.rows.columns.loss_marks import (
     weighs_nothing,
 )
 from hf_padkit.rows.columns.nulls import OPTIONAL_FIELDS, without_nulls
+from hf_padkit.rows.columns.padding import pad_only_id, with_masks_on_padding
 from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, Row, label_name_in
 from hf_padkit.rows.labels import Head
 from hf_padkit.rows.media.image_sources import with_listed_images
@@ -92,10 +93,11 @@ class RowReader:
         require_usual_names(self.columns)
 
     def read(self, rows: Sequence[object], numbers: Sequence[int]) -> list[Row]:
-        """The rows with the model's inputs in place of their raw columns. Encoded rows pass as they are."""
+        """The rows with the model's inputs in place of their raw columns. Encoded rows gain at most a mask."""
         if not self.columns and _hold_flat_ids(rows) and not _hold_marks_or_nulls(rows):
-            return rows  # type: ignore[return-value]
+            return with_masks_on_padding(rows, self.pad_id)  # type: ignore[arg-type]
         results = [self.as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
+        results = with_masks_on_padding(results, self.pad_id)
         groups: dict[Shape, list[int]] = defaultdict(list)
         self.vision.begin_reading()
         for at, row in enumerate(results):
@@ -193,6 +195,11 @@ class RowReader:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return text_part(self.processor)
+
+    @cached_property
+    def pad_id(self) -> int | None:
+        """The id that can only be padding."""
+        return pad_only_id(self.tokenizer)
 
     @cached_property
     def speech(self) -> Speech:

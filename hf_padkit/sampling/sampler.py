@@ -86,7 +86,7 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
     """Yields batches of row numbers with little padding, for `DataLoader(batch_sampler=...)`.
 
     Each row comes once an epoch over all ranks, each rank gets the same number of batches in every epoch, and the
-    order depends on `seed` and the epoch alone: call `set_epoch` to get a new one.
+    order depends on `seed` and the epoch alone. The next epoch follows a finished one, unless `set_epoch` chooses.
 
     Args:
         data_or_lengths: Whatever `sequence_lengths` reads, or the lengths themselves.
@@ -161,13 +161,15 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         self._ranks.warn_if_nothing_shards(type(self).__name__)
         if not self._resuming:
-            self._progress = EpochProgress(self._progress.epoch)
+            moves_on = self._progress.batches and not self._epoch_is_unstarted and self._is_done(self._progress)
+            self._progress = EpochProgress(self._progress.epoch + bool(moves_on))
         return _BatchIterator(self._batches(), self._end_resuming)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch to yield. Setting the epoch of a loaded state keeps the place within it."""
         require_whole_number("epoch", epoch, least=0)
         if epoch == self._progress.epoch:
+            self._epoch_is_unstarted = True
             return
         if self._resuming and (epoch < self._progress.epoch or not self._is_done(self._progress)):
             warnings.warn(

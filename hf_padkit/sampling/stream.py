@@ -25,7 +25,7 @@ _PICKLED = PickleFormat(
     version=1,
     plain=("_source", "_buffer_size", "_seed", "_column", "_sharded_by_worker", "_epoch", "_was_read"),
     records={"_budget": Budget, "_ranks": Ranks},
-    caches=("_place", "_read_by_workers"),
+    caches=("_place", "_read_by_workers", "_epoch_was_chosen"),
 )
 _STATE_FORMAT = 1
 
@@ -69,6 +69,8 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
 
     _loaded: dict[str, Any] | None = None
     """The place where the next pass begins. Pickles hold it only while there is one."""
+    _epoch_was_chosen = False
+    """Whether `set_epoch` has been called since the last pass began."""
 
     def __init__(
         self,
@@ -109,6 +111,7 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
             self._place = _Place()
             vars(self).pop("_loaded", None)
         self._epoch.fill_(epoch)
+        self._epoch_was_chosen = True
         if hasattr(self._source, "set_epoch"):
             self._source.set_epoch(epoch)
 
@@ -153,9 +156,20 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         self._start_counting()
 
     def __iter__(self) -> Iterator[list[Any]]:
+        # A worker cannot know whether the others, and those of other ranks, have finished too.
+        if self._place.finished and not self._epoch_was_chosen and get_worker_info() is None:
+            self._move_to_the_next_epoch()
+        self._epoch_was_chosen = False
         # Taken at once, since StatefulDataLoader throws the iterator of a finished epoch away unread.
         self._place = _Place(**vars(self).pop("_loaded", {}))
         return self._batches_from(self._place)
+
+    def _move_to_the_next_epoch(self) -> None:
+        epoch = int(self._epoch)
+        if getattr(self._source, "epoch", epoch) == epoch:
+            self.set_epoch(epoch + 1)
+        else:  # the caller sets the source's epoch
+            self._epoch.fill_(epoch + 1)
 
     def _start_counting(self) -> None:
         self._place, self._read_by_workers = _Place(), torch.zeros((), dtype=torch.bool).share_memory_()

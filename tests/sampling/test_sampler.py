@@ -121,7 +121,7 @@ def test_order_depends_on_seed_and_epoch_alone(limits):
         return in_epoch(LengthGroupedBatchSampler(LENGTHS, **limits, seed=seed), epoch)
 
     used = LengthGroupedBatchSampler(LENGTHS, **limits)
-    assert in_epoch(used, 4) == list(used) != in_epoch(used, 1) == order(0, 1) != order(1, 0)
+    assert in_epoch(used, 4) == in_epoch(used, 4) != in_epoch(used, 1) == order(0, 1) != order(1, 0)
 
 
 @pytest.mark.parametrize("limits", [{"batch_size": 4}, *LIMITS[1:]])
@@ -213,6 +213,7 @@ def test_an_empty_epoch_warns():
 def test_resume_is_exact_from_every_step(limits, ranks):
     sampler = LengthGroupedBatchSampler(LENGTHS, **limits, **ranks)
     following, whole = in_epoch(sampler, 2), in_epoch(sampler, 1)
+    sampler.set_epoch(1)
     running = iter(sampler)
     for done in range(len(whole) + 1):
         stored = json.dumps(sampler.state_dict())
@@ -220,7 +221,7 @@ def test_resume_is_exact_from_every_step(limits, ranks):
         resumed = LengthGroupedBatchSampler(LENGTHS, **limits, **ranks)
         resumed.load_state_dict(json.loads(stored))
         assert (in_epoch(resumed, 1) if done % 2 else list(resumed)) == whole[done:]
-        assert list(resumed) == whole and in_epoch(resumed, 2) == following
+        assert list(resumed) == following and in_epoch(resumed, 1) == whole
         next(running, None)
 
 
@@ -263,7 +264,7 @@ def test_stateful_data_loader_resumes(workers, stop):
     if stop == "after":
         sampler, loader = build()
         loader.load_state_dict(states[done])
-        assert list(loader) == whole
+        assert list(loader) == following
 
 
 def test_batches_done_allows_for_a_loader_that_reads_ahead():
@@ -272,7 +273,7 @@ def test_batches_done_allows_for_a_loader_that_reads_ahead():
         return sampler, DataLoader(range(203), batch_sampler=sampler, num_workers=1, collate_fn=list)
 
     sampler, loader = build()
-    whole, seen = list(sampler), []
+    whole, seen = list(build()[0]), []
     for _ in range(2):
         seen += [batch for _, batch in zip(range(3), loader, strict=False)]
         state = sampler.state_dict(batches_done=3)
@@ -325,6 +326,7 @@ def test_draws_resume_in_a_later_epoch_and_leave_the_global_generator_alone(seed
     before = torch.get_rng_state()
     first, _, third = (in_epoch(sampler, epoch) for epoch in range(3))
     assert rows_of(first) != rows_of(third) and torch.equal(before, torch.get_rng_state())
+    sampler.set_epoch(2)
     next(iter(sampler))
     resumed = LengthGroupedBatchSampler(LENGTHS, batch_size=8, sampler=weighted(seed))
     resumed.load_state_dict(sampler.state_dict())
@@ -363,3 +365,17 @@ def test_two_real_processes(tmp_path):
             left, right = (report[name][epoch] for report in reports)
             assert len(left) == len(right) and rows_of(left + right) == list(range(101)), name
         assert reports[0][name][0] != reports[0][name][1], name
+
+
+@pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"num_replicas": 2, "rank": 1}])
+def test_the_next_epoch_follows_a_finished_one(options):
+    free, told = (LengthGroupedBatchSampler(list(range(1, 44)), batch_size=4, **options) for _ in range(2))
+    loader, epochs = DataLoader(range(43), batch_sampler=free, collate_fn=list), []
+    for epoch in range(3):
+        told.set_epoch(epoch)
+        epochs.append(list(told))
+        next(iter(loader))  # a look at the first batch spends no epoch
+        assert list(loader) == epochs[-1]
+    assert epochs[0] != epochs[1] != epochs[2]
+    free.set_epoch(2)
+    assert list(free) == epochs[2]

@@ -144,7 +144,7 @@ def test_a_state_resumes_at_every_batch(options):
         again = pickle.loads(pickle.dumps(again))
         assert again.state_dict() == state
         assert list(again) == batches[done:]
-    assert list(again) == batches
+    assert list(again) == list(first) != batches
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.processes)])
@@ -155,7 +155,8 @@ def test_a_stateful_loader_resumes_the_stream(workers):
 
     first = loader()
     batches, states = zip(*[(batch, first.state_dict()) for batch in first], strict=True)
-    for state, rest in ((states[4], batches[5:]), (first.state_dict(), batches)):
+    finished = first.state_dict()
+    for state, rest in ((states[4], batches[5:]), (finished, tuple(first))):
         (again := loader()).load_state_dict(state)
         assert tuple(again) == rest
     if workers:
@@ -179,3 +180,17 @@ def test_a_state_that_does_not_fit_is_refused():
 def test_a_dict_of_columns_streams_as_rows():
     batches = LengthGroupedStream({"input_ids": [[5], [6, 7]], "label": [0, 1]}, batch_size=2)
     assert sorted(row["label"] for batch in batches for row in batch) == [0, 1]
+
+
+def test_the_next_epoch_follows_a_finished_one():
+    source = Dataset.from_dict({"input_ids": [[1] * length for length in range(1, 44)]})
+    free, told = (LengthGroupedStream(source.to_iterable_dataset(4).shuffle(0), batch_size=4) for _ in range(2))
+    epochs = []
+    for epoch in range(3):
+        told.set_epoch(epoch)
+        epochs.append(list(told))
+        next(iter(free))  # a look at the first batch spends no epoch
+        assert list(free) == epochs[-1]
+    assert epochs[0] != epochs[1] != epochs[2]
+    free.set_epoch(2)
+    assert list(free) == epochs[2]

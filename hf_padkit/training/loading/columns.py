@@ -10,7 +10,15 @@ from hf_padkit.batches.collation import Collation
 from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.compat.trainer_internals import columns_taken_by
 from hf_padkit.rows.columns.loss_marks import ROW_MARKS
-from hf_padkit.rows.fields import ADAPTER_COLUMN, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, SPAN_FIELDS, TAG_COLUMNS
+from hf_padkit.rows.fields import (
+    ADAPTER_COLUMN,
+    INPUT_NAMES,
+    LABEL_NAMES,
+    LOSS_MASKS,
+    SHIFT_LABELS,
+    SPAN_FIELDS,
+    TAG_COLUMNS,
+)
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.training.weighting import LAYOUT_FIELDS
 
@@ -42,7 +50,7 @@ def kept_columns(trainer: Trainer, collation: Collation) -> KeptColumns | None:
     if not trainer.args.remove_unused_columns:
         return None
     named = {*columns_taken_by(trainer), *collation.head.arguments, *(collation.pad_values or ())}
-    for_the_model = frozenset(named | LAYOUT_FIELDS | {*INPUT_NAMES, "labels", "shift_labels"})
+    for_the_model = frozenset(named | LAYOUT_FIELDS | {*INPUT_NAMES, "labels", SHIFT_LABELS})
     read = _READ_BY_THE_COLLATOR | {*(collation.columns or {}).values()}
     return KeptColumns(
         for_the_model, for_the_model | read | ({"offset_mapping"} if collation.whole_word_mask else set())
