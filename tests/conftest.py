@@ -40,8 +40,13 @@ def _on_pretend_cuda(test, options, /, **fixtures):
     from tests.support import pretend_cuda
     from tests.support.processes import run_forked
 
+    def run():
+        pretend_cuda.install(**options)
+        test(**fixtures)
+        pretend_cuda.require_a_working_device()  # or something has swallowed a device-side assert
+
     pretend_cuda.import_what_tests_need()
-    run_forked(lambda: (pretend_cuda.install(**options), test(**fixtures)))
+    run_forked(run)
 
 
 def _has_a_gpu():
