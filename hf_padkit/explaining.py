@@ -19,8 +19,8 @@ from hf_padkit.engine.probe.saving_trials import sparse_head
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError
 from hf_padkit.generation.options import Options
-from hf_padkit.generation.route_trials import engine_route
-from hf_padkit.models.introspection import core_of, task_of, unwrap
+from hf_padkit.generation.router import why_finished_prompts_stay
+from hf_padkit.models.introspection import core_of, is_encoder_decoder, task_of, unwrap
 from hf_padkit.training.savings import model_needs_full_logits, needs_of_training
 
 
@@ -69,8 +69,8 @@ def _decoding_saving(model: nn.Module) -> Saving:
         return missed(Obstacle("it generates no text"))
     if Options(model, None, {"stop_strings": None}).one_at_a_time:
         return missed(Obstacle("it has a generate method or default options that only serve one prompt at a time"))
-    if isinstance(route := engine_route(model), Obstacle):
-        return missed(replace(route, remedy="Finished prompts keep their place until the batch ends."))
-    if route.is_continuous:
+    if obstacle := why_finished_prompts_stay(model):
+        return missed(replace(obstacle, remedy="Finished prompts keep their place until the batch ends."))
+    if not is_encoder_decoder(model):
         return Saving(True, "A finished prompt leaves the batch, and a waiting one takes its place.")
     return Saving(True, "A finished prompt leaves the batch.")

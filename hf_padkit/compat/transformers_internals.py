@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, PreTrainedConfig, cache_utils, masking_utils
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, cache_utils, masking_utils
 from transformers.utils import output_capturing
 
 # Older versions count windows and chunks from the start of a flat row, not from the start of each example.
@@ -100,6 +100,14 @@ def forget_long_inputs(module: torch.nn.Module) -> None:
         for name in [*own, *dict(module.named_buffers(recurse=False, remove_duplicate=False))]:
             if name.endswith("original_inv_freq"):
                 setattr(module, name.replace("original_", ""), getattr(module, name).clone())
+
+
+def forget_last_sequence(module: torch.nn.Module) -> None:
+    """Empty the states that a layer like RecurrentGemma's has kept, in place of a cache, from an earlier call."""
+    if hasattr(type(module), "_setup_cache") and not isinstance(module, PreTrainedModel):
+        for attributes in map(vars, module.modules()):
+            states = [name for name, value in attributes.items() if torch.is_tensor(value) and "state" in name]
+            attributes.update(dict.fromkeys(states))
 
 
 def flag_for_hidden_states(layer: int) -> bool | list[int]:

@@ -35,6 +35,9 @@ from hf_padkit.errors import PadkitWarning
 from hf_padkit.models.conditions import ModelFacts, facts_of
 from hf_padkit.models.model_rules import ModelRules, Verdict
 
+Candidates = Mapping[Strategy, Sequence[Trial]]
+"""Strategies, fastest first, each with its trials. Generation offers its routes in place of the usual ones."""
+
 _OWN_TRIALS: dict[Strategy, tuple[Trial, ...]] = {
     COMPILED_PREFIX_TREE: (compiled_tree,),
     COMPILED_FLAT_ROW: (compiled_flat,),
@@ -82,10 +85,15 @@ class StrategyChoice:
 
 
 def choose_strategy(
-    model: nn.Module, needs: Needs, *, also: Iterable[Trial] = (), measure: Measure | None = None
+    model: nn.Module,
+    needs: Needs,
+    *,
+    also: Iterable[Trial] = (),
+    measure: Measure | None = None,
+    among: Candidates | None = None,
 ) -> StrategyChoice:
     """Runs only the trials that the choice needs, and those of `also` in the same probe."""
-    choices = safe_strategies(model, needs, also=also, measure=measure)
+    choices = safe_strategies(model, needs, also=also, measure=measure, among=among)
     choice = last = next(choices)
     while last.strategy.verdict(last.rules).unsafe_tokens and not needs.sequences:
         last = next(choices)  # for the rows to come that hold such a token
@@ -97,18 +105,24 @@ def choose_strategy(
 
 
 def safe_strategies(
-    model: nn.Module, needs: Needs, *, also: Iterable[Trial] = (), measure: Measure | None = None
+    model: nn.Module,
+    needs: Needs,
+    *,
+    also: Iterable[Trial] = (),
+    measure: Measure | None = None,
+    among: Candidates | None = None,
 ) -> Iterator[StrategyChoice]:
     """Yields every safe strategy, fastest first, for a caller that has a further trial of its own."""
     measure = partial(measure or partial(rules_for, model), tuple(also))
-    return _safe_strategies(facts_of(model), rules_for(model, ()), needs, measure)
+    return _safe_strategies(facts_of(model), rules_for(model, ()), needs, measure, among)
 
 
 def _safe_strategies(
-    facts: ModelFacts, rules: ModelRules, needs: Needs, measure: Measure | None
+    facts: ModelFacts, rules: ModelRules, needs: Needs, measure: Measure | None, among: Candidates | None = None
 ) -> Iterator[StrategyChoice]:
     obstacles: dict[Strategy, Obstacle] = {}
-    applicable = [strategy for strategy in STRATEGIES if strategy.applies(facts, needs)]
+    among = among or {strategy: trials_of(strategy) for strategy in STRATEGIES}
+    applicable = [strategy for strategy in among if strategy.applies(facts, needs)]
     for strategy in applicable:
         obstacle = _ruled_out(strategy, needs) or _obstacle_of_adapters(strategy, facts)
         if obstacle := obstacle or strategy.obstacle(facts, rules, needs):
@@ -120,7 +134,7 @@ def _safe_strategies(
 
     # Processes that measure together must ask equally often, so nothing here depends on what is cached.
     for place, strategy in enumerate(candidates):
-        rules = measured([trials_of(one) for one in candidates[place:]])
+        rules = measured([among[other] for other in candidates[place:]])
         verdict = _verdict_for(strategy, rules, needs)
         if (token := rules.unsafe_token_in(verdict, needs.sequences)) is not None:
             verdict = Verdict("unknown", f"a row holds the special token {token}, which it then treats otherwise")

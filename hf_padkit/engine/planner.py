@@ -23,8 +23,7 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.length_dependence import faults_of_a_wide_row
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Budget, Ints
-from hf_padkit.planning.forks import split_to_fit_padded
-from hf_padkit.planning.prefixes import shared_fraction, shared_lengths, split_sharing
+from hf_padkit.planning.prefixes import shared_fraction, shared_lengths, split_sharing, split_to_fit_padded
 from hf_padkit.planning.splitting import split_cheapest, split_further
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import IMAGES

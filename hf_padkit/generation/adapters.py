@@ -1,8 +1,8 @@
 """Gives prompts the PEFT adapter that they name, by making it the model's active one while they run."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -10,6 +10,7 @@ from hf_padkit.compat.torch_internals import tables_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.patching import patch
+from hf_padkit.models.running_pass import running_with
 from hf_padkit.models.state import lock_of
 
 Item = TypeVar("Item")
@@ -42,17 +43,19 @@ def is_activated_by_tokens(model: nn.Module) -> bool:
 
 
 class AdapterSwitch:
-    """It makes one adapter the active one for a while. Unlike `set_adapter`, it changes no `requires_grad`."""
+    """Makes one adapter the active one for a while. Unlike `set_adapter`, that changes no `requires_grad`."""
 
     def __init__(self, model: nn.Module, name: str | None) -> None:
         """A `name` of None leaves the model its own choice."""
         self._model, self._has_activated_adapter = model, is_activated_by_tokens(model)
-        switches = ((module, _switches_of(module, name)) for module in model.modules() if name is not None)
+        self._readings: dict[Hashable, Any] = {}
+        """What has been read from the model under this adapter, so that no step walks its modules again."""
+        switches = ((module, _switches_of(module, name)) for module in (() if name is None else model.modules()))
         self._switches = [(module, values) for module, values in switches if values]
 
     @contextmanager
     def switched_on(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with running_with(readings=self._readings), ExitStack() as stack:
             if self._switches or self._has_activated_adapter:
                 stack.enter_context(lock_of(self._model))
             for module, values in self._switches:

@@ -1,7 +1,7 @@
 """Audits the prefill: a few prompts run alone, and must get the logits from which their first token was chosen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,27 +10,20 @@ import torch
 from hf_padkit.engine.audit import Audit, run_plainly
 from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.strategy import Strategy
-from hf_padkit.generation.engine import Route
+from hf_padkit.generation.decoding import Route
 from hf_padkit.generation.jobs import Job
 from hf_padkit.generation.options import GREEDY_TO_THE_END, Options
 from hf_padkit.generation.requests import Request
-from hf_padkit.generation.routes.stock_loops import StockLoop, as_inputs_of
+from hf_padkit.generation.routes.stock import StockLoop, as_inputs_of, stock_generate
 from hf_padkit.models.tolerance import Results
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
-
-
-@dataclass(frozen=True)
-class _Routing(Strategy):
-    """The audit keeps a history for each route, and gives it up, as it does for a strategy."""
-
-    shares_prefixes: bool = True
 
 
 class PrefillAudit:
     """It checks the prompts that one route is given."""
 
-    def __init__(self, audit: Audit, requests: Sequence[Request]) -> None:
-        self._audit = audit
+    def __init__(self, audit: Audit, strategy: Strategy, requests: Sequence[Request]) -> None:
+        self._audit, self._strategy = audit, strategy
         prompts = {request.number: np.array(request.prompt, dtype=np.int64) for request in requests if request.prompt}
         self._prompts, numbers = prompts, list(prompts)
         order = [numbers[at] for at in alphabetical_order(list(prompts.values()))] if prompts else []
@@ -42,7 +35,7 @@ class PrefillAudit:
         numbers = [job.request.number for job in jobs]
         if not self._prompts.keys() >= set(numbers) or (isinstance(route, StockLoop) and len(jobs) == 1):
             return True  # clips have no tokens, and one prompt in the stock loop is the run alone
-        strategy, prompts = _Routing(route.name(), "right", route.description), [self._prompts[at] for at in numbers]
+        strategy, prompts = self._strategy, [self._prompts[at] for at in numbers]
         positions = sum(self._own_tokens[number] for number in numbers)
         one = replace(strategy.bare_pass(strategy.layout(prompts)), positions=positions)
         if sample := self._audit.sample(one, lambda: prompts):
@@ -69,5 +62,5 @@ def _first_logits_alone(runner: Runner, request: Request) -> torch.Tensor:
     options = Options(runner.model, None, GREEDY_TO_THE_END | {"max_new_tokens": 1}).arguments
     options |= {"decoder_start_token_id": request.start[0]} if runner.rules.encoder_decoder else {}
     options |= {"return_dict_in_generate": True, "output_logits": True}
-    logits: torch.Tensor = runner.model.generate(**as_inputs_of(runner.model, inputs), **options).logits[0][0]
+    logits: torch.Tensor = stock_generate(runner.model, as_inputs_of(runner.model, inputs) | options).logits[0][0]
     return logits

@@ -174,7 +174,8 @@ def generate_iter(
 
 class _Ready(NamedTuple):
     request: Request
-    adapter: str | None
+    router: Router
+    adapter: AdapterSwitch
     goes_on_a_text: bool
 
 
@@ -214,7 +215,7 @@ class Generating:
 
     def begin(self, total: int | None) -> None:
         if not isinstance(self.seed, Integral | None):
-            is_a_list = isinstance(self.seed, Sequence) and all(isinstance(one, Integral) for one in self.seed)
+            is_a_list = isinstance(self.seed, Sequence) and all(isinstance(seed, Integral) for seed in self.seed)
             if not is_a_list or total not in (None, len(self.seed)):
                 raise PadkitError(
                     f"seed must be one integer, or a list of one integer for each of the {total} prompts."
@@ -228,23 +229,23 @@ class Generating:
     def ready(self, rows: dict[int, object]) -> dict[int, _Ready]:
         by_adapter: dict[str | None, dict[int, RowWithOptions]] = defaultdict(dict)
         for number, row in rows.items():
-            own = self.options.split_off(row, number)
-            by_adapter[self._adapter_of(number, own)][number] = own
+            split = self.options.split_off(row, number)
+            by_adapter[self._adapter_of(number, split)][number] = split
         ready = {}
-        for adapter, of_one in by_adapter.items():
-            with AdapterSwitch(self.model, adapter).switched_on():
-                router = self._routers[adapter] = self._routers.get(adapter) or self._new_router()
-                for request in router.ready(self._requests(of_one, router)):
-                    goes_on = self._goes_on_a_text(router, of_one[request.number].prompt, request.number)
-                    ready[request.number] = _Ready(request, adapter, goes_on)
+        for name, its_rows in by_adapter.items():
+            with (adapter := AdapterSwitch(self.model, name)).switched_on():
+                router = self._routers[name] = self._routers.get(name) or self._new_router()
+                for request in router.ready(self._requests(its_rows, router)):
+                    goes_on = self._goes_on_a_text(router, its_rows[request.number].prompt, request.number)
+                    ready[request.number] = _Ready(request, router, adapter, goes_on)
         return ready
 
     def results(self, ready: dict[int, _Ready], *, streams: bool) -> Iterator[tuple[int, Result | Exception] | None]:
         user_state = self.options.user_state
         try:
-            for adapter in dict.fromkeys(one.adapter for one in ready.values()):
-                steps = self._routers[adapter].decode([one.request for one in ready.values() if one.adapter == adapter])
-                for finished in AdapterSwitch(self.model, adapter).during(steps):
+            for adapter, router in {prompt.adapter: prompt.router for prompt in ready.values()}.items():
+                steps = router.decode([prompt.request for prompt in ready.values() if prompt.adapter is adapter])
+                for finished in adapter.during(steps):
                     for job in finished:
                         if streams or job.error:
                             user_state.show()
@@ -294,7 +295,7 @@ class Generating:
                 room=room,
                 numbers=numbers,
             )
-            requests += [self._request(at, rows[at], one) for at, one in zip(numbers, examples, strict=True)]
+            requests += [self._request(at, rows[at], example) for at, example in zip(numbers, examples, strict=True)]
         return requests
 
     def _request(self, number: int, row: RowWithOptions, example: Example) -> Request:
@@ -314,16 +315,16 @@ class Generating:
 
     def result_of(self, job: Job, goes_on_a_text: bool) -> Result:
         before = job.request.prompt if goes_on_a_text else []
-        samples = [self._generation(job, before, *own) for own in zip(job.tokens, job.logprobs, strict=True)]
+        samples = [self._generation(job, before, *sample) for sample in zip(job.tokens, job.logprobs, strict=True)]
         return samples if job.request.options.samples > 1 else samples[0]
 
     def _generation(self, job: Job, before: list[int], tokens: list[int], logprobs: list[float]) -> Generation:
-        request, reason = job.request, "length" if len(tokens) >= job.request.most_new_tokens else "stop"
+        request, reason = job.request, "length" if len(tokens) >= job.request.max_new_tokens else "stop"
         reason = "eos" if tokens and tokens[-1] in request.options.end_tokens else reason
-        if reason == "length" and request.most_new_tokens < request.allowed and not self.warned:
+        if reason == "length" and request.max_new_tokens < request.allowed and not self.warned:
             self.warned = True
             warnings.warn(
-                f"Prompt {request.number} reached the model's hard limit after {request.most_new_tokens} of "
+                f"Prompt {request.number} reached the model's hard limit after {request.max_new_tokens} of "
                 f'{request.allowed} new tokens, and ends with finish_reason "length". Shorten it, or pass '
                 "truncation=True to leave room.",
                 PadkitWarning,
@@ -340,7 +341,7 @@ def _added_text(tokenizer: Tokenizer, before: list[int], tokens: list[int]) -> s
 
 
 def _extras_of(example: Example) -> Row:
-    """Gives nothing where the example holds only ids, a full mask and the token types that a single text gets."""
+    """Return nothing where the example holds only ids, a full mask and the token types that a single text gets."""
     defaults = {"attention_mask": 1, "token_type_ids": 0}
     plain = all(
         name == "input_ids" or (name in defaults and (example[name] == defaults[name]).all()) for name in example

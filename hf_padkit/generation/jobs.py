@@ -72,7 +72,7 @@ class Job:
         """`stopped` says for each running sample whether a criterion has ended it."""
         ends = self.request.end_tokens
         self._open -= {row for row, one in zip(self.rows, stopped, strict=True) if one or self.ids[row, -1] in ends}
-        if self.error or not self._open or self.steps >= self.request.most_new_tokens:
+        if self.error or not self._open or self.steps >= self.request.max_new_tokens:
             self.rows = []
         elif not self.request.options.ties_samples_together:
             self.rows = sorted(self._open)

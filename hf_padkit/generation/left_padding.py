@@ -15,7 +15,7 @@ from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import measure_with_images
 from hf_padkit.engine.strategies.padded import LEFT_PADDING
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.generation.route_trials import stock_generate_takes_left_padding
+from hf_padkit.generation.router import stock_generate_takes_left_padding
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.introspection import device_of

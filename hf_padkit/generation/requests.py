@@ -26,65 +26,67 @@ _MOST_TASK_TOKENS = 3
 
 @dataclass(frozen=True)
 class Request:
-    """It holds all that is known of one prompt before it starts."""
+    """All that is known of one prompt before it starts."""
 
     number: int
     prompt: list[int]
     options: Options
-    own_limit: int | None = None
-    """This is the row's own `max_new_tokens`."""
+    row_limit: int | None = None
+    """The row's own `max_new_tokens`."""
     extras: Row = field(default_factory=dict)
-    """This is the whole example, where that holds more than ids."""
+    """The whole example, where that holds more than ids."""
     seed: int | None = None
     logprobs: bool = False
     start: list[int] = field(default_factory=list)
-    """The decoder begins from these tokens: the prompt, or the start token of an encoder-decoder model."""
+    """The tokens that the decoder begins from: the prompt, or the start token of an encoder-decoder model."""
     allowed: int = 0
-    """The options allow this many new tokens."""
-    most_new_tokens: int = 0
-    """The model has room for this many of those."""
+    """The number of new tokens that the options allow."""
+    max_new_tokens: int = 0
+    """The number of allowed tokens that the model has room for."""
     processors: LogitsProcessorList = field(default_factory=LogitsProcessorList)
     criteria: StoppingCriteriaList = field(default_factory=StoppingCriteriaList)
     end_tokens: frozenset[int] = frozenset()
-    """Its criteria end a sample at these."""
+    """The tokens at which the criteria end a sample."""
 
     @property
     def rows(self) -> int:
         return max(self.options.beams, self.options.samples)
 
     @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.max_new_tokens
+
+    @property
     def positions(self) -> int:
-        """Its caches can come to hold this many positions."""
-        return self.rows * (len(self.prompt) + self.most_new_tokens)
+        """The most positions that the caches of all its rows come to hold."""
+        return self.rows * self.max_length
 
     @property
     def arguments(self) -> Batch:
-        return self.options.arguments | ({"max_new_tokens": self.own_limit} if self.own_limit else {})
+        return self.options.arguments | ({"max_new_tokens": self.row_limit} if self.row_limit else {})
 
     def inputs(self) -> Batch:
-        """Gives the prompt as a batch of one."""
+        """Return the prompt as a batch of one."""
         row = {"input_ids": self.prompt, "attention_mask": [1] * len(self.prompt)} if self.prompt else {}
         arrays = {name: np.asarray(cell)[None] for name, cell in (row | self.extras).items() if name != IMAGES}
         return arrays | (self.extras[IMAGES].load() if IMAGES in self.extras else {})
 
     def for_stock_generate(self, rules: ModelRules) -> "Request":
-        """Adds only its limits, since Transformers builds the rest itself."""
+        """Add only the limits, since Transformers builds the rest itself."""
         start, options = 1 if rules.encoder_decoder else len(self.prompt), self.options
-        most = (
-            self.own_limit or options["max_new_tokens"] or (options["max_length"] or start + STOCK_NEW_TOKENS) - start
-        )
-        if not self.prompt and not (self.own_limit or options["max_new_tokens"]):
-            most -= _MOST_TASK_TOKENS
-        return replace(self, allowed=most, most_new_tokens=rules.most_new_tokens(start, most))
+        if not (allowed := self.row_limit or options["max_new_tokens"]):
+            allowed = (options["max_length"] or start + STOCK_NEW_TOKENS) - start
+            allowed -= 0 if self.prompt else _MOST_TASK_TOKENS
+        return replace(self, allowed=allowed, max_new_tokens=rules.max_new_tokens(start, allowed))
 
 
 def captured(model: PreTrainedModel, rules: ModelRules, requests: Sequence[Request]) -> list[Request]:
-    """Adds the logits processors and stopping criteria that Transformers builds from each unpadded prompt."""
+    """Add the logits processors and stopping criteria that Transformers builds from each unpadded prompt."""
     results: list[Request] = []
     known: dict[Hashable, Batch] = {}
     with ExitStack() as stack:
         for request in requests:
-            key = request.options, request.own_limit, len(request.prompt)
+            key = request.options, request.row_limit, len(request.prompt)
             if key not in known or _reads_the_prompt(request.options):
                 known[key] = _capture(model, rules, request)
             start: Batch = {} if rules.encoder_decoder else {"start": request.prompt}
@@ -104,8 +106,8 @@ def _capture(model: PreTrainedModel, rules: ModelRules, request: Request) -> Bat
     ) -> Batch:
         start = input_ids[0].tolist()
         allowed = (stopping_criteria.max_length or others["generation_config"].max_length) - len(start)
-        limits = {"allowed": allowed, "most_new_tokens": rules.most_new_tokens(len(start), allowed)}
-        ends = (one.eos_token_id.tolist() for one in stopping_criteria if type(one) is EosTokenCriteria)
+        limits = {"allowed": allowed, "max_new_tokens": rules.max_new_tokens(len(start), allowed)}
+        ends = (each.eos_token_id.tolist() for each in stopping_criteria if type(each) is EosTokenCriteria)
         steps = {"processors": logits_processor, "criteria": stopping_criteria}
         return {"start": start, "end_tokens": frozenset().union(*ends), **steps, **limits}
 
@@ -121,6 +123,6 @@ def _capture(model: PreTrainedModel, rules: ModelRules, request: Request) -> Bat
 
 
 def _reads_the_prompt(options: Options) -> bool:
-    """Says whether the processors hold more of a prompt than its length, or a state."""
+    """Return whether the processors hold more of a prompt than its length, or a state."""
     penalty = options["encoder_repetition_penalty"] not in (None, 1)
     return bool(penalty or options["encoder_no_repeat_ngram_size"] or options["watermarking_config"])

@@ -1,333 +1,218 @@
-"""The trials of generation: which routes give a model the scores that each prompt gets alone."""
+"""The trials of generation: a table of scenarios, in each of which a prompt must get the scores of its single run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import nn
 from transformers import LogitsProcessorList
 
-from hf_padkit.batches.collation import Collation, Side
-from hf_padkit.engine.choice import choose_strategy, safe_strategies
-from hf_padkit.engine.probe import trials
-from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.engine.probe.compact_trials import compact
+from hf_padkit.engine.caches import cache_kind_of
 from hf_padkit.engine.probe.image_trials import ImageTrial
 from hf_padkit.engine.probe.saving_trials import sparse_head
 from hf_padkit.engine.probe.session import Probe, Trial, has_own_kernel, trial
 from hf_padkit.engine.runner import Runner
-from hf_padkit.engine.strategies.compact import COMPACT
-from hf_padkit.engine.strategies.flat import FLAT_ROW
-from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, LEFT_PADDING, RIGHT_PADDING
-from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Strategy
-from hf_padkit.generation.adapters import is_activated_by_tokens
-from hf_padkit.generation.engine import Route
+from hf_padkit.generation.decoding import Route
 from hf_padkit.generation.jobs import Job
 from hf_padkit.generation.options import GREEDY_TO_THE_END, Options
 from hf_padkit.generation.requests import Request, captured
-from hf_padkit.generation.routes.cache_kinds import cache_kind_of
-from hf_padkit.generation.routes.encoder_decoder_batch import EncoderDecoderBatch
-from hf_padkit.generation.routes.padded_batch import PaddedBatch, PaddedBatchTokenByToken
-from hf_padkit.generation.routes.prefill import COMPACT_PREFILL
-from hf_padkit.generation.routes.ragged_batch import RaggedBatch
-from hf_padkit.generation.routes.stock_loops import OneAtATime, StockLoop
+from hf_padkit.generation.routes.padded import PaddedBatch
+from hf_padkit.generation.routes.prefill import COMPACT_PREFILL, SHARED_PREFILL, SHARED_TOKEN_BY_TOKEN
+from hf_padkit.generation.routes.ragged import RaggedBatch
+from hf_padkit.generation.routes.stock import OneAtATime, StockLoop
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
-from hf_padkit.models.introspection import configs_of, device_of, is_encoder_decoder
+from hf_padkit.models.introspection import configs_of, device_of
 from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.patching import patch
-from hf_padkit.models.state import given_up_for
 from hf_padkit.models.tolerance import Results, largest_gap
-from hf_padkit.planning.budget import Budget
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import Row
 
-RouteName = Literal["ragged", "ragged samples", "shrinking", "token by token", "encoder-decoder", "padded", "equal"]
-
-_LONGEST = 12
-_LENGTHS = (3, 7, _LONGEST)
-# These give a row with no state, one with the state of a single token, and a pass that goes on from two lengths.
-_RECURRENT_LENGTHS = (1, 2, 5, 9, _LONGEST)
-_STEPS = 3
 _SMALL_WINDOW = 2
-_NEVER_PAYS = 10**9
 _CERTAIN = 1000.0  # a score that sampling cannot pass over
 # A model's defaults for sampling may be ones that only greedy search accepts, such as a temperature of 0.
 _SAMPLED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 
-def route_is_safe(model: nn.Module, route: RouteName, *, bitwise: bool = False) -> bool:
-    return obstacle_to(model, route, bitwise=bitwise) is None
+@dataclass(frozen=True)
+class Prompt:
+    """A made-up prompt."""
+
+    length: int
+    shared: int = 2
+    """The number of its first tokens that come from a stem common to all."""
+    is_checked: bool = False
+    """Whether it also runs alone, which takes a pass for each step. The others are only its batch mates."""
+    ends_early: bool = False
+    joins_late: bool = False
 
 
-def engine_route(model: nn.Module, *, several_samples: bool = False) -> type[Route] | Obstacle:
-    """Gives the fastest safe route from which finished prompts leave, or says why the model has none.
-
-    This is the one choice that both `generate` and `explain` read.
-    """
-    kind = cache_kind_of(model)
-    candidates: dict[RouteName, type[Route]]
-    if is_encoder_decoder(model):
-        candidates = {"encoder-decoder": EncoderDecoderBatch}
-    elif kind and kind.is_recurrent:
-        candidates = {"shrinking": PaddedBatch, "token by token": PaddedBatchTokenByToken}
-    else:
-        candidates = {"ragged samples" if several_samples else "ragged": RaggedBatch, "shrinking": PaddedBatch}
-    obstacle: Obstacle | None = None
-    for name, route in candidates.items():
-        failure = given_up_for(model).get(route.name())
-        if (obstacle := Obstacle(failure.reason) if failure else obstacle_to(model, name)) is None:
-            return route
-    assert obstacle is not None
-    return obstacle
+# The checked prompt is padded, copies its stem, moves into the place of one that has finished, and is joined by one.
+_AMONG_OTHERS = (Prompt(10, ends_early=True), Prompt(4), Prompt(7, is_checked=True), Prompt(12, joins_late=True))
+# It goes on from the state of one token, and then in pieces of 4, 2 and 1, beside a row with a longer past.
+_FORKING = (Prompt(14, shared=1), Prompt(6, shared=4), Prompt(12, shared=4, is_checked=True))
 
 
-def obstacle_to(model: nn.Module, route: RouteName, *, bitwise: bool = False) -> Obstacle | None:
-    """A route needs a cache that it can handle and a strategy that is safe, and then must pass its own trials."""
-    if obstacle := _obstacle_in_the_model(model, route) or _obstacle_to_the_strategy(model, route, bitwise=bitwise):
-        return obstacle
-    for one in _TRIALS[route]:
-        if not (verdict := rules_for(model, [one]).verdict(one.name)).safe:
-            return Obstacle(verdict.reason)
-    return None
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    route: Callable[[Runner], Route]
+    prompts: tuple[Prompt, ...] = _AMONG_OTHERS
+    steps: int = 3
+    samples: int = 1
+    images: Sequence[Example] = ()
+    """Further prompts, which are all checked."""
+    narrows_windows: bool = False
+    """Whether the model's sliding windows are made so small that tiny prompts outgrow them."""
+    also: tuple[Trial, ...] = ()
+    """The trials of savings that the route makes where they pass."""
+
+    def as_trial(self) -> Trial:
+        return Trial(self.name, self.verdict)
+
+    def verdict(self, probe: Probe) -> Verdict:
+        for saving in self.also:
+            probe.verdict(saving)
+        with ExitStack() as stack:
+            if self.narrows_windows and not _narrow_windows(probe, stack):
+                return Verdict("unknown", "its sliding windows could not be narrowed for the trial")
+            script = _Script(probe, self)
+            # A saving of the prefill is switched on by a safe verdict of its own name.
+            runner = Runner(probe.model, probe.rules.with_verdicts({self.name: Verdict()}))
+            alone = probe.inputs.reference(partial(script.scores_alone, OneAtATime(runner)), probe.rounding)
+            if alone.agrees(script.scores_together(self.route(runner))):
+                return Verdict()
+        return Verdict("examples_leak", "a batch gets other scores")
 
 
-def _obstacle_in_the_model(model: nn.Module, route: RouteName) -> Obstacle | None:
-    if route in ("padded", "equal"):
-        return None
-    if is_activated_by_tokens(model):
-        return Obstacle("its activated LoRA needs PEFT's own generate")
-    if (kind := cache_kind_of(model)) is None:
-        return Obstacle("its cache holds more than keys, values and recurrent states")
-    if is_encoder_decoder(model) != (route == "encoder-decoder"):
-        return Obstacle("it has an encoder" if is_encoder_decoder(model) else "it has no encoder")
-    if kind.is_recurrent and route not in ("shrinking", "token by token"):
-        return Obstacle("its cache holds recurrent states")
-    return None
+_sharing_everything = partial(PaddedBatch, pass_cost=0)
+_TWO_SAMPLES = (Prompt(12, is_checked=True),)
+_WITHOUT_A_STATE = (Prompt(5), Prompt(1, is_checked=True), Prompt(2, is_checked=True))
+_EQUAL = (Prompt(7, ends_early=True), Prompt(7, is_checked=True), Prompt(7))
+
+ragged = Scenario("ragged_decoding", RaggedBatch, also=(sparse_head,)).as_trial()
+ragged_samples = Scenario("ragged_samples", RaggedBatch, _TWO_SAMPLES, samples=2).as_trial()
+padded = Scenario("padded_decoding", PaddedBatch).as_trial()
+padded_sources = Scenario("encoder_decoder_decoding", PaddedBatch, samples=2).as_trial()
+shortest_prompts = Scenario("shortest_prompts", PaddedBatch, _WITHOUT_A_STATE, steps=2).as_trial()
+windows_in_the_mask = Scenario("windows_in_the_mask", PaddedBatch, narrows_windows=True).as_trial()
+compact_prefill = Scenario(COMPACT_PREFILL, PaddedBatch, _AMONG_OTHERS[:3], steps=1).as_trial()
+shared_prefill = Scenario(SHARED_PREFILL, _sharing_everything, _FORKING, steps=2).as_trial()
+shared_token_by_token = Scenario(SHARED_TOKEN_BY_TOKEN, _sharing_everything, _FORKING, steps=2).as_trial()
+stock_padded = Scenario("stock_padded_decoding", StockLoop).as_trial()
+stock_equal = Scenario("stock_equal_decoding", StockLoop, _EQUAL).as_trial()
 
 
-def _obstacle_to_the_strategy(model: nn.Module, route: RouteName, *, bitwise: bool) -> Obstacle | None:
-    side: Side | None = None if is_encoder_decoder(model) else "left"
-    is_ragged = route in ("ragged", "ragged samples")
-    needs = Needs(decoding=True, bitwise=bitwise, side=side, share_prefixes=False, padding_free=is_ragged and "auto")
-    if route == "equal":
-        needs = needs.without(padding=Obstacle("prompts of equal length were asked for"))
-    choice, wanted = next(safe_strategies(model, needs)), _strategies_for(model, route)
-    if choice.strategy in wanted:
-        return None
-    return choice.obstacles.get(wanted[0]) or list(choice.obstacles.values())[-1]
+def all_of(trials: Sequence[Trial]) -> list[Trial]:
+    """Return a trial that runs these in turn and stops at the first that fails, or none where there are none."""
+    return (
+        [Trial(" and ".join(each.name for each in trials), partial(_first_failure, trials))]
+        if trials[1:]
+        else [*trials]
+    )
 
 
-def _strategies_for(model: nn.Module, route: RouteName) -> list[Strategy]:
-    """One of these must be the strategy that is chosen for decoding."""
-    if route in ("ragged", "ragged samples"):
-        return [FLAT_ROW]
-    if route == "equal":
-        return [EQUAL_LENGTHS]
-    if is_encoder_decoder(model):
-        return [RIGHT_PADDING, LEFT_PADDING] if route == "padded" else [RIGHT_PADDING]
-    return [LEFT_PADDING]
+def _first_failure(trials: Sequence[Trial], probe: Probe) -> Verdict:
+    return next((verdict for verdict in map(probe.verdict, trials) if not verdict.safe), Verdict())
 
 
-def try_compact_prefill(model: nn.Module, route: type[Route]) -> None:
-    """The prefill of a padded route skips its padding once the model's rules hold this verdict."""
-    needs = Needs(share_prefixes=False).without(flat_row=Obstacle("a padded route fills a cache"))
-    if issubclass(route, PaddedBatch | EncoderDecoderBatch) and choose_strategy(model, needs).strategy == COMPACT:
-        rules_for(model, [compact_prefill])
-
-
-def masks_apply_the_windows(model: nn.Module) -> bool:
-    """The padded routes keep every token, which is wrong for a model that leaves its sliding window to its cache."""
-    return rules_for(model, [windows_in_the_mask]).verdict(windows_in_the_mask.name).safe
-
-
-def why_bits_would_differ(model: nn.Module) -> str:
-    """It is empty where a ragged batch gives each prompt the bits that it gets alone."""
-    if not route_is_safe(model, "ragged", bitwise=True):
-        return "its prompts cannot be decoded in one row without padding"
-    return rules_for(model, [same_bits_decoding]).verdict(same_bits_decoding.name).reason
-
-
-def stock_generate_takes_left_padding(model: nn.Module) -> bool:
-    """It is False only where a left-padded batch was seen to fail although prompts of equal length work."""
-    return route_is_safe(model, "padded") or not route_is_safe(model, "equal")
-
-
-@trial()
-def ragged_batch(probe: Probe) -> Verdict:
-    probe.verdict(sparse_head)
-    return _decodes_alike(probe, [_on(probe, RaggedBatch)])
-
-
-@trial()
-def ragged_samples(probe: Probe) -> Verdict:
-    return _decodes_alike(probe, [_on(probe, RaggedBatch)], (_LONGEST,), samples=2)
-
-
-@trial()
-def shrinking_batch(probe: Probe) -> Verdict:
-    return _padded_batch_decodes_alike(probe, PaddedBatch)
-
-
-@trial()
-def continued_token_by_token(probe: Probe) -> Verdict:
-    return _padded_batch_decodes_alike(probe, PaddedBatchTokenByToken)
-
-
-@trial()
-def compact_prefill(probe: Probe) -> Verdict:
-    probe.verdict(compact)
-    runner = Runner(probe.model, probe.rules.with_verdicts({COMPACT_PREFILL: Verdict()}))
-    if probe.rules.encoder_decoder:
-        return _decodes_alike(probe, [EncoderDecoderBatch(runner, Budget())])
-    routes = [PaddedBatchTokenByToken(runner, Budget(), pass_cost=cost) for cost in (0, _NEVER_PAYS)]
-    return _decodes_alike(probe, routes, _RECURRENT_LENGTHS)
-
-
-def _padded_batch_decodes_alike(probe: Probe, route: type[PaddedBatch]) -> Verdict:
-    """The prompts run once with every beginning shared, and once with none."""
-    is_recurrent = (kind := cache_kind_of(probe.model)) is not None and kind.is_recurrent
-    for side in [trials.left] if is_recurrent else [trials.left, trials.right]:
-        if not (verdict := probe.verdict(side)).safe:
-            return verdict
-    lengths = _RECURRENT_LENGTHS if is_recurrent else _LENGTHS
-    runner = Runner(probe.model, probe.rules)
-    return _decodes_alike(probe, [route(runner, Budget(), pass_cost=cost) for cost in (0, _NEVER_PAYS)], lengths)
-
-
-@trial()
-def encoder_decoder_batch(probe: Probe) -> Verdict:
-    return _decodes_alike(probe, [_on(probe, EncoderDecoderBatch)], (3, _LONGEST), samples=2)
-
-
-@trial()
-def windows_in_the_mask(probe: Probe) -> Verdict:
-    """The windows are narrowed for the trial, so that tiny prompts outgrow them."""
-    if has_own_kernel(probe.rules):
-        return Verdict("unknown", "its attention kernel is told the window, which the trial cannot narrow")
-    with ExitStack() as stack:
-        for config in configs_of(probe.model):
-            name = config.attribute_map.get("sliding_window", "sliding_window")
-            if isinstance(vars(config).get(name), int):
-                stack.enter_context(patch(config, **{name: _SMALL_WINDOW}))
-        kind = cache_kind_of(probe.model)
-        if kind is None or set(kind.windows.values()) != {_SMALL_WINDOW}:
-            return Verdict("unknown", "its windows could not be narrowed for the trial")
-        if probe.rules.encoder_decoder:
-            return _decodes_alike(probe, [_on(probe, EncoderDecoderBatch)])
-        return _padded_batch_decodes_alike(probe, PaddedBatchTokenByToken)
-
-
-@trial()
-def padded_batch(probe: Probe) -> Verdict:
-    return _decodes_alike(probe, [_on(probe, StockLoop)])
-
-
-@trial()
-def equal_prompts(probe: Probe) -> Verdict:
-    return _decodes_alike(probe, [_on(probe, StockLoop)], (7, 7))
-
-
-_TRIALS: dict[RouteName, tuple[Trial, ...]] = {
-    "ragged": (ragged_batch,),
-    "ragged samples": (ragged_batch, ragged_samples),
-    "shrinking": (shrinking_batch,),
-    "token by token": (continued_token_by_token,),
-    "encoder-decoder": (encoder_decoder_batch,),
-    "padded": (padded_batch,),
-    "equal": (equal_prompts,),
-}
-
-
-def takes_padded_images(model: nn.Module, collation: Collation, examples: Sequence[Example]) -> bool:
-    if not (images := ImageTrial.of(collation, examples)):
-        return False
-    of_text = (5,) if route_is_safe(model, "padded") else ()
-
+def stock_with_images(images: ImageTrial, *, beside_text: bool) -> Trial:
     def decoding(probe: Probe) -> Verdict:
-        return _decodes_alike(probe, [_on(probe, StockLoop)], of_text, images.samples())
+        text = (Prompt(5, is_checked=True),) if beside_text else ()
+        return Scenario("decoding", StockLoop, text, images=images.samples()).verdict(probe)
 
-    return rules_for(model, [images.named("decoding", decoding)]).with_images("decoding").safe
+    return images.named("decoding", decoding)
 
 
 @trial(kernels="real")
 def same_bits_decoding(probe: Probe) -> Verdict:
-    script = _Script(probe, (3, 4, 7, 19, 37))
-    route = RaggedBatch(Runner(probe.model, probe.rules, bitwise=True), Budget())
+    prompts = tuple(Prompt(length, is_checked=True, joins_late=length > 20) for length in (3, 4, 7, 19, 37))
+    script = _Script(probe, Scenario("same_bits_decoding", RaggedBatch, prompts))
+    route = RaggedBatch(Runner(probe.model, probe.rules, bitwise=True))
     with batch_invariant_kernels() as kernels:
-        gap = largest_gap(script.scores(route, together=True), script.scores(route, together=False))
+        gap = largest_gap(script.scores_together(route), script.scores_alone(route))
     cause = kernels.why_bits_differ(gap)
     return Verdict("unknown", cause) if cause else Verdict()
 
 
-def _on(probe: Probe, route: type[Route]) -> Route:
-    return route(Runner(probe.model, probe.rules), Budget())
-
-
-def _decodes_alike(
-    probe: Probe,
-    routes: Sequence[Route],
-    lengths: Sequence[int] = _LENGTHS,
-    images: Sequence[Example] = (),
-    samples: int = 1,
-) -> Verdict:
-    script = _Script(probe, lengths, images, samples)
-    alone = probe.inputs.reference(partial(script.scores, _on(probe, OneAtATime), together=False), probe.rounding)
-    if all(alone.agrees(script.scores(route, together=True)) for route in routes):
-        return Verdict()
-    return Verdict("examples_leak", "a batch gets other scores")
+def _narrow_windows(probe: Probe, stack: ExitStack) -> bool:
+    """Narrow the windows until `stack` closes, and return whether that has reached them all."""
+    if has_own_kernel(probe.rules):  # it is told the window that each layer was built with
+        return False
+    for config in configs_of(probe.model):
+        name = config.attribute_map.get("sliding_window", "sliding_window")
+        if isinstance(vars(config).get(name), int):
+            stack.enter_context(patch(config, **{name: _SMALL_WINDOW}))
+    kind = cache_kind_of(probe.model)
+    return kind is not None and set(kind.windows.values()) == {_SMALL_WINDOW}
 
 
 class _Steering:
-    """This processor records one prompt's scores, and makes each of its samples take the given tokens in turn."""
+    """A processor that records one prompt's scores, and makes each of its samples take the given tokens in turn."""
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens, self.seen = tokens, list[torch.Tensor]()
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        chosen = [[self.tokens[(len(self.seen) + sample) % _STEPS]] for sample in range(len(scores))]
+        chosen = [[self.tokens[(len(self.seen) + sample) % len(self.tokens)]] for sample in range(len(scores))]
         self.seen.append(scores.flatten().clone())
         return torch.zeros_like(scores).scatter_(1, input_ids.new_tensor(chosen), _CERTAIN)
 
 
 class _Script:
-    """Its prompts begin alike. Every run is made to take the same tokens, so that a near tie cannot set two apart."""
+    """A scenario's tokens. Every run is made to take the same ones, so that a near tie cannot set two apart."""
 
-    def __init__(self, probe: Probe, lengths: Sequence[int], images: Sequence[Example] = (), samples: int = 1) -> None:
-        self.model, self.rules, probe_inputs = probe.model, probe.rules, probe.inputs
-        self.options = GREEDY_TO_THE_END | {"max_new_tokens": _STEPS}
-        self.options |= _SAMPLED | {"num_return_sequences": samples} if samples > 1 else {}
-        beginning, self.tokens = probe_inputs.tokens(2).tolist(), probe_inputs.tokens(_STEPS).tolist()
-        longest = self.rules.hard_limit - _STEPS if self.rules.hard_limit else max(lengths, default=0)
-        self.prompts = [
-            beginning + probe_inputs.example(min(length, longest) - 2).tolist() if length > 2 else beginning[:length]
-            for length in lengths
-        ]
-        self.extras: list[Row] = [*[{}] * len(lengths), *images]
-        self.prompts += [example["input_ids"].tolist() for example in images]
+    def __init__(self, probe: Probe, scenario: Scenario) -> None:
+        self.model: nn.Module = probe.model
+        self.rules, inputs = probe.rules, probe.inputs
+        self.options = GREEDY_TO_THE_END | {"max_new_tokens": scenario.steps}
+        self.options |= _SAMPLED | {"num_return_sequences": scenario.samples} if scenario.samples > 1 else {}
+        stem, self.new_tokens = inputs.tokens(4).tolist(), inputs.tokens(3).tolist()
+        self.prompts: list[tuple[Prompt, list[int], Example | None]] = []
+        for prompt in scenario.prompts:
+            length = (
+                min(prompt.length, self.rules.hard_limit - scenario.steps) if self.rules.hard_limit else prompt.length
+            )
+            rest = inputs.example(length - prompt.shared).tolist() if length > prompt.shared else []
+            self.prompts.append((prompt, stem[: length - len(rest)] + rest, None))
+        for example in scenario.images:
+            ids = example["input_ids"].tolist()
+            self.prompts.append((Prompt(len(ids), is_checked=True), ids, example))
 
-    def scores(self, route: Route, *, together: bool) -> Results:
-        steerings = [_Steering(self.tokens) for _ in self.prompts]
-        requests = [self._request(number, steering) for number, steering in enumerate(steerings)]
-        if not isinstance(route, OneAtATime):
-            requests = captured(self.model, self.rules, requests)
-        jobs = [Job(request, device_of(self.model)) for request in requests]
+    def scores_alone(self, route: Route) -> Results:
+        checked = [number for number, (prompt, _, _) in enumerate(self.prompts) if prompt.is_checked]
+        return [scores for number in checked for scores in self._scores(route, [number])]
 
-        def step(running: Sequence[Job]) -> None:
+    def scores_together(self, route: Route) -> Results:
+        return self._scores(route, range(len(self.prompts)))
+
+    def _scores(self, route: Route, numbers: Sequence[int]) -> Results:
+        """Decode these prompts, and return the scores of the checked ones at each step."""
+        steerings = [_Steering(self.new_tokens) for _ in numbers]
+        requests = captured(self.model, self.rules, list(map(self._request, numbers, steerings)))
+        jobs, prompts = (
+            [Job(request, device_of(self.model)) for request in requests],
+            [self.prompts[n][0] for n in numbers],
+        )
+
+        def step(jobs: Sequence[Job]) -> None:
+            running = [job for job in jobs if job.rows]
             list(route.runner.run([route.pass_for(running)], lambda _: route.step(running)))
 
-        if together and route.is_continuous and len(jobs) > 1:
-            step(jobs[:-1])  # so that the last prompt joins others that are under way
-        for group in [jobs] if together else [[job] for job in jobs]:
-            while running := [job for job in group if job.rows]:
-                step(running)
+        early = [job for job, prompt in zip(jobs, prompts, strict=True) if not prompt.joins_late]
+        if route.is_continuous and 0 < len(early) < len(jobs):
+            for _ in range(self.options["max_new_tokens"] - 1):
+                step(early)
+        checked = [place for place, prompt in enumerate(prompts) if prompt.is_checked]
+        while any(jobs[place].rows for place in checked):
+            step(jobs)
+        route.forget()
         for request in requests:
             request.options.user_state.show()
-        return [scores for steering in steerings for scores in steering.seen]
+        return [scores for place in checked for scores in steerings[place].seen]
 
     def _request(self, number: int, steering: _Steering) -> Request:
-        """The first of several prompts ends a step early, so that the others go on without it."""
+        prompt, ids, example = self.prompts[number]
         options = Options(self.model, None, self.options | {"logits_processor": LogitsProcessorList([steering])})
-        limit = _STEPS - 1 if number == 0 and len(self.prompts) > 1 else None
-        return Request(number, self.prompts[number], options, limit, self.extras[number], seed=0)
+        return Request(number, ids, options, 1 if prompt.ends_early else None, example or {}, seed=0)

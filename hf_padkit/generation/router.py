@@ -1,50 +1,148 @@
-"""Gives each prompt the fastest route that is safe for its model, its options and its length."""
+"""Lists the routes that suit each prompt, has the engine choose among them, and decodes each route's prompts."""
 
 from collections import defaultdict
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.audit import Audit
+from hf_padkit.engine.caches import cache_kind_of
+from hf_padkit.engine.choice import StrategyChoice, choose_strategy
 from hf_padkit.engine.planner import warn_one_at_a_time
+from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.image_trials import ImageTrial
+from hf_padkit.engine.probe.session import Trial
 from hf_padkit.engine.runner import Runner, reuse_of_images
+from hf_padkit.engine.strategies.flat import FLAT_ROW
 from hf_padkit.engine.strategies.pass_size import pass_size_for
-from hf_padkit.engine.strategies.strategy import Obstacle
+from hf_padkit.engine.strategies.strategy import AS_GIVEN, Needs, Obstacle, Strategy
+from hf_padkit.generation import route_trials as scenarios
 from hf_padkit.generation.adapters import is_activated_by_tokens
 from hf_padkit.generation.auditing import PrefillAudit
-from hf_padkit.generation.engine import Route, decode
+from hf_padkit.generation.decoding import Route, decode
 from hf_padkit.generation.jobs import Job
 from hf_padkit.generation.requests import Request, captured
-from hf_padkit.generation.route_trials import (
-    engine_route,
-    masks_apply_the_windows,
-    route_is_safe,
-    takes_padded_images,
-    try_compact_prefill,
-    why_bits_would_differ,
-)
-from hf_padkit.generation.routes.cache_kinds import cache_kind_of
-from hf_padkit.generation.routes.cache_size import cache_budget
-from hf_padkit.generation.routes.ragged_batch import RaggedBatch
-from hf_padkit.generation.routes.stock_loops import OneAtATime, StockLoop
-from hf_padkit.generation.routes.transcribing import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
-from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.introspection import device_of, has_fixed_frames
+from hf_padkit.generation.routes.clips import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
+from hf_padkit.generation.routes.padded import PaddedBatch
+from hf_padkit.generation.routes.ragged import RaggedBatch
+from hf_padkit.generation.routes.stock import OneAtATime, StockLoop
+from hf_padkit.models.conditions import ModelFacts, is_sharded
+from hf_padkit.models.introspection import has_fixed_frames, is_encoder_decoder
+from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.restoring import evaluating
-from hf_padkit.models.state import given_up_for, lock_of
-from hf_padkit.planning.budget import Budget
+from hf_padkit.models.state import lock_of
+from hf_padkit.planning.prefixes import forks_of
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
 
-# This many clips share a batch on a CPU, and elsewhere. Each holds keys and values for 1,500 frames.
-_CLIPS_AT_A_TIME = {True: 16, False: 64}
 
-RouteKey = tuple[type[Route], Hashable]
-"""It holds a route, and what prompts must have in common to share one of its batches."""
+@dataclass(frozen=True)
+class Decoding(Strategy):
+    """A route as the chooser and the audit see it: the strategy that it builds on, and the trials that it must pass."""
+
+    route: Callable[[Runner, int | None], Route] = OneAtATime
+    basis: Strategy = AS_GIVEN
+    trials: tuple[Trial, ...] = ()
+    measure_savings: Callable[[nn.Module, ModelRules, Sequence[Request]], ModelRules] | None = None
+
+    def obstacle(self, facts: ModelFacts, rules: ModelRules, needs: Needs) -> Obstacle | None:
+        if not self.basis.applies(facts, needs):
+            return Obstacle(f"padkit cannot replace its {facts.attention} attention")
+        return self.basis.obstacle(facts, rules, needs)
+
+    def verdict(self, rules: ModelRules | None) -> Verdict:
+        assert rules is not None
+        given_up = rules.verdicts.get(self.name, Verdict())
+        verdicts = (given_up, *(rules.verdict(trial.name) for trial in (*scenarios.all_of(self.trials), *self.trials)))
+        return next((verdict for verdict in verdicts if not verdict.safe), Verdict())
+
+    def after(self, *trials: Trial) -> "Decoding":
+        return replace(self, trials=trials)
+
+
+def _with_prefill_savings(model: nn.Module, rules: ModelRules, requests: Sequence[Request]) -> ModelRules:
+    """Try the savings of a padded prefill that these prompts could use."""
+    contexts, pass_cost = [np.array(request.prompt[:-1]) for request in requests], pass_size_for(model, rules).pass_cost
+    if len(set(map(len, contexts))) > 1:
+        needs = Needs(share_prefixes=False).without(flat_row=Obstacle("a padded route fills a cache"))
+        if choose_strategy(model, needs).strategy.skips_padding:
+            rules = rules_for(model, [scenarios.compact_prefill])
+    if not rules.encoder_decoder and forks_of(contexts, lambda _: pass_cost).forks:
+        rules = rules_for(model, (), alternatives=[[scenarios.shared_prefill], [scenarios.shared_token_by_token]])
+    return rules
+
+
+RAGGED = Decoding("ragged generation", "flat", "prompts in one padding-free row", True, RaggedBatch, FLAT_ROW)
+PADDED = Decoding(
+    "padded generation", "left", "prompts in one padded batch", True, PaddedBatch, measure_savings=_with_prefill_savings
+)
+STOCK_PADDED = Decoding("stock padded generation", "left", "a padded batch in Transformers' own loop", route=StockLoop)
+STOCK_EQUAL = Decoding(
+    "stock equal generation", "left", "a batch in Transformers' own loop", route=partial(StockLoop, batches="equal")
+).after(trials.equal, scenarios.stock_equal)
+STOCK_SINGLE = Decoding("stock single generation", "left", "one prompt", route=partial(StockLoop, batches="single"))
+ONE_AT_A_TIME = Decoding("single generation", "left", "one prompt at a time")
+CLIPS = Decoding("generation from clips", "right", "clips in one batch", route=ClipBatch).after(clip_batch)
+ONE_CLIP = Decoding("generation from one clip", "right", "one clip at a time", route=OneClipAtATime)
+
+
+class Routes:
+    """The routes that one model could take, and the engine's choice among them."""
+
+    def __init__(self, model: nn.Module, *, bitwise: bool = False) -> None:
+        self._model, self._kind, self._has_encoder = model, cache_kind_of(model), is_encoder_decoder(model)
+        self._window = min(self._kind.windows.values() if self._kind else (), default=np.inf)
+        obstacle = None if self._kind else Obstacle("its cache holds more than keys, values and recurrent states")
+        if is_activated_by_tokens(model):
+            obstacle = Obstacle("its activated LoRA needs PEFT's own generate")
+        ruled_out = dict.fromkeys((RAGGED.name, PADDED.name), obstacle)
+        self._needs = Needs(decoding=True, bitwise=bitwise).without(**ruled_out)
+        self.choose = cache(self._choose)
+
+    def _choose(self, *candidates: Decoding) -> tuple[Decoding, StrategyChoice]:
+        among: dict[Strategy, Sequence[Trial]] = {route: scenarios.all_of(route.trials) for route in candidates}
+        choice = choose_strategy(self._model, self._needs, among=among)
+        return candidates[len(choice.obstacles)], choice
+
+    def ragged(self, samples: int = 1) -> list[Decoding]:
+        if self._has_encoder or (self._kind and self._kind.is_recurrent):
+            return []
+        needed = [trials.flat_on_padkit, scenarios.ragged, *[scenarios.ragged_samples] * (samples > 1)]
+        return [RAGGED.after(*needed)]
+
+    def padded(self, request: Request | None = None) -> list[Decoding]:
+        needed = [trials.right, scenarios.padded_sources] if self._has_encoder else [trials.left, scenarios.padded]
+        if request and len(request.prompt) <= 2 and self._kind and self._kind.is_recurrent:
+            needed.append(scenarios.shortest_prompts)
+        # This route keeps every token, which is wrong for a model that leaves its sliding window to its cache.
+        if request and request.max_length > self._window:
+            needed.append(scenarios.windows_in_the_mask)
+        return [PADDED.after(*needed)]
+
+    def stock_padded(self) -> list[Decoding]:
+        sides = [trials.right, trials.left] if self._has_encoder else [trials.left]
+        return [STOCK_PADDED.after(side, scenarios.stock_padded) for side in sides]
+
+    def obstacle_to(self, candidates: Sequence[Decoding]) -> Obstacle | None:
+        """Return why the last of these routes is not taken, or None if one of them is."""
+        return self.choose(*candidates, ONE_AT_A_TIME)[1].obstacles.get(candidates[-1])
+
+
+def why_finished_prompts_stay(model: nn.Module) -> Obstacle | None:
+    """Return why the model has no route from which a finished prompt leaves, for `explain`."""
+    routes = Routes(model)
+    return routes.obstacle_to([*routes.ragged(), *routes.padded()])
+
+
+def stock_generate_takes_left_padding(model: nn.Module) -> bool:
+    """Return False only where a left-padded batch was seen to fail although prompts of equal length work."""
+    routes = Routes(model)
+    return not routes.obstacle_to(routes.stock_padded()) or bool(routes.obstacle_to([STOCK_EQUAL]))
 
 
 @dataclass
@@ -56,123 +154,103 @@ class Router:
 
     def __post_init__(self) -> None:
         model = self.runner.model
-        self._is_safe = cache(partial(route_is_safe, model))
         self._say_why = cache(partial(warn_one_at_a_time, self.runner.rules))
-        self._bits_differ = cache(partial(why_bits_would_differ, model))
         # Every pass of a sharded model is a collective, and the other processes may have other prompts.
         self._audit = None if is_sharded(model) else Audit(model, every_call=True)
-        self._pads_images = False
         self._has_activated_adapter = is_activated_by_tokens(model)
-        kind = cache_kind_of(model)
-        self._window = min(kind.windows.values() if kind else (), default=np.inf)
-        self._masks_apply_the_windows = cache(partial(masks_apply_the_windows, model))
         self._first_fault = min((fault.threshold for fault in self.runner.rules.length_faults), default=np.inf)
 
     def ready(self, requests: Sequence[Request]) -> list[Request]:
-        """Adds all that their routes need. Options that a prompt cannot meet raise here, before any work."""
+        """Add all that the routes need. Options that a prompt cannot meet raise here, before any work."""
         model, rules = self.runner.model, self.runner.rules
-        alone = [one.for_stock_generate(rules) for one in requests if _needs_stock_generate(one)]
+        alone = [request.for_stock_generate(rules) for request in requests if _needs_stock_generate(request)]
         with lock_of(model), evaluating(model):
-            return alone + captured(model, rules, [one for one in requests if not _needs_stock_generate(one)])
+            return alone + captured(model, rules, [each for each in requests if not _needs_stock_generate(each)])
 
     def decode(self, requests: Sequence[Request]) -> Generator[list[Job], None, None]:
-        """Yields after each step the jobs that have finished or failed."""
-        shown: list[Any] = [one.extras for one in requests for _ in range(one.rows) if IMAGES in one.extras]
+        """Yield after each step the jobs that have finished or failed."""
+        shown: list[Any] = [each.extras for each in requests for _ in range(each.rows) if IMAGES in each.extras]
         self.runner.images = None if self.bitwise else reuse_of_images(self.runner.model, self.collation, shown)
         while requests:
-            unfinished: list[Request] = []
-            for (kind, _), group in self._groups(requests).items():
-                check = PrefillAudit(self._audit, group) if self._audit else None
-                is_given_up = kind.name() in given_up_for(self.runner.model)
-                unfinished += group if is_given_up else (yield from decode(self._route(kind, group), group, check))
-            requests = unfinished
+            groups, requests = self._groups(requests), []
+            for strategy, route, group in groups:
+                check = PrefillAudit(self._audit, strategy, group) if self._audit else None
+                requests += group if requests else (yield from decode(route, group, check))
 
-    def _groups(self, requests: Sequence[Request]) -> dict[RouteKey, list[Request]]:
-        groups: dict[RouteKey, list[Request]] = defaultdict(list)
-        given_up = given_up_for(self.runner.model)
-        self._engine_route = cache(partial(engine_route, self.runner.model))  # an audit may have changed the answer
-        several = sum(request.options.samples for request in requests) > 1
-        most = max((request.most_new_tokens for request in requests), default=0)
-        shown: list[Any] = [one.extras for one in requests if IMAGES in one.extras and not _needs_stock_generate(one)]
-        if shown and len(requests) > 1 and not self.bitwise:
-            self._pads_images = takes_padded_images(self.runner.model, self.collation, shown)
-        for request in requests:
-            if not request.prompt and has_fixed_frames(self.runner.model):
-                key = self._for_a_clip(request, several)
-            else:
-                key = self._to_the_bit(request) if self.bitwise else self._fastest(request, most, several)
-            groups[(OneAtATime, None) if key[0].name() in given_up else key].append(request)
+    def _groups(self, requests: Sequence[Request]) -> list[tuple[Decoding, Route, list[Request]]]:
+        """Divide the requests into groups whose prompts may share a batch, each with its route."""
+        model, routes = self.runner.model, Routes(self.runner.model, bitwise=self.bitwise)
+        by_strategy: dict[Decoding, list[Request]] = defaultdict(list)
+        for request, candidates in zip(requests, self._candidates(routes, requests), strict=True):
+            by_strategy[routes.choose(*candidates)[0].after()].append(request)
+        rules, groups = rules_for(model, ()), []  # with what the trials of the routes have found
+        max_new_tokens = max(request.max_new_tokens for request in requests)
+        for strategy, chosen in by_strategy.items():
+            rules = strategy.measure_savings(model, rules, chosen) if strategy.measure_savings else rules
+            runner = replace(self.runner, rules=rules, bitwise=self.bitwise and strategy.basis.skips_padding)
+            route = strategy.route(runner, self.max_batch_tokens)
+            by_key: dict[Hashable, list[Request]] = defaultdict(list)
+            for request in chosen:
+                by_key[route.batch_key(request, max_new_tokens)].append(request)
+            groups += [(strategy, route, group) for group in by_key.values()]
         return groups
 
-    def _for_a_clip(self, request: Request, several: bool) -> RouteKey:
-        model = self.runner.model
+    def _candidates(self, routes: Routes, requests: Sequence[Request]) -> list[list[Decoding]]:
+        """Return for each request the routes that suit it, fastest first. The last is always safe."""
+        several = sum(request.options.samples for request in requests) > 1  # else a trial costs more than it saves
+        for_images = cache(partial(self._for_images, routes, requests))
+
+        def candidates_for(request: Request) -> list[Decoding]:
+            if not request.prompt and has_fixed_frames(self.runner.model):
+                return self._for_a_clip(request, several=several)
+            if self.bitwise:
+                return self._bitwise_route(routes, request)
+            # PEFT finds an activated LoRA's tokens once for each prompt, and not for each row.
+            if _needs_stock_generate(request) or (self._has_activated_adapter and request.rows > 1):
+                return [ONE_AT_A_TIME]
+            if request.extras:
+                return for_images()
+            return self._for_text(routes, request) if several else [STOCK_SINGLE]
+
+        return list(map(candidates_for, requests))
+
+    def _for_text(self, routes: Routes, request: Request) -> list[Decoding]:
+        stock = [*routes.stock_padded(), STOCK_EQUAL, STOCK_SINGLE]
+        if request.options.needs_stock_loop or request.max_length > self._first_fault:
+            return stock
+        return [*routes.ragged(request.options.samples), *routes.padded(request), *stock]
+
+    def _for_images(self, routes: Routes, requests: Sequence[Request]) -> list[Decoding]:
+        shown: list[Any] = [each.extras for each in requests if each.extras and not _needs_stock_generate(each)]
+        if len(requests) == 1 or not (images := ImageTrial.of(self.collation, shown)):
+            return [ONE_AT_A_TIME]
+        beside_text = not routes.obstacle_to(routes.stock_padded())
+        return [STOCK_PADDED.after(scenarios.stock_with_images(images, beside_text=beside_text)), ONE_AT_A_TIME]
+
+    def _for_a_clip(self, request: Request, *, several: bool) -> list[Decoding]:
         if self.bitwise:
             self._say_why("its inputs are clips")
-        elif (
-            several and can_share_a_batch(model, request) and rules_for(model, [clip_batch]).verdict("clip_batch").safe
-        ):
-            return ClipBatch, (request.options, request.own_limit)
-        return OneClipAtATime, None
+        elif several and can_share_a_batch(self.runner.model, request):
+            return [CLIPS, ONE_CLIP]
+        return [ONE_CLIP]
 
-    def _to_the_bit(self, request: Request) -> RouteKey:
-        """It must not depend on the other prompts."""
-        cause = "its inputs or options need Transformers' own loop"
-        if not (_needs_stock_generate(request) or request.extras or request.options.needs_stock_loop):
-            too_long = len(request.prompt) + request.most_new_tokens > self._first_fault
-            cause = "a long prompt would change its batch mates" if too_long else self._bits_differ()
-        if cause:
-            self._say_why(cause)
-        return OneAtATime if cause else RaggedBatch, None
+    def _bitwise_route(self, routes: Routes, request: Request) -> list[Decoding]:
+        """Return a route that does not depend on the other prompts."""
+        if _needs_stock_generate(request) or request.extras or request.options.needs_stock_loop:
+            cause = "its inputs or options need Transformers' own loop"
+        elif request.max_length > self._first_fault:
+            cause = "a long prompt would change its batch mates"
+        elif not routes.ragged() or routes.obstacle_to(routes.ragged()):
+            cause = "its prompts cannot be decoded in one row without padding"
+        elif not (cause := self._why_bits_differ):
+            return routes.ragged()
+        self._say_why(cause)
+        return [ONE_AT_A_TIME]
 
-    def _fastest(self, request: Request, most_new_tokens: int, several: bool) -> RouteKey:
-        if _needs_stock_generate(request) or (request.extras and not self._pads_images):
-            return OneAtATime, None
-        if self._has_activated_adapter and request.rows > 1:  # PEFT finds its tokens once for each prompt, not row
-            return OneAtATime, None
-        if not several:  # a trial would cost more than it could save
-            return StockLoop, None
-        if not (request.options.needs_stock_loop or request.extras) and (kind := self._in_the_engine(request)):
-            return kind, None if kind.is_continuous else request.rows
-        return self._in_the_stock_loop(request, most_new_tokens)
-
-    def _in_the_engine(self, request: Request) -> type[Route] | None:
-        """A finished row leaves these routes, so none grows beyond its own length."""
-        longest = len(request.prompt) + request.most_new_tokens
-        if longest > self._first_fault:
-            return None
-        kind = self._engine_route(several_samples=request.options.samples > 1)
-        if isinstance(kind, Obstacle):
-            return None
-        outgrows_a_window = kind is not RaggedBatch and longest > self._window
-        return None if outgrows_a_window and not self._masks_apply_the_windows() else kind
-
-    def _in_the_stock_loop(self, request: Request, most_new_tokens: int) -> RouteKey:
-        rules, options, length = self.runner.rules, request.options, len(request.prompt)
-        pads = bool(request.extras) or self._is_safe("padded")
-        if not (pads or self._is_safe("equal")) or any(fault.across_rows for fault in rules.length_faults):
-            return StockLoop, request.number
-        # Finished rows keep decoding here, so every row may grow by the batch's largest allowance.
-        limit = min(self._first_fault, np.inf if rules.encoder_decoder else rules.hard_limit or np.inf)
-        unpadded = not pads or length + most_new_tokens > limit
-        alike_to_the_end = options.beams > 1 or length + most_new_tokens > limit
-        return StockLoop, (options, length * unpadded, request.most_new_tokens * alike_to_the_end, pads)
-
-    def _route(self, kind: type[Route], requests: Sequence[Request]) -> Route:
-        if len({len(request.prompt) for request in requests}) > 1:
-            try_compact_prefill(self.runner.model, kind)
-        rules = rules_for(self.runner.model, ())  # with what the trials of the routes have found
-        runner = replace(self.runner, rules=rules, bitwise=self.bitwise and kind is RaggedBatch)
-        default, pass_size = cache_budget(runner.model), pass_size_for(runner.model, runner.rules)
-        positions, batch_cost = default.positions, default.batch_cost
-        if kind is StockLoop:  # it prefills the padding too, and decodes finished rows
-            positions, batch_cost = min(positions, 8 * pass_size.tokens), 8 * pass_size.pass_cost
-        if kind is ClipBatch:
-            return kind(
-                runner,
-                Budget(_CLIPS_AT_A_TIME[device_of(runner.model).type == "cpu"], self.max_batch_tokens),
-                batch_cost,
-            )
-        return kind(runner, Budget(default.rows, self.max_batch_tokens or positions), batch_cost)
+    @cached_property
+    def _why_bits_differ(self) -> str:
+        trial = scenarios.same_bits_decoding
+        return rules_for(self.runner.model, [trial]).verdict(trial.name).reason
 
 
 def _needs_stock_generate(request: Request) -> bool:

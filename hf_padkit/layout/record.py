@@ -140,6 +140,12 @@ class Layout:
         return self.place(np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths), -1)
 
 
+def uploaded(values: npt.ArrayLike, device: torch.device) -> torch.Tensor:
+    """Return whole numbers as a tensor on `device`. A plain copy to a GPU would wait until the GPU is idle."""
+    tensor = torch.from_numpy(np.array(values, dtype=np.int64))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 def as_tensors(batch: Batch, device: torch.device | str = "cpu") -> Batch:
     """Turns a batch's arrays into tensors on `device`, and leaves its plain values as they are."""
     return {

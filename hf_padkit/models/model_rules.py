@@ -175,7 +175,7 @@ class ModelRules:
         batches = "Batch only examples of equal length" if self.equal.safe else "Run one example at a time"
         return f"{batches}, as padkit's predict, generate and PadkitTrainer do for this model."
 
-    def most_new_tokens(self, prompt_length: int, allowed: int) -> int:
+    def max_new_tokens(self, prompt_length: int, allowed: int) -> int:
         """How many of `allowed` fit a decoder's hard limit. The last token needs no position."""
         return (
             allowed

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hf_padkit.compat.torch_internals import tables_of
-from hf_padkit.compat.transformers_internals import forget_long_inputs, remembers_lengths
+from hf_padkit.compat.transformers_internals import forget_last_sequence, forget_long_inputs, remembers_lengths
 from hf_padkit.models.introspection import configs_of, device_of, modules_of
 from hf_padkit.models.patching import Interceptor, TorchFunction, patch
 
@@ -195,3 +195,23 @@ def forgetting_lengths(model: nn.Module) -> Iterator[None]:
         for module in modules:
             forget_long_inputs(module)
         yield
+
+
+@contextmanager
+def without_carried_state(model: nn.Module) -> Iterator[None]:
+    """Keep a sequence's state from outliving it, in a model that holds that in its modules in place of a cache.
+
+    Each module that is given another tensor meanwhile is put back whole, so that its tables and flags still agree.
+    """
+    saved = {module: [dict(table) for table in tables_of(module)[:3]] for module in modules_of(model)}
+    try:
+        for module in saved:
+            forget_last_sequence(module)
+        yield
+    finally:
+        for module, before in saved.items():
+            old, new = before[0], vars(module)
+            changes = ((old.get(name), value) for name, value in new.items() if value is not old.get(name))
+            if any(isinstance(value, torch.Tensor) for pair in changes for value in pair):
+                for table, entries in zip(tables_of(module), before, strict=False):
+                    _put_back(table, entries)

@@ -1,11 +1,15 @@
 """Finds the beginnings that examples share, and puts examples that share into one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
 
 from hf_padkit.planning.budget import Ints
+
+# Beyond this, what mixes tokens would spend most of its time on padding.
+_MOST_PADDED_PER_REAL = 2
 
 KEYS_PER_POSITION = 4
 """The most keys that a backward pass keeps for a tree's branches, for each position of the budget."""
@@ -20,10 +24,9 @@ def alphabetical_order(sequences: Sequence[Ints], classes: Ints | None = None) -
 def shared_lengths(sequences: Sequence[Ints]) -> Ints:
     """How many first tokens each sequence has in common with the one before it."""
     shared = np.zeros(len(sequences), dtype=np.int64)
-    for at, (before, own) in enumerate(pairwise(sequences), 1):
-        if before[0] == own[0]:
-            size = min(len(before), len(own))
-            differs = before[:size] != own[:size]
+    for at, (before, sequence) in enumerate(pairwise(sequences), 1):
+        if (size := min(len(before), len(sequence))) and before[0] == sequence[0]:
+            differs = before[:size] != sequence[:size]
             shared[at] = differs.argmax() if differs.any() else size
     return shared
 
@@ -32,6 +35,45 @@ def shared_fraction(sequences: Sequence[Ints]) -> float:
     """The share of all tokens that a prefix tree would spare."""
     ordered = [sequences[at] for at in alphabetical_order(sequences)]
     return float(shared_lengths(ordered).sum() / max(1, sum(map(len, sequences))))
+
+
+def common_prefix(sequences: Sequence[Ints]) -> Ints:
+    return sequences[0][: shared_lengths(sequences)[1:].min(initial=len(sequences[0]))]
+
+
+ForkCost = Callable[[Ints], float]
+"""The tokens that a fork must save to pay, as a function of the lengths of its branches."""
+
+
+@dataclass
+class Fork:
+    """Sequences that have their tokens up to `end` in common. They are named by their places in the given list."""
+
+    first: int
+    end: int
+    forks: list["Fork"] = field(default_factory=list)
+    leaves: list[int] = field(default_factory=list)
+    """The sequences that go on from `end` by themselves, or end there."""
+
+
+def forks_of(sequences: Sequence[Ints], cost: ForkCost, start: int = 0) -> Fork:
+    """Return the tree of the forks that pay. Its root ends at `start`, up to which all sequences must be equal."""
+    order = alphabetical_order(sequences).tolist()
+    lengths, shared = np.array([len(sequences[at]) for at in order]), shared_lengths([sequences[at] for at in order])
+    root = Fork(0, start)
+    waiting = [(root, 0, len(order), start)]  # deep trees would overflow the call stack
+    while waiting:
+        parent, first, stop, depth = waiting.pop()
+        cuts = [first, *(first + 1 + np.flatnonzero(shared[first + 1 : stop] <= depth)).tolist(), stop]
+        for left, right in pairwise(cuts):
+            if right - left == 1:
+                parent.leaves.append(order[left])
+                continue
+            common, owner = int(shared[left + 1 : right].min()), parent
+            if (common - parent.end) * (right - left - 1) >= cost(lengths[left:right] - common):
+                parent.forks.append(owner := Fork(order[left], common))
+            waiting.append((owner, left, right, common))
+    return root
 
 
 def split_sharing(
@@ -61,3 +103,20 @@ def split_sharing(
         passes.append(order[start:stop])
         start = stop
     return passes
+
+
+def split_to_fit_padded(group: Ints, shared: Ints, lengths: Ints, most_positions: int) -> list[Ints]:
+    """Cuts a group in alphabetical order until each part, padded, fits and is not mostly padding.
+
+    `shared` and `lengths` have an entry for each member. What a cut goes through is computed twice.
+    """
+    padded = len(group) * int(lengths.max(0).sum())
+    is_mostly_padding = padded > _MOST_PADDED_PER_REAL * lengths.sum() and padded > most_positions // 8
+    if len(group) == 1 or (padded <= most_positions and not is_mostly_padding):
+        return [group]
+    candidates = np.arange(max(1, len(group) // 4), len(group) - len(group) // 4)
+    cut = int(candidates[np.lexsort((abs(2 * candidates - len(group)), shared[candidates]))[0]])
+    parts = (slice(cut), slice(cut, None))
+    return [
+        fit for part in parts for fit in split_to_fit_padded(group[part], shared[part], lengths[part], most_positions)
+    ]

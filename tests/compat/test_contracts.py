@@ -543,6 +543,20 @@ def test_forget_long_inputs(forget_long_inputs):
         assert torch.equal(cosines(length), fresh)
 
 
+@contract("transformers_internals", "transformers", "forget_last_sequence")
+def test_forget_last_sequence(forget_last_sequence):
+    def logits():
+        options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(IDS[:, :1], **options).logits[0]
+
+    model = tiny_model("recurrent_gemma")
+    fresh = logits()
+    model.generate(IDS, max_new_tokens=2)
+    for module in model.modules():
+        forget_last_sequence(module)
+    assert torch.equal(logits(), fresh)
+
+
 def test_every_name_has_a_contract():
     names = set()
     for path in set(COMPAT.glob("*.py")) - {COMPAT / "pickling.py"}:  # which has test_pickling.py

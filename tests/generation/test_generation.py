@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 from hf_padkit import PadkitError, generate
 from hf_padkit.errors import PadkitWarning
-from hf_padkit.generation.route_trials import route_is_safe
+from hf_padkit.generation.router import STOCK_EQUAL, Routes
 from hf_padkit.models.attention.own_caches import DecodingStep
 from hf_padkit.models.running_pass import running_pass
 from tests.support.counting import positions_embedded_by
@@ -183,8 +183,9 @@ def test_samples_that_would_see_each_other_take_another_route(monkeypatch):
 
     monkeypatch.setattr(DecodingStep, "_view", without_walls)
     model = build("llama")
-    assert route_is_safe(model, "ragged")
-    assert not route_is_safe(model, "ragged samples")
+    routes = Routes(model)
+    assert not routes.obstacle_to(routes.ragged())
+    assert routes.obstacle_to(routes.ragged(samples=2))
     assert_as_alone(model, OPTIONS["several_samples"])
 
 
@@ -215,8 +216,9 @@ def test_a_static_cache_and_a_window_beyond_the_probe():
     {"llama": 0, "gpt2": 0, "mistral": 0, "gemma2": 0, "bloom": 1, "bart": 3, "rwkv": 4}.items(),
 )
 def test_models_take_the_fastest_route_that_they_can(name, fastest):
-    model = tiny_model(name)
-    safe = [route_is_safe(model, route) for route in ("ragged", "shrinking", "padded", "equal")]
+    routes = Routes(tiny_model(name))
+    ranking = routes.ragged(), routes.padded(), routes.stock_padded(), [STOCK_EQUAL]
+    safe = [bool(candidates) and not routes.obstacle_to(candidates) for candidates in ranking]
     assert [*safe, True].index(True) == fastest
 
 
@@ -403,7 +405,7 @@ def test_running_out_of_memory_loses_nothing():
 
 def test_a_cache_that_cannot_be_mapped_halves_the_batch(monkeypatch):
     model, real_mmap, refusals = build("bloom"), mmap.mmap, [OSError("Cannot allocate memory")]
-    assert route_is_safe(model, "shrinking")
+    generate(model, None, PROMPTS, **NEW)  # so that no trial meets the refusal
 
     def refuse_once(*arguments, **options):
         if refusals:

@@ -1,5 +1,7 @@
 """Recurrent models and encoder-decoders in the engine, long prompts, and what the engine offers its callers."""
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
@@ -8,15 +10,14 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit import explain, generate
-from hf_padkit.engine import runner
+from hf_padkit.engine import caches, runner
+from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.errors import PadkitWarning
-from hf_padkit.generation import router
 from hf_padkit.generation.auditing import PrefillAudit
-from hf_padkit.generation.route_trials import engine_route, masks_apply_the_windows, route_is_safe
-from hf_padkit.generation.router import Router
-from hf_padkit.generation.routes import cache_size, prefill
-from hf_padkit.generation.routes.padded_batch import PaddedBatch, PaddedBatchTokenByToken
-from hf_padkit.generation.routes.ragged_batch import RaggedBatch
+from hf_padkit.generation.router import Routes
+from hf_padkit.generation.routes import prefill
+from hf_padkit.generation.routes.padded import PaddedBatch
+from hf_padkit.generation.routes.ragged import RaggedBatch
 from hf_padkit.inference import gathering
 from hf_padkit.models.attention import own_caches
 from hf_padkit.models.model_rules import Verdict
@@ -70,7 +71,20 @@ def test_beginnings_within_beginnings_copies_and_prompts_of_one_token(name):
 
 @pytest.mark.newest
 def test_a_cache_that_is_wrong_when_continued_by_several_tokens_goes_on_token_by_token(monkeypatch):
-    assert engine_route(build("lfm2")) is PaddedBatch
+    prompts = [BEGINNING + prompt for prompt in PROMPTS]
+
+    def widest_continuation(model):
+        computed, widths = (
+            positions_embedded_by(model),
+            record_inputs(model.get_input_embeddings(), lambda ids: ids.shape[1]),
+        )
+        results = generate(model, None, prompts, logprobs=True, **NEW)
+        assert widths[0] == len(BEGINNING) and sum(computed) < 2 * len(BEGINNING)
+        widest = max(widths[1:])
+        assert_as_alone(model, prompts, results, **NEW)
+        return widest
+
+    assert widest_continuation(build("lfm2")) > 1
     model, layer = build("lfm2"), transformers.cache_utils.LinearAttentionLayer
     update = layer.update_conv_state
 
@@ -80,9 +94,7 @@ def test_a_cache_that_is_wrong_when_continued_by_several_tokens_goes_on_token_by
         return update(self, states, *arguments, **options)
 
     monkeypatch.setattr(layer, "update_conv_state", forgetting)
-    assert engine_route(model) is PaddedBatchTokenByToken
-    prompts = [BEGINNING + prompt for prompt in PROMPTS]
-    assert_as_alone(model, prompts, generate(model, None, prompts, logprobs=True, **NEW), **NEW)
+    assert widest_continuation(model) == 1
 
 
 @pytest.mark.newest
@@ -90,7 +102,7 @@ def test_recurrent_states_count_towards_the_memory_of_a_batch(monkeypatch):
     model, prompts = build("mamba2"), token_rows([4] * 12)
     cache = model(torch.tensor([[11]]), use_cache=True).cache
     size = sum(layer.conv_states[0].nbytes + layer.recurrent_states[0].nbytes for layer in cache.layers)
-    monkeypatch.setattr(cache_size, "_CPU_CACHE_BYTES", 10 * size)
+    monkeypatch.setattr(caches, "_CPU_CACHE_BYTES", 10 * size)
     rows = record_inputs(model.get_input_embeddings(), len)
     results = generate(model, None, prompts, logprobs=True, max_batch_tokens=10**4, **NEW)
     assert 1 < max(rows) < 10
@@ -132,11 +144,11 @@ def test_prompts_outgrow_a_window_in_a_padded_batch_only_if_the_mask_applies_it(
     if not in_the_mask:  # then the model's own cache alone keeps to the window
         source = transformers.models.mistral.modeling_mistral
         monkeypatch.setattr(source, "create_sliding_window_causal_mask", source.create_causal_mask)
-    monkeypatch.setattr(router, "engine_route", lambda *_, **__: PaddedBatch)
-    assert masks_apply_the_windows(model) == in_the_mask
+    monkeypatch.setattr(Routes, "ragged", lambda *_: [])
     rows = record_inputs(model.lm_head, len)
     own = [{"input_ids": prompt, "max_new_tokens": 9 - 4 * (len(prompt) == 25)} for prompt in prompts]
     results = generate(model, None, own, logprobs=True)
+    assert rules_for(model, ()).verdicts["windows_in_the_mask"].safe == in_the_mask
     assert (rows[-1], model.config.sliding_window) == (2 if in_the_mask else 3, 20)
     assert_as_alone(model, prompts[:2], results[:2], **NEW)
 
@@ -151,11 +163,11 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("route", [RaggedBatch, PaddedBatch])
+@pytest.mark.parametrize("route", ["ragged", "padded"])
 def test_memory_is_linear_in_the_length_of_prompts_that_share_a_beginning(route, monkeypatch):
     model, sizes = tiny_model("llama", num_hidden_layers=1, max_position_embeddings=10**4), []
-    assert route_is_safe(model, "shrinking")  # whose trials find the positions that the route needs
-    monkeypatch.setattr(Router, "_in_the_engine", lambda *_: route)
+    if route == "padded":
+        monkeypatch.setattr(Routes, "ragged", lambda *_: [])
     for length in (2500, 5000):
         prompts = [BEGINNING + row for row in token_rows([length, length - 9])]
         with LargestTensor() as largest:
@@ -175,12 +187,12 @@ def test_long_prompts_attend_in_blocks(name, changes, monkeypatch):
 def test_rejected_first_logits_start_the_unfinished_prompts_again_on_the_next_route(monkeypatch):
     model, checks = build("llama"), []
 
-    def reject_the_second_admission(_, route, jobs):
+    def reject_the_second_admission(audit, route, jobs):
         for job in jobs:
             torch.testing.assert_close(job.first_logits, model(torch.tensor([job.request.prompt])).logits[0, -1])
         checks.append(type(route))
         if len(checks) == 2:
-            give_up(model, [route.name()], Verdict("unknown", "of this test"))
+            give_up(model, [audit._strategy.name], Verdict("unknown", "of this test"))
         return len(checks) != 2
 
     monkeypatch.setattr(PrefillAudit, "__call__", reject_the_second_admission)
@@ -229,3 +241,62 @@ def test_no_trial_asks_a_mask_with_a_table_about_cached_tokens():
         results = generate(model, None, PROMPTS[:2], bitwise=True, logprobs=True, max_new_tokens=3)
     assert errors.count == 0
     assert_as_alone(model, PROMPTS[:2], results, max_new_tokens=3)
+
+
+@pytest.mark.parametrize("options", [{"repetition_penalty": 1.5}, {"max_time": 60}])
+def test_no_prompt_inherits_a_state_that_the_model_keeps_in_its_modules(options):
+    prompts, model = [[30, 31, 32], [20], [21]], build("recurrent_gemma")
+    model.generate(torch.tensor([[40, 41]]), max_new_tokens=2)  # which leaves a state behind
+    states = [dict(vars(module)) for module in model.modules()]
+    results = generate(model, None, prompts, logprobs=True, **NEW, **options)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_as_alone(build("recurrent_gemma"), [prompt], [result], **NEW, **options)
+    for module, before in zip(model.modules(), states, strict=True):
+        assert all(value is before[name] for name, value in vars(module).items())
+
+
+def test_nor_one_that_an_unknown_layer_keeps():
+    def remembering():
+        def add_the_last_step(module, _, states):
+            last, module.last = getattr(module, "last", 0), states[:, -1:]
+            return states + last if states.shape[1] == 1 else states
+
+        model = build("llama")
+        model.model.layers[0].mlp.register_forward_hook(add_the_last_step)
+        return model
+
+    prompts = [[30, 31, 32], [20], [21]]
+    for prompt, result in zip(prompts, generate(remembering(), None, prompts, logprobs=True, **NEW), strict=True):
+        assert_as_alone(remembering(), [prompt], [result], **NEW)
+
+
+def test_sampled_beams_on_two_threads_draw_from_generators_of_their_own():
+    options = {"do_sample": True, "num_beams": 2, "seed": 0, "max_new_tokens": 5, "eos_token_id": None}
+    models, both_in_a_step = [build("gpt2"), build("gpt2")], Barrier(2, timeout=60)
+    serial, state = generate(models[0], None, PROMPTS[:2], **options), torch.get_rng_state()
+
+    def meet(input_ids, scores):
+        both_in_a_step.wait()
+        assert torch.equal(torch.get_rng_state(), state)
+        return scores
+
+    with ThreadPoolExecutor(2) as threads:
+        runs = threads.map(lambda model: generate(model, None, PROMPTS[:2], logits_processor=[meet], **options), models)
+        assert list(runs) == [serial, serial]
+
+
+@pytest.mark.parametrize(("name", "most"), [("gpt2", 29), pytest.param("lfm2", 51, marks=pytest.mark.newest)])
+def test_a_first_call_makes_few_passes_and_a_later_one_only_its_work(name, most, monkeypatch):
+    model, prompts, passes = tiny_model(name), token_rows([4, 2, 9, 6]), []
+    embed = torch.nn.Embedding.forward
+
+    def counted(module, ids):
+        passes.extend([ids] * (module is model.get_input_embeddings()))
+        return embed(module, ids)
+
+    monkeypatch.setattr(torch.nn.Embedding, "forward", counted)  # a hook would have every call audited
+    generate(model, None, prompts, max_new_tokens=8, min_new_tokens=8)
+    assert len(passes) <= most
+    passes.clear()
+    generate(model, None, prompts, max_new_tokens=8, min_new_tokens=8)
+    assert len(passes) in (8, 9)

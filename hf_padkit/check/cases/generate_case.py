@@ -19,7 +19,7 @@ from hf_padkit.check.report import ROUNDING_CHANGES_RESULTS, Case
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.generation.generating import Generation, generate
 from hf_padkit.generation.left_padding import left_pad
-from hf_padkit.generation.route_trials import stock_generate_takes_left_padding
+from hf_padkit.generation.router import stock_generate_takes_left_padding
 from hf_padkit.models.introspection import core_of, main_output
 
 NEW_TOKENS = 3

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from hf_padkit.generation.jobs import Job, places_of
-from hf_padkit.generation.uploads import uploaded
+from hf_padkit.layout.record import uploaded
 
 _WITHOUT_A_CALL_FOR_EACH_PROMPT = (
     transformers.EosTokenCriteria,

@@ -8,7 +8,7 @@ import torch
 from hf_padkit.generation.choosing.criteria import stopped_rows
 from hf_padkit.generation.choosing.processors import processed
 from hf_padkit.generation.jobs import Job, places_of
-from hf_padkit.generation.uploads import uploaded
+from hf_padkit.layout.record import uploaded
 from hf_padkit.models.running_pass import running_pass
 
 _NO_TOKEN = -1

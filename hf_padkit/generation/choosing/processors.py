@@ -16,7 +16,7 @@ import transformers
 from torch import nn
 
 from hf_padkit.generation.jobs import Job, places_of
-from hf_padkit.generation.uploads import uploaded
+from hf_padkit.layout.record import uploaded
 from hf_padkit.planning.budget import Ints
 
 # These look at the scores alone.

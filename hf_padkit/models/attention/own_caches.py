@@ -24,7 +24,7 @@ class OwnCache:
     """Holds a prompt once, and then a column for each of its samples at each step: `a b c | x1 y1 | x2 y2`."""
 
     prompt_length: int
-    most_new_tokens: int
+    max_new_tokens: int
     samples: list[int]
     layers: list[torch.Tensor] = field(default_factory=list)
     """Each is `[1, heads, room, key size + value size]`."""
@@ -57,7 +57,7 @@ class Span:
         layers, end = self.cache.layers, self.past + self.size
         if layer == len(layers) or layers[layer].shape[2] < end:
             wanted = end + max(_ROOM * len(self.cache.samples), end // 8)
-            length = min(wanted, self.cache.length_after(self.cache.most_new_tokens))
+            length = min(wanted, self.cache.length_after(self.cache.max_new_tokens))
             room = states.new_empty(1, states.shape[1], length, states.shape[3])
             if self.past:
                 room[:, :, : self.past] = (self.copied_from or self.cache).layers[layer][:, :, : self.past]

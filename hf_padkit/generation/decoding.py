@@ -3,13 +3,13 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import ClassVar
 
 import numpy as np
 
+from hf_padkit.engine.caches import CacheBudget, cache_budget
 from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.strategy import AS_GIVEN, Pass, Strategy
 from hf_padkit.errors import PadkitWarning, describe, ran_out_of_memory
@@ -20,46 +20,51 @@ from hf_padkit.planning.budget import Budget
 from hf_padkit.planning.splitting import split_cheapest
 
 
-@dataclass(eq=False)
 class Route(ABC):
-    """A route is a way to run prompts together. By default it plans them into batches, each of which starts at once."""
+    """A way to decode prompts together. By default it plans them into batches, each of which starts at once."""
 
-    runner: Runner
-    budget: Budget
-    batch_cost: float = 0
     strategy: ClassVar[Strategy] = AS_GIVEN
-    """It readies the model for each step."""
-    is_continuous: ClassVar[bool] = False
-    """A waiting prompt can join those that are under way."""
-    description: ClassVar[str] = "prompts in one padded batch"
+    """The strategy that readies the model for each step."""
+    is_continuous = False
+    """Whether a waiting prompt can join those that are under way."""
 
-    @classmethod
-    def name(cls) -> str:
-        return f"generation by {cls.__name__}"
+    def __init__(self, runner: Runner, max_batch_tokens: int | None = None) -> None:
+        self.runner, self.max_batch_tokens = runner, max_batch_tokens
+        default = self.default_budget()
+        self.budget, self.batch_cost = Budget(default.rows, max_batch_tokens or default.positions), default.batch_cost
+
+    def default_budget(self) -> CacheBudget:
+        return cache_budget(self.runner.model)
+
+    def batch_key(self, request: Request, max_new_tokens: int) -> Hashable:
+        """Return what prompts must have in common to share a batch. `max_new_tokens` is the largest of them all."""
+        return None
 
     def pass_for(self, jobs: Sequence[Job]) -> Pass:
         positions = sum(job.request.positions for job in jobs)
         return Pass([job.request.number for job in jobs], positions, strategy=self.strategy)
 
     def queue(self, requests: Sequence[Request]) -> list[Request]:
-        """Gives the order in which the requests are to start."""
-        lengths = [(max(1, len(one.prompt)) * one.rows, one.most_new_tokens * one.rows) for one in requests]
+        """Return the requests in the order in which they are to start."""
+        lengths = [(max(1, len(each.prompt)) * each.rows, each.max_new_tokens * each.rows) for each in requests]
         rows = max(1, self.budget.max_rows // requests[0].rows)
         batches = split_cheapest(lengths, Budget(rows, self.budget.max_tokens), pass_cost=self.batch_cost)
         self._batch_of = {requests[at].number: index for index, batch in enumerate(batches) for at in batch}
         return [requests[at] for batch in batches for at in batch]
 
     def admissible(self, running: Sequence[Job], waiting: Iterable[Request]) -> Iterable[Request]:
-        """Gives the first of the waiting requests, as many as have room beside at least one running job."""
+        """Return the first of the waiting requests, as many as have room beside at least one running job."""
+        if running[0].steps:
+            return ()
         batch = self._batch_of[running[0].request.number]
-        return () if running[0].steps else takewhile(lambda one: self._batch_of[one.number] == batch, waiting)
+        return takewhile(lambda request: self._batch_of[request.number] == batch, waiting)
 
     @abstractmethod
     def step(self, jobs: Sequence[Job]) -> None:
-        """Gives every job at least one more token."""
+        """Give every job at least one more token."""
 
     def forget(self) -> None:  # noqa: B027
-        """Lets go of what it holds for the running jobs."""
+        """Let go of what is held for the running jobs."""
 
 
 FirstLogitsCheck = Callable[[Route, Sequence[Job]], bool]

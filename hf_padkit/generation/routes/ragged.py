@@ -1,31 +1,30 @@
 """The fastest route: each step is one flat row, and each prompt has a cache of its own length."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from hf_padkit.engine.caches import cache_kind_of
+from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.flat import FLAT_ROW
 from hf_padkit.engine.strategies.pass_size import pass_size_for
 from hf_padkit.generation.choosing.next_tokens import advance
-from hf_padkit.generation.engine import Route
+from hf_padkit.generation.decoding import Route
 from hf_padkit.generation.jobs import Job
 from hf_padkit.generation.requests import Request
-from hf_padkit.generation.routes.cache_kinds import cache_kind_of
 from hf_padkit.layout.record import Batch, as_tensors
 from hf_padkit.models.attention.own_caches import DecodingStep, OwnCache, Span
 from hf_padkit.models.introspection import device_of
 from hf_padkit.models.running_pass import running_with
 from hf_padkit.models.sparse_head import read_logits
 from hf_padkit.planning.budget import Ints
-from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
+from hf_padkit.planning.prefixes import alphabetical_order, common_prefix, shared_lengths
 
 # Samples that share a cache read their prompt once, but each also passes over the others' tokens.
 _SAMPLES_PER_CACHE = 8
 
 
-@dataclass(eq=False)
 class RaggedBatch(Route):
     """A step holds the whole of each new prompt, less what it shares with the one before, and a token of the others.
 
@@ -35,10 +34,10 @@ class RaggedBatch(Route):
 
     strategy = FLAT_ROW
     is_continuous = True
-    description = "prompts in one padding-free row"
 
-    def __post_init__(self) -> None:
-        model = self.runner.model
+    def __init__(self, runner: Runner, max_batch_tokens: int | None = None) -> None:
+        super().__init__(runner, max_batch_tokens)
+        model = runner.model
         kind = cache_kind_of(model)
         assert kind is not None
         self._windows, self._device = kind.windows, device_of(model)
@@ -53,7 +52,9 @@ class RaggedBatch(Route):
         prompts = [np.array(request.prompt) for request in requests]
         order = alphabetical_order(prompts)
         shared = shared_lengths([prompts[at] for at in order]) * (not self.runner.bitwise)
-        self._fresh = {requests[at].number: len(prompts[at]) - int(own) for at, own in zip(order, shared, strict=True)}
+        self._fresh = {
+            requests[at].number: len(prompts[at]) - int(size) for at, size in zip(order, shared, strict=True)
+        }
         return [requests[at] for at in order]
 
     def admissible(self, running: Sequence[Job], waiting: Iterable[Request]) -> Iterator[Request]:
@@ -71,8 +72,8 @@ class RaggedBatch(Route):
         spans, tokens, positions, read = list[Span](), list[int](), list[int](), list[int]()
         for job in jobs:
             if job.steps:
-                for own in self._caches[job]:
-                    spans.append(Span(own, own.length_after(job.steps - 1), len(own.samples), decodes=True))
+                for cache in self._caches[job]:
+                    spans.append(Span(cache, cache.length_after(job.steps - 1), len(cache.samples), decodes=True))
                 positions += [job.length - 1] * len(job.rows)
                 read += range(len(tokens), len(tokens) + len(job.rows))
                 tokens += job.ids[job.rows, -1].tolist()
@@ -83,25 +84,24 @@ class RaggedBatch(Route):
                 read += [len(tokens) - 1] * len(job.rows)
         advance(jobs, self._logits(spans, tokens, positions, read))
         for job in jobs:
-            for own in self._caches[job]:
-                own.keep(job.rows, job.steps - 1)
-        self._caches = {job: [own for own in self._caches[job] if own.samples] for job in jobs if job.rows}
+            for cache in self._caches[job]:
+                cache.keep(job.rows, job.steps - 1)
+        self._caches = {job: [cache for cache in self._caches[job] if cache.samples] for job in jobs if job.rows}
 
     def _start(self, job: Job) -> list[Span]:
         """The first cache computes the prompt, and any others copy it."""
         prompt, shared, copied_from = job.ids[0], 0, None
         if self._latest and not self.runner.bitwise:  # where a prompt is split would change its bits
-            shared, copied_from = (
-                min(int(shared_lengths([self._latest[0], prompt])[1]), len(prompt) - 1),
-                self._latest[1],
-            )
+            latest_prompt, copied_from = self._latest
+            shared = len(common_prefix([latest_prompt, prompt[:-1]]))
         size = 1 if self.runner.bitwise else _SAMPLES_PER_CACHE
         groups = (job.rows[at : at + size] for at in range(0, len(job.rows), size))
-        first, *others = self._caches[job] = [OwnCache(len(prompt), job.request.most_new_tokens, one) for one in groups]
+        self._caches[job] = [OwnCache(len(prompt), job.request.max_new_tokens, samples) for samples in groups]
+        first, *others = self._caches[job]
         self._latest = prompt, first
         return [
             Span(first, shared, len(prompt) - shared, copied_from),
-            *(Span(own, len(prompt), 0, first) for own in others),
+            *(Span(cache, len(prompt), 0, first) for cache in others),
         ]
 
     def _logits(self, spans: list[Span], tokens: list[int], positions: list[int], read: list[int]) -> torch.Tensor:

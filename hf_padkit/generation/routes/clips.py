@@ -1,7 +1,8 @@
 """The routes for Whisper and its kind, whose own `generate` picks the language, seeks through a clip and trims."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,15 @@ import torch
 from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
+from hf_padkit.engine.caches import CacheBudget
 from hf_padkit.engine.probe.session import Probe, trial
-from hf_padkit.generation.engine import Route
+from hf_padkit.generation.decoding import Route
 from hf_padkit.generation.jobs import Job
 from hf_padkit.generation.options import Options
 from hf_padkit.generation.requests import Request
-from hf_padkit.generation.routes.stock_loops import OneAtATime, as_inputs_of, seeded_for
+from hf_padkit.generation.routes.stock import OneAtATime, as_inputs_of, stock_generate
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.introspection import config_of
+from hf_padkit.models.introspection import config_of, device_of
 from hf_padkit.models.isolation import quietly
 from hf_padkit.models.model_rules import Verdict
 from hf_padkit.models.tolerance import Results
@@ -62,14 +64,14 @@ class OneClipAtATime(OneAtATime):
 
         is_long = request.extras["input_features"].shape[-1] > frames_of(model)
         arguments = ({"return_timestamps": True} if is_long else {}) | request.arguments
-        own: Any = arguments.pop("stopping_criteria", None) or []
-        criteria = StoppingCriteriaList([*own, note_the_last_tokens])
-        with job.turn(), seeded_for(model, request):
-            output = model.generate(**as_inputs_of(model, request.inputs()), **arguments, stopping_criteria=criteria)
+        criteria = StoppingCriteriaList([*(arguments.pop("stopping_criteria", None) or []), note_the_last_tokens])
+        arguments |= as_inputs_of(model, request.inputs()) | {"stopping_criteria": criteria}
+        with job.turn():
+            output = stock_generate(model, arguments, request.seed)
         samples = _unfilled(output["sequences"] if isinstance(output, dict) else output, request.options)
         # Of one row, the last token tells whether it ended by itself.
         ends = [token for token in last_tokens if token in request.options.end_tokens][:1]
-        several = [_end_of(tokens, request.most_new_tokens, request.options) for tokens in samples]
+        several = [_end_of(tokens, request.max_new_tokens, request.options) for tokens in samples]
         job.end_with(
             [tokens + (ends if len(last_tokens) == 1 else end) for tokens, end in zip(samples, several, strict=True)],
             [[]] * len(samples),
@@ -77,18 +79,26 @@ class OneClipAtATime(OneAtATime):
 
 
 class ClipBatch(Route):
+    def default_budget(self) -> CacheBudget:
+        """Count clips, since each holds keys and values for 1,500 frames whatever its text."""
+        is_on_the_cpu = device_of(self.runner.model).type == "cpu"
+        return replace(super().default_budget(), rows=16 if is_on_the_cpu else 64, positions=sys.maxsize)
+
+    def batch_key(self, request: Request, max_new_tokens: int) -> Hashable:
+        return request.options, request.row_limit
+
     def step(self, jobs: Sequence[Job]) -> None:
         model, first, loop = self.runner.model, jobs[0].request, _ShrinkingLoop()
         features = {"input_features": np.stack([job.request.extras["input_features"] for job in jobs])}
         with quietly():
             output = model.generate(**as_inputs_of(model, features), **first.arguments, custom_generate=loop.decode)
         for job, tokens in zip(jobs, _unfilled(output, first.options), strict=True):
-            job.end_with([tokens + _end_of(tokens, loop.most_new_tokens, first.options)], [[]])
+            job.end_with([tokens + _end_of(tokens, loop.max_new_tokens, first.options)], [[]])
 
 
 @dataclass
 class _ShrinkingLoop:
-    most_new_tokens: int = 0
+    max_new_tokens: int = 0
 
     def decode(
         self,
@@ -101,7 +111,7 @@ class _ShrinkingLoop:
         """Greedy search, in which a clip leaves the batch when it has finished."""
         ids, states, cache = input_ids, others["encoder_outputs"][0], None
         rows, width = torch.arange(len(ids), device=ids.device), stopping_criteria.max_length
-        self.most_new_tokens = width - ids.shape[1]
+        self.max_new_tokens = width - ids.shape[1]
         finished = ids.new_full((len(ids), width), others["generation_config"].pad_token_id)
         while len(rows):
             new = ids if cache is None else ids[:, -1:]
@@ -143,14 +153,14 @@ def clip_batch(probe: Probe) -> Verdict:
 
         def record_and_steer(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             running = members[-len(scores) :]
-            for member, own in zip(running, scores, strict=True):
-                seen[member].append(own.clone())
+            for member, row in zip(running, scores, strict=True):
+                seen[member].append(row.clone())
             chosen = input_ids.new_tensor([[token if member else end] for member in running])
             return torch.zeros_like(scores).scatter_(1, chosen, 1)
 
         inputs = as_inputs_of(model, {"input_features": clips[members]})
         model.generate(**inputs, **options, **more, logits_processor=LogitsProcessorList([record_and_steer]))
-        return [scores for own in seen.values() for scores in own]
+        return [scores for steps in seen.values() for scores in steps]
 
     reference = probe_inputs.reference(lambda: [*scores_of([0]), *scores_of([1])], probe.rounding)
     together = scores_of([0, 1], custom_generate=_ShrinkingLoop().decode)

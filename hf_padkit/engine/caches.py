@@ -1,4 +1,4 @@
-"""A cache that is put together from rows of other caches, is written in place, and gives up rows that have finished."""
+"""The models' own caches: what their layers keep, how much of that fits, and a cache made of rows of others."""
 
 import math
 import mmap
@@ -12,23 +12,98 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
-from hf_padkit.compat.transformers_internals import recurrent_states_of, set_recurrent_length
-from hf_padkit.generation.uploads import uploaded
+from hf_padkit.compat.transformers_internals import (
+    CACHE_LAYERS_WITHOUT_WINDOWS,
+    recurrent_states_of,
+    set_recurrent_length,
+)
+from hf_padkit.layout.record import uploaded
+from hf_padkit.models.introspection import config_of, device_of, setting_of
 
 # Columns are added this many at a time. Most rows end long before a generous `max_new_tokens`.
 _ROOM = 128
+# A CPU that runs out of memory kills the process, so its share is fixed and small.
+_CPU_CACHE_BYTES = 2 << 30
+_SHARE_OF_FREE_GPU_MEMORY = 0.4
+# A GPU step is bound by launching kernels, which takes about as long as reading this much.
+_GPU_STEP_BYTES = 16 << 30
 
 Index = Callable[[torch.device], torch.Tensor]
 
 
-def index_of(values: Any) -> Index:
+@dataclass(frozen=True)
+class CacheKind:
+    config: Any
+    windows: dict[int, int]
+    """By layer, the number of tokens that it keeps, where that is limited."""
+    has_keys: bool
+    is_recurrent: bool
+    """Some layers keep a state of a fixed size, from which no token can be taken out again."""
+
+    def empty(self) -> Cache:
+        """Return a cache that keeps every token, so that rows of any lengths can be joined. Masks apply the windows."""
+        if not self.is_recurrent:
+            return DynamicCache()
+        cache = DynamicCache(config=self.config)
+        for index in self.windows:
+            layer = cache.layers[index]
+            sizes = {"number_of_states": layer.number_of_states} if recurrent_states_of(layer) else {}
+            cache.layers[index] = CACHE_LAYERS_WITHOUT_WINDOWS[type(layer)](**sizes)
+        return cache
+
+
+def cache_kind_of(model: nn.Module) -> CacheKind | None:
+    """Return None where a layer keeps anything but keys, values and recurrent states."""
+    try:
+        layers = DynamicCache(config=config_of(model)).layers
+    except Exception:
+        return None
+    if not all(type(layer) in CACHE_LAYERS_WITHOUT_WINDOWS for layer in layers):
+        return None
+    windows = {index: layer.sliding_window for index, layer in enumerate(layers) if hasattr(layer, "sliding_window")}
+    is_recurrent = any(map(recurrent_states_of, layers))
+    has_keys = not is_recurrent or any(isinstance(layer, DynamicLayer) for layer in layers)
+    return CacheKind(config_of(model), windows, has_keys, is_recurrent)
+
+
+@dataclass(frozen=True)
+class CacheBudget:
+    """The most positions and rows that the cache of a batch holds by default."""
+
+    positions: int
+    rows: int
+    batch_cost: float
+    """One more batch costs as much as this many cached positions, since each of its steps reads all weights."""
+
+
+def cache_budget(model: nn.Module) -> CacheBudget:
+    width, heads = setting_of(model, "hidden_size") or 1024, setting_of(model, "num_attention_heads")
+    if isinstance(heads, int) and isinstance(shared := setting_of(model, "num_key_value_heads"), int):
+        width = shared * (setting_of(model, "head_dim") or width // heads)
+    weights, device = list(model.parameters()), device_of(model)
+    per_position = 2 * (setting_of(model, "num_hidden_layers") or 12) * width * max(2, weights[0].element_size())
+    weight_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
+    positions = max(1, cache_bytes_on(device) // per_position)
+    if device.type != "cuda":
+        return CacheBudget(positions, 256, max(1024, weight_bytes / per_position))
+    return CacheBudget(positions, 1024, max(weight_bytes, _GPU_STEP_BYTES) / per_position)
+
+
+def cache_bytes_on(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _CPU_CACHE_BYTES
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(free * _SHARE_OF_FREE_GPU_MEMORY)
+
+
+def _index_of(values: Any) -> Index:
     """The layers of a model may be on several devices, and each of those gets the index once."""
     return cache(partial(uploaded, values))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CachedRow:
     """One row of `cache` holds `length` tokens, in the columns before `end`."""
 
@@ -39,22 +114,22 @@ class CachedRow:
 
 
 @dataclass(frozen=True)
-class Departure:
+class FinishedRows:
     """Finished rows leave a batch. The last rows move into their places, so that only those are copied."""
 
     kept: list[int]
-    """These are the old places of the rows that stay, in their new order."""
+    """The old places of the rows that stay, in their new order."""
     moves: Index | None
 
     @classmethod
-    def of_all_but(cls, stays: Sequence[bool]) -> "Departure":
+    def all_but(cls, stays: Sequence[bool]) -> "FinishedRows":
         kept = np.arange(sum(stays))
         holes = np.flatnonzero(np.logical_not(stays[: len(kept)]))
         kept[holes] = len(kept) + np.flatnonzero(stays[len(kept) :])
-        return cls(kept.tolist(), index_of([holes, kept[holes]]) if len(holes) else None)
+        return cls(kept.tolist(), _index_of([holes, kept[holes]]) if len(holes) else None)
 
-    def applied_to(self, rows: torch.Tensor) -> torch.Tensor:
-        """`rows` is written to, and the result is a view of it."""
+    def removed_from(self, rows: torch.Tensor) -> torch.Tensor:
+        """Move the rows in place, and return a view of those that stay."""
         if self.moves:
             holes, movers = self.moves(rows.device)
             rows[holes] = rows[movers]
@@ -86,8 +161,8 @@ class JointCache(Cache):  # type: ignore[misc]
             self._copy_in(of_one_cache)
 
     @classmethod
-    def for_decoding(cls, rows: Sequence[CachedRow], most_new_tokens: int) -> "JointCache":
-        return cls(rows, min(most_new_tokens, _ROOM))
+    def for_decoding(cls, rows: Sequence[CachedRow], max_new_tokens: int) -> "JointCache":
+        return cls(rows, min(max_new_tokens, _ROOM))
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: object, **kwargs: object
@@ -104,36 +179,36 @@ class JointCache(Cache):  # type: ignore[misc]
         layer.values[:, :, start:] = value_states
         return layer.keys, layer.values
 
-    def shrink(self, departure: Departure, width: int, *, was: int) -> None:
-        """It keeps the rows that stay, and the last `width` of the columns, of which there were `was`."""
+    def shrink(self, finished: FinishedRows, width: int, *, was: int) -> None:
+        """Keep the rows that stay, and the last `width` of the columns, of which there were `was`."""
         for index, layer in enumerate(self.layers):
             if index in self._storage:
                 storage = self._storage[index] = [states[:, :, was - width :] for states in self._storage[index]]
                 for states in storage:
-                    departure.applied_to(states[:, :, :width])
-                self._storage[index] = [states[: len(departure.kept)] for states in storage]
+                    finished.removed_from(states[:, :, :width])
+                self._storage[index] = [states[: len(finished.kept)] for states in storage]
                 self._show(index, width)
             for table in recurrent_states_of(layer):
-                table.update({key: departure.applied_to(state) for key, state in table.items() if state is not None})
+                table.update({key: finished.removed_from(state) for key, state in table.items() if state is not None})
             if width < was:
                 set_recurrent_length(layer, width)
 
     def _show(self, index: int, width: int) -> None:
-        self.layers[index].keys, self.layers[index].values = (one[:, :, :width] for one in self._storage[index])
+        self.layers[index].keys, self.layers[index].values = (states[:, :, :width] for states in self._storage[index])
 
     def _copy_in(self, rows: dict[int, CachedRow]) -> None:
         """The rows, by their places here, are all of one cache."""
         sources, ends, lengths = np.array([(row.row, row.end, row.length) for row in rows.values()]).T
         width = int(lengths.max())
         # The padding repeats a row's first token, which is sure to be finite.
-        columns = index_of(ends[:, None] - np.minimum(np.arange(width, 0, -1), lengths[:, None]))
-        here, there = index_of(list(rows)), index_of(sources)
+        columns = _index_of(ends[:, None] - np.minimum(np.arange(width, 0, -1), lengths[:, None]))
+        here, there = _index_of(list(rows)), _index_of(sources)
         for index, source in enumerate(next(iter(rows.values())).cache.layers):
             layer = self.layers[index]
             if index in self._storage:
                 for ours, theirs in ((layer.keys, source.keys), (layer.values, source.values)):
-                    own = theirs[there(ours.device)[:, None], :, columns(ours.device)]
-                    ours[here(ours.device), :, self.width - width :] = own.transpose(1, 2)
+                    copied = theirs[there(ours.device)[:, None], :, columns(ours.device)]
+                    ours[here(ours.device), :, self.width - width :] = copied.transpose(1, 2)
             for ours, theirs in zip(_states_in(layer), _states_in(source), strict=True):
                 common = slice(min(ours.shape[1], theirs.shape[1]))  # compressed keys grow with the row
                 ours[here(ours.device), common] = theirs[there(ours.device), common]
@@ -151,7 +226,7 @@ def _blank_layer(like: object, rows: int, width: int) -> object:
     layer = copy(like)
     vars(layer).update({name: dict(value) for name, value in vars(like).items() if isinstance(value, dict)})
     for table in recurrent_states_of(layer):
-        table.update({key: one.new_zeros(rows, *one.shape[1:]) for key, one in table.items() if one is not None})
+        table.update({key: old.new_zeros(rows, *old.shape[1:]) for key, old in table.items() if old is not None})
     set_recurrent_length(layer, width)
     return layer
 

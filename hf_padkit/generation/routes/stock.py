@@ -1,7 +1,8 @@
 """The routes through Transformers' own loops: one prompt untouched, or a batch with each prompt's own rules."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +12,20 @@ from transformers.utils import ModelOutput
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.transformers_internals import beam_search_of, sampling_loop_of
+from hf_padkit.engine.caches import CacheBudget
+from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.padded import padding_on
+from hf_padkit.engine.strategies.pass_size import pass_size_for
 from hf_padkit.errors import PadkitError
 from hf_padkit.generation.choosing.criteria import stopped_rows
 from hf_padkit.generation.choosing.next_tokens import advance, groups_of_equal_options
 from hf_padkit.generation.choosing.processors import processed
-from hf_padkit.generation.engine import Route
+from hf_padkit.generation.decoding import Route
 from hf_padkit.generation.jobs import Job, places_of
 from hf_padkit.generation.options import Options
 from hf_padkit.generation.requests import Request
-from hf_padkit.generation.uploads import uploaded
-from hf_padkit.layout.record import Batch, Layout, as_tensors
+from hf_padkit.layout.record import Batch, Layout, as_tensors, uploaded
+from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import (
     device_of,
     has_fixed_frames,
@@ -30,13 +34,23 @@ from hf_padkit.models.introspection import (
     is_encoder_decoder,
     setting_of,
 )
-from hf_padkit.models.isolation import quietly
-from hf_padkit.models.restoring import keeping_rng, seed_rng
+from hf_padkit.models.isolation import private_rng, quietly
+from hf_padkit.models.restoring import without_carried_state
 
 Samples = list[list[int]]
+Batching = Literal["padded", "equal", "single"]
+"""Prompts of any lengths, prompts of one length, or one prompt."""
+
+
+class _BatchKey(NamedTuple):
+    options: Options
+    prompt_length: int | None
+    max_new_tokens: int | None
 
 
 class OneAtATime(Route):
+    """The plain path that is always right: stock `generate` on one prompt."""
+
     def queue(self, requests: Sequence[Request]) -> list[Request]:
         return list(requests)
 
@@ -50,28 +64,26 @@ class OneAtATime(Route):
 
 
 def as_inputs_of(model: nn.Module, batch: Batch) -> Batch:
-    """Moves a batch to the model's device, and gives sound the model's precision."""
+    """Move a batch to the model's device, and give sound the model's precision."""
     inputs, name = as_tensors(batch, device_of(model)), input_name_of(model)
     return inputs if name == "input_ids" else inputs | {name: inputs[name].to(next(model.parameters()).dtype)}
 
 
-@contextmanager
-def seeded_for(model: nn.Module, request: Request) -> Iterator[None]:
-    with nullcontext() if request.seed is None else keeping_rng(model):
-        if request.seed is not None:
-            seed_rng(model, request.seed)
-        yield
+def stock_generate(model: PreTrainedModel, arguments: Batch, seed: int | None = None) -> Any:
+    """Call `model.generate` as on a fresh model. With a seed, it draws from generators of its own."""
+    fresh = nullcontext() if is_sharded(model) else without_carried_state(model)  # FSDP swaps its weights' views
+    with fresh, nullcontext() if seed is None else private_rng(seed):
+        return model.generate(**arguments)
 
 
 def generate_alone(model: PreTrainedModel, request: Request) -> tuple[Samples, list[list[float]]]:
-    """This is the plain path that is always right: stock `generate` on one prompt."""
+    """Return each sample's new tokens from stock `generate`, and their log-probabilities."""
     options, arguments = request.options, as_inputs_of(model, request.inputs()) | request.arguments
-    if request.most_new_tokens < request.allowed:
-        arguments |= {"max_new_tokens": request.most_new_tokens, "forced_eos_token_id": None}
+    if request.max_new_tokens < request.allowed:
+        arguments |= {"max_new_tokens": request.max_new_tokens, "forced_eos_token_id": None}
     if request.logprobs:
         arguments |= {"return_dict_in_generate": True, "output_logits": True}
-    with seeded_for(model, request):
-        output = model.generate(**arguments)
+    output = stock_generate(model, arguments, request.seed)
     sequences, start = getattr(output, "sequences", output).tolist(), len(request.prompt)
     if is_encoder_decoder(model):
         given = arguments["decoder_input_ids"][0].tolist() if "decoder_input_ids" in arguments else []
@@ -88,7 +100,7 @@ def generate_alone(model: PreTrainedModel, request: Request) -> tuple[Samples, l
 def _until_it_stopped(
     sequence: list[int], start: int, filler: int | None, options: Options, device: torch.device
 ) -> list[int]:
-    """Cuts off what `generate` has filled a sequence up with, because it was returned together with longer ones."""
+    """Cut off what `generate` has filled a sequence up with, because it was returned together with longer ones."""
     ends, criteria = options.end_tokens, StoppingCriteriaList(options["stopping_criteria"] or [])
     ids = torch.tensor([sequence], device=device)
     for length in range(start + 1, len(sequence)):
@@ -114,30 +126,52 @@ def _logprobs_of(samples: Samples, output: ModelOutput, request: Request) -> lis
 
 
 class StockLoop(Route):
-    """It runs stock `generate` on a padded batch, with each prompt's own processors and criteria."""
+    """Runs stock `generate` on a batch, with each prompt's own processors and criteria."""
 
-    description = "a batch in Transformers' own loop"
+    def __init__(self, runner: Runner, max_batch_tokens: int | None = None, *, batches: Batching = "padded") -> None:
+        super().__init__(runner, max_batch_tokens)
+        self._batches = batches
+
+    def default_budget(self) -> CacheBudget:
+        """Batches are smaller here, since the padding is prefilled too and finished rows are decoded."""
+        budget, size = super().default_budget(), pass_size_for(self.runner.model, self.runner.rules)
+        return CacheBudget(min(budget.positions, 8 * size.tokens), budget.rows, 8 * size.pass_cost)
+
+    def batch_key(self, request: Request, max_new_tokens: int) -> Hashable:
+        rules = self.runner.rules
+        if self._batches == "single" or any(fault.across_rows for fault in rules.length_faults):
+            return request.number
+        limits = [fault.threshold for fault in rules.length_faults]
+        limits += [rules.hard_limit] if rules.hard_limit and not rules.encoder_decoder else []
+        # Finished rows keep decoding here, so every row may grow by the batch's largest allowance.
+        may_overflow = len(request.prompt) + max_new_tokens > min(limits, default=np.inf)
+        return _BatchKey(
+            request.options,
+            prompt_length=len(request.prompt) if may_overflow or self._batches == "equal" else None,
+            max_new_tokens=request.max_new_tokens if may_overflow or request.options.beams > 1 else None,
+        )
 
     def step(self, jobs: Sequence[Job]) -> None:
         model, rules, requests = self.runner.model, self.runner.rules, [job.request for job in jobs]
         strategy = padding_on(rules.padded_kind() if rules.encoder_decoder else "left")
         layout = Layout.of(strategy.kind, [len(request.prompt) for request in requests])
-        batch = {"input_ids": layout.place(np.concatenate([one.prompt for one in requests]), rules.filler(None))}
+        batch = {
+            "input_ids": layout.place(np.concatenate([request.prompt for request in requests]), rules.filler(None))
+        }
         batch |= strategy.arguments(rules, layout) if layout.has_padding else layout.mask()
         if any(request.extras for request in requests):
             collation = Collation(rules=rules, task=rules.task, head=head_of(model), use="prompt")
-            batch = collation.lay_out(
-                collation.table([one.extras or {"input_ids": one.prompt} for one in requests]), strategy
-            )[0]
+            examples = [request.extras or {"input_ids": request.prompt} for request in requests]
+            batch = collation.lay_out(collation.table(examples), strategy)[0]
             batch.pop("position_ids", None)  # `generate` makes them from the mask, also for images
-        options, most = requests[0].options, max(request.most_new_tokens for request in requests)
+        options, most = requests[0].options, max(request.max_new_tokens for request in requests)
 
         def decode(core: nn.Module, input_ids: torch.Tensor, **arguments: object) -> None:
             (_search_beams if options.beams > 1 else _choose_tokens)(core, jobs, input_ids, arguments)
 
         with quietly():
             arguments = as_tensors(batch, device_of(model)) | options.arguments | {"max_new_tokens": most}
-            model.generate(**arguments, custom_generate=decode)
+            stock_generate(model, arguments | {"custom_generate": decode})
 
 
 def _choose_tokens(core: PreTrainedModel, jobs: Sequence[Job], ids: torch.Tensor, arguments: Batch) -> None:
@@ -163,8 +197,8 @@ def _search_beams(core: PreTrainedModel, jobs: Sequence[Job], ids: torch.Tensor,
     width, config, first = ids.shape[1], arguments["generation_config"], jobs[0].request
 
     def show_the_beams(input_ids: torch.Tensor) -> None:
-        for job, own in zip(jobs, np.split(input_ids.cpu().numpy(), len(jobs)), strict=True):
-            job.ids, job.rows = own[:, width - len(job.request.start) :], list(range(len(own)))
+        for job, beams in zip(jobs, np.split(input_ids.cpu().numpy(), len(jobs)), strict=True):
+            job.ids, job.rows = beams[:, width - len(job.request.start) :], list(range(len(beams)))
 
     def process(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         show_the_beams(input_ids)
