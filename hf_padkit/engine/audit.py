@@ -2,64 +2,106 @@
 
 import logging
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from abc import ABC, abstractmethod
+from array import array
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal, TypeVar
+from functools import cached_property, partial
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from hf_padkit.compat.torch_internals import eagerly
-from hf_padkit.engine.audit_picks import pick_examples
-from hf_padkit.engine.probe.inputs import ProbeInputs
+from hf_padkit.engine.audit_picks import MOST_EXAMPLES, Sample, due_sample
+from hf_padkit.engine.comparison import Alone
 from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.ranking import STRATEGIES
-from hf_padkit.engine.strategies.strategy import Pass, Strategy
+from hf_padkit.engine.strategies.strategy import Pass, Strategy, ids_of
 from hf_padkit.errors import PadkitWarning, describe
-from hf_padkit.models.conditions import conditions_key, conditions_of, is_sharded
+from hf_padkit.models.conditions import conditions_key, conditions_of
 from hf_padkit.models.fingerprint import users_hooks_in
-from hf_padkit.models.introspection import core_of, has_experts, unwrap
-from hf_padkit.models.isolation import private_rng, quietly
+from hf_padkit.models.guest import as_a_guest
+from hf_padkit.models.introspection import core_of, unwrap
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.precision import rounding_as_it_runs
-from hf_padkit.models.restoring import evaluating, keeping_buffers, keeping_state, without_checkpointing
-from hf_padkit.models.running_pass import running_pass, running_with
-from hf_padkit.models.state import AuditHistory, give_up, lock_of, state_of
-from hf_padkit.models.tolerance import ROUNDING_UNITS_IN_FLOAT32, Reference, Results, largest_gap
-from hf_padkit.planning.budget import Ints
-from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
+from hf_padkit.models.running_pass import running_pass
+from hf_padkit.models.state import AuditHistory, give_up, state_of
+from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.rows.ragged import Array
 
-Read = TypeVar("Read")
+Result = TypeVar("Result")
+Value = TypeVar("Value")
 
-_MOST_COST = 0.03
-_GROWTH_OF_INTERVALS = 1.25
 _MOST_HISTORIES = 64
 _MOST_LOGITS = 1 << 25
-# With fewer outputs than this, one perturbed run is too small a sample of the rounding noise.
-_ENOUGH_OUTPUTS, _RUNS_FOR_FEW_OUTPUTS = 1000, 8
+_MOST_RANGES_NAMED = 12
+
+
+class Rerun(ABC, Generic[Result]):
+    """How an entry point runs the examples of its passes again. That is all that it supplies to an audit."""
+
+    noun = "input"
+    """What the user calls an example."""
+
+    @property
+    @abstractmethod
+    def rules(self) -> ModelRules: ...
+
+    @property
+    def uses_sparse_head(self) -> bool:
+        return False
+
+    def can_differ(self, batch: Pass) -> bool:
+        """False for a pass that is just what its one example would be given alone."""
+        is_padded = any(layout is not None and layout.has_padding for layout in (batch.layout, batch.targets))
+        is_bare = len(batch.numbers) == 1 and not is_padded and not batch.strategy.skips_padding
+        is_plain = not batch.strategy.batches or (is_bare and "position_ids" not in batch.inputs)
+        return self.uses_sparse_head or not is_plain
+
+    def sequences(self, batch: Pass) -> Sequence[Array]:
+        return ids_of(batch.examples)
+
+    def numbers(self, batch: Pass) -> Sequence[int]:
+        """Return the numbers by which the user knows the examples."""
+        return [example.number for example in batch.examples] or batch.numbers
+
+    @abstractmethod
+    def alone(self, batch: Pass, place: int, *, sparse: bool) -> torch.Tensor:
+        """Return one example's outputs from the plain `forward`, or with `sparse` through the sparse head."""
+
+    def paired(self, batch: Pass, result: Result, place: int, alone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """For an audit after the pass: return what its result holds for an example, and what `alone` makes of that."""
+        raise NotImplementedError
+
+    def together(self, batch: Pass, places: list[int]) -> Results:
+        """For an audit before the pass: run these examples by its strategy, and return outputs like `alone`'s."""
+        raise NotImplementedError
+
+
+class Peers:
+    """The processes that must decide as one. The base class is a process that decides for itself."""
+
+    in_lockstep = False
+    """Whether every pass is a collective, so that all must run equally many."""
+
+    def agree_on(self, sample: Sample | None) -> tuple[bool, Sample | None]:
+        """Return whether an audit takes place, and what this process reruns in it."""
+        return sample is not None, sample
+
+    def gather(self, value: Value) -> list[Value]:
+        return [value]
+
+    def on_any(self, flag: bool) -> bool:
+        return any(self.gather(flag)) if self.in_lockstep else flag
 
 
 @dataclass(frozen=True)
-class Sample:
-    """The examples of one pass that an audit takes."""
-
-    strategy: Strategy
-    places: list[int]
-    sequences: list[Array]
-    urgency: Literal["first", "affordable"]
-
-
-@dataclass(frozen=True)
-class Fault:
+class _Fault:
     strategy: Strategy
     of_sparse_head: bool
-    place: int
-    """It counts within the sample."""
+    example: str
     gap: float
 
     @property
@@ -67,79 +109,100 @@ class Fault:
         return "sparse_head" if self.of_sparse_head else self.strategy.name
 
 
-Pairs = Callable[[Results], Sequence[tuple[torch.Tensor, torch.Tensor]]]
-
-
 class Audit:
-    """It decides when examples are rerun, compares the results, and gives up what was wrong."""
+    """Decides when examples are rerun, compares the results, and gives up what was wrong."""
 
     def __init__(
-        self, model: nn.Module, *, every_call: bool = False, redoes_its_call: bool = False, key: Hashable = None
+        self, model: nn.Module, *, every_call: bool = False, streams: bool | None = None, key: Hashable = None
     ) -> None:
-        """With `every_call`, a model with hooks of the user's is audited whenever a new `Audit` is made for it."""
-        self.model, self._key = model, hash(conditions_key(unwrap(model)) if key is None else key)
-        self._distrusts = every_call and bool(users_hooks_in(model))
-        self._redoes_its_call = redoes_its_call
-        self._audited: set[Strategy] = set()
-        self._own_examples: Counter[Strategy] = Counter()
+        """With `every_call`, a model with hooks of the user's is audited whenever a new `Audit` is made for it.
+
+        Where the audit serves one call, `streams` says whether that hands out its results as it goes. A stream's
+        warning names those, and any other call is redone whole.
+        """
+        self.model, self._streams, self._every_call = model, streams, every_call
+        self._computed: defaultdict[Strategy, array[int]] = defaultdict(partial(array, "q"))
+        """The numbers of the call's examples that each strategy has computed."""
         self._suspects: set[bytes] = set()
-        """These examples showed a fault, so the strategy that takes over must prove itself on them."""
+        """The examples that showed a fault, on which the strategy that takes over must prove itself."""
         self._cleared: defaultdict[Strategy, set[bytes]] = defaultdict(set)
         self._has_warned = False
+        self.look_at_the_model(key)
 
-    def sample(self, one: Pass, sequences: Callable[[], Sequence[Array]], *, runs_each: int = 1) -> Sample | None:
-        """Gives the examples to rerun if an audit is due. `runs_each` says how often the audit would compute each."""
+    def look_at_the_model(self, key: Hashable = None) -> None:
+        """Begin anew with the model as it is now. The user of a stream may have changed it."""
+        self._key = hash(conditions_key(unwrap(self.model)) if key is None else key)
+        self._distrusts = self._every_call and bool(users_hooks_in(self.model))
+        self._audited: set[Strategy] = set()
+        vars(self).pop("rounding", None)
+
+    @cached_property
+    def rounding(self) -> float:
+        return rounding_as_it_runs(self.model, conditions_of(self.model).autocast)
+
+    def accepts(self, batch: Pass, result: Result, rerun: Rerun[Result]) -> bool:
+        """Audit a pass that has run, if one is due. False means that something was given up."""
+        if not rerun.can_differ(batch) or running_pass().is_a_check:
+            return True
+        sample = self.sample(batch, rerun, runs_each=1)
+        if sample and (fault := self._fault_in(sample, rerun, Peers(), [result])):
+            self._give_up(fault, rerun.noun)
+            return False
+        self._count(batch, rerun)
+        return True
+
+    def accepts_in_advance(self, batches: Sequence[Pass], rerun: Rerun[Result], peers: Peers | None = None) -> bool:
+        """Audit passes whose effects could not be undone, such as gradients. All peers must call this together."""
         if running_pass().is_a_check:
-            return None
-        history = self._history(one.strategy)
-        is_first = not history.audits or (len(one.numbers) > 1 and not history.has_seen_neighbours)
-        is_first = is_first or (self._distrusts and one.strategy not in self._audited)
-        suspects = self.suspects_in(one, sequences)
-        is_first = is_first or bool(suspects)
-        lengths = one.layout.lengths if one.layout is not None else np.zeros(1, np.int64)
-        has_a_new_length = lengths.max() > 2 * history.longest
-        is_time = has_a_new_length or history.positions_since_audit >= history.interval * _GROWTH_OF_INTERVALS
-        allowed = history.positions_since_audit * _MOST_COST
-        if not is_first and not (is_time and allowed > lengths.min()):
-            return None
-        own = list(sequences())
-        shared = _shared_with_any(own) if one.strategy.shares_prefixes else np.zeros(len(own), np.int64)
-        places = pick_examples(own, shared, history.tokens, history.longest, first=suspects)
-        # Half precision often needs a perturbed run as well, and a padded batch of them is as wide as the longest.
-        runs_each += self.rounding > 1e-6
-        targets = 0 if one.targets is None else one.targets.width
-        cost = runs_each * len(places) * (max(len(own[at]) for at in places) + targets)
-        if not is_first and cost > allowed:
-            return None
-        return Sample(one.strategy, places, [own[at] for at in places], "first" if is_first else "affordable")
+            return True
+        batches, peers = list(filter(rerun.can_differ, batches)), peers or Peers()
+        while True:
+            # The pass with the most examples is likeliest to hold one of each kind.
+            ranked = sorted(batches, key=lambda batch: (len(self._suspects_in(batch, rerun)), len(batch.numbers)))
+            samples = (self.sample(batch, rerun, runs_each=2) for batch in reversed(ranked))
+            takes_place, sample = peers.agree_on(next(filter(None, samples), None))
+            if not takes_place:
+                break
+            own_fault = self._fault_in(sample, rerun, peers, []) if sample else None
+            if faults := {fault.name: fault for fault in reversed(peers.gather(own_fault)) if fault}:
+                for fault in faults.values():
+                    self._give_up(fault, rerun.noun)
+                return False
+            if not self._has_warned:  # after a fault, every pass that holds a suspect has its turn
+                break
+        for batch in batches:
+            self._count(batch, rerun)
+        return True
 
-    def count(self, one: Pass) -> None:
-        """Notes a pass whose results were kept."""
-        if not running_pass().is_a_check:
-            history = self._history(one.strategy)
-            self._own_examples[one.strategy] += len(one.numbers)
-            history.examples += len(one.numbers)
-            history.examples_since_audit += len(one.numbers)
-            history.positions_since_audit += one.positions
+    def sample(self, batch: Pass, rerun: Rerun[Result], *, runs_each: int) -> Sample | None:
+        """Return the examples to rerun if an audit is due. `runs_each` says how often the audit would compute each."""
+        history, suspects = self._history(batch.strategy), self._suspects_in(batch, rerun)
+        is_first = not history.audits or (len(batch.numbers) > 1 and not history.has_seen_neighbours)
+        is_urgent = is_first or bool(suspects) or (self._distrusts and batch.strategy not in self._audited)
+        # Half precision often needs a perturbed run as well.
+        return due_sample(
+            batch,
+            partial(rerun.sequences, batch),
+            history,
+            suspects,
+            is_urgent=is_urgent,
+            runs_each=lambda: runs_each + (self.rounding > 1e-6),
+        )
 
-    def find_fault(
-        self,
-        sample: Sample,
-        alone: Callable[..., Results],
-        pairs: Pairs,
-        *,
-        tries_sparse_head: bool = False,
-        on_any_process: Callable[[bool], bool] = bool,
-    ) -> Fault | None:
-        """`alone()` gives each example's outputs from the plain `forward`, and `alone(sparse=True)` by the sparse head.
+    def _suspects_in(self, batch: Pass, rerun: Rerun[Result]) -> list[int]:
+        if not (pending := self._suspects - self._cleared[batch.strategy]):
+            return []
+        places = {sequence.tobytes(): place for place, sequence in enumerate(rerun.sequences(batch))}
+        return [places[suspect] for suspect in sorted(pending & places.keys())]
 
-        `pairs` sets each result of the batch beside what those outputs make of it. Processes that audit in lockstep
-        pass `on_any_process`, so that all of them run equally many passes.
-        """
+    def _fault_in(self, sample: Sample, rerun: Rerun[Result], peers: Peers, results: list[Result]) -> _Fault | None:
+        """`results` holds that of the pass, or nothing if it has not run yet."""
         try:
-            with without_side_effects(self.model):
-                fault = self._compared(sample, alone, pairs, tries_sparse_head, on_any_process)
+            with as_a_guest(self.model):
+                fault = self._compared(sample, rerun, peers, results)
         except Exception as error:
+            if peers.in_lockstep:  # the others are inside a collective that this process has left
+                raise
             # A pass of the audit that fails, if only for lack of memory, shows nothing about the batch.
             logging.getLogger("hf_padkit").info("An audit could not be run: %s", describe(error), exc_info=True)
             fault = None
@@ -149,101 +212,93 @@ class Audit:
             self._suspects.update(sequence.tobytes() for sequence in sample.sequences)
         return fault
 
-    def suspects_in(self, one: Pass, sequences: Callable[[], Sequence[Array]]) -> list[int]:
-        if not (pending := self._suspects - self._cleared[one.strategy]):
-            return []
-        places = {sequence.tobytes(): at for at, sequence in enumerate(sequences())}
-        return [places[suspect] for suspect in sorted(pending & places.keys())]
+    def _compared(self, sample: Sample, rerun: Rerun[Result], peers: Peers, results: list[Result]) -> _Fault | None:
+        batch, places = sample.batch, sample.places
+        if peers.in_lockstep:
+            places = [places[at % len(places)] for at in range(MOST_EXAMPLES)]
 
-    def _compared(
-        self,
-        sample: Sample,
-        alone: Callable[..., Results],
-        pairs: Pairs,
-        tries_sparse_head: bool,
-        on_any_process: Callable[[bool], bool],
-    ) -> Fault | None:
-        outputs = alone()
-        gaps = _gaps(pairs(outputs))
-        is_rounding = self._is_rounding(max(gaps), outputs, alone, on_any_process)
-        if not on_any_process(not is_rounding):
+        def each_alone(*, sparse: bool = False) -> Results:
+            outputs = []
+            for place in places:
+                with SINGLE_EXAMPLES.active(self.model, rerun.rules, batch):  # a model that remembers starts afresh
+                    outputs.append(rerun.alone(batch, place, sparse=sparse))
+            return outputs
+
+        alone = Alone(self.model, each_alone, self.rounding, peers.on_any)
+        if not results:
+            together = dict(zip(sample.company, rerun.together(batch, sample.company), strict=True))
+            # Outputs of another length than the inputs, such as frames of speech, keep some padding at their end.
+            ends = [len(own) if rerun.rules.output == "other" else None for own in alone.results]
+            ours = [together[place][:end] for place, end in zip(places, ends, strict=True)]
+            gaps = _gaps(zip(ours, alone.results, strict=True))
+        else:
+            gaps = _gaps(rerun.paired(batch, results[0], *pair) for pair in zip(places, alone.results, strict=True))
+        gap = 0 if alone.has_nan else max(gaps)
+        is_rounding = alone.explains(gap)
+        if peers.on_any(not is_rounding):
+            is_rounding = alone.tipped_expert_explains(gap) or is_rounding
+        if not peers.on_any(not is_rounding):
             return None
-        head_gap = max(_gaps(zip(alone(sparse=True), outputs, strict=True))) if tries_sparse_head else 0
+        head_gap = max(_gaps(zip(each_alone(sparse=True), alone.results, strict=True))) if rerun.uses_sparse_head else 0
         if is_rounding:
             return None
-        of_sparse_head = head_gap > 0 and not Reference(_not_empty(outputs), self.rounding).explains(head_gap)
-        return Fault(sample.strategy, of_sparse_head, int(np.argmax(gaps)), max(gaps))
+        plain = Reference([output for output in alone.results if output.numel()], self.rounding)
+        example = f"{rerun.noun} {rerun.numbers(batch)[places[int(np.argmax(gaps))]]}"
+        return _Fault(batch.strategy, head_gap > 0 and not plain.explains(head_gap), example, gap)
 
-    def _is_rounding(
-        self, gap: float, outputs: Results, alone: Callable[[], Results], on_any_process: Callable[[bool], bool]
-    ) -> bool:
-        """It applies the probe's tolerance, and runs perturbed passes only where the gap needs explaining."""
-        rounding, outputs = self.rounding, _not_empty(outputs)
-        explained = gap == 0 or largest_gap(outputs, outputs) > 0  # a model that gives NaN even alone
-        explained = explained or Reference(outputs, rounding).explains(gap)
-
-        def perturbed(units: int = 1) -> list[torch.Tensor]:
-            with inputs.perturbed(rounding * units):
-                return _not_empty(alone())
-
-        if not on_any_process(not explained):
-            return True
-        inputs, are_few = ProbeInputs(self.model), sum(output.numel() for output in outputs) < _ENOUGH_OUTPUTS
-        for _ in range(_RUNS_FOR_FEW_OUTPUTS if on_any_process(are_few) else 1):
-            moved = perturbed()
-            explained = explained or Reference(outputs, rounding, moved.copy).explains(gap)
-            if not on_any_process(not explained):
-                return True
-        if rounding < 1e-6 and has_experts(self.model):
-            # Rounding can tip a near tie between two experts. A perturbation as large as the tolerance does so too.
-            moved = perturbed(ROUNDING_UNITS_IN_FLOAT32)
-            return explained or gap <= 2 * largest_gap(moved, outputs)
-        return explained
-
-    def give_up(self, fault: Fault, example: str) -> None:
+    def _give_up(self, fault: _Fault, noun: str) -> None:
         strategy = fault.strategy
         if fault.of_sparse_head:
             names, cause, what = [fault.name], "unknown", "the sparse head"
         else:
-            alike = [strategy, *(one for one in STRATEGIES if strategy.name in one.builds_on)]
-            names = [name for one in alike for name in (one.name, f"{one.name} with images")]
+            alike = [strategy, *(other for other in STRATEGIES if strategy.name in other.builds_on)]
+            names = [name for other in alike for name in (other.name, f"{other.name} with images")]
             cause = "padding_leaks" if "padding" in strategy.traits else "examples_leak"
             what = strategy.description
-        reason = f"an audit found that with {what}, {example} was off by {fault.gap:.2g} from its run alone"
+        reason = f"an audit found that with {what}, {fault.example} was off by {fault.gap:.2g} from its run alone"
         give_up(self.model, names, Verdict(cause, reason))
         hooks = " A forward hook may be the cause." * bool(users_hooks_in(self.model))
         message = f"{type(core_of(self.model)).__name__} falls back to a safer way of batching, since {reason}.{hooks}"
-        affected = self._what_may_be_affected(strategy)
-        message += f" That work is done again, {affected or 'and no earlier result is affected'}."
+        affected = self._what_may_be_affected(strategy, noun)
         # One fault often rules out several strategies in a row, and `explain` lists them.
         if affected or not self._has_warned:
             self._has_warned = True
+            message += f" That work is done again, {affected or 'and no earlier result is affected'}."
             warnings.warn(message, PadkitWarning, stacklevel=2)
 
-    def _what_may_be_affected(self, strategy: Strategy) -> str | None:
-        history, redone = self._history(strategy), self._own_examples[strategy] * self._redoes_its_call
-        if history.examples == redone:
+    def _what_may_be_affected(self, strategy: Strategy, noun: str) -> str | None:
+        history, of_this_call = self._history(strategy), self._computed[strategy]
+        redone = 0 if self._streams else len(of_this_call)
+        if history.examples <= redone:
             return None
-        return (
+        text = (
             f"but earlier results may be affected: {history.examples - redone:,} examples were computed that way, "
             f"{max(0, history.examples_since_audit - redone):,} of them since the last audit"
         )
+        if self._streams and of_this_call:
+            text += f". Run these {noun}s of this stream again: {_as_ranges(of_this_call)}"
+        return text
 
-    @cached_property
-    def rounding(self) -> float:
-        return rounding_as_it_runs(self.model, conditions_of(self.model).autocast)
+    def _count(self, batch: Pass, rerun: Rerun[Result]) -> None:
+        history = self._history(batch.strategy)
+        history.examples += len(batch.numbers)
+        history.examples_since_audit += len(batch.numbers)
+        history.positions_since_audit += batch.positions
+        if self._streams is not None:
+            self._computed[batch.strategy].extend(rerun.numbers(batch))
 
     def _note_audit(self, sample: Sample) -> None:
-        history = self._history(sample.strategy)
+        strategy = sample.batch.strategy
+        history = self._history(strategy)
         history.audits += 1
-        history.has_seen_neighbours |= len(sample.places) > 1
-        history.interval = max(history.interval, history.positions_since_audit * (sample.urgency != "first"))
+        history.has_seen_neighbours |= len(sample.company) > 1
+        history.interval = max(history.interval, history.positions_since_audit * (not sample.is_urgent))
         history.examples_since_audit = history.positions_since_audit = 0
         history.longest = max(history.longest, *map(len, sample.sequences))
         if sample.sequences[0].dtype.kind == "i":
             history.tokens = np.union1d(history.tokens, np.concatenate(sample.sequences, axis=None))
-        self._audited.add(sample.strategy)
-        self._cleared[sample.strategy] |= self._suspects & {sequence.tobytes() for sequence in sample.sequences}
+        self._audited.add(strategy)
+        self._cleared[strategy] |= self._suspects & {sequence.tobytes() for sequence in sample.sequences}
 
     def _history(self, strategy: Strategy) -> AuditHistory:
         histories = state_of(self.model).audits
@@ -252,48 +307,19 @@ class Audit:
         return histories.setdefault(key, AuditHistory())
 
 
-def _not_empty(outputs: Results) -> list[torch.Tensor]:
-    """An example without a label has no logits to compare."""
-    return [output for output in outputs if output.numel()]
-
-
-def _gaps(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> list[float]:
-    return [largest_gap([ours.detach().to(own.device)], [own]) if own.numel() else 0 for ours, own in pairs]
-
-
-def is_a_plain_call(one: Pass) -> bool:
-    """Whether the pass is just what its one example would be given alone."""
-    is_padded = any(layout is not None and layout.has_padding for layout in (one.layout, one.targets))
-    is_bare = len(one.numbers) == 1 and not is_padded and not one.strategy.skips_padding
-    return not one.strategy.batches or (is_bare and "position_ids" not in one.inputs)
-
-
 def logits_fit(rules: ModelRules, single: Pass) -> bool:
     """Otherwise even the run alone takes the sparse head, and only the batching is audited."""
     return single.positions * rules.logit_count <= _MOST_LOGITS
 
 
-def run_plainly(model: nn.Module, rules: ModelRules, single: Pass, read: Callable[[], Read]) -> Read:
-    """Nothing is switched on, but a model that remembers lengths starts afresh."""
-    with SINGLE_EXAMPLES.active(model, rules, single):
-        return read()
+def _gaps(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> list[float]:
+    return [largest_gap([ours.detach().to(alone.device)], [alone]) if alone.numel() else 0 for ours, alone in pairs]
 
 
-def _shared_with_any(sequences: Sequence[Array]) -> Ints:
-    order, shared = alphabetical_order(sequences), np.zeros(len(sequences), np.int64)
-    shared[order] = shared_lengths([sequences[at] for at in order])
-    return shared
-
-
-@contextmanager
-def without_side_effects(model: nn.Module) -> Iterator[None]:
-    """The passes inside run in eval mode, and leave the model and the random generators as they were."""
-    with ExitStack() as stack:
-        for context in (lock_of(model), private_rng(), quietly(), evaluating(model), eagerly()):
-            stack.enter_context(context)
-        # FSDP and ZeRO swap a sharded model's weights as they see fit, and must not find them swapped back.
-        stack.enter_context(keeping_buffers(model) if is_sharded(model) else keeping_state(model))
-        stack.enter_context(without_checkpointing(model))
-        stack.enter_context(running_with(bypasses_unpad=True, is_a_check=True, in_compiled_code=False))
-        stack.enter_context(running_with(tree=None, step=None, bitwise=None))
-        yield
+def _as_ranges(numbers: Iterable[int]) -> str:
+    """Write `0 to 5, 9`. The smallest gaps are closed until the text is short, so that no number goes missing."""
+    distinct = np.unique(list(numbers))
+    gaps = np.diff(distinct)
+    widest = np.argsort(-gaps, kind="stable")[: _MOST_RANGES_NAMED - 1]
+    runs = np.split(distinct, np.sort(widest[gaps[widest] > 1]) + 1)
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

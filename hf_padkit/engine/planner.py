@@ -12,14 +12,17 @@ from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.choice import StrategyChoice, choose_strategy
 from hf_padkit.engine.probe.bitwise_trials import same_bits_equal, same_bits_flat
 from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.engine.probe.image_trials import measure_with_images
+from hf_padkit.engine.probe.image_trials import ImageTrial, measure_with_images
+from hf_padkit.engine.processes import digest_of
 from hf_padkit.engine.strategies.flat import fit_a_flat_row
 from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.pass_size import PassSize, pass_size_for
 from hf_padkit.engine.strategies.sharing import shareable_fraction, sharing_keys
-from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass, Strategy
+from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass, Strategy, ids_of
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.layout.record import Batch
+from hf_padkit.models.conditions import is_sharded
+from hf_padkit.models.image_reuse import ImageReuse, image_encoder_of
 from hf_padkit.models.length_dependence import faults_of_a_wide_row
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Budget, Ints
@@ -27,7 +30,6 @@ from hf_padkit.planning.prefixes import shared_fraction, shared_lengths, split_s
 from hf_padkit.planning.splitting import split_cheapest, split_further
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import IMAGES
-from hf_padkit.rows.ragged import Array
 
 # Every tree computes its first example whole, so a long beginning needs room for many examples after it.
 _EXAMPLES_PER_BEGINNING = 8
@@ -214,10 +216,15 @@ def numbers_of(examples: Sequence[Example]) -> list[int]:
     return [example.number for example in examples]
 
 
-def ids_of(examples: Sequence[Example]) -> list[Array]:
-    """Gives the ids of each example, with those of its choices end to end, or else its audio or features."""
-    cells = (example[example.schema.input_name] for example in examples)
-    return [np.concatenate(cell) if isinstance(cell, list) else cell for cell in cells]
+def reuse_of_images(model: nn.Module, collation: Collation, examples: Sequence[Example]) -> ImageReuse | None:
+    """Return None unless some image occurs twice, and the model gives the same for images encoded one by one."""
+    shown = [example[IMAGES] for example in examples if IMAGES in example]
+    if len(shown) < 2 or any(one.adapter for one in examples) or image_encoder_of(model) is None or is_sharded(model):
+        return None
+    digests = [digest_of(image) for images in shown for image in images.sources or [images.load()]]
+    if len(set(digests)) == len(digests) or not (images := ImageTrial.of(collation, examples)):
+        return None
+    return ImageReuse(model) if rules_for(model, [trial := images.reuse()]).verdict(trial.name).safe else None
 
 
 def needs_of(examples: Sequence[Example], given: Needs, rules: ModelRules) -> Needs:

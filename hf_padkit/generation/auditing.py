@@ -1,22 +1,22 @@
 """Audits the prefill: a few prompts run alone, and must get the logits from which their first token was chosen."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from hf_padkit.engine.audit import Audit, run_plainly
+from hf_padkit.engine.audit import Audit, Rerun
 from hf_padkit.engine.runner import Runner
-from hf_padkit.engine.strategies.strategy import Strategy
+from hf_padkit.engine.strategies.strategy import Pass, Strategy
 from hf_padkit.generation.decoding import Route
 from hf_padkit.generation.jobs import Job
 from hf_padkit.generation.options import GREEDY_TO_THE_END, Options
 from hf_padkit.generation.requests import Request
 from hf_padkit.generation.routes.stock import StockLoop, as_inputs_of, stock_generate
-from hf_padkit.models.tolerance import Results
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
+from hf_padkit.rows.ragged import Array
 
 
 class PrefillAudit:
@@ -38,20 +38,34 @@ class PrefillAudit:
         strategy, prompts = self._strategy, [self._prompts[at] for at in numbers]
         positions = sum(self._own_tokens[number] for number in numbers)
         one = replace(strategy.bare_pass(strategy.layout(prompts)), positions=positions)
-        if sample := self._audit.sample(one, lambda: prompts):
-            picked = [jobs[at] for at in sample.places]
-            ours = [job.first_logits for job in picked if job.first_logits is not None]
+        return self._audit.accepts(replace(one, numbers=numbers), jobs, _Prompts(route.runner, jobs))
 
-            def alone() -> Results:
-                model, rules = route.runner.model, route.runner.rules
-                reads = (partial(_first_logits_alone, route.runner, job.request) for job in picked)
-                return [run_plainly(model, rules, one, read) for read in reads]
 
-            if fault := self._audit.find_fault(sample, alone, lambda own: list(zip(ours, own, strict=True))):
-                self._audit.give_up(fault, f"prompt {picked[fault.place].request.number}")
-                return False
-        self._audit.count(one)
+@dataclass(frozen=True)
+class _Prompts(Rerun[Sequence[Job]]):
+    runner: Runner
+    jobs: Sequence[Job]
+    noun = "prompt"
+
+    @property
+    def rules(self) -> ModelRules:
+        return self.runner.rules
+
+    def can_differ(self, batch: Pass) -> bool:
         return True
+
+    def sequences(self, batch: Pass) -> list[Array]:
+        return [np.array(job.request.prompt, dtype=np.int64) for job in self.jobs]
+
+    def alone(self, batch: Pass, place: int, *, sparse: bool) -> torch.Tensor:
+        return _first_logits_alone(self.runner, self.jobs[place].request)
+
+    def paired(
+        self, batch: Pass, result: Sequence[Job], place: int, alone: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ours = result[place].first_logits
+        assert ours is not None
+        return ours, alone
 
 
 def _first_logits_alone(runner: Runner, request: Request) -> torch.Tensor:

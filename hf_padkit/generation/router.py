@@ -13,12 +13,12 @@ from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.audit import Audit
 from hf_padkit.engine.caches import cache_kind_of
 from hf_padkit.engine.choice import StrategyChoice, choose_strategy
-from hf_padkit.engine.planner import warn_one_at_a_time
+from hf_padkit.engine.planner import reuse_of_images, warn_one_at_a_time
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import ImageTrial
 from hf_padkit.engine.probe.session import Trial
-from hf_padkit.engine.runner import Runner, reuse_of_images
+from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.flat import FLAT_ROW
 from hf_padkit.engine.strategies.pass_size import pass_size_for
 from hf_padkit.engine.strategies.strategy import AS_GIVEN, Needs, Obstacle, Strategy

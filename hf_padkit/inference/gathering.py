@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from accelerate import Accelerator
 
-from hf_padkit.engine.runner import from_all_processes
+from hf_padkit.engine.processes import from_all_processes
 
 Result = TypeVar("Result")
 

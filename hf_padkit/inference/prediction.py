@@ -12,15 +12,14 @@ from torch import nn
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.choice import choose_strategy
-from hf_padkit.engine.inference_passes import InferencePlan
 from hf_padkit.engine.planner import inference_planner
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.saving_trials import sparse_head
 from hf_padkit.engine.probe.trials import causal
-from hf_padkit.engine.readouts import Output, Outputs
 from hf_padkit.engine.strategies.strategy import Needs
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import by_input, prepare_inputs, require_sizes, window_size, without_length_limit
+from hf_padkit.inference.outputs import Output, Outputs
 from hf_padkit.inference.pass_work import PassWork, Prepared
 from hf_padkit.inference.streaming import Errors, all_results, streamed_results
 from hf_padkit.inference.windowing import Windowing, pooled_over_windows
@@ -225,7 +224,7 @@ class Prediction(PassWork[torch.Tensor, torch.Tensor]):
         examples = [window for one in examples for window in self._windows_of(one, rows[one.number])]
         return {number: Prepared(own, partial(self._joined, own)) for number, own in by_input(examples).items()}
 
-    def plan(self, examples: Sequence[Example]) -> InferencePlan[torch.Tensor]:
+    def readout_for(self, examples: Sequence[Example]) -> tuple[Outputs, Sequence[Example]]:
         planner = inference_planner(
             self.model,
             self.collation,
@@ -234,8 +233,7 @@ class Prediction(PassWork[torch.Tensor, torch.Tensor]):
             bitwise=self.bitwise,
             share_prefixes=self.share_prefixes,
         )
-        readout = Outputs(self.model, self.output, self.pooling, planner, self.layer)
-        return InferencePlan(planner, planner.workload(examples, range(len(examples))), readout)
+        return Outputs(self.model, planner, self.output, self.pooling, self.layer), examples
 
     def results(
         self, ready: dict[int, Prepared[torch.Tensor, torch.Tensor]], *, streams: bool

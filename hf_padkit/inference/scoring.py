@@ -14,7 +14,6 @@ from hf_padkit.batches.collation import Collation
 from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.engine.choice import choose_strategy
-from hf_padkit.engine.inference_passes import InferencePlan
 from hf_padkit.engine.likelihoods import Targets, label_logprobs, read_label_logits
 from hf_padkit.engine.planner import inference_planner
 from hf_padkit.engine.probe.saving_trials import sparse_head
@@ -28,7 +27,7 @@ from hf_padkit.inference.inputs import (
     window_size,
     without_length_limit,
 )
-from hf_padkit.inference.pass_work import PassWork, Prepared, Result
+from hf_padkit.inference.pass_work import PassWork, Prepared, Readout, Result
 from hf_padkit.inference.streaming import Errors, all_results, streamed_results
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import unwrap
@@ -236,7 +235,7 @@ class Scorer(PassWork[Score, Result]):
         examples = [one if one.keys().isdisjoint(LOSS_MASKS) else one.without(LOSS_MASKS) for one in examples]
         return [_windows_of(one, self._window, self.stride) if self.stride else [one] for one in examples]
 
-    def plan(self, examples: Sequence[Example]) -> InferencePlan[Score]:
+    def readout_for(self, examples: Sequence[Example]) -> tuple[Readout[Score], Sequence[Example]]:
         options = {"bitwise": self.bitwise, "requires_grad": self.requires_grad}
         planner = inference_planner(self.model, self.collation, examples, self.max_batch_tokens, **options)
         rules = planner.rules
@@ -245,8 +244,7 @@ class Scorer(PassWork[Score, Result]):
             spares_last = self.without_last or (planner.choice.strategy.shares_prefixes and not rules.length_faults)
             examples = [_shifted(one, spares_last) for one in examples]
             planner = replace(planner, collation=replace(planner.collation, rules=replace(rules, shifts_labels=False)))
-        work = planner.workload(examples, range(len(examples)))
-        return InferencePlan(planner, work, _Scores(self.model, rules, self.requires_grad))
+        return _Scores(self.model, planner, self.requires_grad), examples
 
 
 class Scoring(Scorer[Score]):
@@ -272,11 +270,9 @@ class Scoring(Scorer[Score]):
 
 
 @dataclass(frozen=True)
-class _Scores:
+class _Scores(Readout[Score]):
     """Reads out a `Score` for each example. Their labels sit at the positions that score them."""
 
-    model: nn.Module
-    rules: ModelRules
     requires_grad: bool
 
     @property
@@ -291,7 +287,7 @@ class _Scores:
             parts = zip(each, torch.tensor(targets.tokens).split(counts), likeliest.cpu().split(counts), strict=True)
             return [_score(own.clone(), tokens.tolist(), bool(greedy.all())) for own, tokens, greedy in parts]
 
-    def alone(self, single: Pass, *, sparse: bool) -> torch.Tensor:
+    def outputs_of(self, single: Pass, *, sparse: bool) -> torch.Tensor:
         """Gives the logits that score the last labels, as many as one chunk holds."""
         targets = Targets.of(single, shifted=False)
 
@@ -301,10 +297,12 @@ class _Scores:
 
         return read_label_logits(self.model, self.rules, single, read, sparse=sparse)
 
-    def paired(self, single: Pass, result: Score, alone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        first = len(result.token_ids) - len(alone)
-        tokens = torch.tensor(result.token_ids[first:], dtype=torch.int64, device=alone.device)
-        return result.token_logprobs[first:], alone.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    def paired(
+        self, batch: Pass, result: list[Score], place: int, alone: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        first = len(result[place].token_ids) - len(alone)
+        tokens = torch.tensor(result[place].token_ids[first:], dtype=torch.int64, device=alone.device)
+        return result[place].token_logprobs[first:], alone.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
 def _shifted(example: Example, spares_last: bool) -> Example:

@@ -11,9 +11,10 @@ import numpy as np
 from accelerate import Accelerator
 from torch import nn
 
-from hf_padkit.engine.runner import own_share, progress_bar, shared_inputs
+from hf_padkit.engine.processes import own_share, progress_bar, shared_inputs
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.gathering import gathered_in_rounds
+from hf_padkit.models.running_pass import reading_the_model_once
 from hf_padkit.rows.tables import holds_columns, listed_rows
 
 Ready = TypeVar("Ready")
@@ -60,9 +61,9 @@ def all_results(
     rows, results = shared_inputs(inputs, accelerator), dict[int, Result]()
     if not rows:
         return []
-    work.begin(len(rows))
     run = _Run(work, accelerator, streams=False)
-    with progress_bar(len(rows), accelerator, quiet=quiet) as bar:
+    with reading_the_model_once(), progress_bar(len(rows), accelerator, quiet=quiet) as bar:
+        work.begin(len(rows))
         for number, result in run.results(work.ready(dict(enumerate(rows)))):
             if isinstance(result, _Failure):
                 raise run.error_for({number: result})

@@ -16,8 +16,9 @@ from hf_padkit.compat.torch_internals import tree_flatten, tree_map, tree_map_on
 from hf_padkit.compat.trainer_internals import GPU_COUNT
 from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
 from hf_padkit.engine.planner import numbers_of
+from hf_padkit.engine.processes import counts_by_kind, in_lockstep
 from hf_padkit.engine.readouts import for_each_example
-from hf_padkit.engine.runner import Runner, counts_by_kind, in_lockstep
+from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.padded import RIGHT_PADDING
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError

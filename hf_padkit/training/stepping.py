@@ -15,7 +15,8 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
-from hf_padkit.engine.runner import Runner, counts_by_kind, free_memory, in_lockstep, too_large_even_alone
+from hf_padkit.engine.processes import counts_by_kind, in_lockstep
+from hf_padkit.engine.runner import Runner, free_memory, too_large_even_alone
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitWarning, ran_out_of_memory
 from hf_padkit.models.introspection import trained_length_of

@@ -1,14 +1,16 @@
 """Audits the calls of a backbone under `unpad`."""
 
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from hf_padkit.engine.audit import Audit, Fault, Sample, run_plainly
+from hf_padkit.engine.audit import Audit, Rerun
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.models.introspection import main_output
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.tolerance import Results
+from hf_padkit.rows.ragged import Array
 from hf_padkit.unpadding.backbone import PaddedBackboneCall
 
 
@@ -20,32 +22,39 @@ def run_audited(padded: PaddedBackboneCall, audit: Audit | None) -> object | Non
     # The embeddings of images come with fields that cannot be cut into rows.
     if audit is None or padded.has_images or padded.runs_as_it_is:
         return padded.run()
-    runs_first, passes = padded.backbone.training or bool(padded.origin), [one for _, one in padded.passes]
-    outputs = None if runs_first else padded.run()
-    for one in passes:
-        sample = audit.sample(one, partial(padded.sequences_of, np.array(one.numbers)), runs_each=1 + runs_first)
-        if sample and (fault := _fault_in(padded, audit, sample, one, outputs)):
-            audit.give_up(fault, f"row {one.numbers[sample.places[fault.place]]} of a batch")
-            return None
-    for one in passes:
-        audit.count(one)
-    return padded.run() if runs_first else outputs
+    rerun, passes = _Rows(padded), [one for _, one in padded.passes]
+    if padded.backbone.training or padded.origin:
+        return padded.run() if audit.accepts_in_advance(passes, rerun) else None
+    outputs, audit = padded.run(), Audit(audit.model, streams=False)
+    return outputs if all(audit.accepts(one, outputs, rerun) for one in passes) else None
 
 
-def _fault_in(padded: PaddedBackboneCall, audit: Audit, sample: Sample, one: Pass, outputs: object) -> Fault | None:
-    rows, rules = np.array(one.numbers)[sample.places], padded.choice.rules
+@dataclass(frozen=True)
+class _Rows(Rerun[object]):
+    padded: PaddedBackboneCall
+    noun = "row"
 
-    def alone() -> Results:
-        runs = (run_plainly(padded.backbone, rules, one, partial(padded.alone, row)) for row in rows.tolist())
-        return [main_output(output)[0] for output in runs]
+    @property
+    def rules(self) -> ModelRules:
+        return self.padded.choice.rules
 
-    def pairs(singles: Results) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        if outputs is None:
-            batch = main_output(padded.with_rows(rows, one.strategy).run())
-        else:
-            batch = main_output(outputs)[rows.tolist()]
-        masks = torch.as_tensor(padded.real[rows], device=batch.device)
-        ours = [row[real] for row, real in zip(batch, masks, strict=True)] if rules.output == "tokens" else batch
-        return list(zip(ours, singles, strict=True))
+    def can_differ(self, batch: Pass) -> bool:
+        return True
 
-    return audit.find_fault(sample, alone, pairs)
+    def sequences(self, batch: Pass) -> list[Array]:
+        return self.padded.sequences_of(np.array(batch.numbers))
+
+    def alone(self, batch: Pass, place: int, *, sparse: bool) -> torch.Tensor:
+        return main_output(self.padded.alone(batch.numbers[place]))[0]
+
+    def paired(self, batch: Pass, result: object, place: int, alone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        row = batch.numbers[place]
+        return self._unpadded(main_output(result)[row], row), alone
+
+    def together(self, batch: Pass, places: list[int]) -> Results:
+        rows = np.array(batch.numbers)[places]
+        return list(map(self._unpadded, main_output(self.padded.with_rows(rows, batch.strategy).run()), rows))
+
+    def _unpadded(self, output: torch.Tensor, row: int) -> torch.Tensor:
+        real = torch.as_tensor(self.padded.real[row], device=output.device)
+        return output[real] if self.rules.output == "tokens" else output

@@ -208,7 +208,7 @@ def test_audits_cost_at_most_three_percent_and_grow_rarer(entry_point, tmp_path)
 def test_the_picks_cover_each_kind_of_example():
     sequences = [np.array(row) for row in ([1, 2, 3, 4], [1, 2, 3], [1, 2, 5], [3, 2, 1], [5, 4], [9, 1])]
     picks = pick_examples(sequences, np.array([0, 0, 2, 0, 0, 0]), np.arange(0), 0)
-    assert picks == [0, 2, 5]
+    assert sorted(picks) == [0, 2, 5]
     assert 5 not in pick_examples(sequences[:5] + sequences[:1], np.zeros(6, int), np.arange(5), 0)
 
 

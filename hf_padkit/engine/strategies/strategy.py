@@ -223,3 +223,9 @@ class Pass:
     @property
     def has_images(self) -> bool:
         return has_pixels(self.inputs)
+
+
+def ids_of(examples: Sequence[Example]) -> list[Array]:
+    """Return the ids of each example, with those of its choices end to end, or else its audio or features."""
+    cells = (example[example.schema.input_name] for example in examples)
+    return [np.concatenate(cell) if isinstance(cell, list) else cell for cell in cells]

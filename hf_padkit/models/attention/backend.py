@@ -138,11 +138,15 @@ def routes_taken() -> Iterator[set[str]]:
         yield routes
 
 
-@read_once
 def can_switch_attention(model: nn.Module) -> bool:
     """Flash and flex attention keep examples apart themselves, and are left on."""
-    parts = [module for module in modules_of(model) if "config" in vars(module) and isinstance(module, PreTrainedModel)]
+    parts = _transformers_models_in(model)
     return bool(parts) and all(attention_of(part.config) in ("sdpa", "eager", NAME) for part in parts)
+
+
+@read_once
+def _transformers_models_in(model: nn.Module) -> list[PreTrainedModel]:
+    return [module for module in modules_of(model) if "config" in vars(module) and isinstance(module, PreTrainedModel)]
 
 
 def padkit_attention(model: nn.Module, name: str = NAME) -> AbstractContextManager[None]:
