@@ -102,9 +102,11 @@ class Collation:
             return self.padding_side
         source = self.reader.speech.extractor or self._text
         side: Side = "left" if getattr(source, "padding_side", None) == "left" else "right"
-        if self.rules is None or self.rules.verdict(side).safe:
+        if self.rules is None:
             return side
-        return "left" if self.rules.left.safe else "right"
+        # A verdict that passes with a reason holds only in part, as where a pooler reads the first column.
+        wanted = self.rules.verdict(side)
+        return side if wanted.safe and not wanted.reason else self.rules.padded_kind()  # type: ignore[return-value]
 
     @cached_property
     def cut_at(self) -> int | None:

@@ -1,7 +1,7 @@
 """One collator for every task."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from numbers import Integral
@@ -13,6 +13,7 @@ from transformers import BatchEncoding
 from hf_padkit.batches.collation import Collation, Side
 from hf_padkit.batches.masking import MaskSeeds
 from hf_padkit.collator import pickles, when_made
+from hf_padkit.collator.without_a_model import by_the_checkpoint
 from hf_padkit.compat.pickling import PickledState, pickled_as_part_of, restored_values, versioned_state
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
@@ -22,13 +23,16 @@ from hf_padkit.engine.strategies.padded import padding_on
 from hf_padkit.engine.strategies.strategy import Strategy
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Batch, Layout, as_tensors
+from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.rows.chats.templates import ChatSettings
-from hf_padkit.rows.field_table import FieldTable
+from hf_padkit.rows.field_table import FieldTable, Schema
 from hf_padkit.rows.fields import ADAPTER_COLUMN
 from hf_padkit.rows.shapes import require_usual_names
 from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
 from hf_padkit.tasks import TaskName, task_named
+
+_PADDING_TRIALS = (*trials.PADDING, trials.left, trials.first_label_unused)
 
 
 @pickled_as_part_of("hf_padkit")
@@ -39,9 +43,11 @@ class UnifiedCollator:
         tokenizer: A tokenizer, or a processor for images or speech. It is never changed, and needs no
             pad token. May be None where a model is given and the rows are token ids.
         model: Tells the task, the safe layouts, the positions and the limits. It is measured once, and not kept.
+            A Trainer gives the collator its own. Failing both, the tokenizer's checkpoint tells the safe layouts.
         task: What the labels mean. By default the model's head tells, or else the labels themselves.
         padding: "longest" or "max_length".
         padding_side: "right" or "left". By default the tokenizer's, unless only the other is safe for the model.
+            Without a model, rows with labels are padded on the right.
         max_length: The most tokens that a row may have. A longer row raises unless `truncation` is on.
         truncation: Cuts long rows on the tokenizer's truncation side, all aligned fields together.
         pad_to_multiple_of: Rounds the width up, though never past the model's hard limit.
@@ -114,6 +120,7 @@ class UnifiedCollator:
         self._collation, self._unmeasured = collation, model
         self._seeds = None if seed is None else MaskSeeds(seed)
         self._warned: set[str] = set()
+        self._by_kind_of_rows: dict[tuple[Schema, bool], Collation] = {}
         if whole_word_mask and not self._measure().task.masks_tokens:
             raise PadkitError('whole_word_mask is for task="masked_lm". Pass that or such a model, or leave it out.')
         self._measure()
@@ -133,6 +140,8 @@ class UnifiedCollator:
         collation = self._measure()
         seeds = self._seeds.draw(len(rows)) if self._seeds and collation.task.masks_tokens else None
         table = collation.table(rows, seeds=seeds)
+        if collation.rules is None:
+            collation = self._without_a_model(table)
         collation = collation.for_images(table) if table.images else collation
         batch, layout, targets = collation.lay_out(table, _strategy_of(collation))
         self._check_batch(collation, table, layout, targets)
@@ -144,39 +153,42 @@ class UnifiedCollator:
 
     def __getstate__(self) -> PickledState:
         values = pickles.stored(self._measure(), self._seeds, self._warned)
-        return versioned_state(self, pickles.VERSION, values, ("_collation", "_unmeasured", "_seeds", "_warned"))
+        ours = ("_collation", "_unmeasured", "_seeds", "_warned", "_by_kind_of_rows")
+        return versioned_state(self, pickles.VERSION, values, ours)
 
     def __setstate__(self, state: PickledState) -> None:
         values = restored_values(self, state, pickles.VERSION, pickles.migrated, pickles.EARLIER_VERSIONS)
         (self._collation, self._seeds, self._warned), self._unmeasured = pickles.restored(values), None
+        self._by_kind_of_rows = {}
         _announce()
 
     def _measure(self) -> Collation:
         """Asks the model for all that a batch may need to know, and then lets go of it."""
         if (model := self._unmeasured) is None:
             return self._collation
-        flat = (trials.flat, trials.flat_on_padkit) if self._collation.padding_free else ()
-        rules = rules_for(model, (*trials.PADDING, trials.left, trials.first_label_unused, *flat))
+        rules = _measure_for(self._collation)(model)
         collation = self._collation.bound_to(model, rules)
         if collation.head.image_tokens:
             rules_for(model, [trials.left_without_positions])
             rules = measure_with_images(model, collation, _strategy_of(collation))
         self._collation = replace(collation, rules=rules)
-        if all(verdict.lasting for verdict in rules.verdicts.values()):
+        if rules.lasting:
             self._unmeasured = None
         return self._collation
+
+    def _without_a_model(self, table: FieldTable) -> Collation:
+        """Return what lays these rows out, going by the tokenizer's checkpoint. It is worked out once for each kind."""
+        kind = (table.schema, any(table.images))
+        if (collation := self._by_kind_of_rows.get(kind)) is None:
+            collation = by_the_checkpoint(self._collation, table, _measure_for(self._collation))
+            if collation.rules is None or collation.rules.lasting:
+                self._by_kind_of_rows[kind] = collation
+        return collation
 
     def _check_layout(self) -> None:
         """Refuses at once what no batch could do. A side is judged by each batch, since equal lengths need no pads."""
         collation, rules = self._collation, self._collation.rules
-        if not collation.padding_free:
-            return
-        if rules is None:
-            if collation.seems_an_encoder:
-                raise PadkitError(
-                    "padding_free=True with no model assumes a decoder, but this tokenizer is an encoder's, whose "
-                    "examples would see each other. Pass model=, or leave padding_free off."
-                )
+        if not collation.padding_free or rules is None:  # a Trainer may yet bring the model
             return
         rules.require(Layout.of("flat", [1, 1]))
         if rules.attention in ("sdpa", "eager") and rules.flat_on_padkit.safe:
@@ -191,6 +203,11 @@ class UnifiedCollator:
             raise PadkitError(
                 "These rows have one label or answer each, but a model scores a padding-free row as one example. "
                 "Leave padding_free off."
+            )
+        if rules is None and layout.kind == "flat":
+            raise PadkitError(
+                "padding_free=True cannot be checked without the model, and in some models the examples of a flat "
+                "row see each other. Pass model=, or leave padding_free off."
             )
         if rules is not None:
             rules.require(layout, targets if rules.encoder_decoder else None)
@@ -231,6 +248,18 @@ class UnifiedCollator:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, PadkitWarning, stacklevel=4)
+
+
+def _measure_padding(model: nn.Module) -> ModelRules:
+    return rules_for(model, _PADDING_TRIALS)
+
+
+def _measure_flat_rows(model: nn.Module) -> ModelRules:
+    return rules_for(model, (*_PADDING_TRIALS, trials.flat, trials.flat_on_padkit))
+
+
+def _measure_for(collation: Collation) -> Callable[[nn.Module], ModelRules]:
+    return _measure_flat_rows if collation.padding_free else _measure_padding
 
 
 def _announce() -> None:

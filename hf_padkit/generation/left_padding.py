@@ -8,17 +8,19 @@ import torch
 from torch import nn
 from transformers import BatchEncoding
 
-from hf_padkit.batches.collation import Collation
+from hf_padkit.batches.collation import Collation, Side
 from hf_padkit.engine.choice import trials_of
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.checkpoints import checkpoint_rules
 from hf_padkit.engine.probe.image_trials import measure_with_images
-from hf_padkit.engine.strategies.padded import LEFT_PADDING
+from hf_padkit.engine.strategies.padded import LEFT_PADDING, padding_on
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.generation.router import stock_generate_takes_left_padding
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.record import as_tensors
-from hf_padkit.models.introspection import device_of
+from hf_padkit.models.introspection import device_of, is_encoder_decoder
+from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.tables import listed_rows
 from hf_padkit.rows.tokenizing import Tokenizer
@@ -36,15 +38,18 @@ def left_pad(
     continue_final_message: bool = False,
     chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> BatchEncoding:
-    """Pads strings, chats, token ids or encoded rows on the left, with the positions that undo the shift.
+    """Pad strings, chats, token ids or encoded rows on the left, with the positions that undo the shift.
 
         input_ids       . . a a      attention_mask  0 0 1 1      position_ids  0 0 0 1
                         b b b b                      1 1 1 1                    0 1 2 3
 
+    An encoder-decoder's source is padded on the right where the left is not safe.
+
     Args:
         tokenizer: A tokenizer or processor. It needs no pad token, and may be None for token ids.
         prompts: Of a row with an answer, only the prompt is taken.
-        model: Puts the batch on this model's device, with positions only where the model heeds them.
+        model: The model to measure, on whose device the batch is put. By default the architecture of the tokenizer's
+            checkpoint is measured, if its config is on disk.
         pad_to_multiple_of: Rounds the width up.
         truncation, max_input_length, columns, continue_final_message, chat_template_kwargs: As for `generate`.
 
@@ -52,7 +57,7 @@ def left_pad(
         A `BatchEncoding` for both `model(**batch)` and `model.generate(**batch)`.
 
     Raises:
-        PadkitError: For an empty or overlong prompt, or a model that cannot be padded on the left.
+        PadkitError: For an empty or overlong prompt, or a decoder that cannot be padded on the left.
 
     Example:
         >>> left_pad(tokenizer, ["Good morning", "The baker opened the"], model=model)["position_ids"].tolist()
@@ -65,26 +70,29 @@ def left_pad(
         tokenizer=tokenizer, use="prompt", columns=columns, chats=chats, pad_to_multiple_of=pad_to_multiple_of
     )
     if model is not None:
-        collation = collation.bound_to(
-            model, rules_for(model, (), alternatives=[trials_of(LEFT_PADDING), trials.PADDING])
-        )
+        collation = collation.bound_to(model, _measure_padding(model))
     examples = prepare_inputs(collation, rows, truncation=truncation, max_input_length=max_input_length)
-    if (table := collation.joined(examples)).images:
+    table = collation.joined(examples)
+    if model is None and not table.images:  # only the model itself can be tried with images
+        collation = replace(collation, rules=checkpoint_rules(tokenizer, _measure_generate))
+    strategy = padding_on(_side_for(collation.rules))
+    if table.images:
         if model is not None and len(examples) > 1:
             rules_for(model, [trials.left_without_positions])
-            collation = replace(collation, rules=measure_with_images(model, collation, LEFT_PADDING, examples))
+            collation = replace(collation, rules=measure_with_images(model, collation, strategy, examples))
         collation = collation.for_images(table)
-    (batch, layout, targets), rules = collation.lay_out(table, LEFT_PADDING), collation.rules
-    if model is not None and rules is not None:
-        rules.require(layout, targets if rules.encoder_decoder else None)
-        rules.require_safe_tokens(layout, table)
-        if layout.has_padding and rules.task.is_causal and not stock_generate_takes_left_padding(model):
-            warnings.warn(
-                f"This batch is right for {rules.name}'s forward pass, but its generate reads the padding. "
-                "Use hf_padkit.generate, which batches prompts of equal length for this model.",
-                PadkitWarning,
-                stacklevel=2,
-            )
+    (batch, layout, targets), rules = collation.lay_out(table, strategy), collation.rules
+    if rules is not None:
+        if model is not None and layout.has_padding:
+            rules = _with_the_verdict_on_generate(model, rules)
+        try:
+            rules.require(layout, targets if rules.encoder_decoder else None)
+            rules.require_safe_tokens(layout, table)
+        except PadkitError as error:
+            remedy = " If your model is another, pass it as model=." if model is None else ""
+            raise PadkitError(
+                f"{error} hf_padkit.generate and predict find a safe way by themselves.{remedy}"
+            ) from None
     elif collation.seems_an_encoder:
         warnings.warn(
             "This is an encoder's tokenizer, and encoders count positions in different ways, so the batch has no "
@@ -93,6 +101,30 @@ def left_pad(
             stacklevel=2,
         )
     return BatchEncoding(as_tensors(batch, "cpu" if model is None else device_of(model)))
+
+
+def _side_for(rules: ModelRules | None) -> Side:
+    """No token follows an encoder-decoder's source, so it goes on the right unless the left is as good."""
+    if rules is None or not rules.encoder_decoder:
+        return "left"
+    is_as_good = rules.left.safe and not (rules.left.positions or rules.length_faults)
+    return "left" if is_as_good or rules.padded_kind() == "left" else "right"
+
+
+def _measure_padding(model: nn.Module) -> ModelRules:
+    if is_encoder_decoder(model):
+        return rules_for(model, [*trials_of(LEFT_PADDING), *trials.PADDING])
+    return rules_for(model, (), alternatives=[trials_of(LEFT_PADDING), trials.PADDING])
+
+
+def _measure_generate(model: nn.Module) -> ModelRules:
+    return _with_the_verdict_on_generate(model, _measure_padding(model))
+
+
+def _with_the_verdict_on_generate(model: nn.Module, rules: ModelRules) -> ModelRules:
+    if rules.left.safe and rules.task.is_causal and not stock_generate_takes_left_padding(model):
+        return rules.with_verdicts({"left": Verdict("padding_leaks", "its generate reads the padding")})
+    return rules
 
 
 def position_ids_from_mask(attention_mask: torch.Tensor, model: nn.Module | None = None) -> torch.Tensor:

@@ -98,6 +98,11 @@ class ModelRules:
     prefix_tree = _verdict_of("prefix_tree")
     sparse_head = _verdict_of("sparse_head")
 
+    @property
+    def lasting(self) -> bool:
+        """False where a passing error has stopped a trial, so that these rules must not be kept."""
+        return all(verdict.lasting for verdict in self.verdicts.values())
+
     def verdict(self, trial: str) -> Verdict:
         return self.verdicts.get(trial, _NOT_TRIED)
 

@@ -13,6 +13,7 @@ from hf_padkit.batches.collation import Collation
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.tasks import MASKED_LM
 from tests.support.collating import CLS, SEP, as_lists, assembled, decoder_tokenizer, encoder_tokenizer, state_of
+from tests.support.zoo import tiny_model
 
 DECODER, ENCODER = decoder_tokenizer(), encoder_tokenizer()
 EOS = DECODER.eos_token_id
@@ -83,7 +84,8 @@ def test_padding_that_a_row_brings_gets_no_label_and_no_position():
     batch = collate(rows, task="causal_lm", padding_side="left")
     assert (batch["attention_mask"][0], batch["position_ids"][0]) == ([0, 0, 1, 1, 0], [0, 0, 0, 1, 0])
     assert batch["labels"][0] == [-100, -100, -100, 6, -100]
-    assert collate(rows, task="causal_lm", padding_free=True)["input_ids"] == [[5, 6, 7, 8, 9, 10, 11]]
+    flat = collate(rows, model=tiny_model("llama", attention="padkit"), padding_free=True)
+    assert flat["input_ids"] == [[5, 6, 7, 8, 9, 10, 11]]
 
 
 def test_each_field_is_padded_with_its_own_value():

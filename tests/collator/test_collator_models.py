@@ -126,7 +126,7 @@ def test_padding_free_is_refused_where_examples_would_see_each_other(architectur
 
 def test_padding_free_with_an_encoders_tokenizer_needs_the_model():
     with pytest.raises(PadkitError, match="model="):
-        UnifiedCollator(encoder_tokenizer(), padding_free=True)
+        UnifiedCollator(encoder_tokenizer(), padding_free=True)([[11, 12], [13]])
 
 
 @pytest.mark.parametrize(("attention", "expected"), [("sdpa", 1), ("padkit", 0)])

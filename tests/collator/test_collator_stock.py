@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::hf_padkit.errors.PadkitWarning"
 
 TOKENIZERS = {side: encoder_tokenizer(padding_side=side) for side in ("right", "left")}
 DECODER = decoder_tokenizer(pad_token="<|eom|>")
+LLAMA = tiny_model("llama")
 
 ids = st.lists(st.integers(5, 99), min_size=1, max_size=9)
 batches = st.lists(ids, min_size=1, max_size=5)
@@ -33,21 +34,21 @@ def encoded(row):
 def test_with_padding(batch, side, size, name, label):
     rows = [encoded(row) | {name: label} for row in batch]
     stock = transformers.DataCollatorWithPadding(TOKENIZERS[side], **size)
-    assert_same_batch(UnifiedCollator(TOKENIZERS[side], **size)(rows), stock(rows))
+    assert_same_batch(UnifiedCollator(TOKENIZERS[side], padding_side=side, **size)(rows), stock(rows))
 
 
 @given(batches, sides, sizes)
 def test_token_classification(batch, side, size):
     rows = [encoded(row) | {"labels": [token % 3 for token in row]} for row in batch]
     stock = transformers.DataCollatorForTokenClassification(TOKENIZERS[side], **size)
-    assert_same_batch(UnifiedCollator(TOKENIZERS[side], **size)(rows), stock(rows))
+    assert_same_batch(UnifiedCollator(TOKENIZERS[side], padding_side=side, **size)(rows), stock(rows))
 
 
 @given(st.lists(st.tuples(ids, ids, ids), min_size=1, max_size=3), sides, sizes)
 def test_multiple_choice(batch, side, size):
     rows = [{name: [encoded(row)[name] for row in choices] for name in encoded([])} | {"label": 2} for choices in batch]
     stock = transformers.DataCollatorForMultipleChoice(TOKENIZERS[side], **size)
-    assert_same_batch(UnifiedCollator(TOKENIZERS[side], **size)(rows), stock(rows))
+    assert_same_batch(UnifiedCollator(TOKENIZERS[side], padding_side=side, **size)(rows), stock(rows))
 
 
 @given(batches, st.sampled_from([None, 4]))
@@ -60,7 +61,7 @@ def test_causal_language_modelling(batch, multiple):
 @given(batches)
 def test_flattening(batch):
     rows = [{"input_ids": row} for row in batch]
-    ours = UnifiedCollator(DECODER, task="causal_lm", padding_free=True)(rows)
+    ours = UnifiedCollator(DECODER, model=LLAMA, padding_free=True)(rows)
     assert ours.pop("use_cache") is False
     assert_same_batch(ours, transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows))
 
@@ -86,7 +87,7 @@ def test_a_mask_that_the_row_brings(batch, side, before, after):
     first["attention_mask"] = [int(token != 0) for token in first["input_ids"]]
     rows = [first, *({"input_ids": row, "attention_mask": [1] * len(row)} for row in batch[1:])]
     stock = transformers.DataCollatorWithPadding(TOKENIZERS[side])
-    assert_same_batch(UnifiedCollator(TOKENIZERS[side])(rows), stock(rows))
+    assert_same_batch(UnifiedCollator(TOKENIZERS[side], padding_side=side)(rows), stock(rows))
 
 
 def test_targets_that_were_padded_to_the_width_of_their_source_stay_whole():

@@ -9,9 +9,11 @@ from pkgutil import resolve_name
 import pytest
 
 from hf_padkit import Generation, LengthGroupedBatchSampler, LengthGroupedStream, Report, UnifiedCollator
+from hf_padkit.collator.unified import collator_for
 from hf_padkit.rnn import SequenceCollator
 from tests.released import observing
 from tests.released.observing import DATA, LENGTHS
+from tests.support.zoo import tiny_model
 
 
 def released(name):
@@ -88,6 +90,9 @@ def test_a_seed_draws_what_it_drew(name, then):
 def test_pickled_collators_give_the_same_batches(name, then):
     collator = unpickled(name)
     assert isinstance(collator, SequenceCollator if name.startswith("rnn") else UnifiedCollator)
+    if name in ("padding_free", "padding_free_used"):  # these know no model, and now need one, as a Trainer gives it
+        assert observing.collated(collator, then["rows"]) == ["refused"]
+        collator = collator_for(tiny_model("llama"), collator)
     pickled_again = pickle.loads(pickle.dumps(collator))
     assert observing.collated(collator, then["rows"]) == then["batches"]
     assert observing.collated(pickled_again, then["rows"]) == then["batches"]

@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_padkit.compat.transformers_internals import ATTENTION_SETTING, attention_of
 from hf_padkit.engine.probe.failures import suppress_lasting_errors
@@ -34,16 +34,21 @@ def needs_a_proxy(model: nn.Module, *, on_real_kernels: bool) -> bool:
 
 
 def proxies_of(model: nn.Module) -> Iterator[nn.Module]:
-    """Yields the smallest first. Shrinking a setting can break a rule that ties it to another."""
+    """Yield the proxy that has served for this model, or else those that its config allows."""
     if (placement := running_pass().placement) and model in placement.proxies:
         yield placement.proxies[model]
         return
     # FSDP swaps the model's class for a subclass of its own.
     kind = next(kind for kind in type(core_of(model)).__mro__ if not kind.__name__.startswith("FSDP"))
+    yield from proxies_from(kind, core_of(model).config)
+
+
+def proxies_from(kind: type[PreTrainedModel], whole: PreTrainedConfig) -> Iterator[nn.Module]:
+    """Yield the smallest first. Shrinking a setting can break a rule that ties it to another."""
     for narrow, shallow in ((True, False), (True, True), (False, True), (False, False)):
         proxy = None
         with suppress_lasting_errors():
-            _shrink(config := deepcopy(core_of(model).config), narrow=narrow, shallow=shallow)
+            _shrink(config := deepcopy(whole), narrow=narrow, shallow=shallow)
             with torch.device("meta"):
                 size = sum(weight.numel() for weight in kind(deepcopy(config)).parameters())
             with torch.device("cpu"), private_rng():
