@@ -81,6 +81,20 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item in kept]
 
 
+@pytest.fixture
+def fresh_accelerate():
+    """accelerate keeps one state for the process, and other tests may have left theirs."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    def reset():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+
+    reset()
+    yield
+    reset()
+
+
 @pytest.fixture(autouse=True)
 def failed_audits(caplog):
     """An audit that cannot run lets the call go on, which would hide a broken audit. A test may clear the list."""

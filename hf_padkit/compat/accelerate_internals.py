@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 
 def shared_states() -> list[dict[str, object]]:
@@ -52,6 +53,14 @@ def is_asked_for_the_total() -> bool:
 def forward_without_autocast(module: object) -> Callable[..., object] | None:
     """The `forward` that `accelerator.prepare` has wrapped for mixed precision."""
     return vars(module).get("_original_forward")
+
+
+def autocast_inside(module: object) -> Any:
+    """Return the dtype of the autocast that `accelerator.prepare` has put into the module's `forward`, or None."""
+    if forward_without_autocast(module) is None:
+        return None
+    torch, precision = sys.modules["torch"], shared_states()[0].get("_mixed_precision")
+    return torch.float16 if precision == "fp16" else torch.bfloat16
 
 
 def forget_preparation(module: object) -> None:

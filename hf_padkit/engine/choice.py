@@ -33,7 +33,7 @@ from hf_padkit.engine.strategies.ranking import STRATEGIES
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Strategy
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.models.conditions import ModelFacts, facts_of
-from hf_padkit.models.model_rules import ModelRules, Verdict
+from hf_padkit.models.model_rules import NOT_TRIED, ModelRules, Verdict
 
 Candidates = Mapping[Strategy, Sequence[Trial]]
 """Strategies, fastest first, each with its trials. Generation offers its routes in place of the usual ones."""
@@ -69,6 +69,11 @@ class StrategyChoice:
     needs: Needs
     obstacles: Mapping[Strategy, Obstacle]
     """These say why each faster strategy was not taken."""
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether a faster strategy was passed over only because it has not been tried."""
+        return any(obstacle.reason == NOT_TRIED.reason for obstacle in self.obstacles.values())
 
     def with_needs(self, **changes: Any) -> "StrategyChoice":
         """Chooses again from what has been measured. A strategy that has not been tried counts as unsafe."""

@@ -242,6 +242,16 @@ def adapter_names_of(model: nn.Module) -> tuple[str, ...]:
     return (*(name for name, config in peft_model.peft_config.items() if not config.is_prompt_learning), "__base__")
 
 
+def looks_ahead(model: nn.Module) -> bool:
+    """Say whether the backbone is known to be bidirectional without a pass. False leaves it to the trials."""
+    if is_encoder_decoder(model):
+        return True
+    if task_of(model).is_causal or setting_of(model, "is_decoder", "causal"):
+        return False
+    flags = {table["is_causal"] for table in map(vars, modules_of(model)) if "is_causal" in table}
+    return flags == {False} or (task_of(model).masks_tokens and not flags)
+
+
 def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     """Gives the innermost model that embeds the tokens, which heads may call directly, or else the encoder."""
     outer = model.get_encoder() if is_encoder_decoder(model) else model

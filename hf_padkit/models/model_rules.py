@@ -51,7 +51,7 @@ class TokenRole:
     """It takes `[rows * width, ...]`, as experts do, in place of `[rows, width, ...]`."""
 
 
-_NOT_TRIED = Verdict("unknown", "it was not measured")
+NOT_TRIED = Verdict("unknown", "it was not measured")
 
 
 def _verdict_of(trial: str) -> Verdict:
@@ -104,7 +104,7 @@ class ModelRules:
         return all(verdict.lasting for verdict in self.verdicts.values())
 
     def verdict(self, trial: str) -> Verdict:
-        return self.verdicts.get(trial, _NOT_TRIED)
+        return self.verdicts.get(trial, NOT_TRIED)
 
     def with_verdicts(self, verdicts: Mapping[str, Verdict]) -> "ModelRules":
         return replace(self, verdicts={**self.verdicts, **verdicts})

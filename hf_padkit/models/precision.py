@@ -1,7 +1,7 @@
 """Runs any model in full float32, so that a small leak stands clear of rounding."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -87,17 +87,22 @@ def computes_in(model: nn.Module) -> torch.dtype | None:
     return next((dtype for dtype in dtypes if dtype in HALF_DTYPES), None)
 
 
-@contextmanager
-def in_float32(model: nn.Module) -> Iterator[None]:
-    """Run this thread's passes without autocast, half precision or TF32."""
+def without_accelerates_autocast(model: nn.Module) -> AbstractContextManager[None]:
+    """Run this thread's passes past the autocast in `forward`, which stays on for good if it is entered twice."""
 
     def without_autocast(module: nn.Module, _: object, /, *args: object, **kwargs: object) -> object:
         return plain_forwards[module](*args, **kwargs)
 
     plain_forwards = {module: plain for module in modules_of(model) if (plain := forward_without_autocast(module))}
+    return patch_method(plain_forwards, without_autocast)
+
+
+@contextmanager
+def in_float32(model: nn.Module) -> Iterator[None]:
+    """Run this thread's passes without autocast, half precision or TF32."""
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device_of(model).type, enabled=False))
-        stack.enter_context(patch_method(plain_forwards, without_autocast))
+        stack.enter_context(without_accelerates_autocast(model))
         if coarse := {name for names, _ in _coarse_float32_kernels(model) for name in names}:
             stack.enter_context(_InFloat64(coarse))
         if is_half(model):

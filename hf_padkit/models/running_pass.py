@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hf_padkit.models.batch_invariance import BatchInvariantKernels
     from hf_padkit.models.conditions import Placement
     from hf_padkit.models.token_wise import TokenMap
+    from hf_padkit.unpadding.calls import HeadCall
 
 _Value = TypeVar("_Value")
 
@@ -44,6 +45,10 @@ class RunningPass:
     """Whether the model was called from code that `torch.compile` is compiling, which no module may show."""
     placement: "Placement | None" = None
     """Where a Trainer will run the model, which it has not prepared yet."""
+    head_call: "HeadCall | None" = None
+    """The call of a model under `unpad` whose head is running."""
+    in_stock_generate: bool = False
+    """Whether Transformers' own `generate` makes the calls, so that `unpad` does not warn of their caches."""
     handlers: Mapping[object, tuple[Callable[..., Any], ...]] = field(default_factory=dict)
     """The handlers of each patched method, innermost first."""
     readings: dict[Hashable, Any] | None = None

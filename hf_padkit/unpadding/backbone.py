@@ -1,228 +1,227 @@
-"""Runs a padded batch through a model's backbone by the chosen strategy, and moves the outputs back."""
+"""Plans and runs the passes of one call of a model's backbone, and moves the outputs back."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_padkit.batches.packing import PACKING_COLUMNS
+from hf_padkit.batches.unbatching import Relayout, Unbatched, as_array, sequences_in
 from hf_padkit.compat.torch_internals import eagerly, tree_map
+from hf_padkit.engine.audit import Audit, Rerun
 from hf_padkit.engine.choice import StrategyChoice, obstacle_to_sharing
-from hf_padkit.engine.strategies.cached_prefixes import CACHED_PREFIXES
-from hf_padkit.engine.strategies.flat import PREFIX_TREE
+from hf_padkit.engine.planner import Workload
+from hf_padkit.engine.runner import Plan, Runner, run_plans
+from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
+from hf_padkit.engine.strategies.sharing import fraction_worth_sharing
 from hf_padkit.engine.strategies.strategy import Obstacle, Pass, Strategy
 from hf_padkit.errors import PadkitError
-from hf_padkit.layout.record import Batch, Layout, as_tensors
+from hf_padkit.layout.record import Batch, as_tensors
 from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.introspection import token_embedding_of
+from hf_padkit.models.introspection import main_output, token_embedding_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.patching import patch
+from hf_padkit.models.patching import patch, patch_method
 from hf_padkit.models.running_pass import running_with
-from hf_padkit.planning.budget import Ints
-from hf_padkit.planning.prefixes import shared_fraction
+from hf_padkit.models.tolerance import Results
+from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.ragged import Array
-from hf_padkit.unpadding.calls import Mask
-from hf_padkit.unpadding.relayout import Origin, Relayout
+from hf_padkit.unpadding.calls import UnpadPlan, labels_whole_rows
+from hf_padkit.unpadding.patching import Forward
 
-# A language model is given these of images that have become embeddings. Any other field may bear on its attention.
-_FIELDS_AFTER_IMAGES = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks"}
 _OWN_POSITIONS = Obstacle("a flat row tells its examples apart by their positions, and the call brings others")
+_ROUTER_LOSS = Obstacle("a router's loss must see every token")
 
 
-def why_a_field_keeps_the_padding(call: Batch, rules: ModelRules, *, has_images: bool) -> str | None:
-    tokens = call["attention_mask"].shape
-    for name, value in call.items():
-        if not (shape := getattr(value, "shape", ())) or (name == "labels" and _labels_whole_rows(rules)):
-            continue
-        if has_images and name not in _FIELDS_AFTER_IMAGES:
-            return f"`{name}` comes with images"
-        # Images may have positions on several axes, and one row of positions may serve all rows.
-        fits = shape[-2:] in (tokens, (1, tokens[-1])) if name == "position_ids" else shape[:2] == tokens
-        if not fits:
-            return f"`{name}` has no value for each token"
-        if name.startswith("encoder_"):
-            return f"`{name}` belongs to another sequence"
-    return None
-
-
-def _labels_whole_rows(rules: ModelRules) -> bool:
-    """A classifier that embeds the tokens itself, as Perceiver does, is its own backbone."""
-    return rules.task.labels == "example" and not rules.length_faults
+def run_backbone(backbone: PreTrainedModel, forward: Forward, make_plan: Callable[[], Plan[object]]) -> object:
+    """Return the outputs of a call, which is planned again whenever an audit gives up its strategy."""
+    outputs: list[object] = []
+    # What other libraries have wrapped around `unpad` has been entered already, and must not be entered again.
+    with patch_method([backbone], lambda _, __, /, *args, **kwargs: forward(*args, **kwargs)):
+        for outcome in run_plans(make_plan):
+            outputs = [*outputs, outcome[1]] if outcome else []
+    return outputs[0] if len(outputs) == 1 else tree_map(_sum_of_tensors, *outputs)
 
 
 @dataclass(frozen=True)
-class PaddedBackboneCall:
+class BackboneCall(Rerun[object]):
+    """One call under one plan."""
+
     backbone: PreTrainedModel
-    forward: Callable[..., object]
-    choice: StrategyChoice
+    plan: UnpadPlan
     call: Batch
-    real: Mask
+    examples: Unbatched
     insists_on_sharing: bool
     has_images: bool
-    origin: Origin | None = None
-    """It is given where the rows of `call` are the documents of the caller's packed rows."""
-    strategy: Strategy | None = None
-    """An audit sets it, so that its few rows run as the whole batch does."""
-
-    def run(self) -> object:
-        if len(self.passes) > 1:
-            self._require_several_passes_to_work()
-        elif self.runs_as_it_is:
-            return self.forward(**self.call)
-        outputs = []
-        for move, one in self.passes:
-            with (
-                one.strategy.active(self.backbone, self.choice.rules, one),
-                self._as_on_the_padded_batch(move),
-                self._uncompiled_unless_it_can_be(one),
-            ):
-                # That strategy runs the backbone in stages, and has put them in the place of its `forward`.
-                forward = self.backbone.forward if one.strategy == CACHED_PREFIXES else self.forward
-                outputs.append(tree_map(move.back, forward(**self._inputs(move, one))))
-        return outputs[0] if len(outputs) == 1 else tree_map(_sum_of_tensors, *outputs)
-
-    @cached_property
-    def passes(self) -> list[tuple[Relayout, Pass]]:
-        return list(self._passes())
+    noun = "row"
 
     @property
-    def runs_as_it_is(self) -> bool:
-        is_whole = not self.origin and bool(self.real.all())
-        return is_whole and [one.positions for _, one in self.passes] == [self.real.size]
+    def rules(self) -> ModelRules:
+        return self._choice.rules
 
-    def sequences_of(self, rows: Ints) -> list[Array]:
-        """Gives these rows' ids, or zeros where the call brings embeddings."""
-        return [self._tokens[row][self.real[row]] for row in rows]
+    def for_the_runner(self, audit: Audit | None) -> Plan[object]:
+        runner, passes = Runner(self.backbone, self.rules), self._passes()
+        if self.examples.is_whole and [batch.positions for batch in passes] == [self.examples.real.size]:
+            as_given = Pass(passes[0].numbers, self.examples.real.size)
+            return Plan(runner, [as_given], lambda _: self.backbone.forward(**self.call))
+        if len(passes) > 1:
+            self._require_several_passes_to_work()
+        # The embeddings of images come with fields that cannot be cut into rows.
+        audit = None if self.has_images else audit
+        first = passes if self.backbone.training else None  # where dropout would hide a fault in the real outputs
+        return Plan(runner, passes, self._outputs_of, audit=audit, rerun=self, audited_first=first)
 
-    def with_rows(self, rows: Ints, strategy: Strategy) -> "PaddedBackboneCall":
-        """Gives the call for just these rows, which must then run by this strategy."""
-        index = torch.as_tensor(rows, device=self.call["attention_mask"].device)
-        call = self._without_whole_row_labels() | {
-            name: self.call[name][index] for name in (*self._token_fields, "attention_mask")
-        }
-        call["position_ids"] = None if self._own_positions is None else self._own_positions[..., index, :]
-        call = {name: value for name, value in call.items() if name != "position_ids" or value is not None}
-        return replace(self, call=call, real=self.real[rows], origin=None, strategy=strategy)
+    def can_differ(self, batch: Pass) -> bool:
+        return True
 
-    def alone(self, row: int) -> object:
-        """Runs one row through the plain `forward`."""
-        real = torch.as_tensor(self.real[row], device=self.call["attention_mask"].device)
-        call = {name: value for name, value in self._without_whole_row_labels().items() if name != "position_ids"}
-        call |= {name: self.call[name][row][real][None] for name in (*self._token_fields, "attention_mask")}
-        if self._own_positions is not None:
-            call["position_ids"] = self._own_positions[..., row : row + 1, real]
-        return self.forward(**call)
+    def sequences(self, batch: Pass) -> list[Array]:
+        return [self._sequences[example] for example in batch.numbers]
 
-    def _without_whole_row_labels(self) -> Batch:
-        return {name: value for name, value in self.call.items() if name != "labels" or name in self._token_fields}
+    def alone(self, batch: Pass, place: int, *, sparse: bool) -> torch.Tensor:
+        return main_output(self._run(self._lay_out(SINGLE_EXAMPLES, np.array([batch.numbers[place]]))))[0]
 
-    @cached_property
-    def _tokens(self) -> Array:
-        ids = self.call.get("input_ids")
-        return np.zeros(self.real.shape, np.float32) if ids is None else ids.cpu().numpy()
+    def paired(self, batch: Pass, result: object, place: int, alone: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._part_of(result, batch.numbers[place]), alone
 
-    @cached_property
-    def _token_fields(self) -> Batch:
-        others = {"attention_mask", "position_ids", *["labels"] * _labels_whole_rows(self.choice.rules)}
-        return {name: value for name, value in self.call.items() if getattr(value, "ndim", 0) and name not in others}
+    def together(self, batch: Pass, places: list[int]) -> Results:
+        examples = np.array(batch.numbers)[places]
+        outputs = Runner(self.backbone, self.rules).read(self._lay_out(batch.strategy, examples), self._outputs_of)
+        return [self._part_of(outputs, example) for example in examples]
+
+    def _part_of(self, outputs: object, example: int) -> torch.Tensor:
+        values = main_output(outputs)
+        if self.rules.output != "tokens":
+            return values[example]
+        return values.flatten(0, 1)[torch.as_tensor(self.examples.slots[example], device=values.device)]
 
     @cached_property
-    def _own_positions(self) -> torch.Tensor | None:
-        """They are None where the call's positions are those of the single runs."""
-        positions: torch.Tensor | None = self.call.get("position_ids")
-        if positions is None:
-            return None
-        positions = positions.expand(*positions.shape[:-2], *self.real.shape)
-        usual = self.real.cumsum(1) - 1 + self.choice.rules.first_position
-        return None if (positions.cpu().numpy() == usual)[..., self.real].all() else positions
-
-    def _passes(self) -> Iterator[tuple[Relayout, Pass]]:
-        """Yields one for each group of rows that may share a pass. That is all of them, unless a length forbids it."""
-        real, choice = self.real, self.choice
-        if self._own_positions is not None and not choice.rules.prefix_tree.safe:
-            choice = choice.without(flat_row=_OWN_POSITIONS)
-        lengths = real.sum(1)
-        kept = np.flatnonzero(lengths)
-        if choice.strategy.verdict(choice.rules).unsafe_tokens or choice.rules.prefix_tree.unsafe_tokens:
-            choice = choice.with_needs(sequences=self.sequences_of(kept))
-        classes = choice.strategy.classes(choice.rules, lengths[kept, None], choice.needs)
-        shareable = self._token_fields.keys() == {"input_ids"} and self._own_positions is None
-        for rows in [kept] if classes is None else [kept[classes == label] for label in np.unique(classes)]:
-            sequences = self.sequences_of(rows)
-            strategy = self.strategy or (self._sharing_strategy(choice, sequences) if shareable else choice.strategy)
-            if strategy.kind == "flat" and self._own_positions is not None:
-                # A tree whose branches share nothing keeps them apart, whatever their positions are.
-                strategy, layout = PREFIX_TREE, Layout.tree(lengths[rows], np.zeros_like(rows))
-            else:
-                order = strategy.order(sequences) if strategy.shares_prefixes else np.arange(len(rows))
-                rows, layout = rows[order], strategy.layout([sequences[at] for at in order])
-            one = strategy.bare_pass(layout, self.sequences_of(rows), choice.rules)
-            yield Relayout(real, rows, layout, self.origin), replace(one, numbers=rows.tolist())
-
-    def _sharing_strategy(self, choice: StrategyChoice, sequences: list[Ints]) -> Strategy:
-        if not choice.needs.share_prefixes or not (fraction := shared_fraction(sequences)):
-            return choice.strategy
-        routes = Obstacle("a router's loss must see every token") if self.call.get("output_router_logits") else None
-        needs, fraction = (
-            choice.needs.without(tree=routes) if routes else choice.needs,
-            self.insists_on_sharing or fraction,
-        )
-        sharing = choice.for_needs(replace(needs, shared_fraction=fraction, gradients=torch.is_grad_enabled()))
-        if self.insists_on_sharing and not sharing.strategy.shares_prefixes:
+    def _choice(self) -> StrategyChoice:
+        sequences = [sequence for sequence in self._sequences if len(sequence)]
+        needs = replace(self.plan.choice.needs, sequences=sequences, gradients=torch.is_grad_enabled())
+        choose = partial(self.plan.choice_for, self.backbone)
+        if self._has_own_positions and choose(needs).strategy.kind == "flat":
+            needs = needs.without(flat_row=_OWN_POSITIONS)
+            # A tree whose branches share nothing keeps them apart, whatever their positions are.
+            tree = choose(replace(needs, share_prefixes=True).without(sharing=None, compact=_OWN_POSITIONS))
+            return tree if tree.strategy.shares_prefixes else choose(needs)
+        may_share = needs.share_prefixes and self._has_ids_alone
+        if not (fraction := may_share and fraction_worth_sharing(sequences, however_few=self.insists_on_sharing)):
+            return choose(needs)
+        if self.call.get("output_router_logits"):
+            needs = needs.without(tree=_ROUTER_LOSS)
+        choice = choose(replace(needs, shared_fraction=1 if self.insists_on_sharing else fraction))
+        if self.insists_on_sharing and not choice.strategy.shares_prefixes:
             raise PadkitError(
-                f"share_prefixes=True would change what is learnt, since {obstacle_to_sharing(sharing).reason}. Turn "
+                f"share_prefixes=True would change what is learnt, since {obstacle_to_sharing(choice).reason}. Turn "
                 'off dropout, noise and auxiliary losses, or use share_prefixes="auto".'
             )
-        return sharing.strategy
+        return choice
+
+    def _passes(self) -> list[Pass]:
+        """Return one pass, unless the strategy keeps some lengths apart."""
+        strategy, lengths = self._choice.strategy, self.examples.lengths
+        classes = strategy.classes(self.rules, lengths[:, None], self._choice.needs)
+        work = Workload(lengths, Budget(padding_free=True), 0, partial(self._lay_out, strategy), classes)
+        return list(work.passes(np.flatnonzero(lengths)))
 
     def _require_several_passes_to_work(self) -> None:
-        name = self.choice.rules.name
-        if self.has_images:
-            raise PadkitError(f"{name} treats long rows differently. With images, use one row in a batch.")
+        name = self.rules.name
+        if self.has_images or self._row_labels is not None:
+            raise PadkitError(f"{name} needs a pass for each length. With images or labels, use one row in a batch.")
         if is_sharded(self.backbone):
             raise PadkitError(
-                f"Rows of {self.real.sum(1).tolist()} tokens need separate passes of {name}, which treats long rows "
-                "differently. The model is sharded, so the processes would wait for each other for ever. Cut the "
+                f"Rows of {self.examples.lengths.tolist()} tokens need separate passes of {name}, which treats long "
+                "rows differently. The model is sharded, so the processes would wait for each other for ever. Cut the "
                 "rows, or use one row in a batch."
             )
 
-    def _inputs(self, move: Relayout, one: Pass) -> Batch:
-        call, rules = self.call, self.choice.rules
-        inputs = {name: value for name, value in call.items() if name not in ("attention_mask", "position_ids")}
-        inputs |= {"use_cache": False} if rules.takes_use_cache else {}
-        inputs |= as_tensors(one.strategy.arguments(rules, move.layout), call["attention_mask"].device)
-        for name, value in self._token_fields.items():
-            inputs[name] = move.forth(value, rules.filler(None) if name == "input_ids" else 0)
-        if self._own_positions is not None:
-            inputs["position_ids"] = move.forth_on_each_axis(self._own_positions)
-        return inputs
+    def _lay_out(self, strategy: Strategy, members: Ints) -> Pass:
+        """Lay these examples out. Their tensors move only as the pass runs."""
+        members = np.sort(members)
+        members = members[strategy.order([self._sharing_keys[at] for at in members])]
+        keys = [self._sharing_keys[at] for at in members]
+        return replace(strategy.bare_pass(strategy.layout(keys), keys, self.rules), numbers=members.tolist())
 
-    @contextmanager
-    def _uncompiled_unless_it_can_be(self, one: Pass) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.choice.facts.compiled and not one.strategy.can_be_compiled:
+    def _outputs_of(self, batch: Pass) -> object:
+        """Run one pass, and return its outputs in the caller's shape."""
+        return tree_map(self._relayout(batch).back, self._run(batch))
+
+    def _run(self, batch: Pass) -> object:
+        move = self._relayout(batch)
+        with self._as_on_the_padded_batch(move), ExitStack() as stack:
+            if self._choice.facts.compiled and not batch.strategy.can_be_compiled:
                 stack.enter_context(running_with(in_compiled_code=False))
                 stack.enter_context(eagerly())
-            yield
+            return self.backbone.forward(**self._inputs(batch, move))
+
+    def _relayout(self, batch: Pass) -> Relayout:
+        assert batch.layout is not None
+        return Relayout(self.examples, np.array(batch.numbers), batch.layout)
+
+    def _inputs(self, batch: Pass, move: Relayout) -> Batch:
+        call, rules = self.call, self.rules
+        inputs = {name: call[name] for name in call.keys() - PACKING_COLUMNS - {"attention_mask"}}
+        inputs |= {"use_cache": False} if rules.takes_use_cache else {}
+        inputs |= as_tensors(batch.strategy.arguments(rules, move.layout), sequences_in(call).device)
+        for name, value in self._token_fields.items():
+            inputs[name] = move.forth(value, rules.filler(None) if name == "input_ids" else 0)
+        if self._has_own_positions:
+            inputs["position_ids"] = move.positions_forth(call["position_ids"])
+        if self._row_labels is not None:
+            inputs["labels"] = self._row_labels[batch.numbers]
+        return inputs
 
     @contextmanager
     def _as_on_the_padded_batch(self, move: Relayout) -> Iterator[None]:
         """A pooler reads each row's first column, and NEFTune divides its noise by the root of the width."""
+
+        def pool(_: nn.Module, forward: Forward, states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return forward(move.padded_on_the_right(states) if states.ndim == 3 else states, *args, **kwargs)
+
         with ExitStack() as stack:
             if move.layout.kind != "right" and isinstance(pooler := getattr(self.backbone, "pooler", None), nn.Module):
-                hook = pooler.register_forward_pre_hook(
-                    lambda _, inputs: move.padded_on_the_right(inputs[0]) if inputs[0].ndim == 3 else None
-                )
-                stack.callback(hook.remove)
+                stack.enter_context(patch_method([pooler], pool))
             if alpha := getattr(embedding := token_embedding_of(self.backbone), "neftune_noise_alpha", None):
-                alpha *= math.sqrt(move.layout.width / (self.origin or move.real).shape[1])
+                alpha *= math.sqrt(move.layout.width / self.examples.shape[-1])
                 stack.enter_context(patch(embedding, neftune_noise_alpha=alpha))
             yield
+
+    @cached_property
+    def _sequences(self) -> list[Array]:
+        """Each example's ids, or zeros where the call brings embeddings."""
+        ids = self.call.get("input_ids")
+        return self.examples.split(np.zeros(self.examples.shape, np.float32) if ids is None else as_array(ids))
+
+    @cached_property
+    def _sharing_keys(self) -> list[Array]:
+        """Sequences that begin alike only as far as all inputs of their examples do."""
+        if self._has_ids_alone:
+            return self._sequences
+        return [np.full(length, number) for number, length in enumerate(self.examples.lengths)]
+
+    @cached_property
+    def _has_ids_alone(self) -> bool:
+        return self._token_fields.keys() == {"input_ids"} and not self._has_own_positions
+
+    @cached_property
+    def _has_own_positions(self) -> bool:
+        return self.examples.has_other_positions(self.plan.choice.rules.first_position)
+
+    @cached_property
+    def _row_labels(self) -> torch.Tensor | None:
+        return self.call.get("labels") if labels_whole_rows(self.plan.choice.rules) else None
+
+    @cached_property
+    def _token_fields(self) -> Batch:
+        tensors = {name: value for name, value in self.call.items() if getattr(value, "ndim", 0)}
+        others = {"attention_mask", *PACKING_COLUMNS}
+        return {name: value for name, value in tensors.items() if name not in others and value is not self._row_labels}
 
 
 def _sum_of_tensors(first: object, *others: torch.Tensor) -> object:

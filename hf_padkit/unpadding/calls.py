@@ -1,72 +1,79 @@
-"""Reads a caller's padded batch: whether `unpad` can serve it, and how the plan says to run it."""
+"""The plan by which `unpad` runs a model, and what keeps a call from being run by it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from transformers import PreTrainedModel
 
+from hf_padkit.batches.packing import PACKING_COLUMNS
+from hf_padkit.batches.unbatching import Unbatched
 from hf_padkit.compat.torch_internals import hooks_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
-from hf_padkit.engine.audit import Audit
-from hf_padkit.engine.choice import StrategyChoice
+from hf_padkit.engine.choice import StrategyChoice, safe_strategies
+from hf_padkit.engine.strategies.strategy import Needs
 from hf_padkit.layout.record import Batch, Kind
+from hf_padkit.models.conditions import Conditions
 from hf_padkit.models.fingerprint import library_of
 from hf_padkit.models.introspection import is_encoder_decoder, setting_of
 from hf_padkit.models.model_rules import ModelRules
-
-if TYPE_CHECKING:
-    from hf_padkit.unpadding.packed import Documents
-
-Mask = npt.NDArray[np.bool_]
+from hf_padkit.models.running_pass import reading_the_model_once, running_pass
 
 _CACHES = ("past_key_values", "cache", "cache_params", "mems")
+# A language model is given these of images that have become embeddings. Any other field may bear on its attention.
+_FIELDS_AFTER_IMAGES = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks"}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class UnpadPlan:
-    """It holds for one model under one set of conditions."""
+    """How one model runs under one set of conditions."""
 
     choice: StrategyChoice
-    """It is that of the backbone, for rows that share nothing."""
+    """The backbone's strategy for rows that share nothing, with all that has been measured so far."""
     head_rules: ModelRules
-    head_side: Kind | None = None
-    """A head that gives one result for each row needs its padding on this side."""
+    head_side: Kind = "right"
+    """The side on which a head that gives one result for each row needs its padding."""
     needs_token_types: bool = False
-    """PaliGemma's mask is sound only where token types make it, so its rows are just moved to right padding."""
-    audit: Audit | None = None
-    """It is None for a sharded model, since every further pass of that would be communication."""
+    """Whether the rows are just moved to right padding. PaliGemma's mask is sound only where token types make it."""
+    audit_key: Hashable = None
+    """The conditions under which audits are kept. None for a sharded model, whose every pass is communication."""
+
+    def choice_for(self, backbone: PreTrainedModel, needs: Needs) -> StrategyChoice:
+        """Return the strategy for one call. A faster one is tried only once a call could use it."""
+        choice = self.choice.for_needs(needs)
+        if not choice.is_provisional or running_pass().is_a_check:
+            return choice
+        with reading_the_model_once():
+            measured = next(safe_strategies(backbone, needs))
+        if not measured.rules.measured:  # it has been sharded since, and no proxy model can be built
+            return choice
+        if all(verdict.lasting for verdict in measured.rules.verdicts.values()):
+            self.choice = self.choice.with_rules(measured.rules)
+        return measured
 
 
 @dataclass(frozen=True)
 class HeadCall:
     """What the head's part of a call tells the backbone's."""
 
+    backbone: PreTrainedModel
     plan: UnpadPlan
+    conditions: Conditions
+    """The conditions for which the plan was made. An autocast may begin between the head and the backbone."""
+    batch: Unbatched
+    """The caller's batch. Some heads keep to themselves the arguments that mark a packed row's documents."""
     has_positions: bool
-    has_images: bool = False
-    """The batch is padded on the right, which is exact even where the backbone cannot take the padding off."""
-    documents: "Documents | None" = None
-    """Some heads keep to themselves the arguments that mark a packed row's documents."""
-
-
-def sequences_in(call: Batch) -> torch.Tensor | None:
-    sequences: torch.Tensor | None = call.get("input_ids")
-    return call.get("inputs_embeds") if sequences is None else sequences
+    has_images: bool
+    """Whether the batch holds images, and so is padded on the right, which is exact even if the padding stays."""
 
 
 def uses_a_cache(call: Batch) -> bool:
     return bool(call.get("use_cache")) or any(call.get(name) is not None for name in _CACHES)
 
 
-def why_padding_stays(
-    module: PreTrainedModel, call: Batch, *, has_choices: bool, is_outermost: bool = True
-) -> str | None:
-    mask, sequences = call["attention_mask"], sequences_in(call)
-    assert sequences is not None
+def why_padding_stays(module: PreTrainedModel, call: Batch, batch: Unbatched | None, *, is_outermost: bool) -> str:
+    """Return why the call must go to the model as it is, or an empty string."""
     if uses_a_cache(call):
         return "it passes a cache or asks for one"
     if is_outermost and _begins_a_cache(module, call):
@@ -76,9 +83,30 @@ def why_padding_stays(
         return "it asks for the attention weights"
     if call.get("pixel_values_videos") is not None:
         return "it holds video"
-    if mask.ndim != 2 + has_choices or sequences.shape[: mask.ndim] != mask.shape:
-        return f"its mask has the shape {list(mask.shape)}, and not one value for each token"
-    return None if mask.max() == 1 and mask.min() >= 0 else "its mask holds other values than 0 and 1, or no 1"
+    if batch is None:
+        return f"its mask has the shape {list(call['attention_mask'].shape)}, and not one value for each token"
+    return "" if batch.has_plain_mask or batch.is_packed else "its mask holds other values than 0 and 1, or no 1"
+
+
+def why_a_field_keeps_the_padding(call: Batch, batch: Unbatched, rules: ModelRules, *, has_images: bool) -> str:
+    """Name a tensor of the backbone's call that cannot move with the tokens, or return an empty string."""
+    for name, value in call.items():
+        if not getattr(value, "shape", ()) or (name == "labels" and labels_whole_rows(rules)):
+            continue
+        if batch.is_packed and name in PACKING_COLUMNS:
+            continue
+        if has_images and name not in _FIELDS_AFTER_IMAGES:
+            return f"`{name}` comes with images"
+        if batch.positions is None if name == "position_ids" else value.shape[:2] != batch.shape:
+            return f"`{name}` has no value for each token"
+        if name.startswith("encoder_"):
+            return f"`{name}` belongs to another sequence"
+    return ""
+
+
+def labels_whole_rows(rules: ModelRules) -> bool:
+    """Say whether a backbone takes a label for each row, as Perceiver's classifier does, which is its own backbone."""
+    return rules.task.labels == "example" and not rules.length_faults
 
 
 def _begins_a_cache(module: PreTrainedModel, call: Batch) -> bool:
@@ -89,10 +117,10 @@ def _begins_a_cache(module: PreTrainedModel, call: Batch) -> bool:
     return bool(decodes and setting_of(module, "use_cache")) and not (module.training and torch.is_grad_enabled())
 
 
-def may_save_work(call: Batch, real: Mask) -> bool:
-    """It is False for a batch without padding whose rows all begin differently."""
+def may_save_work(call: Batch, batch: Unbatched) -> bool:
+    """Return False for a batch without padding whose rows all begin differently."""
     ids = call.get("input_ids")
-    return not real.all() or (ids is not None and len(set(ids[..., 0].flatten().tolist())) < real[..., 0].size)
+    return not batch.is_whole or (ids is not None and len(set(ids[..., 0].flatten().tolist())) < len(batch.real))
 
 
 def has_arguments_for_each_row(model: PreTrainedModel) -> bool:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import transformers
 from transformers import PreTrainedModel
 
 from hf_padkit.batches.collation import Collation
+from hf_padkit.batches.unbatching import Mask
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.generation.choosing.processors import SAME_FOR_ANY_PADDING
 from hf_padkit.generation.generating import Generating
@@ -23,7 +25,8 @@ from hf_padkit.models.introspection import is_encoder_decoder
 from hf_padkit.models.restoring import evaluating
 from hf_padkit.models.running_pass import running_pass, running_with
 from hf_padkit.models.state import lock_of
-from hf_padkit.unpadding.calls import Mask, has_arguments_for_each_row
+from hf_padkit.unpadding.calls import has_arguments_for_each_row
+from hf_padkit.unpadding.patching import beneath_unpad
 
 _CRITERIA_FOR_ANY_PADDING = (transformers.StopStringCriteria, transformers.EosTokenCriteria)
 
@@ -84,7 +87,9 @@ class GenerateServer:
     _warned: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._has_own_generate = "generate" in vars(self.model)
+        # A copy of a model under `unpad` has its class's method as an attribute.
+        generate = beneath_unpad(self.model.generate)
+        self._has_own_generate = generate != MethodType(type(self.model).generate, self.model)
 
     def __call__(self, generate: Callable[..., object], call: Batch) -> object:
         if running_pass().is_a_check or _is_a_single_run(call):

@@ -1,18 +1,18 @@
 """`unpad`: finds the Transformers models in a module, plans for each, and patches their `forward`."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Self
-from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from hf_padkit.errors import PadkitError
+from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import input_name_of
+from hf_padkit.models.running_pass import running_with
 from hf_padkit.unpadding.generating import GenerateServer
-from hf_padkit.unpadding.patching import PatchedMethod
+from hf_padkit.unpadding.patching import Forward, LastingPatch, handlers_on
 from hf_padkit.unpadding.pipelines import PipelineServer, is_a_pipeline
 from hf_padkit.unpadding.plans import Plans
 from hf_padkit.unpadding.unpadder import Unpadder
@@ -20,15 +20,12 @@ from hf_padkit.unpadding.unpadder import Unpadder
 if TYPE_CHECKING:
     from transformers import Pipeline
 
-_in_place: defaultdict[str, WeakKeyDictionary[object, ref[PatchedMethod]]] = defaultdict(WeakKeyDictionary)
-"""It holds the patches of each method name."""
-
 
 @dataclass
 class UnpadHandle:
     """Ends `unpad` with `remove()`, or at the end of a `with` block."""
 
-    patches: list[PatchedMethod] = field(default_factory=list, repr=False)
+    patches: list[LastingPatch] = field(default_factory=list, repr=False)
 
     def remove(self) -> None:
         for patch in self.patches:
@@ -74,35 +71,35 @@ def unpad(
         raise PadkitError(f"generate is {generate!r:.60}. Use True, False or None.")
     if is_a_pipeline(model):
         server = PipelineServer(model, share_prefixes, generate is not False)
-        return _handle([] if _is_on(model, "get_iterator") else [PatchedMethod(model, server, "get_iterator")])
+        return UnpadHandle([] if handlers_on(model, "get_iterator") else [LastingPatch(model, server, "get_iterator")])
     if not (found := list(_text_models_in(model)) if isinstance(model, nn.Module) else []):
         raise PadkitError(
             f"{type(model).__name__} holds no Transformers model that reads token ids. Pass one that does."
         )
-    generating = [one for one in found if isinstance(one, GenerationMixin)] if generate else []
+    generating = [inner for inner in found if isinstance(inner, GenerationMixin)] if generate else []
     if generate and not generating:
         raise PadkitError(f"{type(model).__name__} holds no model that generates. Leave out generate=True.")
     # All are planned first, so that a refusal leaves none of them changed.
-    plans = [Plans(one, share_prefixes) for one in found if not _is_on(one)]
-    unpadders = [Unpadder(own.model, own.first(), own.current, share_prefixes is True) for own in plans]
-    for unpadder in unpadders:
-        # A flat row that is safe and only slow may yet become fast, under an autocast or on another device.
-        choice = unpadder.plan.choice
-        if not choice.strategy.skips_padding and not (
-            choice.rules.flat_on_padkit.safe and "flat_row" not in choice.needs.ruled_out
-        ):
-            unpadder.warn_of_no_saving(choice)
-    patches = [patch for one in unpadders for patch in one.patch(with_backbone=not _is_on(one.backbone))]
-    patches += [
-        PatchedMethod(one, GenerateServer(one), "generate") for one in generating if not _is_on(one, "generate")
-    ]
-    return _handle(patches)
-
-
-def _handle(patches: list[PatchedMethod]) -> UnpadHandle:
-    for patch in patches:
-        _in_place[patch.name][patch.module] = ref(patch)
+    plans = [Plans(inner, share_prefixes) for inner in found if not handlers_on(inner)]
+    unpadders = [Unpadder(each.model, each.first(), each.current, share_prefixes is True) for each in plans]
+    patches = [patch for unpadder in unpadders for patch in _patches_for(unpadder)]
+    for inner in generating:
+        if not any(isinstance(handler, GenerateServer) for handler in handlers_on(inner, "generate")):
+            patches.append(LastingPatch(inner, GenerateServer(inner), "generate"))
     return UnpadHandle(patches)
+
+
+def _patches_for(unpadder: Unpadder) -> Iterator[LastingPatch]:
+    for module, handler in unpadder.handlers().items():
+        if not handlers_on(module):  # two heads may have one backbone
+            yield LastingPatch(module, handler)
+    if isinstance(unpadder.model, GenerationMixin):
+        yield LastingPatch(unpadder.model, _stock_generate, "generate")
+
+
+def _stock_generate(generate: Forward, call: Batch) -> object:
+    with running_with(in_stock_generate=True):
+        return generate(**call)
 
 
 def _text_models_in(module: nn.Module) -> Iterator[PreTrainedModel]:
@@ -110,7 +107,3 @@ def _text_models_in(module: nn.Module) -> Iterator[PreTrainedModel]:
         yield from [module] if input_name_of(module) == "input_ids" else []
     else:
         yield from dict.fromkeys(model for child in module.children() for model in _text_models_in(child))
-
-
-def _is_on(module: object, name: str = "forward") -> bool:
-    return module in _in_place[name] and (patch := _in_place[name][module]()) is not None and patch.active

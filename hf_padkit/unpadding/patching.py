@@ -1,41 +1,59 @@
-"""Puts a function of `unpad` in the place of a method, so that copies and pickles do not keep it."""
+"""Puts a handler of `unpad` in the place of a method: until it is removed, or for the length of a trial."""
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import itemgetter
+from weakref import WeakSet
 
 from torch import nn
 
 from hf_padkit.compat.torch_internals import pausing_the_compiler, with_the_compiler
 from hf_padkit.layout.record import Batch
+from hf_padkit.models.patching import patch_method, unpatched
 from hf_padkit.models.running_pass import running_pass, running_with
 
-Handler = Callable[[Callable[..., object], Batch], object]
-"""It is given the object's own method, and the call's arguments by name."""
+Forward = Callable[..., object]
+Handler = Callable[[Forward, Batch], object]
+"""A function of the object's own method, and of the call's arguments by name."""
 
 
-class PatchedMethod:
-    """It is set as an attribute, since some libraries call `forward` itself, past any hook."""
+def patch_for_now(module: nn.Module, handler: Handler) -> AbstractContextManager[None]:
+    """Send this thread's calls of `forward` to the handler."""
+    names = list(inspect.signature(module.forward).parameters)
+
+    def call(_: nn.Module, forward: Forward, /, *arguments: object, **options: object) -> object:
+        return _call(handler, forward, names, arguments, options)
+
+    return patch_method([module], call)
+
+
+class LastingPatch:
+    """A method that stays in place until it is removed, and that copies and pickles do not keep.
+
+    It becomes the object's own attribute, which other libraries may wrap in turn, and which `patch` leaves as it is.
+    A hook would not do, since some libraries call `forward` itself.
+    """
 
     def __init__(self, module: object, handler: Handler, name: str = "forward") -> None:
         self.module, self.handler, self.name, self.active = module, handler, name, True
-        self.replaced_by_unpad = vars(module).get(name)
-        self.__wrapped__: Callable[..., object] = getattr(module, name)  # which gives it that signature
+        self.replaced_by_unpad = unpatched(module, name)
+        self.__wrapped__: Forward = getattr(module, name)  # which gives it that signature
         self.positional = list(inspect.signature(self.__wrapped__).parameters)
         vars(module)[name] = self
+        _lasting_patches.add(self)
 
     def __call__(self, *arguments: object, **options: object) -> object:
-        return _call(self, arguments, options)
+        return _call(self, self.__wrapped__, self.positional, arguments, options)
 
     def remove(self) -> None:
-        """Where accelerate has wrapped it since, it stays in place and lets every call through."""
-        attributes = vars(self.module)
-        if attributes.get(self.name) is self and self.active:
-            del attributes[self.name]
-            attributes.update({self.name: self.replaced_by_unpad} if self.replaced_by_unpad else {})
+        """Put back what was there. Where another library has wrapped the patch since, it lets every call through."""
         self.active = False
+        attributes = vars(self.module)
+        while isinstance(patch := attributes.get(self.name), LastingPatch) and not patch.active:
+            del attributes[self.name]
+            attributes.update({self.name: patch.replaced_by_unpad} if patch.replaced_by_unpad else {})
 
     @property
     def __func__(self) -> Callable[..., object]:
@@ -56,18 +74,44 @@ class PatchedMethod:
         return getattr, (self.module, self.name)
 
 
-@pausing_the_compiler
-def _call(compiler: object, patch: PatchedMethod, arguments: tuple[object, ...], options: Batch) -> object:
-    """A compiler cannot trace the planning, which reads the mask. It gets the module's own `forward` alone."""
-    if not patch.active or running_pass().bypasses_unpad:
-        return with_the_compiler(compiler, patch.__wrapped__, *arguments, **options)
-    call: Batch = dict(zip(patch.positional, arguments, strict=False)) | options
+_lasting_patches: WeakSet[LastingPatch] = WeakSet()
 
-    def forward(**given: object) -> object:
+
+def handlers_on(module: object, name: str = "forward") -> list[Handler]:
+    """Return the handlers that receive the calls of this method, whoever has wrapped them since."""
+    return [
+        patch.handler for patch in _lasting_patches if patch.active and patch.module is module and patch.name == name
+    ]
+
+
+def beneath_unpad(method: Forward) -> Forward:
+    while isinstance(method, LastingPatch):
+        method = method.__wrapped__
+    return method
+
+
+@pausing_the_compiler
+def _call(
+    compiler: object,
+    receiver: Handler | LastingPatch,
+    method: Forward,
+    positional: list[str],
+    arguments: tuple[object, ...],
+    options: Batch,
+) -> object:
+    """A compiler cannot trace the planning, which reads the mask. It gets the module's own `forward` alone."""
+    handler: Handler | None = receiver
+    if isinstance(receiver, LastingPatch):  # a trial has handlers of its own
+        handler = receiver.handler if receiver.active and not running_pass().is_a_check else None
+    if handler is None or running_pass().bypasses_unpad:
+        return with_the_compiler(compiler, method, *arguments, **options)
+    call: Batch = dict(zip(positional, arguments, strict=False)) | options
+
+    def forward(*values: object, **given: object) -> object:
         """A call that is unchanged goes on as it came, also to a `forward` that takes `*args`."""
-        unchanged = given.keys() == call.keys() and all(given[name] is call[name] for name in call)
-        run = partial(with_the_compiler, compiler if running_pass().in_compiled_code else None, patch.__wrapped__)
-        return run(*arguments, **options) if unchanged else run(**given)
+        unchanged = not values and given.keys() == call.keys() and all(given[name] is call[name] for name in call)
+        run = partial(with_the_compiler, compiler if running_pass().in_compiled_code else None, method)
+        return run(*arguments, **options) if unchanged else run(*values, **given)
 
     with nullcontext() if compiler is None else running_with(in_compiled_code=True):
-        return patch.handler(forward, dict(call))
+        return handler(forward, dict(call))

@@ -4,44 +4,45 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from hf_padkit.engine.audit import Audit
+from hf_padkit.compat.accelerate_internals import autocast_inside
 from hf_padkit.engine.choice import StrategyChoice, obstacle_to_sharing, safe_strategies
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.engine.probe.saving_trials import prefix_tree
 from hf_padkit.engine.probe.session import Probe, Trial, trial
 from hf_padkit.engine.probe.single_runs import BatchRun
-from hf_padkit.engine.strategies.compact import COMPACT
-from hf_padkit.engine.strategies.flat import COMPILED_FLAT_ROW, FLAT_ROW
-from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, RIGHT_PADDING, SINGLE_EXAMPLES, padding_on
+from hf_padkit.engine.strategies.padded import RIGHT_PADDING, padding_on
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Wish
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Kind
 from hf_padkit.models.conditions import conditions_key, facts_of, is_sharded
-from hf_padkit.models.introspection import backbone_of, config_of, image_tokens_of, main_output, takes
+from hf_padkit.models.introspection import backbone_of, config_of, image_tokens_of, looks_ahead, main_output, takes
 from hf_padkit.models.length_dependence import faults_of_a_wide_row, length_faults_of
 from hf_padkit.models.model_rules import Verdict
-from hf_padkit.models.running_pass import running_with, setting
+from hf_padkit.models.running_pass import reading_the_model_once, running_with
 from hf_padkit.models.state import given_up_for
 from hf_padkit.models.tolerance import largest_gap
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.ragged import Array
 from hf_padkit.unpadding.calls import UnpadPlan
-from hf_padkit.unpadding.unpadder import Unpadder, on_trial
+from hf_padkit.unpadding.patching import patch_for_now
+from hf_padkit.unpadding.unpadder import Unpadder, expecting_autocast
 
 # Training and evaluation, with an adapter on and off, inside an autocast and outside.
 _MOST_PLANS = 8
+# The whole model is tried without sharing. Where that fails, so would the same layout with sharing.
+_FAIL_WITH = {"flat_row": "tree", "compact": "compact"}
 
 
 @dataclass(eq=False)
 class Plans:
-    """Looking a plan up takes one walk over the modules, where making it again from the verdicts would take several."""
+    """One model's plans. Looking one up takes a single walk over the modules."""
 
     model: PreTrainedModel
     share_prefixes: Wish
@@ -51,33 +52,28 @@ class Plans:
         self._backbone = backbone_of(self.model)
 
     def first(self) -> UnpadPlan:
-        """Raises for a model on which no padded batch can be made right in one pass."""
-        plan = self.current()
-        rules, inner = plan.head_rules, plan.choice.rules
-        needs_several_passes = plan.choice.strategy in (EQUAL_LENGTHS, SINGLE_EXAMPLES) and not plan.needs_token_types
-        if needs_several_passes and not given_up_for(self.model):  # what an audit fell back to goes on working
-            obstacles = plan.choice.obstacles
-            cause = obstacles.get(RIGHT_PADDING) or next(iter(obstacles.values()))
-            if not rules.equal.safe and rules.equal.cause != "unknown":
-                cause = Obstacle(f"{rules.equal.reason} ({rules.equal.cause})")
-            raise PadkitError(f"{rules.name} cannot be unpadded: {cause.reason}. {rules.advice('right')}")
-        if self.share_prefixes is True:
-            sharing = plan.choice.with_needs(training=False, shared_fraction=1)
-            if not sharing.strategy.shares_prefixes:
-                cause = obstacle_to_sharing(sharing)
-                raise PadkitError(f'{inner.name} cannot share beginnings: {cause.reason}. Use share_prefixes="auto".')
+        """Return the first plan, or raise for a model on which no padded batch can be made right in one pass."""
+        # Some kernels refuse float32, so that the model only ever runs under an autocast.
+        for autocast in (autocast_inside(self.model), torch.bfloat16):
+            with expecting_autocast(self.model, autocast):
+                if (plan := self.current()).choice.rules.measured:
+                    self._require_what_was_asked_for(plan)
+                    return plan
+        self._require_what_was_asked_for(plan)
         return plan
 
     def current(self) -> UnpadPlan:
-        facts, training = facts_of(self._backbone), self._backbone.training
-        if (key := (state := conditions_key(self.model), facts, training, *given_up_for(self.model))) in self._known:
-            return self._known[key]
-        plan = _plan_for(self.model, self._needs(training))
-        if not plan.choice.rules.measured and self._known:
-            # It was sharded since, and no proxy model can be built. What the real one showed still holds.
-            before = next(reversed(self._known.values()))
-            plan = replace(before, choice=replace(before.choice, facts=facts).with_needs(training=training))
-        plan = replace(plan, audit=None if is_sharded(self.model) else Audit(self._backbone, key=state))
+        """Return the plan for the model as it is now."""
+        with reading_the_model_once():
+            state, facts, training = conditions_key(self.model), facts_of(self._backbone), self._backbone.training
+            if (key := (state, facts, training, *given_up_for(self.model))) in self._known:
+                return self._known[key]
+            plan = _plan_for(self.model, self._needs(training))
+            if not plan.choice.rules.measured and is_sharded(self.model) and self._known:
+                # No proxy model can be built. What the real one showed before it was sharded still holds.
+                before = next(reversed(self._known.values()))
+                plan = replace(before, choice=replace(before.choice, facts=facts).with_needs(training=training))
+            plan.audit_key = None if is_sharded(self.model) else state
         verdicts = (*plan.choice.rules.verdicts.values(), *plan.head_rules.verdicts.values())
         if all(verdict.lasting for verdict in verdicts):
             self._known = dict([*self._known.items()][1 - _MOST_PLANS :]) | {key: plan}
@@ -87,53 +83,62 @@ class Plans:
         # The caller's batch is one pass, so a tree cannot be kept narrow.
         faults = faults_of_a_wide_row(length_faults_of(config_of(self.model)))
         too_wide = Obstacle(f"{faults[0].reason} (length_dependent)") if faults else None
-        wish: Wish = "auto" if self.share_prefixes else False
-        return Needs(training=training, share_prefixes=wish).without(flat_row=too_wide, tree=too_wide)
+        unshareable = Obstacle("its tokens see those that follow them") if looks_ahead(self.model) else None
+        needs = Needs(training=training, share_prefixes="auto" if self.share_prefixes else False)
+        return needs.without(flat_row=too_wide, tree=too_wide, sharing=unshareable)
+
+    def _require_what_was_asked_for(self, plan: UnpadPlan) -> None:
+        choice, name = plan.choice, plan.head_rules.name
+        # What an audit fell back to goes on working.
+        if not (choice.strategy.mixes_lengths or plan.needs_token_types or given_up_for(self.model)):
+            rules = rules_for(self.model, [trials.equal])
+            cause = choice.obstacles.get(RIGHT_PADDING) or next(iter(choice.obstacles.values()))
+            if not rules.equal.safe and rules.equal.cause != "unknown":
+                cause = Obstacle(f"{rules.equal.reason} ({rules.equal.cause})")
+            raise PadkitError(f"{name} cannot be unpadded: {cause.reason}. {rules.advice('right')}")
+        if self.share_prefixes is True:
+            sharing = plan.choice_for(self._backbone, replace(choice.needs, training=False, shared_fraction=1))
+            if not sharing.strategy.shares_prefixes:
+                cause = obstacle_to_sharing(sharing)
+                raise PadkitError(f'{name} cannot share beginnings: {cause.reason}. Use share_prefixes="auto".')
 
 
 def _plan_for(model: PreTrainedModel, needs: Needs) -> UnpadPlan:
-    backbone, ruled_out = backbone_of(model), dict[str, Obstacle]()
-    rules = rules_for(model, [trials.first_label_unused, trials.equal, trials.positions])
-    sides: list[Kind | None] = ["right", "left"] if rules.output == "example" else [None]
-    for choice in _strategies_of_one_pass(backbone, needs, has_adapters=hasattr(model, "peft_config")):
-        for side in sides if choice.strategy.name not in ruled_out else ():
-            plan = UnpadPlan(choice, rules, side)
-            trial = Trial(f"unpad by {choice.strategy.name}, {side}", partial(_whole_model, plan), "an unpadded batch")
-            if (verdict := rules_for(model, [trial]).verdict(trial.name)).safe:
-                return replace(plan, choice=_with_sharing(backbone, choice, ruled_out))
-            rules = rules.with_verdicts({trial.name: verdict})
-        ruled_out.setdefault(choice.strategy.name, Obstacle(verdict.reason))
-    choice = next(safe_strategies(backbone, replace(needs, share_prefixes=False).without(**ruled_out)))
-    has_token_types = bool(image_tokens_of(model)) and takes(model, "token_type_ids")
-    needs_token_types = has_token_types and rules_for(model, [token_types]).verdict(token_types.name).safe
-    return UnpadPlan(choice, rules, needs_token_types=needs_token_types)
-
-
-def _strategies_of_one_pass(backbone: PreTrainedModel, needs: Needs, *, has_adapters: bool) -> Iterator[StrategyChoice]:
-    """A flat row that is slower than padding still beats a pass for each length."""
-    also = [*trials.PADDING, prefix_tree, *[trials.left] * has_adapters]
-    for wish in (needs.padding_free, True):
-        for choice in safe_strategies(backbone, replace(needs, padding_free=wish), also=also):
-            if choice.strategy in (EQUAL_LENGTHS, SINGLE_EXAMPLES):
+    ruled_out, failures = dict[str, Obstacle](), dict[str, Verdict]()
+    for choice in _choices_of_one_pass(model, needs):
+        if choice.strategy.name in ruled_out:
+            continue
+        allowed = choice.without(**ruled_out)
+        for side in ("right", "left"):
+            name = f"unpad by {choice.strategy.name}, {side}"
+            whole_model = Trial(name, partial(_whole_model, allowed, side), "an unpadded batch")
+            rules = rules_for(model, [trials.first_label_unused, whole_model]).with_verdicts(failures)
+            if (verdict := rules.verdict(name)).safe:
+                return UnpadPlan(allowed, rules, side)
+            failures[name] = verdict
+            if rules.output != "example":
                 break
-            yield choice
+        alike = (_FAIL_WITH[trait] for trait in choice.strategy.traits if trait in _FAIL_WITH)
+        ruled_out = dict.fromkeys((choice.strategy.name, *alike), Obstacle(verdict.reason)) | ruled_out
+    choice = next(safe_strategies(backbone_of(model), replace(needs, share_prefixes=False).without(**ruled_out)))
+    has_token_types = bool(image_tokens_of(model)) and takes(model, "token_type_ids")
+    rules = rules_for(model, [trials.first_label_unused, trials.equal, *[token_types] * has_token_types])
+    return UnpadPlan(choice, rules.with_verdicts(failures), needs_token_types=rules.verdict(token_types.name).safe)
 
 
-def _with_sharing(backbone: PreTrainedModel, choice: StrategyChoice, ruled_out: dict[str, Obstacle]) -> StrategyChoice:
-    """Runs the trials that rows with a common beginning will need."""
-    needs = choice.needs.without(**ruled_out)
-    if obstacle := ruled_out.get(FLAT_ROW.name) or ruled_out.get(COMPILED_FLAT_ROW.name):
-        needs = needs.without(tree=obstacle)
-    if obstacle := ruled_out.get(COMPACT.name):
-        needs = needs.without(compact=obstacle)
-    for gradients in (True, False):
-        sharing = next(safe_strategies(backbone, replace(needs, shared_fraction=1, gradients=gradients)))
-    return sharing.with_needs(shared_fraction=0)
+def _choices_of_one_pass(model: PreTrainedModel, needs: Needs) -> Iterator[StrategyChoice]:
+    """Yield the backbone's safe strategies. A flat row that is slower than padding beats a pass for each length."""
+    # A batch keeps its padding if it holds images, or if an adapter has been told where its tokens are.
+    also = [trials.right] if image_tokens_of(model) or takes(model, "pixel_values") else []
+    also += [trials.right, trials.left] if hasattr(model, "peft_config") else []
+    for wish in (needs.padding_free, True):
+        choices = safe_strategies(backbone_of(model), replace(needs, padding_free=wish), also=also)
+        yield from takewhile(lambda choice: choice.strategy.mixes_lengths, choices)
 
 
 @trial()
 def token_types(probe: Probe) -> Verdict:
-    """Tries right padding with token types, which PaliGemma makes its mask from."""
+    """Try right padding with token types, which PaliGemma makes its mask from."""
 
     def run(examples: Sequence[Array]) -> list[torch.Tensor]:
         layout = RIGHT_PADDING.layout(examples)
@@ -147,14 +152,15 @@ def token_types(probe: Probe) -> Verdict:
     return Verdict() if reference.agrees(run(examples)) else Verdict("padding_leaks", "it reads its padding")
 
 
-def _whole_model(plan: UnpadPlan, probe: Probe) -> Verdict:
-    """Tries the whole model's outputs and loss on batches that are padded as a caller would pad them."""
-    singles, unpadder = probe.singles, Unpadder(probe.model, plan, lambda: plan)
+def _whole_model(choice: StrategyChoice, side: Kind, probe: Probe) -> Verdict:
+    """Try the whole model's outputs and loss on batches that are padded as a caller would pad them."""
+    singles = probe.singles
+    plan = UnpadPlan(choice, probe.rules, side)
     with ExitStack() as stack:
-        for patch in unpadder.patch():
-            stack.callback(patch.remove)
-        with setting(on_trial, unpadder), running_with(bypasses_unpad=False):
-            runs = [_run_padded(probe, side) for side in ("right", "left")]
+        for module, handler in Unpadder(probe.model, plan, lambda: plan).handlers().items():
+            stack.enter_context(patch_for_now(module, handler))
+        stack.enter_context(running_with(bypasses_unpad=False, head_call=None))
+        runs = [_run_padded(probe, padded_side) for padded_side in ("right", "left")]
     if not all(singles.reference.agrees(run.results) and not singles.pooler_caveat(run.outputs) for run in runs):
         return Verdict("padding_leaks", "without its padding, a batch gives other results than its rows alone")
     first, second = (_loss_in(run.outputs) for run in runs)

@@ -1,148 +1,151 @@
 """Receives the calls of one model and of its backbone while `unpad` is on, and passes each to what serves it."""
 
-import traceback
 import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from hf_padkit.batches.packing import PACKING_COLUMNS
+from hf_padkit.batches.unbatching import Unbatched, sequences_in, unbatch
+from hf_padkit.compat.accelerate_internals import autocast_inside
+from hf_padkit.engine.audit import Audit
 from hf_padkit.engine.choice import StrategyChoice, obstacle_to_skipping_padding
 from hf_padkit.engine.explanation import missed
+from hf_padkit.engine.runner import Plan
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.conditions import Conditions, conditions_of
+from hf_padkit.models.conditions import Placement, conditions_of
 from hf_padkit.models.introspection import backbone_of
-from hf_padkit.models.running_pass import running_with, setting
+from hf_padkit.models.running_pass import running_pass, running_with
 from hf_padkit.models.state import lock_of
 from hf_padkit.rows.media.images import has_pixels
-from hf_padkit.unpadding.auditing import run_audited
-from hf_padkit.unpadding.backbone import PaddedBackboneCall, why_a_field_keeps_the_padding
+from hf_padkit.unpadding.backbone import BackboneCall, run_backbone
 from hf_padkit.unpadding.calls import (
     HeadCall,
-    Mask,
     UnpadPlan,
     has_arguments_for_each_row,
     may_save_work,
-    sequences_in,
+    uses_a_cache,
+    why_a_field_keeps_the_padding,
     why_padding_stays,
 )
-from hf_padkit.unpadding.fused_head import computes_unread_logits, from_the_first_label
-from hf_padkit.unpadding.head import PaddedHeadCall, ignoring
-from hf_padkit.unpadding.packed import Documents
-from hf_padkit.unpadding.patching import PatchedMethod
+from hf_padkit.unpadding.head import PaddedHeadCall, computes_unread_logits, from_the_first_label
+from hf_padkit.unpadding.patching import Forward, Handler
 
-Forward = Callable[..., object]
-
-on_trial: ContextVar["Unpadder | None"] = ContextVar("on_trial", default=None)
-"""While the probe tries one, any other on the same model lets calls through."""
-_head_call: ContextVar[tuple["Unpadder", Conditions, HeadCall] | None] = ContextVar("head_call", default=None)
+_ADAPTER_PINS = "its adapter needs each token in its place"
 
 
 @dataclass(eq=False)
 class Unpadder:
     model: PreTrainedModel
     plan: UnpadPlan
-    """It is the latest one."""
+    """The plan of the previous call."""
     current_plan: Callable[[], UnpadPlan]
-    """It measures the model again if that has changed."""
+    """The source of plans, which measures the model again if that has changed."""
     insists_on_sharing: bool = False
     _warned: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.backbone = backbone_of(self.model)
 
-    def patch(self, *, with_backbone: bool = True) -> list[PatchedMethod]:
-        patches = [PatchedMethod(self.backbone, self._call_backbone)] if with_backbone else []
-        return patches + ([] if self.backbone is self.model else [PatchedMethod(self.model, self._call_head)])
+    def handlers(self) -> dict[PreTrainedModel, Handler]:
+        """Return what receives the calls of each `forward`. A bare model is its own backbone, and has no head."""
+        return {self.model: self._call_head, self.backbone: self._call_backbone}
 
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, PadkitWarning, stacklevel=2)
-
-    def warn_of_no_saving(self, choice: StrategyChoice) -> None:
-        self.warn_once(
+    def _warn_of_no_saving(self, choice: StrategyChoice) -> None:
+        self._warn_once(
             "no saving",
             f"unpad saves nothing on {self.plan.head_rules.name}, though it keeps each row's results right. "
             f"{missed(obstacle_to_skipping_padding(choice)).reason}",
         )
 
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned and not running_pass().is_a_check:
+            self._warned.add(topic)
+            warnings.warn(message, PadkitWarning, stacklevel=2)
+
     def _call_head(self, forward: Forward, call: Batch) -> object:
         with lock_of(self.model):
             if computes_unread_logits(call):
                 forward = partial(from_the_first_label, self.model, forward)
-            if documents := self._documents_in(call):
-                call = self._for_a_head_over(documents, call)
-            if not self._is_a_batch(call):
+            batch = self._examples_in(call, has_choices=self.plan.head_rules.task.has_choices)
+            if not _has_a_mask(call) and not (batch and batch.is_packed):
                 return forward(**call)
-            if cause := why_padding_stays(self.model, call, has_choices=self.plan.head_rules.task.has_choices):
-                return self._with_its_padding(self.model, forward, call, cause)
-            real = call["attention_mask"].cpu().numpy() != 0
-            if not (documents or self._has_work(call, real)):
-                with running_with(bypasses_unpad=True):
-                    return forward(**call)
+            cause = why_padding_stays(self.model, call, batch, is_outermost=True)
+            if batch and batch.is_packed and batch.has_gaps:
+                cause = cause or "its mask has gaps"
+            if cause or batch is None:
+                return self._with_its_padding(self.model, forward, call, batch, cause)
+            if not self._has_work(call, batch):
+                return _as_it_is(forward, call)
             # The probe cannot run while PEFT's hooks hold values for this batch.
             is_pinned = has_arguments_for_each_row(self.model)
-            self.plan = plan = self.plan if is_pinned else self.current_plan()
-            has_images = has_pixels(call) or plan.needs_token_types
-            told = HeadCall(plan, call.get("position_ids") is not None, has_images, documents)
-            with setting(_head_call, (self, conditions_of(self.model), told)):
-                rows = real.reshape(-1, real.shape[-1])
-                return PaddedHeadCall(self.model, forward, plan, rows, real.shape[:-1], is_pinned).run(call)
+            with expecting_autocast(self.model, autocast_inside(self.model)):
+                self.plan = plan = self.plan if is_pinned else self.current_plan()
+                conditions = conditions_of(self.model)
+            has_positions, has_images = call.get("position_ids") is not None, has_pixels(call) or plan.needs_token_types
+            with running_with(head_call=HeadCall(self.backbone, plan, conditions, batch, has_positions, has_images)):
+                return PaddedHeadCall(self.model, forward, plan, batch, is_pinned).run(call)
 
     def _call_backbone(self, forward: Forward, call: Batch) -> object:
-        with lock_of(self.model):
-            owner, conditions, told = _head_call.get() or (None, None, None)
-            told, origin = told if owner is self else None, None
-            if documents := self._documents_in(call) or (told and told.documents):
-                call, origin = documents.as_rows(call)
-            if not self._is_a_batch(call) or self.plan.needs_token_types:
+        with lock_of(self.model), expecting_autocast(self.backbone, autocast_inside(self.backbone)):
+            head = head if (head := running_pass().head_call) and head.backbone is self.backbone else None
+            batch, has_images = self._examples_in(call, head), bool(head and head.has_images)
+            if not (_has_a_mask(call) or (batch and batch.is_packed)) or self.plan.needs_token_types:
                 return forward(**call)
-            rules, has_images = self.plan.choice.rules, bool(told and told.has_images)
-            cause = why_a_field_keeps_the_padding(call, rules, has_images=has_images)
-            choices = rules.task.has_choices
-            if cause := cause or why_padding_stays(self.backbone, call, has_choices=choices, is_outermost=not told):
-                if origin:
-                    raise self._refusal_of_packed_rows(cause)
-                return self._with_its_padding(self.backbone, forward, call, "" if has_images else cause)
-            real = call["attention_mask"].cpu().numpy() != 0
-            if not (origin or self._has_work(call, real)):
+            cause = why_padding_stays(self.backbone, call, batch, is_outermost=head is None)
+            if batch and not cause:
+                cause = why_a_field_keeps_the_padding(call, batch, self.plan.choice.rules, has_images=has_images)
+            if cause or batch is None:
+                return self._with_its_padding(self.backbone, forward, call, batch, "" if has_images else cause)
+            if not self._has_work(call, batch):
                 return forward(**call)
-            if told and not (told.has_positions or told.has_images):
-                call = _without_column_numbers(call)
+            if head and not (head.has_positions or has_images) and _numbers_the_columns(batch):
+                call, batch = call | {"position_ids": None}, replace(batch, positions=None)
             if has_arguments_for_each_row(self.model):
-                return self._in_place(forward, call, real)
-            # An autocast may begin between the head and the backbone.
-            is_current = told is not None and conditions == conditions_of(self.model)
-            self.plan = plan = told.plan if told and is_current else self.current_plan()
-            while True:
-                if not plan.choice.strategy.skips_padding and not real.all() and on_trial.get() is None:
-                    self.warn_of_no_saving(plan.choice)
-                padded = PaddedBackboneCall(
-                    self.backbone, forward, plan.choice, call, real, self.insists_on_sharing, has_images, origin
-                )
-                if (outputs := run_audited(padded, plan.audit)) is not None:
-                    return outputs
-                self.plan = plan = self.current_plan()
+                return self._in_place(forward, call, batch)
+            is_current = head is not None and head.conditions == conditions_of(self.model)
+            self.plan = head.plan if head and is_current else self.current_plan()
+            return self._unpadded(forward, call, batch, has_images=has_images)
 
-    def _documents_in(self, call: Batch) -> Documents | None:
-        documents = Documents.in_call(call) if on_trial.get() in (None, self) else None
-        if documents and (cause := self._why_not_packed(call)):
+    def _unpadded(self, forward: Forward, call: Batch, batch: Unbatched, *, has_images: bool) -> object:
+        key, plans = self.plan.audit_key, chain([self.plan], iter(self.current_plan, None))
+        audit = None if key is None else Audit(self.backbone, streams=False, key=key)
+
+        def make_plan() -> Plan[object]:
+            self.plan = plan = next(plans)
+            if not plan.choice.strategy.skips_padding and not batch.real.all():
+                self._warn_of_no_saving(plan.choice)
+            work = BackboneCall(self.backbone, plan, call, batch, self.insists_on_sharing, has_images)
+            return work.for_the_runner(audit)
+
+        return run_backbone(self.backbone, forward, make_plan)
+
+    def _examples_in(self, call: Batch, head: HeadCall | None = None, *, has_choices: bool = False) -> Unbatched | None:
+        """Return None for a call that cannot be taken apart. A step of decoding reads nothing from the device."""
+        may_be_packed = not PACKING_COLUMNS.isdisjoint(call) or bool(head and head.batch.is_packed)
+        if sequences_in(call) is None or uses_a_cache(call) or not (_has_a_mask(call) or may_be_packed):
+            return None
+        batch = unbatch(call, has_choices=has_choices)
+        if batch and head and head.batch.is_packed and not batch.is_packed:
+            batch = replace(head.batch, positions=batch.positions)
+        if batch and batch.is_packed and (cause := self._why_not_packed(call)):
             raise self._refusal_of_packed_rows(cause)
-        return documents
+        return batch
 
     def _why_not_packed(self, call: Batch) -> str | None:
         rules = self.plan.head_rules
-        if rules.encoder_decoder or rules.task.labels in ("example", "span"):
+        if rules.encoder_decoder or rules.task.labels in ("example", "span") or rules.output == "example":
             return "it reads each row as one example"
         if has_pixels(call) or self.plan.needs_token_types:
             return "images are not divided among documents"
-        return "its adapter needs each token in its place" if has_arguments_for_each_row(self.model) else None
+        return _ADAPTER_PINS if has_arguments_for_each_row(self.model) else None
 
     def _refusal_of_packed_rows(self, cause: str) -> PadkitError:
         return PadkitError(
@@ -150,64 +153,52 @@ class Unpadder:
             f"{cause}. Give each document a row of its own."
         )
 
-    def _for_a_head_over(self, documents: Documents, call: Batch) -> Batch:
-        """No document's last token may predict the next one's first."""
-        sequences = sequences_in(call)
-        assert sequences is not None
-        call = call | {"attention_mask": torch.as_tensor(documents.real, device=sequences.device).long()}
-        if cause := why_padding_stays(self.model, call, has_choices=False):
-            raise self._refusal_of_packed_rows(cause)
-        if ((np.diff(documents.real, prepend=False) & documents.real).sum(1) > 1).any():
-            raise self._refusal_of_packed_rows("its mask has gaps")
-        if self.plan.head_rules.shifts_labels and call.get("labels") is not None:
-            call["labels"] = ignoring(call["labels"], documents.starts)
-        if call.get("shift_labels") is not None:
-            call["shift_labels"] = ignoring(call["shift_labels"], np.roll(documents.starts, -1, 1))
-        return call
-
-    def _in_place(self, forward: Forward, call: Batch, real: Mask) -> object:
-        """Leaves every token where it is, and gives it the position that it has alone."""
-        rules, starts = self.plan.choice.rules, real.argmax(1)
-        is_right, has_gaps = not starts.any(), (np.diff(real, prepend=False) & real).sum(1).max() > 1
-        pads_at_the_end = not real[:, -1].all()
-        if has_gaps or not (is_right or rules.left.safe) or (pads_at_the_end and not rules.right.safe):
-            return self._with_its_padding(self.backbone, forward, call, "its adapter needs each token in its place")
-        if not is_right and rules.left.positions and call.get("position_ids") is None:
-            positions = np.where(real, real.cumsum(1) - 1 + rules.first_position, 0)
+    def _in_place(self, forward: Forward, call: Batch, batch: Unbatched) -> object:
+        """Leave every token where it is, and give it the position that it has alone."""
+        rules, pads_in_front = self.plan.choice.rules, batch.follows_padding.any()
+        pads_at_the_end = not batch.real[:, -1].all()
+        if batch.has_gaps or (pads_in_front and not rules.left.safe) or (pads_at_the_end and not rules.right.safe):
+            return self._with_its_padding(self.backbone, forward, call, batch, _ADAPTER_PINS)
+        if pads_in_front and rules.left.positions and call.get("position_ids") is None:
+            positions = batch.positions_alone(rules.first_position)
             call = call | {"position_ids": torch.as_tensor(positions, device=call["attention_mask"].device)}
-        with running_with(bypasses_unpad=True):
-            return forward(**call)
+        return _as_it_is(forward, call)
 
-    def _is_a_batch(self, call: Batch) -> bool:
-        has_a_mask = isinstance(call.get("attention_mask"), torch.Tensor)
-        return has_a_mask and sequences_in(call) is not None and on_trial.get() in (None, self)
-
-    def _has_work(self, call: Batch, real: Mask) -> bool:
+    def _has_work(self, call: Batch, batch: Unbatched) -> bool:
         """A batch that can gain nothing runs as it is, which also spares looking whether the model has changed."""
-        return bool(self.plan.choice.rules.length_faults) or has_pixels(call) or may_save_work(call, real)
+        return bool(self.plan.choice.rules.length_faults) or has_pixels(call) or may_save_work(call, batch)
 
-    def _with_its_padding(self, module: PreTrainedModel, forward: Forward, call: Batch, cause: str) -> object:
-        """An empty `cause` means that the padding does no harm."""
-        mask = call["attention_mask"]
-        if (
-            cause
-            and "padding" not in self._warned
-            and not _is_called_by_generate()
-            and (mask.ndim > 3 or not mask.all())
-        ):
-            message = f"unpad lets a call of {type(module).__name__} through with its padding, since {cause}."
-            self.warn_once("padding", f"{message} Its rows may differ from their single runs.")
-        with running_with(bypasses_unpad=True):
-            return forward(**call)
+    def _with_its_padding(
+        self, module: PreTrainedModel, forward: Forward, call: Batch, batch: Unbatched | None, cause: str
+    ) -> object:
+        """Run the call unchanged. An empty `cause` means that the padding does no harm."""
+        if batch and batch.is_packed:
+            raise self._refusal_of_packed_rows(cause)
+        if cause and "padding" not in self._warned and not running_pass().in_stock_generate:
+            mask = call["attention_mask"]
+            if not batch.real.all() if batch else mask.ndim > 3 or not mask.all():
+                message = f"unpad lets a call of {type(module).__name__} through with its padding, since {cause}."
+                self._warn_once("padding", f"{message} Its rows may differ from their single runs.")
+        return _as_it_is(forward, call)
 
 
-def _without_column_numbers(call: Batch) -> Batch:
+def expecting_autocast(model: PreTrainedModel, dtype: torch.dtype | None) -> AbstractContextManager[object]:
+    """Have the model measured for an autocast that has yet to begin, unless one is on already."""
+    if dtype is None or (conditions := conditions_of(model)).autocast is not None:
+        return nullcontext()
+    placement = Placement(conditions.device, dtype, will_shard=False, will_compile=conditions.in_compiled_code)
+    return running_with(placement=placement)
+
+
+def _has_a_mask(call: Batch) -> bool:
+    return isinstance(call.get("attention_mask"), torch.Tensor) and sequences_in(call) is not None
+
+
+def _as_it_is(forward: Forward, call: Batch) -> object:
+    with running_with(bypasses_unpad=True):
+        return forward(**call)
+
+
+def _numbers_the_columns(batch: Unbatched) -> bool:
     """Some heads number the columns themselves where the caller gave no positions, which counts the padding."""
-    positions = call.get("position_ids")
-    if positions is None or not (positions == torch.arange(positions.shape[-1], device=positions.device)).all():
-        return call
-    return call | {"position_ids": None}
-
-
-def _is_called_by_generate() -> bool:
-    return any(frame.f_code.co_name == "generate" for frame, _ in traceback.walk_stack(None))
+    return batch.positions is not None and bool((batch.positions == np.arange(batch.shape[-1])).all())

@@ -55,19 +55,6 @@ def contract(module, library, *names):
 
 
 @pytest.fixture
-def fresh_accelerate():
-    """accelerate keeps one state for the process, and other tests may have left theirs."""
-
-    def reset():
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-
-    reset()
-    yield
-    reset()
-
-
-@pytest.fixture
 def arguments(tmp_path, fresh_accelerate):
     return transformers.Seq2SeqTrainingArguments(tmp_path, per_device_train_batch_size=3, use_cpu=True, report_to=[])
 
@@ -117,14 +104,16 @@ def test_the_sharding_wrapper_reads_batch_size(processes_of_the_calling_shard):
     assert 3 in seen
 
 
-@contract("accelerate_internals", "accelerate", "forward_without_autocast")
-def test_forward_without_autocast(forward_without_autocast, fresh_accelerate):
+@contract("accelerate_internals", "accelerate", "autocast_inside", "forward_without_autocast")
+def test_forward_without_autocast(autocast_inside, forward_without_autocast, fresh_accelerate):
     layer, inputs = nn.Linear(8, 8), torch.randn(2, 8)
     exact = layer(inputs)
     assert forward_without_autocast(layer) is None
     prepared = Accelerator(cpu=True, mixed_precision="bf16").prepare(layer)
     assert not torch.equal(prepared(inputs), exact)
     assert torch.equal(forward_without_autocast(prepared)(inputs), exact)
+    assert autocast_inside(prepared) == torch.bfloat16 and autocast_inside(nn.Linear(8, 8)) is None
+    assert vars(AcceleratorState())["_mixed_precision"] == "bf16"
 
 
 @contract("accelerate_internals", "accelerate", "forget_preparation")

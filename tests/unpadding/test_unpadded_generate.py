@@ -127,8 +127,13 @@ def test_adapters_that_hold_values_for_each_row_stay_with_stock(kind):
 
 
 def test_it_is_off_for_a_model_unless_asked_for_and_needs_a_model_that_generates():
-    unpad(model := build("llama"))
-    assert "generate" not in vars(model)
+    model, batch = build("llama"), {"input_ids": torch.tensor([[11, 12, 13], [14, 0, 0]]), "max_new_tokens": 4}
+    batch["attention_mask"] = (batch["input_ids"] > 0).long()
+    stock = model.generate(**batch)
+    with unpad(model):
+        assert torch.equal(model.generate(**batch), stock)
+    with unpad(model, generate=True):
+        assert not torch.equal(model.generate(**batch), stock)  # which goes on from the padding
     with pytest.raises(PadkitError, match="generates"):
         unpad(tiny_model("bert", "seq_cls"), generate=True)
 

@@ -11,31 +11,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 
 from hf_padkit import PadkitError, PadkitWarning, generate, predict, unpad
 from tests.support.counting import positions_embedded_by
+from tests.support.padded_batches import BEGINNING, ROWS, WIDTH, assert_close, labelled, padded
 from tests.support.training import NO_DROPOUT, gradient_of, loss_of_one_batch, relative_error
 from tests.support.zoo import tiny_model, token_rows
 
 pytestmark = pytest.mark.filterwarnings("error::hf_padkit.errors.PadkitWarning", "ignore:unpad saves nothing")
-
-[BEGINNING] = token_rows([8], seed=3)
-ROWS = [*token_rows([3, 14, 1]), *(BEGINNING + ending for ending in token_rows([2, 5], seed=1))]
-WIDTH = 17
-
-
-def padded(rows, side="both", fill=7):
-    mask = torch.zeros(len(rows), WIDTH, dtype=torch.int64)
-    for at, row in enumerate(rows):
-        start = {"right": 0, "left": WIDTH - len(row), "both": (WIDTH - len(row) + at % 2) // 2}[side]
-        mask[at, start : start + len(row)] = 1
-    ids = torch.full_like(mask, fill).masked_scatter(mask.bool(), torch.tensor([t for row in rows for t in row]))
-    return {"input_ids": ids, "attention_mask": mask}
-
-
-def labelled(batch):
-    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
-
-
-def assert_close(ours, expected):
-    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

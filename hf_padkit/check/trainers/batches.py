@@ -13,6 +13,7 @@ from torch import nn
 from transformers import Trainer
 
 from hf_padkit.batches.packing import PACKING_COLUMNS, documents_of
+from hf_padkit.batches.unbatching import unbatch
 from hf_padkit.check.cases.collator_case import find_rows
 from hf_padkit.check.inputs.subject import LABEL_FIELDS, Array, CheckedExample, PlacedBatch, Span
 from hf_padkit.check.trainers.copying import UnreadableError
@@ -22,7 +23,6 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import backbone_of, core_of, is_encoder_decoder, main_output, unwrap
 from hf_padkit.models.patching import patch
 from hf_padkit.rows.fields import IGNORED
-from hf_padkit.unpadding.packed import Documents
 
 # These choose what the head returns, and do not reach the layers.
 _FOR_THE_HEAD = ("num_items_in_batch", "logits_to_keep", "fused_lm_head", "skip_logits", "return_token_accuracy")
@@ -183,7 +183,7 @@ def _marked(inputs: Batch) -> list[Span]:
     if mask is not None and mask.shape != ids.shape:
         raise UnreadableError(f"Its attention_mask has the shape {list(mask.shape)}, and its rows hold no token ids.")
     real = np.ones(ids.shape, dtype=bool) if mask is None else mask.numpy() != 0
-    packed = Documents.in_call({name: value for name, value in inputs.items() if name != "use_cache"})
+    packed = unbatch(inputs)
     spans = []
     for row, own in enumerate(real):
         columns = np.flatnonzero(own)

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
+from hf_padkit.compat.accelerate_internals import autocast_inside
 from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.engine.probe.failures import CannotRunError, raise_if_passing
 from hf_padkit.engine.probe.inputs import ProbeInputs
@@ -22,7 +23,7 @@ from hf_padkit.models.introspection import device_of, weights_of
 from hf_padkit.models.isolation import private_rng, quietly
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.patching import Interceptor, TorchFunction, with_values
-from hf_padkit.models.precision import computes_in, in_float32, is_half, rounding_of
+from hf_padkit.models.precision import computes_in, in_float32, is_half, rounding_of, without_accelerates_autocast
 from hf_padkit.models.restoring import as_if_fresh, evaluating, without_checkpointing
 from hf_padkit.models.running_pass import running_pass, running_with
 
@@ -118,17 +119,26 @@ def _run_in_float32(model: nn.Module, rules: ModelRules, experiment: Callable[[P
             with _isolated(model), in_float32(model), attention(model):  # type: ignore[operator]
                 return experiment(Probe(model, rules, torch.finfo(torch.float32).eps))
         except CannotRunError:
-            if not (is_half(model) or has_own_kernel(rules)):
+            if not (is_half(model) or has_own_kernel(rules) or _autocast_for(model)):
                 raise
     return _run_on_real_kernels(model, rules, experiment)
 
 
 def _run_on_real_kernels(model: nn.Module, rules: ModelRules, experiment: Callable[[Probe], Result]) -> Result:
-    autocast, device = conditions_of(model).autocast, device_of(model).type
+    autocast, device = _autocast_for(model), device_of(model).type
     if autocast is None and "flash" in (rules.attention or "") and not is_half(model):
         autocast = torch.bfloat16  # it can only ever run under some autocast
-    with _isolated(model), torch.autocast(device, autocast, enabled=autocast is not None, cache_enabled=False):
+    with (
+        _isolated(model),
+        without_accelerates_autocast(model) if autocast else nullcontext(),
+        torch.autocast(device, autocast, enabled=autocast is not None, cache_enabled=False),
+    ):
         return experiment(Probe(model, rules, rounding_of(model, autocast)))
+
+
+def _autocast_for(model: nn.Module) -> torch.dtype | None:
+    autocast: torch.dtype | None = conditions_of(model).autocast or autocast_inside(model)
+    return autocast
 
 
 def has_own_kernel(rules: ModelRules) -> bool:

@@ -59,6 +59,10 @@ def shareable_fraction(examples: Sequence[Example], *, has_decoder: bool, howeve
     """Return the fraction of tokens that sharing would save. Tokens are equal only where nothing but ids is given."""
     if not all(example.keys() <= _IDS_ALONE and not example.schema.choices for example in examples):
         return 0
-    keys = sharing_keys(examples, has_decoder=has_decoder)
+    return fraction_worth_sharing(sharing_keys(examples, has_decoder=has_decoder), however_few=however_few)
+
+
+def fraction_worth_sharing(keys: Sequence[Ints], *, however_few: bool = False) -> float:
+    """Return the fraction of these sequences' tokens that a tree would save, or 0 if they share only by chance."""
     fraction = shared_fraction(keys)
     return fraction if however_few or round(fraction * sum(map(len, keys))) > _SHARED_BY_CHANCE else 0
