@@ -50,7 +50,7 @@ class AdapterSwitch:
         self._model, self._has_activated_adapter = model, is_activated_by_tokens(model)
         self._readings: dict[Hashable, Any] = {}
         """What has been read from the model under this adapter, so that no step walks its modules again."""
-        switches = ((module, _switches_of(module, name)) for module in (() if name is None else model.modules()))
+        switches = [] if name is None else [(module, _switches_of(module, name)) for module in model.modules()]
         self._switches = [(module, values) for module, values in switches if values]
 
     @contextmanager

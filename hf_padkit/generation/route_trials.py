@@ -165,7 +165,7 @@ class _Script:
 
     def __init__(self, probe: Probe, scenario: Scenario) -> None:
         self.model: nn.Module = probe.model
-        self.rules, inputs = probe.rules, probe.inputs
+        self.rules, self.steps, inputs = probe.rules, scenario.steps, probe.inputs
         self.options = GREEDY_TO_THE_END | {"max_new_tokens": scenario.steps}
         self.options |= _SAMPLED | {"num_return_sequences": scenario.samples} if scenario.samples > 1 else {}
         stem, self.new_tokens = inputs.tokens(4).tolist(), inputs.tokens(3).tolist()
@@ -202,7 +202,7 @@ class _Script:
 
         early = [job for job, prompt in zip(jobs, prompts, strict=True) if not prompt.joins_late]
         if route.is_continuous and 0 < len(early) < len(jobs):
-            for _ in range(self.options["max_new_tokens"] - 1):
+            for _ in range(self.steps - 1):
                 step(early)
         checked = [place for place, prompt in enumerate(prompts) if prompt.is_checked]
         while any(jobs[place].rows for place in checked):

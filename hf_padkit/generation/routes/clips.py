@@ -63,7 +63,7 @@ class OneClipAtATime(OneAtATime):
             return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
         is_long = request.extras["input_features"].shape[-1] > frames_of(model)
-        arguments = ({"return_timestamps": True} if is_long else {}) | request.arguments
+        arguments: Batch = ({"return_timestamps": True} if is_long else {}) | request.arguments
         criteria = StoppingCriteriaList([*(arguments.pop("stopping_criteria", None) or []), note_the_last_tokens])
         arguments |= as_inputs_of(model, request.inputs()) | {"stopping_criteria": criteria}
         with job.turn():

@@ -136,6 +136,9 @@ class _DecoderRows:
 class _EncoderDecoderRows:
     """The encoded sources and the decoder's cache. Each distinct source is encoded once."""
 
+    _states: torch.Tensor
+    _mask: torch.Tensor
+
     def __init__(self, runner: Runner) -> None:
         self._runner, self._device = runner, device_of(runner.model)
         self._cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
@@ -175,9 +178,7 @@ class _EncoderDecoderRows:
             states = encoded.new_zeros(*layout.shape, encoded.shape[2]) if states is None else states
             states[uploaded(batch.numbers, encoded.device), : batch.inputs["input_ids"].shape[1]] = encoded
         assert states is not None
-        self._states: torch.Tensor = states
-        self._mask: torch.Tensor = uploaded(layout.real, self._device)
-        self._output_type = type(output)
+        self._states, self._mask, self._output_type = states, uploaded(layout.real, self._device), type(output)
 
     def _decode(self, ids: Ints) -> torch.Tensor:
         logits: torch.Tensor = self._runner.model(
