@@ -9,23 +9,42 @@ from typing import Any, Literal
 from hf_padkit.compat.pickling import pickled_as_part_of
 
 FORMAT = 1
-USUAL_CASES = ("right_padding", "left_padding", "padding_free", "generate", "loss", "score", "unpad")
+LAYOUT_CASES = ("right_padding", "left_padding", "padding_free")
+USUAL_CASES = (*LAYOUT_CASES, "generate", "loss", "score", "unpad", "predict", "stock_trainer")
+TRAINER_CASES = ("examples", "labels", "accumulation")
 CASE_NAMES = (*USUAL_CASES, "bitwise", "collator", "trainer", "accelerate")
 _ON_REQUEST = {
     "bitwise": "equal bits (--bitwise)",
     "collator": "a collator of your own (--collator)",
-    "trainer": "gradients (--trainer)",
+    "trainer": "PadkitTrainer (--trainer)",
     "accelerate": "several processes (--num-processes)",
 }
 
-COLUMNS = ("Case", "Status", "Difference", "Tolerance", "Cause")
-HAZARDS_TITLE = "Hazards: shortcuts to avoid if you batch this model by hand"
+_CALLS = {
+    "right_padding": "UnifiedCollator",
+    "left_padding": "left_pad or UnifiedCollator",
+    "padding_free": "UnifiedCollator, padding-free",
+    "generate": "generate, and left_pad",
+    "loss": "model(**batch).loss",
+    "score": "score",
+    "unpad": "unpad",
+    "predict": "predict",
+    "stock_trainer": "Trainer with UnifiedCollator",
+    "bitwise": "bitwise=True",
+    "collator": "your collator",
+    "trainer": "PadkitTrainer",
+    "accelerate": "gathered results",
+}
+
+COLUMNS = ("Case", "Call", "Status", "Difference", "Tolerance")
+HAZARDS_TITLE = "Without padkit, these usual ways go wrong"
+CASES_TITLE = "With padkit, against each example alone"
 ROUNDING_CHANGES_RESULTS = (
     "Rounding this large changes generated texts and close labels. Load the model in float32, or pass bitwise=True to "
     "padkit's generate, predict or score, for results that do not depend on the batch."
 )
 
-_COLOURS = {"pass": "#228833", "fail": "#cc3311", "unsupported": "#b8860b", "skipped": "#888888"}
+_COLOURS = {"pass": "#228833", "fail": "#cc3311", "unsupported": "#b8860b"}
 
 Status = Literal["pass", "fail", "unsupported", "skipped"]
 
@@ -74,6 +93,8 @@ class Hazard:
     fix: str
     recipe: str
     profile: Profile | None = field(default=None, repr=False)
+    measured_in: str = "outputs"
+    """What differs: "outputs", "loss" or "gradient". A gradient's difference is a share of its norm."""
 
 
 Results = tuple[list[Case], list[Hazard]]
@@ -82,7 +103,7 @@ Results = tuple[list[Case], list[Hazard]]
 @pickled_as_part_of("hf_padkit")
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `check_consistency` found. It prints as text, and shows as a table in a notebook.
+    """What `check_consistency` found, which prints as text and shows as a table in a notebook.
 
     Attributes:
         ok: False if a case fails, if neither padding side works, or if a Trainer's batches could not be read.
@@ -155,39 +176,37 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [f"{self.model}: {self.outcome}", overview(self), *self.notes]
-        for case in [] if self._is_unread else self._faults_first():  # each would repeat the outcome
-            name, status, difference, tolerance, cause = cells(case)
-            measured = "" if case.max_abs_diff is None else f", difference {difference}, tolerance {tolerance}"
-            lines.append(f"{name}: {status}{f' ({cause})' if cause else ''}{measured}")
-            lines += [f"    {label}: {text}" for label, text in details(case)]
-        lines += metric_lines(self.metric)
-        lines += [f"{HAZARDS_TITLE}. They are no failures."] * bool(self.hazards)
-        for hazard in self.hazards:
-            lines.append(f"    {hazard.name} ({hazard.cause}): off by {number(hazard.max_abs_diff)}. {hazard.fix}")
-        lines += coverage(self)
+        lines += [line for case in self.faults for line in _lines_of(case)]
+        lines += [f"{HAZARDS_TITLE}:"] * bool(self.hazards)
+        lines += [f"    {hazard.recipe}: {extent(hazard)} ({hazard.name}). {hazard.fix}" for hazard in self.hazards]
+        lines += [line for case in tried_cases(self) if case not in self.faults for line in _lines_of(case)]
+        lines += [*metric_lines(self.metric), *coverage(self)]
         return "\n".join("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line) for line in lines)
 
-    def _faults_first(self) -> list[Case]:
-        return sorted(self.cases, key=lambda case: case not in self.faults)
-
     def _repr_html_(self) -> str:
-        rows = [_row(COLUMNS, "th")]
-        for case in self._faults_first():
-            name, status, *rest = map(escape, cells(case))
-            rows.append(_row([name, _coloured(status, case.status), *rest]))
-            if said := [f"<b>{label}:</b> {escape(text)}" for label, text in details(case)]:
-                rows.append(f'<tr><td></td><td colspan="4" style="text-align:left">{"<br>".join(said)}</td></tr>')
         verdict = _coloured(escape(self.outcome), "pass" if self.ok else "fail")
         lines = [*coverage(self), overview(self), *self.notes, *metric_lines(self.metric)]
-        remarks = "".join(f"<br>{escape(line)}" for line in lines)
-        parts = [f"<p><b>{escape(self.model)}</b> {verdict}{remarks}</p>", f"<table>{''.join(rows)}</table>"]
+        parts = [f"<p><b>{escape(self.model)}</b> {verdict}{''.join(f'<br>{escape(line)}' for line in lines)}</p>"]
         if self.hazards:
-            rows = [_row(("Recipe", "Difference", "Cause", "Fix"), "th")]
+            rows = [_row((HAZARDS_TITLE, "Difference", "Cause", "Fix"), "th")]
             for hazard in self.hazards:
-                rows.append(_row(map(escape, (hazard.recipe, number(hazard.max_abs_diff), hazard.cause, hazard.fix))))
-            parts += [f"<details><summary>{HAZARDS_TITLE}</summary>", f"<table>{''.join(rows)}</table></details>"]
+                rows.append(_row(map(escape, (hazard.recipe, extent(hazard), hazard.cause, hazard.fix))))
+            parts.append(f"<table>{''.join(rows)}</table>")
+        rows = [_row((*COLUMNS, "Cause"), "th")]
+        for case in sorted(tried_cases(self), key=lambda case: case not in self.faults):
+            name, call, status, *rest = map(escape, (*cells(case), case.cause or ""))
+            rows.append(_row([name, call, _coloured(status, case.status), *rest]))
+            if said := [f"<b>{label}:</b> {escape(text)}" for label, text in details(case)]:
+                rows.append(f'<tr><td></td><td colspan="5" style="text-align:left">{"<br>".join(said)}</td></tr>')
         # The classes keep notebooks from reading a user's dollar signs as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}<table>{"".join(rows)}</table></div>'
+
+
+def _lines_of(case: Case) -> list[str]:
+    name, _, status, difference, tolerance = cells(case)
+    measured = "" if case.max_abs_diff is None else f", difference {difference}, tolerance {tolerance}"
+    head = f"{name}: {status}{f' ({case.cause})' if case.cause else ''}{measured}"
+    return [head, *(f"    {label}: {text}" for label, text in details(case))]
 
 
 def _plain(value: object) -> Any:
@@ -208,41 +227,48 @@ def number(value: float | None) -> str:
     return f"{value:.1e}" if 0 < value < 0.01 else f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
+def extent(hazard: Hazard) -> str:
+    size = f"{hazard.max_abs_diff:.0%}" if hazard.measured_in == "gradient" and hazard.max_abs_diff >= 0.01 else None
+    return f"{hazard.measured_in} off by {size or number(hazard.max_abs_diff)}"
+
+
+def tried_cases(report: Report) -> list[Case]:
+    return [case for case in report.cases if case.status != "skipped"]
+
+
 def overview(report: Report) -> str:
     setting = report.environment
     attention = setting["attention"] and f"{setting['attention']} attention"
     parts = [setting["task"], setting["dtype"] and f"{setting['dtype']} on {setting['device']}", attention]
-    overview = ", ".join(filter(None, [*parts, f"{setting['examples']} examples"]))
-    noise = f". Rounding alone moves the outputs by about {number(report.noise_floor)} (the noise floor)."
-    return overview + noise * bool(report.noise_floor)
+    noise = f"noise {number(report.noise_floor)}" if report.noise_floor else None
+    return ", ".join(filter(None, [*parts, f"{setting['examples']} examples", noise]))
 
 
 def coverage(report: Report) -> list[str]:
-    """What was checked and what was not, a sentence each."""
-    setting, statuses = report.environment, {case.name: case.status for case in report.cases}
-    checked = [name for name, status in statuses.items() if status != "skipped"]
-    left = [name for name in USUAL_CASES if name not in statuses] + [name for name in statuses if name not in checked]
-    left += [words for name, words in _ON_REQUEST.items() if name not in statuses]
+    """Say what was checked, what was skipped and what was not asked for, a sentence each."""
+    setting, names, left = report.environment, [case.name for case in report.cases], []
+    if not (checked := [case.name for case in tried_cases(report)]) and setting.get("subject") == "trainer":
+        return []  # the outcome has the reason
     inputs = f"{setting['examples']} examples"
-    if setting.get("subject", "model") != "model":
-        left = [name for name in statuses if name not in checked]
-        return [f"Checked on {inputs}: {', '.join(checked)}."] * bool(checked) + [
-            f"Not checked: {', '.join(left)}."
-        ] * bool(left)
-    if longest := setting.get("longest"):
-        inputs += f" of up to {longest:,} tokens"
-        left.append("longer inputs (--data)")
-    if (with_images := setting.get("with_images")) is not None:
-        inputs += f", {with_images} of them with images"
-        left += [] if with_images else ["images"]
+    if setting.get("subject", "model") == "model":
+        left = [_ON_REQUEST.get(name, name) for name in CASE_NAMES if name not in names]
+        if longest := setting.get("longest"):
+            inputs += f" of up to {longest:,} tokens"
+            left.append("longer inputs (--data)")
+        if (with_images := setting.get("with_images")) is not None:
+            inputs += f", {with_images} of them with images"
+            left += [] if with_images else ["images"]
     sentences = [f"Checked on {inputs}: {', '.join(checked)}."] if checked else []
+    skipped = {case.name: case.reason for case in report.cases if case.status == "skipped"}
+    for reason in dict.fromkeys(skipped.values()):
+        sentences.append(f"Skipped {', '.join(name for name in skipped if skipped[name] == reason)}: {reason}")
     return sentences + ([f"Not checked: {', '.join(left)}."] if left else [])
 
 
 def cells(case: Case) -> tuple[str, ...]:
     where = ", ".join(filter(None, [f"{case.world_size} processes" * (case.world_size > 1), case.engine]))
     name = f"{case.name} ({where})" if where else case.name
-    return name, case.status, number(case.max_abs_diff), number(case.tolerance), case.cause or ""
+    return name, _CALLS.get(case.name, ""), case.status, number(case.max_abs_diff), number(case.tolerance)
 
 
 def details(case: Case) -> list[tuple[str, str]]:

@@ -54,11 +54,11 @@ def check_consistency(
         typer.Option(
             metavar="NAME",
             help="Run only this case; repeat for more. right_padding, left_padding, padding_free, generate, loss, "
-            "score, unpad, bitwise, collator, trainer or accelerate.",
+            "score, unpad, predict, stock_trainer, bitwise, collator, trainer or accelerate.",
         ),
     ] = None,
     trainer: Annotated[
-        bool, typer.Option("--trainer", help="Also check predict, evaluate and one step's gradient.")
+        bool, typer.Option("--trainer", help="Also check PadkitTrainer: predict, evaluate and a whole gradient.")
     ] = False,
     num_processes: Annotated[int, typer.Option(metavar="N", min=1, help="Also check on this many processes.")] = 1,
     timeout: Annotated[
@@ -79,7 +79,7 @@ def check_consistency(
         bool, typer.Option("--bitwise", help="Also check that bitwise=True gives the same bits in any batch.")
     ] = False,
     hazards: Annotated[
-        bool, typer.Option("--hazards", help="List the hand-written ways of batching that are wrong for this model.")
+        bool, typer.Option("--hazards", help="Also show the cause and the fix of each usual way that goes wrong.")
     ] = False,
 ) -> None:
     """Compare each example alone with the same example in batches, and name the cause of any difference.
@@ -96,7 +96,7 @@ def check_consistency(
     # Whatever a model, a collator or a library prints must not land in the report.
     with redirect_stdout(sys.stderr):
         from hf_padkit.check import api
-        from hf_padkit.check.processes.launching import launched_world_size, leave_the_group
+        from hf_padkit.check.launching import launched_world_size, leave_the_group
         from hf_padkit.cli.loading import choose_device, load_model, load_preprocessor, newest_checkpoint
 
         api.case_names(case or None)

@@ -15,7 +15,7 @@ from hf_padkit.cli.profile_report import ProfileReport
 from hf_padkit.cli.terminal import counted_rows, printable
 
 _BAR_WIDTH = 40
-_STYLES = {"pass": "green", "fail": "bold red", "unsupported": "yellow", "skipped": "dim"}
+_STYLES = {"pass": "green", "fail": "bold red", "unsupported": "yellow"}
 
 
 @contextmanager
@@ -36,21 +36,20 @@ def print_check(report: Report, *, with_hazards: bool = False) -> None:
     title = f"{report.model}: {report.outcome.partition(':')[0].rstrip('.').lower()}"
     with _printed(title, page.overview(report), report.notes) as console:
         _print_details(console, report.faults, "FAILED: ")
-        console.print()
+        if report.hazards:
+            console.print(
+                f"\n{page.HAZARDS_TITLE}" + ("" if with_hazards else " (--hazards for the fixes)"), style="bold"
+            )
+            console.print(_hazards(report))
+        console.print(f"\n{page.CASES_TITLE}", style="bold")
         console.print(_cases(report))
-        _print_details(console, [case for case in report.cases if case not in report.faults])
-        if report.hazards and not with_hazards:  # they would read like failures
-            count = f"{len(report.hazards)} common shortcut{'s' * (len(report.hazards) > 1)}"
-            console.print(f"\nIf you batch this model by hand, --hazards lists {count} to avoid.", style="dim")
-        elif report.hazards:
-            console.print(f"\n{page.HAZARDS_TITLE}", style="bold")
-            for hazard in report.hazards:
-                title = f"{hazard.name}: off by {page.number(hazard.max_abs_diff)} ({hazard.cause})"
-                console.print(title, style="yellow")
-                console.print(_labelled([("What", hazard.recipe), ("Fix", hazard.fix)]))
+        _print_details(console, [case for case in page.tried_cases(report) if case not in report.faults])
+        for hazard in report.hazards if with_hazards else ():
+            console.print(f"\n{hazard.name} ({hazard.cause})", style="yellow")
+            console.print(_labelled([("What", hazard.recipe), ("Fix", hazard.fix)]))
         if lines := page.metric_lines(report.metric):
             console.print("\n" + "\n".join(map(printable, lines)))
-        console.print("\n" + "\n".join(page.coverage(report)))
+        console.print("\n" + "\n".join(map(printable, page.coverage(report))))
         console.print(report.outcome, style="bold green" if report.ok else "bold red")
         for fix in dict.fromkeys(case.fix for case in report.faults if case.fix):
             console.print(f"Fix: {printable(fix)}", style="bold")
@@ -59,18 +58,25 @@ def print_check(report: Report, *, with_hazards: bool = False) -> None:
 def _print_details(console: Console, cases: list[page.Case], title: str = "") -> None:
     for (status, cause, details), alike in groupby(cases, lambda case: (case.status, case.cause, page.details(case))):
         if details:
-            names = ", ".join(case.name for case in alike) + (f" ({cause})" if title else "")
+            names = ", ".join(case.name for case in alike) + (f" ({cause})" if cause else "")
             console.print(f"\n{title}{names}", style=_STYLES["fail" if title else status])
             console.print(_labelled(details))
 
 
+def _hazards(report: Report) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    for hazard in report.hazards:
+        grid.add_row(hazard.recipe, Text(page.extent(hazard), "yellow"))
+    return grid
+
+
 def _cases(report: Report) -> Table:
-    table = Table(box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False, header_style="dim")
     for title in page.COLUMNS:
         table.add_column(title, justify="right" if title in ("Difference", "Tolerance") else "left", overflow="fold")
-    for case in report.cases:
-        name, status, *rest = page.cells(case)
-        table.add_row(name, Text(status, _STYLES[status]), *rest)
+    for case in page.tried_cases(report):
+        name, call, status, *rest = page.cells(case)
+        table.add_row(name, call, Text(status, _STYLES[status]), *rest)
     return table
 
 

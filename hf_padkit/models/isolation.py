@@ -1,9 +1,12 @@
 """Random numbers and silence for one thread. torch's generators and the log levels belong to the whole process."""
 
 import logging
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from threading import get_ident
+from types import SimpleNamespace
+from typing import Any, cast
 
 import torch
 
@@ -66,7 +69,7 @@ def private_rng(seed: int = 0) -> Iterator[PrivateRng]:
 def quietly() -> Iterator[None]:
     """Hide what Transformers and padkit log on this thread, about inputs that the user never gave."""
     loggers = map(logging.getLogger, ("transformers", "hf_padkit", None))
-    handlers = {handler for logger in loggers for handler in logger.handlers}
+    handlers = {handler for logger in loggers for handler in logger.handlers or filter(None, [logging.lastResort])}
     with ExitStack() as stack, running_with(quiet=True):
         for handler in handlers:
             stack.enter_context(patch(handler, filters=list(dict.fromkeys([*handler.filters, _is_heard]))))
@@ -75,3 +78,22 @@ def quietly() -> Iterator[None]:
 
 def _is_heard(record: logging.LogRecord) -> bool:
     return not (running_pass().quiet and record.name.startswith(("transformers", "hf_padkit")))
+
+
+@contextmanager
+def caught_warnings() -> Iterator[list[str]]:
+    """Hide this thread's warnings, and yield their messages. `warnings.catch_warnings` would act on every thread."""
+    messages, thread, filters = list[str](), get_ident(), cast(list[object], warnings.filters)
+
+    def match(message: str) -> bool:
+        if is_ours := get_ident() == thread:
+            messages.append(message)
+        return is_ours
+
+    # A filter only ever calls `match` on its pattern.
+    filters.insert(0, entry := ("ignore", SimpleNamespace(match=match), Warning, None, 0))
+    try:
+        yield messages
+    finally:
+        with suppress(ValueError):  # someone has reset the filters
+            filters.remove(entry)

@@ -1,6 +1,9 @@
+import inspect
 import json
 import os
 import random
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
 import numpy as np
@@ -20,7 +23,7 @@ CASE_KEYS = {"name", "status", "max_abs_diff", "tolerance", "cause", "fix", "fir
 
 def test_the_default_report():
     model, tokenizer = tiny_model("gpt2"), word_tokenizer(pad_token=None)
-    model.lm_head.register_forward_hook(lambda *_: pytest.fail("a gradient") if torch.is_grad_enabled() else None)
+    model.transformer.h[0].attn.c_attn.weight.register_hook(lambda _: pytest.fail("a gradient of the whole model"))
     report = assert_consistent(model, tokenizer)
     plain = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert (plain["format"], plain["ok"]) == (1, True) and tokenizer.pad_token is None
@@ -32,6 +35,8 @@ def test_the_default_report():
         "loss",
         "score",
         "unpad",
+        "predict",
+        "stock_trainer",
     ]
     for case in plain["cases"]:
         assert case.keys() >= CASE_KEYS and case["status"] == "pass" and case["max_abs_diff"] <= case["tolerance"]
@@ -41,6 +46,7 @@ def test_the_default_report():
         "plain_flat_row": "examples_leak",
         "generate_right_padded": "wrong_padding_side",
         "labels_by_pad_id": "eos_label_masked",
+        "stock_trainer_gradient": "wrong_loss_scale",
     }
 
 
@@ -60,8 +66,6 @@ def test_the_model_and_the_process_are_left_as_found():
         generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
         settings = deepcopy(model.config.to_dict()), dict(os.environ), set(AcceleratorState._shared_state)
         return modules, weights, generators, settings
-
-    import hf_padkit.check.cases.shared_cases  # noqa: F401  (importing sets environment variables)
 
     before = state()
     report = check_consistency(model, trainer=True)
@@ -90,12 +94,61 @@ def test_the_trainer_case_fails_on_a_gradient_that_depends_on_the_pass():
     assert (case.status, case.cause) == ("fail", "wrong_loss_scale")
 
 
+def test_another_thread_keeps_its_random_numbers_and_its_warnings():
+    def meanwhile():
+        warnings.warn("heard", stacklevel=1)
+        return torch.randint(2**62, ()).item()
+
+    with ThreadPoolExecutor(1) as other, pytest.warns(UserWarning) as caught:
+        drawn, filters = [], list(warnings.filters)
+        model = tiny_model("bert", "seq_cls")
+        torch.manual_seed(7)
+        check_consistency(model, progress=lambda _: drawn.append(other.submit(meanwhile).result()))
+        assert warnings.filters == filters
+    assert [str(warning.message) for warning in caught] == ["heard"] * len(drawn)
+    torch.manual_seed(7)
+    assert drawn == [torch.randint(2**62, ()).item() for _ in drawn]
+
+
+def test_under_a_launcher_the_default_check_waits_for_no_other_process(monkeypatch):
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "ACCELERATE_USE_FSDP": "true"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda *_, **__: pytest.fail("it joins the group"))
+    (case,) = check_consistency(tiny_model("llama"), cases=["stock_trainer"]).cases
+    assert (case.status, case.engine, os.environ["WORLD_SIZE"]) == ("pass", None, "2")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("model_type", "head"), [("bert", "seq_cls"), ("t5", "seq2seq")])
+def test_the_stock_trainer_case_fails_where_the_batches_are_not_weighted(model_type, head, dtype, monkeypatch):
+    model = tiny_model(model_type, head).to(dtype)
+    report = check_consistency(model, cases=["stock_trainer"])
+    assert report.cases[0].status == "pass" and {weight.dtype for weight in model.parameters()} == {dtype}
+    assert "The stock Trainer's accumulation with another collator: gradient off by" in str(report)
+    monkeypatch.setattr(transformers.Trainer, "training_step", inspect.unwrap(transformers.Trainer.training_step))
+    (case,) = check_consistency(model, cases=["stock_trainer"]).cases
+    assert (case.status, case.cause) == ("fail", "wrong_loss_scale") and case.max_abs_diff > 0.1
+
+
+def test_the_stock_trainer_case_is_unsupported_where_the_collator_refuses():
+    report = check_consistency(tiny_model("fnet", "masked_lm"), cases=["stock_trainer"])
+    assert (report.cases[0].status, report.cases[0].cause) == ("unsupported", "padding_leaks")
+    assert report.hazards[0].name == "plain_right_padding"
+
+
+def test_skipped_cases_are_listed_once():
+    report = check_consistency(tiny_model("bert", "base"))
+    assert "Skipped generate, score: The model does not generate." in report.verdict
+    for text in (str(report), report._repr_html_()):
+        assert text.count("score") == text.count("stock_trainer") == 1
+
+
 def test_a_peft_model():
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.5, init_lora_weights=False)
     report = check_consistency(get_peft_model(tiny_model("llama"), config).train(), trainer=True)
-    assert [case.status for case in report.cases] == ["pass"] * 8
+    assert [case.status for case in report.cases] == ["pass"] * 10
 
 
 def speech_model(kind, **changes):
@@ -119,6 +172,8 @@ def test_speech():
         "right_padding",
         "generate",
         "loss",
+        "predict",
+        "stock_trainer",
     ]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import LlamaForCausalLM
 
-from hf_padkit import check_consistency
+from hf_padkit import UnifiedCollator, check_consistency, unpad
 from tests.support.checker_trial import false_alarms
 from tests.support.zoo import tiny_model, token_rows
 
@@ -157,9 +157,33 @@ def test_no_false_alarm_in_other_dtypes(dtype):
     assert {case.status for case in check_consistency(tiny_model("llama").to(dtype)).cases} == {"pass"}
 
 
-@pytest.mark.parametrize("head", ["token_cls", "qa", "multiple_choice", "base"])
+@pytest.mark.parametrize("head", ["token_cls", "multiple_choice", "base"])
 def test_other_heads_pass(head):
     cases = by_name(check_consistency(tiny_model("bert", head), trainer=True))
     assert cases["right_padding"].status == "pass"
     assert cases["loss"].status == cases["trainer"].status == ("skipped" if head == "base" else "pass"), cases
     assert "fail" not in [case.status for case in cases.values()]
+
+
+def test_a_question_answering_loss_is_reported_as_the_user_gets_it():
+    model = tiny_model("bert", "qa")
+    rows = [{"input_ids": ids, "start_positions": 1, "end_positions": 2} for ids in token_rows([3, 40])]
+    batch = UnifiedCollator(None, model=model)(rows)
+    with torch.no_grad():
+        alone = sum(model(**{name: torch.tensor([cell]) for name, cell in row.items()}).loss for row in rows) / 2
+        off_by = {"loss": abs(model(**batch).loss - alone)}
+        with unpad(model):
+            off_by["unpad"] = abs(model(**batch).loss - alone)
+    cases = by_name(check_consistency(model, inputs=rows, trainer=True))
+    assert off_by["loss"] > 0.1 and cases["loss"].cause == "padding_leaks"
+    for name, size in off_by.items():
+        assert cases[name].status == ("fail" if size > 1e-3 else "pass")
+        assert cases[name].max_abs_diff == pytest.approx(size, abs=1e-3)
+    assert {cases[name].status for name in ("right_padding", "predict", "stock_trainer", "trainer")} == {"pass"}
+
+
+def test_a_flat_row_that_needs_padkits_attention_is_not_called_right_without_it():
+    (case,) = check_consistency(tiny_model("modernbert", "masked_lm"), cases=["padding_free"]).cases
+    assert case.status == "unsupported" and 'attn_implementation="padkit"' in case.fix
+    model = tiny_model("modernbert", "masked_lm", attention="padkit")
+    assert check_consistency(model, cases=["padding_free"]).cases[0].status == "pass"

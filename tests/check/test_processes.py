@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hf_padkit import PadkitError, check_consistency
-from hf_padkit.check.processes import worker
+from hf_padkit.check import worker
 from hf_padkit.rnn import SequenceCollator
 from tests.support.collators import padding
 from tests.support.zoo import tiny_model, token_rows

@@ -1,11 +1,11 @@
-"""The cases `score` and `unpad`: they pass where those are right, and fail where a path is broken."""
+"""The cases `predict`, `score` and `unpad`: they pass where those are right, and fail where a path is broken."""
 
 from dataclasses import replace
 
 import pytest
 
-from hf_padkit import check_consistency
-from hf_padkit.check.cases import saving_cases
+from hf_padkit import check_consistency, predict
+from hf_padkit.check.cases import entry_points
 from hf_padkit.inference import scoring
 from hf_padkit.layout.record import Layout
 from hf_padkit.unpadding.head import PaddedHeadCall
@@ -44,6 +44,12 @@ def test_with_a_forward_of_the_users_they_are_skipped(gpt2):
     assert [(case.status, "forward=" in case.reason) for case in report.cases] == [("skipped", True)] * 2
 
 
+def test_predict_fails_on_results_in_another_order(gpt2, monkeypatch):
+    monkeypatch.setattr(entry_points, "predict", lambda *given, **options: predict(*given, **options)[::-1])
+    (case,) = check_consistency(gpt2, inputs=token_rows([5, 5]), cases=["predict"]).cases
+    assert case.status == "fail" and case.max_abs_diff > 0.1
+
+
 def test_score_fails_on_wrong_log_probabilities(gpt2, monkeypatch):
     right = scoring.label_logprobs
     monkeypatch.setattr(scoring, "label_logprobs", lambda *given: (right(*given)[0] + 0.01, right(*given)[1]))
@@ -55,7 +61,7 @@ def test_score_fails_on_other_tokens(gpt2, monkeypatch):
     def one_short(*given):
         return [replace(one, token_ids=one.token_ids[1:]) for one in scoring.score(*given)]
 
-    monkeypatch.setattr(saving_cases, "score", one_short)
+    monkeypatch.setattr(entry_points, "score", one_short)
     (case,) = check_consistency(gpt2, cases=["score"]).cases
     assert case.status == "fail" and "other tokens" in case.reason
 
@@ -68,7 +74,7 @@ def test_both_fail_on_a_broken_prefix_tree_although_the_inputs_share_nothing(gpt
 
 
 def test_unpad_fails_where_it_does_nothing(gpt2, monkeypatch):
-    monkeypatch.setattr(saving_cases, "unpad", lambda model: UnpadHandle())
+    monkeypatch.setattr(entry_points, "unpad", lambda model: UnpadHandle())
     (case,) = check_consistency(gpt2, cases=["unpad"]).cases
     assert case.status == "fail" and "left padding" in case.reason
 

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -42,9 +43,12 @@ def check(capsys, monkeypatch):
 def test_the_table_and_the_plot(check, folder, tmp_path):
     status, out, err = check(folder, "--plot", tmp_path / "plot.svg")
     assert status == 0 and "checking generate" in err
-    assert out.startswith(str(folder)) and out.rstrip().endswith("7 cases pass, and none fails.")
+    assert out.startswith(str(folder)) and out.rstrip().endswith("9 cases pass, and none fails.")
     assert "Not checked: equal bits" in out
-    assert "--hazards lists" in out and "left_without_positions" not in out
+    assert "--hazards for the fixes" in out and "left_without_positions" not in out
+    first_screen = "\n".join(out.splitlines()[:24])
+    assert re.search(r"Left padding with a mask, but no position_ids +outputs off by \d", first_screen)
+    assert re.search(r"Trainer with UnifiedCollator +pass", first_screen)
     assert "h.1" in (tmp_path / "plot.svg").read_text()
     _, out, _ = check(folder, "--case", "left_padding", "--hazards")
     assert out.index("left_padding") < out.index("left_without_positions")

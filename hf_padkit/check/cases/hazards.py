@@ -1,18 +1,22 @@
 """Common hand-written recipes, tried on this model. Those that turn out wrong are its hazards."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import torch
 
-from hf_padkit.check.cases.generate_case import prompts_of, stock_generate
-from hf_padkit.check.diagnosis.causes import diagnose, sentence
-from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap, largest_difference
-from hf_padkit.check.diagnosis.verdicts import profile_of
-from hf_padkit.check.inputs.subject import PlacedBatch, Subject, at_its_best, by_hand
+from hf_padkit.check.batches import Fields, PlacedBatch
+from hf_padkit.check.cases.generation import prompts_of, stock_generate
+from hf_padkit.check.causes import diagnose, sentence
+from hf_padkit.check.comparison import Baseline, Gap, ModelComparison
 from hf_padkit.check.report import Hazard
+from hf_padkit.check.results import largest_difference
+from hf_padkit.check.subjects import ModelSubject, at_its_best, by_hand
+from hf_padkit.check.verdicts import profile_of
+from hf_padkit.generation.left_padding import left_pad
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.tokenizing import text_part
 
@@ -20,100 +24,116 @@ from hf_padkit.rows.tokenizing import text_part
 _LONGEST_MATE = 1024
 
 
-def find_hazards(comparison: Comparison[Subject]) -> list[Hazard]:
+def find_hazards(comparison: ModelComparison) -> list[Hazard]:
     subject = comparison.subject
-    if not subject.reads_text or subject.task.has_choices or not subject.rules.equal.safe:
-        return []
     if subject.sees_images:
-        batch = by_hand(subject, comparison.members, "right")
-        words = "position_ids = mask.cumsum(-1) - 1, with images"
-        batch = batch.changed(position_ids=batch.positions(0))
+        right = by_hand(subject, comparison.members, "right")
+        recipe, numbered = (
+            "position_ids = mask.cumsum(-1) - 1, with images",
+            right.changed(position_ids=right.positions(0)),
+        )
         works = subject.rules_of(comparison.members).right.safe
-        return list(filter(None, [_tried(comparison, "plain_positions_with_images", words, batch) if works else None]))
+        return list(_tried(comparison, "plain_positions_with_images", recipe, numbered)) if works else []
     by_length = sorted(comparison.members, key=lambda member: subject.examples[member].length)
     pair = [by_length[0], by_length[len(by_length) // 2]]
     if subject.examples[pair[0]].length == subject.examples[pair[1]].length:
         pair[1] = by_length[-1]
-    found = [_tried(comparison, *recipe) for recipe in _recipes(subject, pair)]
-    for recipe in (_generate_right_padded, _labels_by_pad_id, _mean_over_the_width, _long_batch_mate):
+    recipe = "Right padding with a mask" if "attention_mask" in subject.examples[0].inputs else "Right padding"
+    hazards = list(_tried(comparison, "plain_right_padding", recipe, by_hand(subject, pair, "right")))
+    if not subject.reads_text or subject.task.has_choices:
+        return hazards
+    for name, recipe, batch in _recipes(subject, pair, can_pad_right=not hazards):
+        hazards += _tried(comparison, name, recipe, batch)
+    for find in (_generating, _labels_by_pad_id, _mean_over_the_width, _long_batch_mate):
         with suppress(Exception):  # a recipe that this model cannot run misleads nobody
-            found.append(recipe(comparison, pair))
-    return [hazard for hazard in found if hazard is not None]
+            hazards += find(comparison, pair)
+    return hazards
 
 
-def _recipes(subject: Subject, pair: list[int]) -> Iterator[tuple[str, str, PlacedBatch]]:
-    rules, left, right = subject.rules, by_hand(subject, pair, "left"), by_hand(subject, pair, "right")
-    if not (rules.right.safe or rules.left.safe):
-        return
-    yield "left_without_positions", "Left padding with a mask, but no position_ids", left
-    unmasked = at_its_best(subject, pair, "left") if subject.task.is_causal and rules.left.safe else right
-    recipe = f"{unmasked.kind.capitalize()} padding without an attention_mask"
-    yield "no_attention_mask", recipe, unmasked.changed(attention_mask=None)
-    if rules.first_position:
+def _recipes(subject: ModelSubject, pair: list[int], *, can_pad_right: bool) -> Iterator[tuple[str, str, PlacedBatch]]:
+    rules, right = subject.rules, by_hand(subject, pair, "right")
+    yield "left_without_positions", "Left padding with a mask, but no position_ids", by_hand(subject, pair, "left")
+    if subject.task.is_causal and rules.left.safe:
+        unmasked = at_its_best(subject, pair, "left").changed(attention_mask=None)
+        yield "no_attention_mask", "Left padding without an attention_mask", unmasked
+    elif can_pad_right:
+        yield "no_attention_mask", "Right padding without an attention_mask", right.changed(attention_mask=None)
+    if can_pad_right and rules.first_position:
         from_zero = right.changed(position_ids=right.positions(0))
         yield "positions_from_zero", "position_ids = mask.cumsum(-1) - 1", from_zero
-    pad_id = getattr(text_part(subject.tokenizer), "pad_token_id", None)
-    if pad_id not in (None, rules.pad_id) and pad_id < (rules.vocab_size or 0):
-        theirs = right.changed(input_ids=right.inputs["input_ids"].masked_fill(~right.real, pad_id))
+    if can_pad_right and subject.tokenizers_pad not in (None, rules.pad_id):
+        theirs = by_hand(subject, pair, "right", pad_id=subject.tokenizers_pad)
         yield "tokenizer_pad_id", "Right padding with the tokenizer's pad id", theirs
     if subject.task.is_causal:
         flat = at_its_best(subject, pair, "flat").changed(use_cache=None)
         yield "plain_flat_row", "One flat row with position_ids, in a plain model(**batch)", flat
 
 
-def _tried(comparison: Comparison[Subject], name: str, recipe: str, batch: PlacedBatch) -> Hazard | None:
-    if (gap := comparison.measure(batch)).ok or np.isinf(gap.value):
-        return None
-    finding = diagnose(comparison, batch, gap, thorough=False)
-    return Hazard(name, gap.value, finding.cause, finding.fix, recipe, profile_of(comparison, gap, batch, finding))
+def _tried(comparison: ModelComparison, name: str, recipe: str, batch: PlacedBatch) -> Iterator[Hazard]:
+    if not (gap := comparison.measure(batch)).ok and not np.isinf(gap.value):
+        finding = diagnose(comparison, batch, gap, thorough=False)
+        yield Hazard(name, gap.value, finding.cause, finding.fix, recipe, profile_of(comparison, gap, batch, finding))
 
 
-def _generate_right_padded(comparison: Comparison[Subject], pair: list[int]) -> Hazard | None:
+def _generating(comparison: ModelComparison, pair: list[int]) -> Iterator[Hazard]:
     subject = comparison.subject
-    if not subject.task.is_causal:
-        return None
+    if not subject.task.generates:
+        return
     prompts = replace(subject, examples=prompts_of(subject))
-    batches = by_hand(prompts, pair, "right").inputs, prompts.single(pair[0])
 
-    def measure(baseline: Baseline) -> Gap:
+    @cache
+    def alone(baseline: Baseline) -> list[torch.Tensor]:
         with baseline.precision():
-            runs = [stock_generate(subject, inputs, steps=1)[0] for inputs in batches]
-        return Gap(largest_difference(runs[0].scores, runs[1].scores), baseline.tolerance)
+            return stock_generate(subject, prompts.single(pair[0]), steps=2)[0].scores
 
-    if (gap := comparison.measure(measure)).ok or gap.raised:
-        return None
-    recipe, fix = "model.generate on a right-padded batch", "Use hf_padkit.generate, or left_pad with model=."
-    return Hazard("generate_right_padded", gap.value, "wrong_padding_side", fix, recipe)
+    def measure(batch: Callable[[], Fields], baseline: Baseline) -> Gap:
+        with baseline.precision():
+            scores = stock_generate(subject, batch(), steps=2)[0].scores
+        # Once a token differs, the two runs read different texts.
+        steps = min(len(alone(baseline)), 1 + int(scores[0].argmax() == alone(baseline)[0].argmax()))
+        return Gap(largest_difference(scores[:steps], alone(baseline)[:steps]), baseline.tolerance)
+
+    recipes: dict[str, tuple[str, Callable[[], Fields]]] = {
+        "right_padded": ("a right-padded batch", lambda: by_hand(prompts, pair, "right").inputs),
+        "left_padded": ("a left-padded batch", lambda: by_hand(prompts, pair, "left").inputs),
+    }
+    if subject.tokenizer is not None:  # it may not tell which model it belongs to
+        recipes["without_the_model"] = (
+            "left_pad's batch without model=",
+            partial(left_pad, subject.tokenizer, prompts.rows(pair)),
+        )
+    for name, (words, batch) in recipes.items():
+        if not (gap := comparison.measure(partial(measure, batch))).ok and not gap.raised:
+            fix = "Use hf_padkit.generate, or left_pad with model=."
+            yield Hazard(f"generate_{name}", gap.value, "wrong_padding_side", fix, f"model.generate on {words}")
 
 
-def _labels_by_pad_id(comparison: Comparison[Subject], pair: list[int]) -> Hazard | None:
+def _labels_by_pad_id(comparison: ModelComparison, pair: list[int]) -> Iterator[Hazard]:
     subject, end = comparison.subject, comparison.subject.end_token
     pad_id = getattr(text_part(subject.tokenizer), "pad_token_id", subject.rules.pad_id)
     if not subject.task.is_causal or end is None or pad_id not in (None, end):
-        return None
+        return
     inputs = subject.single(pair[1], labelled=True)
     masked = inputs | {"labels": inputs["labels"].masked_fill(inputs["labels"] == end, IGNORED)}
-    if not (gap := abs(float(subject.loss(masked) - subject.loss(inputs)))) > 0:
-        return None
-    recipe = "labels[labels == pad_id] = -100, where the pad token is the EOS"
-    fix = "Mask labels by position, as UnifiedCollator does."
-    return Hazard("labels_by_pad_id", gap, "eos_label_masked", fix, recipe)
+    if (gap := abs(float(subject.loss(masked) - subject.loss(inputs)))) > 0:
+        recipe = "labels[labels == pad_id] = -100, where the pad is the EOS"
+        fix = "Mask labels by position, as UnifiedCollator does."
+        yield Hazard("labels_by_pad_id", gap, "eos_label_masked", fix, recipe, measured_in="loss")
 
 
-def _mean_over_the_width(comparison: Comparison[Subject], pair: list[int]) -> Hazard | None:
+def _mean_over_the_width(comparison: ModelComparison, pair: list[int]) -> Iterator[Hazard]:
     subject = comparison.subject
     if subject.task.known or subject.rules.output != "tokens":
-        return None
+        return
     batch = by_hand(subject, pair, "right")
     pooled = (subject.run(batch.inputs) * batch.real[..., None]).mean(1)
     gap = largest_difference([pooled], [torch.stack([comparison.native.alone[member].mean(0) for member in pair])])
-    recipe, fix = "(hidden * mask).mean(1)", 'Use pool(hidden, attention_mask, "mean").'
-    return (
-        Hazard("mean_over_the_width", gap, "padding_leaks", fix, recipe) if gap > comparison.native.tolerance else None
-    )
+    if gap > comparison.native.tolerance:
+        recipe, fix = "Pooling by (hidden * mask).mean(1)", 'Use pool(hidden, attention_mask, "mean").'
+        yield Hazard("mean_over_the_width", gap, "padding_leaks", fix, recipe)
 
 
-def _long_batch_mate(comparison: Comparison[Subject], pair: list[int]) -> Hazard | None:
+def _long_batch_mate(comparison: ModelComparison, pair: list[int]) -> Iterator[Hazard]:
     subject, short = comparison.subject, comparison.subject.examples[pair[0]]
     for fault in subject.rules.length_faults:
         length = min(2 * fault.threshold, subject.rules.hard_limit or np.iinfo(int).max)
@@ -124,5 +144,5 @@ def _long_batch_mate(comparison: Comparison[Subject], pair: list[int]) -> Hazard
             batch = at_its_best(mates, [pair[0], len(subject.examples)], fault.kinds[0])
             if not (gap := comparison.measure(replace(batch, spans=batch.spans[:1]))).ok and np.isfinite(gap.value):
                 fix = f"{sentence(fault.reason)} Keep such rows apart, as predict, generate and PadkitTrainer do."
-                return Hazard("long_batch_mate", gap.value, "length_dependent", fix, f"A batch mate of {length} tokens")
-    return None
+                yield Hazard("long_batch_mate", gap.value, "length_dependent", fix, f"A batch mate of {length} tokens")
+                return

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,14 +19,23 @@ import dill  # type: ignore[import-untyped]
 import psutil  # type: ignore[import-untyped]
 import torch
 
-from hf_padkit.check.inputs.subject import CustomSubject, Subject
 from hf_padkit.check.report import Results
+from hf_padkit.check.subjects import ModelSubject, ModuleSubject
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.models.introspection import device_of
 
 JOB, RESULTS, HEARTBEAT, ERRORS, LOG = "job.pt", "results.pickle", "heartbeat", "errors", "log"
-
-_LAUNCHER_SETTINGS = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
+_LAUNCHER_SETTINGS: tuple[str, ...] = (
+    "ACCELERATE_",
+    "TORCHELASTIC_",
+    "MASTER_",
+    "LOCAL_",
+    "GROUP_",
+    "ROLE_",
+    "RANK",
+    "WORLD_SIZE",
+)
+_LAUNCHER_SETTINGS += ("PMI_SIZE", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_")
 # Importing torch and Transformers in every worker at once is slow, and no sign of a hang.
 _SECONDS_TO_START = 180
 _SECONDS_TO_STOP = 10
@@ -37,6 +46,10 @@ def launched_world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
+def without_a_launcher(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not name.startswith(_LAUNCHER_SETTINGS)}
+
+
 def leave_the_group() -> None:
     """A process that ends while it is in a group may be aborted by the group's threads."""
     if launched_world_size() > 1 and torch.distributed.is_initialized():
@@ -44,7 +57,7 @@ def leave_the_group() -> None:
         torch.distributed.destroy_process_group()
 
 
-def run_on_workers(subject: Subject | CustomSubject, names: Sequence[str], count: int, timeout: float) -> Results:
+def run_on_workers(subject: ModelSubject | ModuleSubject, names: Sequence[str], count: int, timeout: float) -> Results:
     """`timeout` is how many seconds may pass without any worker running any module."""
     on_gpus = device_of(subject.model).type == "cuda"
     if on_gpus and count > torch.cuda.device_count():
@@ -66,7 +79,7 @@ def run_on_workers(subject: Subject | CustomSubject, names: Sequence[str], count
         return results
 
 
-def _write_job(path: Path, subject: Subject | CustomSubject, names: Sequence[str]) -> None:
+def _write_job(path: Path, subject: ModelSubject | ModuleSubject, names: Sequence[str]) -> None:
     """dill carries lambdas, closures and the classes of a script or notebook, which pickle cannot."""
     subject = replace(subject)  # without any batch that it remembers
     parts = [subject.collator, subject.forward, *subject.model.modules()]
@@ -82,7 +95,7 @@ def _write_job(path: Path, subject: Subject | CustomSubject, names: Sequence[str
 
 @contextmanager
 def _by_value(modules: set[str]) -> Iterator[None]:
-    """Hides the modules that a worker could not import, such as a test file, so that dill copies their code."""
+    """Hide the modules that a worker could not import, such as a test file, so that dill copies their code."""
     lost = [name for name in modules if name in sys.modules and name != "__main__" and not _is_importable(name)]
     # Their packages too, since dill would find a module as an attribute of its package.
     names = {name.rsplit(".", depth)[0] for name in lost for depth in range(name.count(".") + 1)}
@@ -114,11 +127,11 @@ def _command(folder: Path, count: int, device: str) -> list[str]:
         port = listener.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={count}"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}", f"--log-dir={folder / 'launcher'}"]
-    return [*launcher, "-m", "hf_padkit.check.processes.worker", str(folder), str(os.getpid()), device]
+    return [*launcher, "-m", "hf_padkit.check.worker", str(folder), str(os.getpid()), device]
 
 
 def _environment(count: int, on_gpus: bool) -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_SETTINGS)}
+    environment = without_a_launcher(os.environ)
     environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
     environment["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // count))
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):

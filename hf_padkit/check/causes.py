@@ -9,11 +9,14 @@ from itertools import combinations
 
 import torch
 
-from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, differences
-from hf_padkit.check.inputs.subject import Fields, PlacedBatch, Subject, at_its_best
+from hf_padkit.check.batches import Fields, PlacedBatch
+from hf_padkit.check.comparison import Comparison, Gap, ModelComparison
+from hf_padkit.check.results import differences
+from hf_padkit.check.subjects import ModelSubject, at_its_best, placed
+from hf_padkit.collator.unified import UnifiedCollator
 from hf_padkit.engine.probe.inputs import ProbeInputs
-from hf_padkit.engine.strategies.flat import FLAT_ROW
-from hf_padkit.layout.record import Kind, Layout, as_tensors
+from hf_padkit.errors import PadkitError
+from hf_padkit.layout.record import Kind, Layout
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.introspection import config_of, image_tokens_of
 from hf_padkit.models.patching import patch
@@ -21,6 +24,7 @@ from hf_padkit.models.patching import patch
 ONE_AT_A_TIME = "Run one example at a time."
 EQUAL_LENGTHS = "Batch only examples of equal length, as padkit's predict, generate and PadkitTrainer do."
 _SEE_EACH_OTHER = "The examples of the flat row see each other."
+_AGREE = "The model's outputs agree with the single runs, but your forward function"
 
 
 @dataclass(frozen=True)
@@ -31,18 +35,15 @@ class Finding:
     diff_after_fix: float | None = None
 
 
-ROWS_LEAK = Finding("examples_leak", "Rows of a batch change each other even without padding.", ONE_AT_A_TIME)
 Remedy = tuple[Finding, PlacedBatch]
 """A fault, and the batch with just that fault put right."""
 
 
-def diagnose(comparison: Comparison[Subject], batch: PlacedBatch, gap: Gap, *, thorough: bool = True) -> Finding:
+def diagnose(comparison: ModelComparison, batch: PlacedBatch, gap: Gap, *, thorough: bool = True) -> Finding:
     """`gap` is the measurement that failed. If `thorough`, a rerun must also pass the test for small leaks."""
     baseline = comparison.finest if math.isfinite(gap.value) else comparison.native
-    remedies = (
-        _flat_remedies(comparison, batch) if batch.kind == "flat" else _padded_remedies(comparison.subject, batch)
-    )
-    for finding, changed in remedies:
+    remedies = _flat_remedies if batch.kind == "flat" else _padded_remedies
+    for finding, changed in remedies(comparison, batch):
         if (rerun := baseline.measure(changed)).ok and (not thorough or disturbance(comparison, changed).ok):
             finding = replace(finding, diff_after_fix=rerun.value)
             break
@@ -58,15 +59,16 @@ def diagnose(comparison: Comparison[Subject], batch: PlacedBatch, gap: Gap, *, t
 
 
 def as_non_finite(finding: Finding) -> Finding:
-    return replace(finding, cause="non_finite", reason="The batch gives NaN or infinity; the single runs do not.")
+    reason = f"The batch gives NaN or infinity; the single runs do not. {finding.reason}"
+    return replace(finding, cause="non_finite", reason=reason)
 
 
 def sentence(clause: str) -> str:
     return f"{clause[:1].upper()}{clause[1:]}."
 
 
-def _padded_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]:
-    rules, inputs, real = subject.rules, batch.inputs, batch.real
+def _padded_remedies(comparison: ModelComparison, batch: PlacedBatch) -> Iterator[Remedy]:
+    subject, rules, inputs, real = comparison.subject, comparison.subject.rules, batch.inputs, batch.real
     sequences = inputs[rules.input_name]
     flat_ids = subject.reads_text and sequences.ndim == 2
     mask_is_wrong = rules.takes_mask and not _equal(inputs.get("attention_mask"), real) and not real.all()
@@ -91,22 +93,22 @@ def _padded_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]:
     yield side, at_its_best(subject, batch.members, other)
 
 
-def _pad_id_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]:
-    ids, real, own = batch.inputs["input_ids"], batch.real, subject.rules.pad_id
+def _pad_id_remedies(subject: ModelSubject, batch: PlacedBatch) -> Iterator[Remedy]:
+    ids, real, pad_id = batch.inputs["input_ids"], batch.real, subject.rules.pad_id
     used = ids[~real].unique().tolist() or [subject.end_token or 0]
     config = config_of(subject.model)
-    if own is not None and used != [own]:
-        reason = f"The model finds the padding by its own pad id, {own}, but the batch is padded with {used[0]}."
-        fix = f"Pad with id {own}, or call ensure_pad_token(tokenizer, model) to make the two agree."
-        yield Finding("pad_id_mismatch", reason, fix), batch.changed(input_ids=ids.masked_fill(~real, own))
-    elif own is None and subject.rules.equal.cause == "pad_id_mismatch":
+    if pad_id is not None and used != [pad_id]:
+        reason = f"The model finds the padding by its own pad id, {pad_id}, but the batch is padded with {used[0]}."
+        fix = f"Pad with id {pad_id}, or call ensure_pad_token(tokenizer, model) to make the two agree."
+        yield Finding("pad_id_mismatch", reason, fix), batch.changed(input_ids=ids.masked_fill(~real, pad_id))
+    elif pad_id is None and subject.rules.equal.cause == "pad_id_mismatch":
         reason = "The model's config has no pad id, so it cannot find a row's last token."
         fix = "Call ensure_pad_token(tokenizer, model), which gives the config a pad id."
         told = replace(batch, setting=lambda: patch(config.get_text_config(), pad_token_id=used[0]))
         yield Finding("pad_id_mismatch", reason, fix), told
 
 
-def _position_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]:
+def _position_remedies(subject: ModelSubject, batch: PlacedBatch) -> Iterator[Remedy]:
     first, given = subject.rules.first_position, batch.inputs.get("position_ids")
     if given is None:
         reason = "Without position_ids, the model counts the padding as positions."
@@ -121,7 +123,7 @@ def _position_remedies(subject: Subject, batch: PlacedBatch) -> Iterator[Remedy]
         yield Finding("wrong_position_ids", reason, "Leave out position_ids."), batch.changed(position_ids=None)
 
 
-def _flat_remedies(comparison: Comparison[Subject], batch: PlacedBatch) -> Iterator[Remedy]:
+def _flat_remedies(comparison: ModelComparison, batch: PlacedBatch) -> Iterator[Remedy]:
     subject, rules = comparison.subject, comparison.subject.rules
     cause, reason = "examples_leak", _SEE_EACH_OTHER
     if disturbance(comparison, batch).ok and rules.output == "tokens":
@@ -142,19 +144,21 @@ def _flat_remedies(comparison: Comparison[Subject], batch: PlacedBatch) -> Itera
             yield Finding(cause, reason, sentence(", and ".join(chosen))), batch.changed(**fields)
     if rules.flat_on_padkit.safe:
         fix = 'Load the model with attn_implementation="padkit", and use UnifiedCollator with padding_free=True.'
-        arguments = as_tensors(FLAT_ROW.arguments(rules, Layout.of("flat", batch.lengths)))
-        apart = batch.changed(attention_mask=None, **arguments)
-        yield Finding(cause, reason, fix), replace(apart, setting=lambda: padkit_attention(subject.model))
+        with suppress(PadkitError):
+            with padkit_attention(subject.model):
+                collator = UnifiedCollator(subject.tokenizer, model=subject.model, padding_free=True)
+            apart = placed(subject, batch.members, "flat", collator(subject.rows(batch.members))).without_labels()
+            yield Finding(cause, reason, fix), replace(apart, setting=lambda: padkit_attention(subject.model))
     side = rules.padded_kind()
     fix = f"Pad on the {side} instead of joining the examples into one row."
     yield Finding(cause, reason, fix), at_its_best(subject, batch.members, side)
 
 
-def _fault_of_the_model(comparison: Comparison[Subject], batch: PlacedBatch, gap: Gap) -> Finding:
+def _fault_of_the_model(comparison: ModelComparison, batch: PlacedBatch, gap: Gap) -> Finding:
     """No layout with padding works. What is left is to find out whether any batch does."""
     subject, by_length = comparison.subject, batch.by_length
     if not (unpadded := comparison.finest.measure(beside_its_like(subject, by_length[-1].member))).ok:
-        return ROWS_LEAK
+        return Finding("examples_leak", "Rows of a batch change each other even without padding.", ONE_AT_A_TIME)
     finding = partial(Finding, fix=EQUAL_LENGTHS, diff_after_fix=unpadded.value)
     if batch.kind == "flat":
         return finding("examples_leak", _SEE_EACH_OTHER)
@@ -170,7 +174,7 @@ def _fault_of_the_model(comparison: Comparison[Subject], batch: PlacedBatch, gap
     return finding("padding_leaks", "The outputs depend on how wide the batch is.")
 
 
-def beside_its_like(subject: Subject, member: int) -> PlacedBatch:
+def beside_its_like(subject: ModelSubject, member: int) -> PlacedBatch:
     """The example in a batch with one of the same length and other content."""
     batch, name = at_its_best(subject, [member, member], "right"), subject.rules.input_name
     sequences = batch.inputs[name].clone()
@@ -183,7 +187,7 @@ def _equal(given: torch.Tensor | None, expected: torch.Tensor) -> bool:
     return given is not None and given.shape == expected.shape and bool((given == expected).all())
 
 
-def disturbance(comparison: Comparison[Subject], batch: PlacedBatch, *, neighbours: bool = True) -> Gap:
+def disturbance(comparison: ModelComparison, batch: PlacedBatch, *, neighbours: bool = True) -> Gap:
     """How far examples move when the padding, or the other examples, hold something else. 0 where it cannot be run.
 
     The shapes stay as they are, so rounding cannot explain it.
@@ -206,7 +210,7 @@ def disturbance(comparison: Comparison[Subject], batch: PlacedBatch, *, neighbou
     return Gap(0.0, tolerance)
 
 
-def _disturbed(subject: Subject, batch: PlacedBatch, where: torch.Tensor) -> PlacedBatch:
+def _disturbed(subject: ModelSubject, batch: PlacedBatch, where: torch.Tensor) -> PlacedBatch:
     rules, probe_inputs = subject.rules, ProbeInputs(subject.model)
     values = batch.inputs[rules.input_name]
     if not subject.reads_text:
@@ -227,3 +231,57 @@ def _disturbed(subject: Subject, batch: PlacedBatch, where: torch.Tensor) -> Pla
     others = torch.tensor(probe_inputs.tokens(values.numel())).reshape(values.shape)
     others = torch.where(torch.isin(values, torch.tensor(image_tokens_of(subject.model))), values, others)
     return batch.changed(input_ids=torch.where(where if values.ndim == 2 else where[:, None], others, values))
+
+
+def fault_of_the_forward(comparison: ModelComparison, batch: PlacedBatch) -> Finding | None:
+    """Return the fault of the user's `forward=`. None where there is no such function, or the model is at fault."""
+    if comparison.subject.forward is None:
+        return None
+    try:
+        plain = comparison.once(_of_the_model_itself)
+    except PadkitError:
+        return None
+    as_called = replace(batch, inputs=_passed_to_the_model(comparison.subject, batch) or batch.inputs)
+    if (gap := plain.measure(as_called)).ok:
+        return _misreading(comparison, batch)
+    if not plain.measure(batch).ok:
+        return None
+    finding = diagnose(plain, as_called, gap)
+    reason = "The batch is right, but your forward function does not pass it to the model as it is."
+    return replace(finding, reason=f"{reason} {finding.reason}")
+
+
+def _of_the_model_itself(comparison: ModelComparison) -> ModelComparison:
+    return Comparison(replace(comparison.subject, forward=None))
+
+
+def _passed_to_the_model(subject: ModelSubject, batch: PlacedBatch) -> Fields | None:
+    calls: list[Fields] = []
+    name = subject.rules.input_name
+
+    def record(_: object, arguments: tuple[object, ...], options: dict[str, object]) -> None:
+        given = dict(zip((name, "attention_mask"), arguments, strict=False)) | options
+        calls.append({key: value.cpu() if isinstance(value, torch.Tensor) else value for key, value in given.items()})
+
+    with suppress(Exception), subject.model.register_forward_pre_hook(record, with_kwargs=True), batch.setting():
+        subject.run(batch.inputs)
+    return calls[0] if calls and getattr(calls[0].get(name), "shape", None) == batch.inputs[name].shape else None
+
+
+def _misreading(comparison: ModelComparison, batch: PlacedBatch) -> Finding:
+    subject, baseline = comparison.subject, comparison.finest
+    if not baseline.measure(beside_its_like(subject, batch.by_length[-1].member)).ok:
+        reason = f"{_AGREE} lets the rows of a batch change each other, even without padding."
+        return Finding("examples_leak", reason, "Look for a sum, a mean or an index over the batch's axis.")
+    if batch.kind == "flat":
+        reason = f"{_AGREE} takes a row that holds several examples for one."
+        return Finding("examples_leak", reason, "Split the row at the examples' boundaries, or pad the batch.")
+    other: Kind = "left" if batch.kind == "right" else "right"
+    if baseline.measure(at_its_best(subject, batch.members, other)).ok:
+        mode = "last" if batch.kind == "right" else "first"
+        column = "the last column" if mode == "last" else "a column counted from the first"
+        reason = f"{_AGREE} reads {column}, which holds a pad in the shorter rows."
+        fix = f'Read each row at its {mode} token with pool(outputs, attention_mask, "{mode}"), or pad on the {other}.'
+        return Finding("wrong_padding_side", reason, fix)
+    reason = f"{_AGREE} averages the padding into its result, or pools over it in some other way."
+    return Finding("padding_leaks", reason, 'Use pool(hidden_states, attention_mask, "mean"), which leaves it out.')

@@ -1,41 +1,43 @@
-"""From the arguments of a check to its subject: unpadded, labelled examples, and a pick of them for the cases."""
+"""From the arguments of a check to its subject, with a pick of the examples for the cases."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from transformers import PreTrainedModel
 
-from hf_padkit.check.inputs.built_in import LENGTHS, built_in_inputs, built_in_texts
-from hf_padkit.check.inputs.example_reader import ExampleReader, as_numpy
-from hf_padkit.check.inputs.subject import (
-    LABEL_FIELDS,
+from hf_padkit.check.batches import LABEL_FIELDS, Fields
+from hf_padkit.check.comparison import Comparison
+from hf_padkit.check.examples import LENGTHS, ExampleReader, as_numpy, built_in_inputs, built_in_texts
+from hf_padkit.check.subjects import (
     CheckedExample,
+    CodeSubject,
     Collate,
-    CustomSubject,
-    Fields,
     Forward,
+    FunctionSubject,
+    ModelSubject,
+    ModuleSubject,
     Preprocessor,
     Subject,
 )
+from hf_padkit.compat.torch_internals import tree_leaves
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import with_few_tiles
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.models.introspection import (
-    core_of,
-    has_fixed_frames,
-    takes,
-    vocab_size_of,
-)
+from hf_padkit.models.introspection import core_of, has_fixed_frames, takes, vocab_size_of
+from hf_padkit.models.running_pass import running_pass
 from hf_padkit.rows.fields import INPUT_NAMES
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.shapes import is_chat
 from hf_padkit.tasks import Task
+
+_Code = TypeVar("_Code", bound=CodeSubject)
 
 # All picked examples share one batch, whose outputs are held several times over.
 _MOST_POSITIONS = {"input_ids": 4096, "input_values": 1_000_000, "input_features": 12_000}
@@ -54,11 +56,20 @@ class Preparation:
     max_examples: int
     max_length: int | None
     reader: RowReader
-    notes: list[str] = field(default_factory=list)
+    with_layers: bool
     all_examples: list[CheckedExample] = field(default_factory=list)
 
-    def subject(self, stretch: int = 1) -> Subject | CustomSubject:
-        """`stretch` makes the built-in inputs longer, for models that cannot run on a few tokens."""
+    def comparison(self) -> Comparison[Subject]:
+        subject = self._subject()
+        try:
+            return Comparison(subject, with_layers=self.with_layers)
+        except PadkitError:
+            if self.inputs is not None or not isinstance(subject, ModelSubject):
+                raise
+        # Some models pool or convolve more tokens than the shortest built-in text has.
+        return Comparison(self._subject(stretch=5), with_layers=self.with_layers)
+
+    def _subject(self, stretch: int = 1) -> Subject:
         takes_keywords = isinstance(core_of(self.model), PreTrainedModel) or (
             self.forward is None and any(takes(self.model, name) for name in INPUT_NAMES)
         )
@@ -69,15 +80,15 @@ class Preparation:
                 f"{type(self.model).__name__} is not a Transformers model. Pass collator=, from a list of rows to a "
                 "batch, and forward=, from the model and a batch to a tensor."
             )
-        return self._custom_subject(self.collator)
+        return self._module_subject(self.collator)
 
-    def _keyword_subject(self, stretch: int = 1, refusal: PadkitError | None = None) -> Subject:
+    def _keyword_subject(self, stretch: int = 1, refusal: PadkitError | None = None) -> ModelSubject:
         """`refusal` is that of the collator to take tokenized rows."""
         rules = rules_for(self.model)
         if rules.input_name not in INPUT_NAMES:
             raise PadkitError(f"{rules.name} reads {rules.input_name}. The check takes models of text and speech.")
         task = self.task if self.task.known else rules.task
-        subject = Subject(self.model, rules, [], self.tokenizer, task, self.collator, self.forward)
+        subject = ModelSubject(self.model, [], rules, self.tokenizer, task, self.collator, self.forward)
         reader = ExampleReader(subject, self.reader, self.max_length)
         with nullcontext() if self.inputs else with_few_tiles(reader.vision):
             given = self.inputs or built_in_inputs(subject, reader.vision, stretch)
@@ -92,7 +103,7 @@ class Preparation:
             number, shorter = chosen[0].number, ExampleReader(subject, self.reader, max(chosen[0].length // 2, 2))
             chosen[0] = replace(shorter.read([self.inputs[number]])[0], number=number)
         lengths = [example.length for example in chosen]
-        notes = self.notes = self._remarks(len(examples), lengths) if self.inputs else []
+        notes = _remarks(self.model, len(examples), lengths) if self.inputs else []
         if self.inputs and (cut := reader.cut):
             notes.append(f"Cut {len(cut):,} of the inputs to at most {reader.limit:,} tokens (first: {cut[0]}).")
         if reader.unused:
@@ -101,7 +112,7 @@ class Preparation:
         notes += [f"Beyond the lengths checked here, {fault.reason}." for fault in unseen]
         if rules.measured and not rules.padded_targets.safe:
             notes.append(f"Batch only targets of one length: {rules.padded_targets.reason}.")
-        subject = replace(subject, examples=chosen)
+        subject = replace(subject, examples=chosen, notes=notes)
         try:
             if self.collator is not None and refusal is None:
                 subject.collated(range(len(chosen)))
@@ -117,7 +128,7 @@ class Preparation:
                 return all(takes(self.model, name) for name in batch)
         return False
 
-    def _custom_subject(self, collator: Collate) -> CustomSubject:
+    def _module_subject(self, collator: Collate) -> ModuleSubject:
         errors = []
         for rows in self._forms_of_rows():
             try:
@@ -125,10 +136,7 @@ class Preparation:
             except Exception as error:
                 errors.append(error)
                 continue
-            lengths = [length_of(row) for row in rows]
-            chosen = spread_over_lengths(lengths, self.max_examples)
-            self.notes = self._remarks(len(rows), [lengths[index] for index in chosen])
-            return CustomSubject(self.model, [rows[index] for index in chosen], chosen, collator, self.forward)
+            return _watched(ModuleSubject(self.model, [], collator, self.forward), rows, self.max_examples)
         raise PadkitError(f"The collator fails on the first input with {describe(errors[0])}.") from errors[0]
 
     def _forms_of_rows(self) -> list[Sequence[object]]:
@@ -150,13 +158,50 @@ class Preparation:
             return [tokenized, inputs, [torch.tensor(row) for row in ids]]
         return [inputs, tokenized]
 
-    def _remarks(self, count: int, lengths: Sequence[int]) -> list[str]:
-        remarks = []
-        if len(lengths) < count:
-            remarks.append(f"The cases run {len(lengths)} of the {count:,} inputs, from the shortest to the longest.")
-        if len(set(lengths)) == 1 and not has_fixed_frames(self.model):
-            remarks.append("All inputs have the same length, so no padding is tested. Add a shorter or longer one.")
-        return remarks
+
+def function_subject(function: Callable[[list[Any]], object], inputs: list[object] | None, most: int) -> Subject:
+    if inputs is None:
+        raise PadkitError("To check a function, pass inputs=, a list of some that it takes, of different lengths.")
+    return _watched(FunctionSubject(None, [], function), inputs, most)
+
+
+def _watched(subject: _Code, rows: Sequence[object], most: int) -> _Code:
+    """Give the subject a pick of the rows, and run each alone to see its length and the modules that it uses."""
+    numbers = spread_over_lengths(list(map(length_of, rows)), most)
+    examples = [CheckedExample(number, length_of(rows[number]), raw=rows[number]) for number in numbers]
+    subject, modules, widths = replace(subject, examples=examples), dict[nn.Module, None](), dict[int, int]()
+
+    def note(module: nn.Module, arguments: tuple[object, ...]) -> None:
+        modules[module] = None
+        tensors = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor) and leaf.ndim > 1)
+        if member not in widths and not running_pass().is_a_check and (first := next(tensors, None)) is not None:
+            widths[member] = first.numel()
+
+    with register_module_forward_pre_hook(note):
+        for member, number in enumerate(numbers):
+            try:
+                subject.alone(member)
+            except Exception as error:
+                raise PadkitError(
+                    f"The {subject.kind} fails on a list of just input {number} ({describe(error)}), so there is "
+                    "nothing to compare a batch with. Pass inputs that it takes, and have it give one result for each."
+                ) from error
+    if len(widths) == len(examples) and len(set(widths.values())) > 1:
+        examples = [replace(example, length=width) for example, width in zip(examples, widths.values(), strict=True)]
+    inner = {child for module in modules for child in module.modules() if child is not module}
+    outermost = nn.ModuleList(module for module in modules if module not in inner)
+    model = outermost if subject.model is None else subject.model
+    notes = _remarks(model, len(rows), [example.length for example in examples])
+    return replace(subject, model=model, examples=examples, notes=notes)
+
+
+def _remarks(model: nn.Module, count: int, lengths: Sequence[int]) -> list[str]:
+    remarks = []
+    if len(lengths) < count:
+        remarks.append(f"The cases run {len(lengths)} of the {count:,} inputs, from the shortest to the longest.")
+    if len(set(lengths)) == 1 and not has_fixed_frames(model):
+        remarks.append("All inputs have the same length, so no padding is tested. Add a shorter or longer one.")
+    return remarks
 
 
 def _as_it_tokenizes(

@@ -1,38 +1,43 @@
 """One forward pass over a batch of padkit's making: the outputs under each layout, and the loss."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from accelerate import Accelerator
 
-from hf_padkit.check.diagnosis.causes import Finding, diagnose, sentence
-from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap, rounding_differently, tolerance_for
-from hf_padkit.check.diagnosis.verdicts import blamed, case_of, judged, skipped, tried
-from hf_padkit.check.inputs.subject import Array, Fields, PlacedBatch, Setting, Subject, at_its_best, by_hand, placed
-from hf_padkit.check.report import Case, Status
+from hf_padkit.check.batches import Array, Fields, PlacedBatch
+from hf_padkit.check.causes import Finding, diagnose, sentence
+from hf_padkit.check.comparison import Baseline, Gap, ModelComparison, rounding_differently, tolerance_for
+from hf_padkit.check.report import LAYOUT_CASES, Case, Status
+from hf_padkit.check.subjects import ModelSubject, at_its_best, by_hand, placed
+from hf_padkit.check.verdicts import blamed, case_of, judged, skipped, tried
 from hf_padkit.collator.unified import UnifiedCollator
-from hf_padkit.engine.choice import choose_strategy
-from hf_padkit.engine.strategies.strategy import Needs
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.generation.left_padding import left_pad
-from hf_padkit.inference.prediction import predict
 from hf_padkit.layout.record import Kind, Layout
-from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.introspection import setting_of
 from hf_padkit.rows.fields import IGNORED
-from hf_padkit.training.weighting import loss_on_real_tokens
 
-KINDS: dict[str, Kind] = {"right_padding": "right", "left_padding": "left", "padding_free": "flat"}
+KINDS: dict[str, Kind] = dict(zip(LAYOUT_CASES, ("right", "left", "flat"), strict=True))
 
-_OWN_ATTENTION = 'It needs attn_implementation="padkit", which predict and PadkitTrainer switch on themselves.'
 _TIGHT_ENOUGH = 0.005
+_MISWEIGHTED = Finding(
+    "wrong_loss_scale",
+    "The logits are right, but the batch's loss is no weighted mean or sum of the single losses.",
+    "Compute the loss over the labels that are not -100, and divide it by their number.",
+)
+_SOFTMAX_OVER_PADDING = Finding(
+    "padding_leaks",
+    "The logits are right, but the model's loss takes its softmax over the padding too.",
+    "Train in a Trainer with UnifiedCollator, which leaves the padding out. In a loop of your own, set the logits "
+    "of the padding to -inf before the cross-entropy.",
+)
 
 
-def check_layout(comparison: Comparison[Subject], name: str) -> Case:
-    subject, rules, kind = comparison.subject, comparison.subject.rules, KINDS[name]
+def check_layout(comparison: ModelComparison, name: str) -> Case:
+    subject, kind = comparison.subject, KINDS[name]
     if kind == "flat" and (not subject.reads_text or subject.task.has_choices or _has_a_field_for_the_row(subject)):
         return skipped(name, "Only plain token ids can be joined into one row.")
     if kind == "left" and subject.fixed_frames:
@@ -40,47 +45,26 @@ def check_layout(comparison: Comparison[Subject], name: str) -> Case:
     try:
         batch = padkit_batch(subject, comparison.members, kind).without_labels()
     except PadkitError as refusal:
-        return _refused(comparison, name, refusal)
-    gap = tried(comparison, batch)
-    if gap.ok and subject.forward is None and kind == choose_strategy(subject.model, Needs(uneven=False)).strategy.kind:
-        planned = comparison.measure(partial(predicted, subject, comparison.members), confirm=False)
-        if not planned.ok:
-            fix = "Make the batches with UnifiedCollator."
-            return case_of(comparison, name, planned, Finding("unknown", "predict differs.", fix, gap.value))
-    if gap.ok and kind == "flat" and not rules.flat.safe:
-        gap = replace(gap, remark=f"{_OWN_ATTENTION} {gap.remark}")
-    return judged(comparison, name, batch, gap)
+        return _refused_layout(comparison, name, refusal)
+    return judged(comparison, name, batch, tried(comparison, batch))
 
 
-def _has_a_field_for_the_row(subject: Subject) -> bool:
-    cells = ((one.length, name, cell) for one in subject.examples for name, cell in one.inputs.items())
+def _has_a_field_for_the_row(subject: ModelSubject) -> bool:
+    cells = ((example.length, name, cell) for example in subject.examples for name, cell in example.inputs.items())
     return any(name != "decoder_input_ids" and cell.shape[:1] != (length,) for length, name, cell in cells)
 
 
-def padkit_batch(subject: Subject, members: Sequence[int], kind: Kind | None = None) -> PlacedBatch:
-    """By default padded on the model's safe side. Raises PadkitError where padkit refuses the layout."""
+def padkit_batch(subject: ModelSubject, members: Sequence[int], kind: Kind | None = None) -> PlacedBatch:
+    """Return padkit's batch, by default padded on the model's safe side. Raise PadkitError where padkit refuses."""
     model, rules, kind = subject.model, subject.rules, kind or subject.rules.padded_kind()
-    if kind == "left" and subject.reads_text and rules.padded_kind() != "left" and not rules.encoder_decoder:
+    if kind == "left" and subject.reads_text and rules.padded_kind() != "left" and subject.task.is_causal:
         return placed(subject, members, kind, left_pad(subject.tokenizer, subject.rows(members), model=model))
-    switches = kind == "flat" and rules.flat_on_padkit.safe and not rules.flat.safe
-    setting: Setting = partial(padkit_attention, model) if switches else nullcontext
-    with setting():
-        collator = padkit_collator(subject, {"padding_free": True} if kind == "flat" else {"padding_side": kind})
-        inputs = collator(subject.rows(members, labelled=True))
-    return replace(placed(subject, members, kind, inputs), setting=setting)
+    layout: Fields = {"padding_free": True} if kind == "flat" else {"padding_side": kind}
+    collator = UnifiedCollator(subject.tokenizer, model=model, task=subject.task.name, **layout)
+    return placed(subject, members, kind, collator(subject.rows(members, labelled=True)))
 
 
-def padkit_collator(subject: Subject, options: Fields) -> UnifiedCollator:
-    return UnifiedCollator(subject.tokenizer, model=subject.model, task=subject.task.name, **options)
-
-
-def predicted(subject: Subject, members: list[int], baseline: Baseline, accelerator: Accelerator | None = None) -> Gap:
-    with baseline.precision():
-        results = predict(subject.model, subject.tokenizer, subject.rows(members), accelerator=accelerator)
-    return baseline.compare(members, results)
-
-
-def _refusal_cause(subject: Subject, batch: PlacedBatch) -> Finding | None:
+def _refusal_cause(subject: ModelSubject, batch: PlacedBatch) -> Finding | None:
     """Why padkit avoids this batch, as it measured on the model or read from its config."""
     rules = subject.rules_of(batch.members)
     layout = Layout.of(batch.kind, batch.lengths)
@@ -91,8 +75,8 @@ def _refusal_cause(subject: Subject, batch: PlacedBatch) -> Finding | None:
     return None
 
 
-def _refused(comparison: Comparison[Subject], name: str, refusal: PadkitError) -> Case:
-    """Tries the layout all the same, to show what padkit avoids."""
+def _refused_layout(comparison: ModelComparison, name: str, refusal: PadkitError) -> Case:
+    """Try the layout all the same, to show what padkit avoids."""
     batch = at_its_best(comparison.subject, comparison.members, KINDS[name])
     gap, known = tried(comparison, batch), _refusal_cause(comparison.subject, batch)
     if gap.ok and known is None:
@@ -107,25 +91,32 @@ def _refused(comparison: Comparison[Subject], name: str, refusal: PadkitError) -
     return replace(case_of(comparison, name, gap, finding, batch), status="unsupported")
 
 
-def check_loss(comparison: Comparison[Subject]) -> Case:
-    """The loss of a batch against the weighted losses of its examples alone."""
+def check_loss(comparison: ModelComparison, name: str) -> Case:
+    """Compare the model's own loss on the collator's batch with the weighted losses of its examples alone."""
     subject = comparison.subject
     if reason := comparison.once(why_no_loss):
-        return skipped("loss", reason)
+        return skipped(name, reason)
     status: Status = "fail"
     try:
         batch = padkit_batch(subject, comparison.members)
     except PadkitError:
         batch, status = by_hand(subject, comparison.members, "right", labelled=True), "unsupported"
-    if (gap := comparison.measure(lambda baseline: comparison.once(SingleLosses, baseline).compare(batch)[0])).ok:
-        return case_of(comparison, "loss", gap)
-    reason = "The logits are right, but the batch's loss is no weighted mean or sum of the single losses."
-    fix = "Compute the loss over the labels that are not -100, and divide it by their number."
-    finding = Finding("wrong_loss_scale", reason, fix)
-    return replace(blamed(comparison, "loss", gap, batch.without_labels(), finding, follow=False), status=status)
+    if (gap := comparison.measure(partial(loss_gap, comparison, batch))).ok:
+        return case_of(comparison, name, gap)
+    return replace(
+        blamed(comparison, name, gap, batch.without_labels(), wrong_loss(subject), follow=False), status=status
+    )
 
 
-def why_no_loss(comparison: Comparison[Subject]) -> str | None:
+def loss_gap(comparison: ModelComparison, batch: PlacedBatch, baseline: Baseline) -> Gap:
+    return comparison.once(SingleLosses, baseline).compare(batch)[0]
+
+
+def wrong_loss(subject: ModelSubject) -> Finding:
+    return _SOFTMAX_OVER_PADDING if subject.task.labels == "span" else _MISWEIGHTED
+
+
+def why_no_loss(comparison: ModelComparison) -> str | None:
     subject = comparison.subject
     weights = next(iter(_weightings(subject).values())) if subject.examples[0].labels else np.zeros(1)
     if not weights.any():
@@ -140,7 +131,7 @@ def why_no_loss(comparison: Comparison[Subject]) -> str | None:
 class SingleLosses:
     """Each example's loss alone, and what they add up to under each way in which a batch may weigh them."""
 
-    def __init__(self, comparison: Comparison[Subject], baseline: Baseline) -> None:
+    def __init__(self, comparison: ModelComparison, baseline: Baseline) -> None:
         self.subject, self.baseline = comparison.subject, baseline
         self.values = self._run()
         # Cross-entropy moves no further than the logits do. Where that is loose, the loss's own noise is measured.
@@ -153,12 +144,12 @@ class SingleLosses:
     def gap(self, loss: float, weights: Array) -> Gap:
         expected = float(self.values @ weights)
         # A squared error or a long sum moves with its own size.
-        own = abs(expected) * self.baseline.unit * (2 if self.baseline.is_half else 100)
-        return Gap(abs(loss - expected), max(self._bound * float(weights.sum()), own))
+        of_its_size = abs(expected) * self.baseline.unit * (2 if self.baseline.is_half else 100)
+        return Gap(abs(loss - expected), max(self._bound * float(weights.sum()), of_its_size))
 
     def compare(self, batch: PlacedBatch) -> tuple[Gap, Array]:
         """The batch's loss under the first weights that explain it, or else under the usual ones."""
-        with self.baseline.precision(), loss_on_real_tokens(self.subject.model, self.subject.rules, batch.inputs):
+        with self.baseline.precision():
             together = float(self.subject.loss(batch.inputs))
         ways = _weightings(self.subject)
         usual = next(iter(ways.values()))
@@ -177,12 +168,12 @@ class SingleLosses:
         return losses
 
 
-def _label_counts(subject: Subject) -> Array:
+def _label_counts(subject: ModelSubject) -> Array:
     labels = [np.atleast_1d(example.labels.get("labels", 0)) for example in subject.examples]
-    return np.array([np.sum(own[int(subject.rules.shifts_labels) :] != IGNORED) for own in labels])
+    return np.array([np.sum(row[int(subject.rules.shifts_labels) :] != IGNORED) for row in labels])
 
 
-def _weightings(subject: Subject) -> dict[str, Array]:
+def _weightings(subject: ModelSubject) -> dict[str, Array]:
     """The ways in which a batch's loss may weigh the single losses. The usual one for this head comes first."""
     counts = _label_counts(subject)
     scored = (counts > 0).astype(np.float64)
@@ -194,10 +185,9 @@ def _weightings(subject: Subject) -> dict[str, Array]:
     return ways
 
 
-def weighting_of(comparison: Comparison[Subject]) -> Array:
-    """The weights that give the model's own loss on a batch, or else the usual ones."""
+def weighting_of(comparison: ModelComparison) -> Array:
+    """Return the weights that give the model's own loss on a batch, or else the usual ones."""
     with suppress(Exception):
-        return comparison.once(SingleLosses, comparison.finest).compare(
-            padkit_batch(comparison.subject, comparison.members)
-        )[1]
+        batch = padkit_batch(comparison.subject, comparison.members)
+        return comparison.once(SingleLosses, comparison.finest).compare(batch)[1]
     return next(iter(_weightings(comparison.subject).values()))

@@ -1,19 +1,23 @@
-"""The model under check, its examples, and batches built by hand. None of it uses padkit's layout code."""
+"""What is checked: a model, any other module or a function, each with its examples. No layout code is used."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import nn
-from transformers import FeatureExtractionMixin, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import FeatureExtractionMixin, PreTrainedTokenizerBase, ProcessorMixin
 
+from hf_padkit.check.batches import Array, Fields, PlacedBatch, Span, padded, piece_of
+from hf_padkit.check.report import LAYOUT_CASES, USUAL_CASES
+from hf_padkit.check.results import Result, WrongCountError, on_the_cpu, results_in
+from hf_padkit.compat.torch_internals import tree_leaves
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.layout.record import Kind
@@ -25,31 +29,24 @@ from hf_padkit.rows.media.images import CROSS_MASK, Images
 from hf_padkit.rows.tokenizing import text_part
 from hf_padkit.tasks import Task
 
-Array = npt.NDArray[Any]
-Fields = Mapping[str, Any]
-"""A row, or a batch as the model's keyword arguments."""
 Collate = Callable[[list[Any]], object]
 Forward = Callable[[Any, Any], object]
-Setting = Callable[[], AbstractContextManager[object]]
 Preprocessor: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin | FeatureExtractionMixin | None
 _Result = TypeVar("_Result")
-
-
-LABEL_FIELDS = ("labels", "label", "shift_labels", "start_positions", "end_positions")
 
 
 @dataclass(frozen=True)
 class CheckedExample:
     number: int
-    """Its place among the inputs."""
-    inputs: dict[str, Array]
+    """The place among the inputs."""
     length: int
-    labels: dict[str, Array]
-    own_labels: bool
+    inputs: dict[str, Array] = field(default_factory=dict)
+    labels: dict[str, Array] = field(default_factory=dict)
+    own_labels: bool = False
     """Whether the labels are the user's, and not made up."""
     images: Images | None = None
     raw: object = None
-    """The row as it was given, for a collator that does its own tokenizing."""
+    """The row as it was given, for the user's code to read."""
 
     @cached_property
     def pixels(self) -> dict[str, Array]:
@@ -67,6 +64,7 @@ class CheckedExample:
         } | deepcopy(self.pixels)
 
     def for_a_collator(self, labelled: bool) -> object:
+        """Return the row that a collator of the user's gets."""
         if self.raw is not None:
             return deepcopy(self.raw)
         row = self.row(labelled)
@@ -89,16 +87,63 @@ class CheckedExample:
 
 
 @dataclass(frozen=True)
-class Subject:
+class Subject(ABC):
+    """All that a comparison needs: a way to run an example alone, and a way to run a batch and divide its output."""
+
+    model: Any
+    """The modules that run. Their rounding is the noise floor."""
+    examples: list[CheckedExample]
+    notes: list[str] = field(default_factory=list, kw_only=True)
+
+    kind: ClassVar[str] = "model"
+    """The report's `environment["subject"]`."""
+
+    @abstractmethod
+    def usual_cases(self) -> Sequence[str]: ...
+
+    @abstractmethod
+    def single(self, member: int) -> Any:
+        """Return the inputs of one example alone."""
+
+    @abstractmethod
+    def run(self, inputs: Any) -> Any:
+        """Return an output with one row for each row of the inputs."""
+
+    def why_not(self, case: str) -> str | None:
+        """Return why a case does not apply to this kind of subject."""
+        return None
+
+    def alone(self, member: int) -> Any:
+        output = self.run(self.single(member))
+        is_squeezed = isinstance(output, torch.Tensor) and output.shape[:1] != (1,)
+        return output if is_squeezed else output[0]
+
+    def piece(self, output: Any, span: Span, batch: PlacedBatch, alone: Any) -> Any:
+        """Return one example's part of a batch's output."""
+        return piece_of(output, span, batch, alone)
+
+    @property
+    def members(self) -> list[int]:
+        return list(range(len(self.examples)))
+
+
+@dataclass(frozen=True)
+class ModelSubject(Subject):
     """A model that takes its batch as keyword arguments, as those of Transformers do."""
 
-    model: PreTrainedModel
     rules: ModelRules
-    examples: list[CheckedExample]
     tokenizer: Preprocessor
     task: Task
-    collator: Collate | None
-    forward: Forward | None
+    collator: Collate | None = None
+    forward: Forward | None = None
+
+    def usual_cases(self) -> Sequence[str]:
+        # A `forward` of the user's own is written for one layout.
+        return USUAL_CASES if self.forward is None else ["collator" if self.collator else "right_padding"]
+
+    def why_not(self, case: str) -> str | None:
+        applies = self.forward is None or case in (*LAYOUT_CASES, "collator", "accelerate")
+        return None if applies else "With forward=, only its output is checked."
 
     @cached_property
     def all_collated(self) -> tuple[object, bool]:
@@ -106,7 +151,7 @@ class Subject:
 
     def collated(self, members: Sequence[int]) -> tuple[object, bool]:
         """What the user's collator returns, and whether it was handed labels."""
-        if list(members) == list(range(len(self.examples))):
+        if list(members) == self.members:
             return self.all_collated
         return self._collated([self.examples[member] for member in members])
 
@@ -121,10 +166,6 @@ class Subject:
             except Exception as error:
                 errors.append(error)
         raise PadkitError(f"The collator fails with {describe(errors[0])}.") from errors[0]
-
-    @property
-    def numbers(self) -> list[int]:
-        return [example.number for example in self.examples]
 
     @property
     def reads_text(self) -> bool:
@@ -146,9 +187,16 @@ class Subject:
 
     @property
     def end_token(self) -> int | None:
-        own, size = getattr(text_part(self.tokenizer), "eos_token_id", None), self.rules.vocab_size or np.inf
-        known = [own, *np.ravel(setting_of(self.model, "eos_token_id"))]
-        return next((int(token) for token in known if token is not None and 0 <= token < size), None)
+        of_the_tokenizer = getattr(text_part(self.tokenizer), "eos_token_id", None)
+        return self.first_embedded(of_the_tokenizer, *np.ravel(setting_of(self.model, "eos_token_id")))
+
+    @property
+    def tokenizers_pad(self) -> int | None:
+        return self.first_embedded(getattr(text_part(self.tokenizer), "pad_token_id", None))
+
+    def first_embedded(self, *tokens: int | None) -> int | None:
+        size = self.rules.vocab_size or np.inf
+        return next((int(token) for token in tokens if token is not None and 0 <= token < size), None)
 
     @property
     def fixed_frames(self) -> bool:
@@ -164,7 +212,7 @@ class Subject:
         return self.examples[member].single(labelled)
 
     def call(self, function: Callable[..., _Result], inputs: Fields, **options: object) -> _Result:
-        """Passes the inputs on the model's device, and keeps a model that adapts to lengths from remembering them."""
+        """Pass the inputs on the model's device, and keep a model that adapts to lengths from remembering them."""
         device = device_of(self.model)
         moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
         if not self.reads_text:
@@ -173,7 +221,7 @@ class Subject:
             return function(**moved, **options)
 
     def run(self, inputs: Fields) -> torch.Tensor:
-        return self.call(lambda **batch: _output_of(self, batch), inputs)
+        return self.call(lambda **batch: _output_of(self.model, self.forward, batch), inputs)
 
     def loss(self, inputs: Fields) -> torch.Tensor:
         outputs = self.call(self.model, inputs)
@@ -186,105 +234,117 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class CustomSubject:
+class CodeSubject(Subject):
+    """Code of the user's that makes its own batches. Alone means in a batch of one, which has no padding."""
+
+    @abstractmethod
+    def batch(self, members: Sequence[int]) -> PlacedBatch: ...
+
+    def with_other_filler(self, batch: PlacedBatch) -> PlacedBatch | None:
+        """Return the batch with other values in its padding, or None where the padding cannot be reached."""
+        return None
+
+    def rows(self, members: Iterable[int]) -> list[Any]:
+        return [deepcopy(self.examples[member].raw) for member in members]
+
+
+@dataclass(frozen=True)
+class FunctionSubject(CodeSubject):
+    """Any function from a list of inputs to one result for each."""
+
+    function: Callable[[list[Any]], object]
+    kind = "function"
+
+    def usual_cases(self) -> Sequence[str]:
+        return ["function"]
+
+    def single(self, member: int) -> list[Any]:
+        return self.rows([member])
+
+    def batch(self, members: Sequence[int]) -> PlacedBatch:
+        return _one_in_each_row(self.rows(members), members)
+
+    def run(self, inputs: list[Any]) -> list[Result]:
+        return results_in(self.function(deepcopy(inputs)), len(inputs))
+
+    def piece(self, output: list[Result], span: Span, batch: PlacedBatch, alone: Result) -> Result:
+        return output[span.row]
+
+
+@dataclass(frozen=True)
+class ModuleSubject(CodeSubject):
     """Any module. Only the user's collator knows its rows, and only the user's `forward` its batches."""
 
-    model: nn.Module
-    examples: list[object]
-    numbers: list[int]
     collator: Collate
     forward: Forward | None
 
-    def single(self, member: int) -> Any:
-        return self.collate([member])
+    def usual_cases(self) -> Sequence[str]:
+        return ["collator"]
 
-    def collate(self, members: Iterable[int]) -> object:
-        return self.collator([deepcopy(self.examples[member]) for member in members])
+    def why_not(self, case: str) -> str | None:
+        return None if case in ("collator", "accelerate") else "Only the collator knows how to batch for this module."
+
+    def single(self, member: int) -> Any:
+        return self.collator(self.rows([member]))
+
+    def batch(self, members: Sequence[int]) -> PlacedBatch:
+        try:
+            inputs = self.collator(self.rows(members))
+        except Exception as error:
+            raise PadkitError(f"The collator fails on {len(members)} rows with {describe(error)}.") from error
+        if (found := self._sequences(members, inputs)) is None:
+            return _one_in_each_row(inputs, members)
+        (together, singles), spans = found, []
+        for row, (member, single) in enumerate(zip(members, singles, strict=True)):
+            start = together.shape[1] - len(single)
+            head, tail = together[row, : len(single)], together[row, start:]
+            on_the_left = torch.equal(tail, single) and not torch.equal(head, single)
+            spans.append(Span(member, row, start if on_the_left else 0, len(single)))
+        return PlacedBatch(inputs, spans, (len(members), together.shape[1]))
+
+    def with_other_filler(self, batch: PlacedBatch) -> PlacedBatch | None:
+        """The padding then holds the longest example's steps."""
+        inputs = self.collator(self.rows(batch.members))
+        if (found := self._sequences(batch.members, inputs)) is None:
+            return None
+        sequences, padding = found[0], ~batch.real
+        sequences[padding] = sequences[batch.by_length[-1].row].clone().expand_as(sequences)[padding]
+        return replace(batch, inputs=inputs)
 
     def run(self, inputs: object) -> torch.Tensor:
-        return _output_of(self, inputs.to(device_of(self.model)) if hasattr(inputs, "to") else inputs)
+        on_its_device = inputs.to(device_of(self.model)) if hasattr(inputs, "to") else inputs
+        return _output_of(self.model, self.forward, on_its_device)
+
+    def piece(self, output: torch.Tensor, span: Span, batch: PlacedBatch, alone: torch.Tensor) -> torch.Tensor:
+        if output.shape[:1] == batch.shape[:1]:
+            return piece_of(output, span, batch, alone)
+        if len(batch.spans) > 1:
+            raise WrongCountError(f"For {len(batch.spans)} examples, forward returned the shape {list(output.shape)}.")
+        return output  # a `forward` may squeeze the batch axis away
+
+    def _sequences(self, members: Sequence[int], inputs: object) -> tuple[torch.Tensor, list[torch.Tensor]] | None:
+        """Return the batch's first tensor that is wider than in some batch of one, and each example's own."""
+        batches = [inputs, *map(self.single, members)]
+        leaves = (tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch) for batch in batches)
+        for together, *singles in zip(*leaves, strict=False):
+            if all(isinstance(leaf, torch.Tensor) and leaf.ndim > 1 for leaf in (together, *singles)):
+                widths = [single.shape[1] for single in singles]
+                if len(together) == len(members) and min(widths) < together.shape[1] >= max(widths):
+                    return together, [single[0] for single in singles]
+        return None
 
 
-def _output_of(subject: Subject | CustomSubject, batch: object) -> torch.Tensor:
-    if subject.forward is not None:
-        outputs = subject.forward(subject.model, batch)
-    else:
-        outputs = subject.model(**batch) if isinstance(batch, Mapping) else subject.model(batch)
-    output = main_output(outputs).detach()
-    return output.to("cpu", torch.promote_types(output.dtype, torch.float32))
+def _one_in_each_row(inputs: object, members: Sequence[int]) -> PlacedBatch:
+    return PlacedBatch(inputs, [Span(member, row, 0, 1) for row, member in enumerate(members)], (len(members), 1))
 
 
-class Span(NamedTuple):
-    member: int
-    """Which of the subject's examples it is."""
-    row: int
-    start: int
-    length: int
-    target_start: int = 0
-
-    @property
-    def columns(self) -> slice:
-        return slice(self.start, self.start + self.length)
+def _output_of(model: nn.Module, forward: Forward | None, batch: object) -> torch.Tensor:
+    if forward is not None:
+        return on_the_cpu(main_output(forward(model, batch)))
+    return on_the_cpu(main_output(model(**batch) if isinstance(batch, Mapping) else model(batch)))
 
 
-@dataclass(frozen=True, eq=False)
-class PlacedBatch:
-    """What the model is passed, and the place of each example in it."""
-
-    inputs: Any
-    spans: list[Span]
-    shape: tuple[int, int]
-    setting: Setting = nullcontext
-    """What must hold while the model runs it."""
-
-    @property
-    def members(self) -> list[int]:
-        return [span.member for span in self.spans]
-
-    @property
-    def kind(self) -> Kind:
-        if len({span.row for span in self.spans}) < len(self.spans):
-            return "flat"
-        return "left" if any(span.start for span in self.spans) else "right"
-
-    @property
-    def lengths(self) -> list[int]:
-        return [span.length for span in self.spans]
-
-    @property
-    def by_length(self) -> list[Span]:
-        return sorted(self.spans, key=lambda span: span.length)
-
-    @property
-    def by_place(self) -> list[Span]:
-        return sorted(self.spans, key=lambda span: (span.row, span.start))
-
-    @property
-    def in_order(self) -> bool:
-        return self.spans == self.by_place
-
-    @property
-    def real(self) -> torch.Tensor:
-        real = torch.zeros(self.shape, dtype=torch.bool)
-        for span in self.spans:
-            real[span.row, span.columns] = True
-        return real
-
-    def positions(self, first: int) -> torch.Tensor:
-        positions = torch.zeros(self.shape, dtype=torch.int64)
-        for span in self.spans:
-            positions[span.row, span.columns] = torch.arange(span.length) + first
-        return positions
-
-    def changed(self, **fields: object) -> Self:
-        """The same batch with other fields. None removes one."""
-        return replace(self, inputs={name: cell for name, cell in (self.inputs | fields).items() if cell is not None})
-
-    def without_labels(self) -> Self:
-        return self.changed(**dict.fromkeys(LABEL_FIELDS))
-
-
-def placed(subject: Subject, members: Sequence[int], kind: Kind, inputs: Fields) -> PlacedBatch:
+def placed(subject: ModelSubject, members: Sequence[int], kind: Kind, inputs: Fields) -> PlacedBatch:
     """`inputs` as a batch of `members`, which must lie where this kind of layout puts them."""
     examples, name = [subject.examples[member] for member in members], subject.rules.input_name
     rows, width = len(inputs[name]), inputs[name].shape[subject.time_axis(name)]
@@ -299,10 +359,13 @@ def placed(subject: Subject, members: Sequence[int], kind: Kind, inputs: Fields)
     return PlacedBatch(dict(inputs), spans, (rows, width))
 
 
-def by_hand(subject: Subject, members: Sequence[int], kind: Kind, *, labelled: bool = False) -> PlacedBatch:
-    """The plainest batch of this kind: padded with a mask, or joined without one. It has no positions."""
+def by_hand(
+    subject: ModelSubject, members: Sequence[int], kind: Kind, *, labelled: bool = False, pad_id: int | None = None
+) -> PlacedBatch:
+    """Return the plainest batch of this kind, without positions: padded with a mask, or joined without one."""
     rows = [subject.examples[member].cells(labelled) for member in members]
-    fills = {"input_ids": filler_of(subject), "decoder_input_ids": filler_of(subject), "labels": IGNORED}
+    pad_id = subject.first_embedded(pad_id, subject.rules.pad_id, subject.tokenizers_pad, subject.end_token) or 0
+    fills = {"input_ids": pad_id, "decoder_input_ids": pad_id, "labels": IGNORED}
     inputs, targets = {}, ("decoder_input_ids", "labels") if subject.rules.encoder_decoder else ()
     for name in dict.fromkeys(name for row in rows for name in row):
         cells = [row[name] if name in row else np.zeros_like(row["input_ids"]) for row in rows]
@@ -324,7 +387,7 @@ def by_hand(subject: Subject, members: Sequence[int], kind: Kind, *, labelled: b
     return placed(subject, members, kind, inputs)
 
 
-def at_its_best(subject: Subject, members: Sequence[int], kind: Kind) -> PlacedBatch:
+def at_its_best(subject: ModelSubject, members: Sequence[int], kind: Kind) -> PlacedBatch:
     """A batch by hand with all that might help the model: positions, and for a flat row no cache."""
     batch, rules = by_hand(subject, members, kind), subject.rules_of(members)
     if kind == "flat":
@@ -337,23 +400,6 @@ def at_its_best(subject: Subject, members: Sequence[int], kind: Kind) -> PlacedB
             positions = positions[:, None].expand_as(ids).contiguous()
         return batch.changed(position_ids=positions)
     return batch
-
-
-def padded(cells: Sequence[Array], fill: float, *, left: bool = False, axis: int = -1) -> torch.Tensor:
-    if np.ndim(cells[0]) == 0:
-        return torch.tensor(np.stack(cells))
-    width, rows = max(cell.shape[axis] for cell in cells), []
-    for cell in cells:
-        margins, missing = [(0, 0)] * cell.ndim, width - cell.shape[axis]
-        margins[axis] = (missing, 0) if left else (0, missing)
-        rows.append(np.pad(cell, margins, constant_values=fill))
-    return torch.tensor(np.stack(rows))
-
-
-def filler_of(subject: Subject) -> int:
-    """The model's own pad id, or else what a user would pad with."""
-    known = (subject.rules.pad_id, getattr(text_part(subject.tokenizer), "pad_token_id", None), subject.end_token, 0)
-    return next(token for token in known if token is not None and token < (subject.rules.vocab_size or np.inf))
 
 
 def dtype_of(model: nn.Module) -> torch.dtype:

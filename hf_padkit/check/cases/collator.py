@@ -8,43 +8,33 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 
-from hf_padkit.check.cases.custom_case import check_custom
-from hf_padkit.check.diagnosis.causes import Finding
-from hf_padkit.check.diagnosis.single_runs import Comparison, Gap, differences
-from hf_padkit.check.diagnosis.verdicts import case_of, judged, skipped, tried
-from hf_padkit.check.inputs.subject import (
-    Array,
-    CustomSubject,
-    Fields,
-    PlacedBatch,
-    Span,
-    Subject,
-    by_hand,
-    padded,
-    placed,
-)
+from hf_padkit.check.batches import Fields, PlacedBatch, Span, find_rows, mask_of, padded
+from hf_padkit.check.cases.own_code import check_own_code
+from hf_padkit.check.causes import Finding
+from hf_padkit.check.comparison import Comparison, Gap, ModelComparison
 from hf_padkit.check.report import Case
+from hf_padkit.check.results import differences
+from hf_padkit.check.subjects import CodeSubject, ModelSubject, by_hand, placed
+from hf_padkit.check.verdicts import case_of, judged, skipped, tried
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.fields import IGNORED
 
 _KEEP_ORDER = "Keep every row, in the order given. Group by length in the sampler, not in the collator."
 _BY_POSITION = "Set labels to -100 by position (where the attention mask is 0), never by comparing ids with the pad id."
-
 _Mending = tuple[Finding, torch.Tensor]
 """A fault, and the batch's labels with just that fault put right."""
 
 
-def check_collator(comparison: Comparison[Any]) -> Case:
-    if isinstance(comparison.subject, CustomSubject):
-        return check_custom(comparison)
+def check_collator(comparison: Comparison[Any], name: str) -> Case:
+    if isinstance(comparison.subject, CodeSubject):
+        return check_own_code(comparison, name)
     if comparison.subject.collator is None:
-        return skipped("collator", "No collator was given.")
+        return skipped(name, "No collator was given.")
     batch, given_labels = collate(comparison.subject, comparison.members)
     if batch is None:
         finding = Finding("wrong_order", "The batch does not hold each of the rows once.", _KEEP_ORDER)
-        return case_of(comparison, "collator", comparison.native.no_result(), finding)
+        return case_of(comparison, name, comparison.native.no_result(), finding)
     comparison, unlabelled = as_collated(comparison, batch), batch.without_labels()
     gap = tried(comparison, unlabelled)
     if not batch.in_order:
@@ -55,11 +45,11 @@ def check_collator(comparison: Comparison[Any]) -> Case:
             return mislabelled(comparison, batch, finding, mended)
     mask = batch.inputs.get("attention_mask")
     if gap.ok and not batch.real.all() and (mask is None or mask.all()):
-        gap = replace(gap, remark=f"Nothing masks the padding, which does no harm to this model here. {gap.remark}")
-    return judged(comparison, "collator", unlabelled, gap)
+        gap = gap.remarked("Nothing masks the padding, which does no harm to this model here.")
+    return judged(comparison, name, unlabelled, gap)
 
 
-def collate(subject: Subject, members: Sequence[int]) -> tuple[PlacedBatch | None, bool]:
+def collate(subject: ModelSubject, members: Sequence[int]) -> tuple[PlacedBatch | None, bool]:
     """The collator's batch, or None where some example is not in it, and whether the collator was handed labels."""
     first, name = subject.examples[members[0]], subject.rules.input_name
     returned, labelled = subject.collated(members)
@@ -78,7 +68,7 @@ def collate(subject: Subject, members: Sequence[int]) -> tuple[PlacedBatch | Non
     return batch, labelled
 
 
-def as_collated(comparison: Comparison[Subject], batch: PlacedBatch) -> Comparison[Subject]:
+def as_collated(comparison: ModelComparison, batch: PlacedBatch) -> ModelComparison:
     """The single runs of the examples as the collator has masked or cut them."""
     examples, name = list(comparison.subject.examples), comparison.subject.rules.input_name
     for span in batch.spans if batch.inputs[name].ndim == 2 else ():
@@ -91,12 +81,9 @@ def as_collated(comparison: Comparison[Subject], batch: PlacedBatch) -> Comparis
                 if other not in (name, "attention_mask", "decoder_input_ids") and cell.shape[:1] == (example.length,):
                     inputs[other] = np.resize(cell, (span.length, *cell.shape[1:]))
             examples[span.member] = replace(example, inputs=inputs, length=span.length)
-    unchanged = all(new is old for new, old in zip(examples, comparison.subject.examples, strict=True))
-    return (
-        comparison
-        if unchanged
-        else Comparison(replace(comparison.subject, examples=examples), with_layers=comparison.with_layers)
-    )
+    if all(new is old for new, old in zip(examples, comparison.subject.examples, strict=True)):
+        return comparison
+    return Comparison(replace(comparison.subject, examples=examples), with_layers=comparison.with_layers)
 
 
 def _tensors_of(batch: Fields) -> Fields:
@@ -109,59 +96,25 @@ def _tensors_of(batch: Fields) -> Fields:
     return converted
 
 
-def _located(subject: Subject, members: Sequence[int], inputs: Fields) -> PlacedBatch | None:
-    name = subject.rules.input_name
-    sequences, shape = inputs[name], placed(subject, members, "right", inputs).shape
-    mask, labels = inputs.get("attention_mask"), inputs.get("labels")
-    mask = mask.numpy() if isinstance(mask, torch.Tensor) and mask.shape == shape else None
-    spans: list[Span] | None = None
-    if subject.reads_text and sequences.ndim == 2:
-        rows = {member: subject.examples[member].inputs[name] for member in members}
-        spans = find_rows(sequences.numpy(), mask, rows)
-        if spans is None and isinstance(labels, torch.Tensor) and labels.shape == shape:
-            spans = find_rows(torch.where(labels == IGNORED, sequences, labels).numpy(), mask, rows)
-    spans = spans or _trust_the_mask(shape, mask, {member: subject.examples[member].length for member in members})
-    return None if spans is None else PlacedBatch(inputs, spans, shape)
-
-
-def find_rows(ids: Array, mask: Array | None, rows: Mapping[int, Array]) -> list[Span] | None:
-    """Where each row's tokens lie, in the order of `rows`, without trusting the mask. None unless all are there."""
-    taken, spans = np.zeros(ids.shape, dtype=np.bool_), {}
-    flat = len(ids) < len(rows)
-    offsets = dict(zip(rows, np.cumsum([0, *map(len, rows.values())]).tolist(), strict=False))
-    # Longest first, since a short row may also occur inside a long one.
-    for place, member in sorted(enumerate(rows), key=lambda pair: -len(rows[pair[1]])):
-        length = len(rows[member])
-        if length > ids.shape[1]:
-            return None
-        matches = (sliding_window_view(ids, length, axis=1) == rows[member]).all(-1)
-        matches &= ~sliding_window_view(taken, length, axis=1).any(-1)
-        if not (found := [Span(member, row, start, length) for row, start in np.argwhere(matches).tolist()]):
-            return None
-        row, start = (0, offsets[member]) if flat else (place, 0)
-        # The likeliest match is in its own row, under the mask, and where one side's padding would put it.
-        masked = [mask is not None and not mask[span.row, span.columns].all() for span in found]
-        doubts = [
-            (span.row != row, hidden, span.start != start, span.columns.stop != ids.shape[1])
-            for span, hidden in zip(found, masked, strict=True)
-        ]
-        span = spans[member] = found[doubts.index(min(doubts))]
-        taken[span.row, span.columns if flat else slice(None)] = True
-    return [spans[member] for member in rows]
-
-
-def _trust_the_mask(shape: Sequence[int], mask: Array | None, lengths: Mapping[int, int]) -> list[Span] | None:
-    """For a collator that changes the examples, as by cutting them. None where the rows do not match up."""
-    if shape[0] != len(lengths):
+def _located(subject: ModelSubject, members: Sequence[int], inputs: Fields) -> PlacedBatch | None:
+    """None where the batch's rows do not match up with the examples."""
+    examples, shape = [subject.examples[member] for member in members], placed(subject, members, "right", inputs).shape
+    if subject.reads_text and inputs["input_ids"].ndim == 2:
+        rows = {member: example.inputs["input_ids"] for member, example in zip(members, examples, strict=True)}
+        if spans := find_rows(rows, inputs):
+            return PlacedBatch(inputs, spans, shape)
+    if shape[0] != len(members):
         return None
-    spans = []
-    for row, (member, length) in enumerate(lengths.items()):
-        real = np.flatnonzero(mask[row]) if mask is not None and mask[row].any() else [0, min(length, shape[1]) - 1]
+    # The collator has changed the examples, as by cutting them, so its mask is trusted.
+    spans, mask = [], mask_of(inputs, shape)
+    for row, (member, example) in enumerate(zip(members, examples, strict=True)):
+        ends = [0, min(example.length, shape[1]) - 1]
+        real = np.flatnonzero(mask[row]) if mask is not None and mask[row].any() else ends
         spans.append(Span(member, row, int(real[0]), int(real[-1] - real[0]) + 1))
-    return spans
+    return PlacedBatch(inputs, spans, shape)
 
 
-def _reordered(comparison: Comparison[Subject], batch: PlacedBatch, matched: Gap) -> Case:
+def _reordered(comparison: ModelComparison, batch: PlacedBatch, matched: Gap) -> Case:
     """Measures what someone gets who takes the results in the order of the rows that they passed."""
     found, gap = batch.by_place, matched
     with suppress(Exception):
@@ -175,13 +128,13 @@ def _reordered(comparison: Comparison[Subject], batch: PlacedBatch, matched: Gap
 
 
 def mislabelled(
-    comparison: Comparison[Subject], batch: PlacedBatch, finding: Finding, mended: torch.Tensor, name: str = "collator"
+    comparison: ModelComparison, batch: PlacedBatch, finding: Finding, mended: torch.Tensor, name: str = "collator"
 ) -> Case:
     subject, gap = comparison.subject, Gap(math.inf, 0.0)
     with suppress(Exception):
         if subject.task.feeds_a_decoder:
             batch = batch.changed(decoder_input_ids=None)
-        wrong, right = (float(subject.loss(one.inputs)) for one in (batch, batch.changed(labels=mended)))
+        wrong, right = (float(subject.loss(variant.inputs)) for variant in (batch, batch.changed(labels=mended)))
         # The logits of the two passes are the same, so rounding allows no difference at all.
         gap = Gap(abs(wrong - right), 0.0, remark=f"The loss is {wrong:.5g}, and {right:.5g} with the fix.")
     case = case_of(comparison, name, gap, finding)
@@ -194,7 +147,7 @@ def mislabelled(
     return replace(case, worst_example=subject.examples[span.member].number, worst_token=token)
 
 
-def label_remedies(subject: Subject, batch: PlacedBatch, given: bool) -> Iterator[_Mending]:
+def label_remedies(subject: ModelSubject, batch: PlacedBatch, given: bool) -> Iterator[_Mending]:
     """Each fault that labels can have. `given` says whether the collator was handed the examples' labels."""
     if not isinstance(labels := batch.inputs.get("labels"), torch.Tensor):
         return
@@ -204,14 +157,14 @@ def label_remedies(subject: Subject, batch: PlacedBatch, given: bool) -> Iterato
         yield from _per_row(subject, batch, labels)
 
 
-def _per_token(subject: Subject, batch: PlacedBatch, labels: torch.Tensor, given: bool) -> Iterator[_Mending]:
+def _per_token(subject: ModelSubject, batch: PlacedBatch, labels: torch.Tensor, given: bool) -> Iterator[_Mending]:
     real, ids = batch.real, batch.inputs["input_ids"]
     reason = f"{int((labels[~real] != IGNORED).sum())} labels lie on padding, so the loss counts it."
     yield Finding("labels_on_padding", reason, _BY_POSITION), labels.masked_fill(~real, IGNORED)
     wanted = ids.masked_fill(~real, IGNORED)
     for span in batch.spans if given else ():
-        if len(own := subject.examples[span.member].labels["labels"]) == span.length:
-            wanted[span.row, span.columns] = torch.tensor(own)
+        if len(tags := subject.examples[span.member].labels["labels"]) == span.length:
+            wanted[span.row, span.columns] = torch.tensor(tags)
     if subject.task.is_causal:
         # An EOS within a hidden prompt is hidden on purpose. One that ends the example or its scored text is not.
         ends = (labels.roll(1, 1) != IGNORED) & (labels == IGNORED) & (wanted == subject.end_token)
@@ -235,9 +188,9 @@ def _per_token(subject: Subject, batch: PlacedBatch, labels: torch.Tensor, given
         yield Finding("wrong_padding_side", reason, "Pad the labels on the same side as the ids."), wanted
 
 
-def _per_row(subject: Subject, batch: PlacedBatch, labels: torch.Tensor) -> Iterator[_Mending]:
-    own = [subject.examples[span.member].labels["labels"] for span in batch.spans]
-    wanted = padded(own, IGNORED).to(labels.dtype)
+def _per_row(subject: ModelSubject, batch: PlacedBatch, labels: torch.Tensor) -> Iterator[_Mending]:
+    given = [subject.examples[span.member].labels["labels"] for span in batch.spans]
+    wanted = padded(given, IGNORED).to(labels.dtype)
     if subject.task.labels != "targets":
         if wanted.numel() == labels.numel():
             if (labels == IGNORED).any():
@@ -256,7 +209,7 @@ def _per_row(subject: Subject, batch: PlacedBatch, labels: torch.Tensor) -> Iter
     elif (end := subject.end_token) is not None and torch.equal(labels, wanted.masked_fill(wanted == end, IGNORED)):
         reason = "The targets' EOS has the label -100, so the model never learns to stop."
         finding = Finding("eos_label_masked", reason, "Pad the targets with -100, and change none of their tokens.")
-    elif all(row[len(row) - len(ids) :].tolist() == ids.tolist() for row, ids in zip(labels, own, strict=True)):
+    elif all(row[len(row) - len(ids) :].tolist() == ids.tolist() for row, ids in zip(labels, given, strict=True)):
         finding = Finding("wrong_padding_side", "The targets are padded on the left.", "Pad the targets on the right.")
     else:
         finding = Finding("wrong_order", "The targets are not those of their rows.", "Keep the targets' order.")

@@ -1,30 +1,31 @@
-"""Reads whatever a function returns as numbers, which may round differently, and other values, which must be equal."""
+"""Reads any output as numbers, which may round differently, and other values, which must be equal."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from hf_padkit.check.diagnosis.single_runs import FLOAT32_UNIT, differences
 from hf_padkit.errors import PadkitError
+
+FLOAT32_UNIT = torch.finfo(torch.float32).eps
 
 
 class WrongCountError(Exception):
-    """The function did not return one result for each input."""
+    """The user's code did not return one result for each input."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """Its parts are kept under their paths of keys, since each has its own scale."""
+    """One example's output. The parts are kept under their paths of keys, since each has its own scale."""
 
     numbers: dict[str, torch.Tensor]
     shapes: dict[str, list[tuple[int, ...]]]
     values: dict[str, list[object]]
     unit: float
-    """This is the rounding unit of its coarsest number format."""
+    """The rounding unit of the coarsest number format."""
 
     @classmethod
     def of(cls, returned: object) -> Self:
@@ -34,18 +35,20 @@ class Result:
                 arrays[path].append(leaf)
             else:
                 values[path].append(leaf)
-        unit = max([FLOAT32_UNIT, *(torch.finfo(one.dtype).eps for own in arrays.values() for one in own)])
-        numbers = {path: torch.cat([one.flatten().double() for one in own]) for path, own in arrays.items()}
-        shapes = {path: [tuple(one.squeeze().shape) for one in own] for path, own in arrays.items()}
+        unit = max([FLOAT32_UNIT, *(torch.finfo(part.dtype).eps for parts in arrays.values() for part in parts)])
+        numbers = {path: torch.cat([part.flatten().double() for part in parts]) for path, parts in arrays.items()}
+        shapes = {path: [tuple(part.squeeze().shape) for part in parts] for path, parts in arrays.items()}
         return cls(numbers, shapes, dict(values), unit)
 
-    def gaps_to(self, other: "Result") -> dict[str, float]:
-        """Gives the largest difference under each path where the shapes agree."""
-        alike = (path for path, own in self.numbers.items() if self.shapes[path] == other.shapes.get(path) and len(own))
-        return {path: float(differences(self.numbers[path], other.numbers[path])) for path in alike}
+    def gaps_to(self, other: "Result") -> dict[str, torch.Tensor]:
+        """Return the `differences` under each path where the shapes agree."""
+        alike = (path for path, shapes in self.shapes.items() if shapes == other.shapes.get(path))
+        return {
+            path: differences(self.numbers[path], other.numbers[path]) for path in alike if self.numbers[path].numel()
+        }
 
     def how_it_differs_from(self, other: "Result") -> str | None:
-        """Says what differs, other than the size of some number."""
+        """Say what differs, other than the size of some number."""
         for noun, ours, theirs in (("is", self.values, other.values), ("has the shape", self.shapes, other.shapes)):
             for path in dict.fromkeys([*ours, *theirs]):
                 if ours.get(path) != theirs.get(path):
@@ -54,14 +57,25 @@ class Result:
         return None
 
 
+def as_result(output: torch.Tensor | Result) -> Result:
+    """A model's tensor keeps its axes, so that differences can be told token by token."""
+    if isinstance(output, Result):
+        return output
+    return Result({"": on_the_cpu(output)}, {"": [tuple(output.shape)]}, {}, FLOAT32_UNIT)
+
+
+def on_the_cpu(output: torch.Tensor) -> torch.Tensor:
+    return output.detach().to("cpu", torch.promote_types(output.dtype, torch.float32))
+
+
 def results_in(returned: Any, count: int) -> list[Result]:
     """Of a single input, some functions return the bare result, as pipelines do."""
-    if isinstance(returned, Mapping) and all(_is_a_list(one) and len(one) == count for one in returned.values()):
+    if isinstance(returned, Mapping) and all(_is_a_list(part) and len(part) == count for part in returned.values()):
         returned = [{name: column[at] for name, column in returned.items()} for at in range(count)]
     elif isinstance(returned, Iterator):
         returned = list(returned)
     if _is_a_list(returned) and len(returned) == count:
-        return [Result.of(one) for one in returned]
+        return list(map(Result.of, returned))
     if count == 1:
         return [Result.of(returned)]
     got = f"{len(returned)} results" if _is_a_list(returned) else f"one {type(returned).__name__}"
@@ -86,7 +100,7 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, object]]:
     elif isinstance(value, Mapping):
         yield from (leaf for key, part in value.items() for leaf in _leaves(part, f"{path}.{key}"))
     elif is_dataclass(value):
-        yield from _leaves({one.name: getattr(value, one.name) for one in fields(value)}, path)
+        yield from _leaves({part.name: getattr(value, part.name) for part in fields(value)}, path)
     elif isinstance(value, tuple):
         yield from _leaves(dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True)), path)
     elif isinstance(value, set | frozenset):
@@ -110,3 +124,25 @@ def _where_they_part(ours: list[Any], theirs: list[Any]) -> list[str]:
     if at is None:
         return [f"{len(ours)} long", str(len(theirs))]
     return [f"{ours[at]!r:.80}", f"{theirs[at]!r:.80}"]
+
+
+def differences(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    """The largest difference for each entry of the first axis. NaN where either side is, or only one is infinite."""
+    if ours.shape != theirs.shape:
+        return torch.tensor([torch.inf])
+    rows = len(ours) if ours.ndim > 1 else 1
+    gaps = (ours - theirs).abs_().reshape(rows, -1).amax(1)
+    if gaps.isfinite().all():
+        return gaps
+    gaps = torch.where(ours == theirs, 0, ours - theirs).abs().reshape(rows, -1).amax(1)
+    return gaps.masked_fill(gaps.isinf(), torch.nan)
+
+
+def largest_difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> float:
+    return float(torch.stack([differences(*pair).max().double() for pair in zip(ours, theirs, strict=True)]).max())
+
+
+def size_of(outputs: Sequence[torch.Tensor]) -> float:
+    """Masked logits hold a huge constant, which says nothing about the size of the others."""
+    sizes = (output.abs() for output in outputs if output.numel())
+    return max((float(size.masked_fill_(~(size < 1e8), 0).max()) for size in sizes), default=0.0)

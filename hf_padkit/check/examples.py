@@ -1,4 +1,4 @@
-"""Turns the inputs of a check into unpadded examples with labels."""
+"""Turns the inputs of a check, or the built-in ones, into unpadded examples with labels."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,26 +8,31 @@ import numpy as np
 import torch
 from torch import nn
 
-from hf_padkit.check.inputs.subject import (
-    Array,
-    CheckedExample,
-    Fields,
-    Subject,
-)
+from hf_padkit.check.batches import Array, Fields
+from hf_padkit.check.subjects import CheckedExample, ModelSubject, Preprocessor
+from hf_padkit.engine.probe.image_trials import made_up_rows
 from hf_padkit.engine.probe.inputs import ProbeInputs
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.introspection import (
-    config_of,
-    core_of,
-    head_of,
-    setting_of,
-    takes,
-)
+from hf_padkit.models.introspection import config_of, core_of, head_of, setting_of, takes
 from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LABEL_NAMES, SPAN_FIELDS, TARGET_FIELDS, is_bookkeeping
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES
+from hf_padkit.rows.media.speech import Speech
+from hf_padkit.rows.media.vision import Vision
 from hf_padkit.rows.ragged import numbers_in
 from hf_padkit.rows.reader import RowReader
+from hf_padkit.rows.tokenizing import text_part
 
+# In no order of length, so that sorting shows, and five, which 2, 3 or 4 processes cannot share evenly.
+_TEXTS = (
+    "The baker opened the",
+    "After a long and rainy week in the hills, the two hikers finally reached the",
+    "Hi",
+    "Grüße, мир, 中, سلام",
+    "It ended.{end}Then a new story",
+)
+LENGTHS = (5, 23, 3, 14, 9)
+_WITH_INNER_END = 4
+_SECONDS = (0.7, 1.2, 0.4)
 _TARGET_LENGTHS = (4, 7, 2, 3, 6)
 _NO_FURTHER_FIELDS = {*INPUT_NAMES, *LABEL_NAMES, *SPAN_FIELDS, *TARGET_FIELDS, "attention_mask"}
 
@@ -35,7 +40,9 @@ _NO_FURTHER_FIELDS = {*INPUT_NAMES, *LABEL_NAMES, *SPAN_FIELDS, *TARGET_FIELDS, 
 class ExampleReader:
     """Gives each input its own labels where they fit the task, and otherwise made-up ones."""
 
-    def __init__(self, subject: Subject, reader: RowReader, max_length: int | None, *, closes: bool = True) -> None:
+    def __init__(
+        self, subject: ModelSubject, reader: RowReader, max_length: int | None, *, closes: bool = True
+    ) -> None:
         """`closes` ends the text of a causal model with its EOS."""
         self._closes = closes
         self.subject, self.model, self.rules, self.task = subject, subject.model, subject.rules, subject.task
@@ -67,8 +74,8 @@ class ExampleReader:
             length = inputs[name].shape[self.subject.time_axis(name)]
         if self.rules.takes_mask and not self.subject.fixed_frames:
             inputs["attention_mask"] = np.ones(inputs[name].shape if name == "input_ids" else length, dtype=np.int64)
-        own = bool(labels)
-        if own and self.task.is_causal and number in self.cut[-1:] and (labels["labels"][1:] == IGNORED).all():
+        has_labels = bool(labels)
+        if has_labels and self.task.is_causal and number in self.cut[-1:] and (labels["labels"][1:] == IGNORED).all():
             labels = {}  # the cut took the whole answer
         labels = labels or self._made_up_labels(inputs[name], number)
         if self.rules.encoder_decoder and (self.task.feeds_a_decoder or not self.task.known):
@@ -76,7 +83,7 @@ class ExampleReader:
             labels = {"labels": labels["labels"][: self.limit]} if self.task.known else {}
         if (images := row.get(IMAGES)) and self.task.is_causal:
             labels = {"labels": np.where(np.isin(inputs[name], images.token_ids), IGNORED, labels["labels"])}
-        return CheckedExample(number, inputs, length, labels, own, images)
+        return CheckedExample(number, length, inputs, labels, has_labels, images)
 
     def _further_fields(self, row: Fields) -> dict[str, Array]:
         names = [name for name in row if name not in _NO_FURTHER_FIELDS and name != IMAGES and row[name] is not None]
@@ -85,9 +92,8 @@ class ExampleReader:
             del arrays["token_type_ids"]
         taken = {name for name in arrays if name in self._head.arguments or takes(self.model, name)}
         self.unused |= {name for name in arrays.keys() - taken - {*TOKEN_TYPES} if not is_bookkeeping(name)}
-        return {
-            name: one.astype(np.float32) if one.dtype == float else one for name, one in arrays.items() if name in taken
-        }
+        kept = {name: cell for name, cell in arrays.items() if name in taken}
+        return {name: cell.astype(np.float32) if cell.dtype == float else cell for name, cell in kept.items()}
 
     def _text(self, row: Fields, labels: dict[str, Array], number: int) -> dict[str, Array]:
         """The ids and the other fields without any padding that they brought. Labels per token are cut with them."""
@@ -131,11 +137,7 @@ class ExampleReader:
         """Nothing where the row has none that the head could score, as with a class column under a language model."""
         task, head = self.task, self._head
         if task.labels == "span":
-            return (
-                {name: np.asarray(row[name]) for name in SPAN_FIELDS}
-                if all(name in row for name in SPAN_FIELDS)
-                else {}
-            )
+            return {name: np.asarray(row[name]) for name in SPAN_FIELDS} if {*SPAN_FIELDS} <= row.keys() else {}
         cell = next((row[name] for name in LABEL_NAMES if name in row), None)
         if isinstance(cell, str):
             cell = {name.casefold(): number for name, number in head.label_ids.items()}.get(cell.casefold())
@@ -187,3 +189,47 @@ def _decoder_inputs(model: nn.Module, targets: Array) -> Array:
 
 def as_numpy(cell: object) -> Array:
     return cell.detach().cpu().numpy() if isinstance(cell, torch.Tensor) else np.asarray(cell)
+
+
+def built_in_inputs(subject: ModelSubject, vision: Vision, stretch: int) -> Sequence[object]:
+    """Return inputs that need no download, and are short, since every case runs them several times."""
+    if vision.is_on and vision.head.image_tokens:
+        first, second = made_up_rows(vision, "A few coloured squares.")
+        # PaliGemma takes no row without an image.
+        return [first, *_TEXTS[: 0 if vision.takes_a_suffix else 1], second]
+    if not subject.reads_text:
+        return _clips(subject)
+    # These classifiers read the state at the EOS, and demand equally many in every row.
+    ends_inside = not (subject.rules.encoder_decoder and subject.rules.task.scores == "classes")
+    if subject.tokenizer is not None:
+        return [" ".join([text] * stretch) for text in built_in_texts(subject.tokenizer, ends_inside=ends_inside)]
+    probe_inputs = ProbeInputs(subject.model)
+    rows = [probe_inputs.example(length * stretch) for length in LENGTHS]
+    if ends_inside and (token := subject.end_token) is not None:
+        rows[_WITH_INNER_END][3] = token
+    return rows
+
+
+def built_in_texts(tokenizer: Preprocessor, *, ends_inside: bool = True) -> list[str]:
+    ends = (getattr(text_part(tokenizer), name, None) for name in ("eos_token", "sep_token"))
+    end = next(filter(None, ends), " ") if ends_inside else " "
+    return [text.format(end=end) for text in _TEXTS]
+
+
+def _clips(subject: ModelSubject) -> list[dict[str, Array]]:
+    if (extractor := Speech.of(subject.tokenizer).extractor) is not None:
+        return [{"audio": _sound(seconds, extractor.sampling_rate)} for seconds in _SECONDS]
+    probe_inputs, name = ProbeInputs(subject.model), subject.rules.input_name
+    if subject.fixed_frames:
+        frames = 2 * config_of(subject.model).max_source_positions
+        return [{name: probe_inputs.example(frames // 8 + 1)[:frames].T} for _ in _SECONDS]
+    return [{name: probe_inputs.example(int(seconds * 50))} for seconds in _SECONDS]
+
+
+def _sound(seconds: float, rate: int) -> Array:
+    """A gliding vowel that swells like syllables, over a little noise."""
+    time = np.arange(int(seconds * rate)) / rate
+    phase = 2 * np.pi * (110 * seconds + 40 * time) * time
+    voice = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 6))
+    noise = np.random.default_rng(len(time)).standard_normal(len(time))
+    return np.asarray(0.2 * voice * np.sin(4 * np.pi * time) ** 2 + 0.01 * noise, dtype=np.float32)

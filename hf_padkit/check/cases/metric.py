@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from transformers import EvalPrediction
 
-from hf_padkit.check.cases.collator_case import collate
-from hf_padkit.check.diagnosis.single_runs import piece_of
-from hf_padkit.check.inputs.subject import Array, CheckedExample, Subject, padded
+from hf_padkit.check.batches import Array, padded, piece_of
+from hf_padkit.check.cases.collator import collate
+from hf_padkit.check.subjects import CheckedExample, ModelSubject
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.prediction import predict
 from hf_padkit.rows.fields import IGNORED
@@ -16,10 +16,10 @@ from hf_padkit.training.metrics import make_compute_metrics
 _ROWS_AT_A_TIME = 16
 
 
-def metric_scores(subject: Subject, examples: list[CheckedExample], metric: object) -> dict[str, object]:
+def metric_scores(subject: ModelSubject, examples: list[CheckedExample], metric: object) -> dict[str, object]:
     """The batches are the user's collator's if there is one, and otherwise those of `predict`."""
     # A text is its own label under a causal model.
-    unlabelled = (one for one in examples if not one.own_labels and not subject.task.is_causal)
+    unlabelled = (example for example in examples if not example.own_labels and not subject.task.is_causal)
     if (example := next(unlabelled, None)) is not None:
         raise PadkitError(
             f"A metric needs labelled data, but input {example.number} has no label that {subject.rules.name} can "
@@ -31,10 +31,10 @@ def metric_scores(subject: Subject, examples: list[CheckedExample], metric: obje
     outputs: dict[str, list[Array]] = {"alone": [], "batched": []}
     for first in range(0, len(examples), _ROWS_AT_A_TIME):
         members = list(range(first, min(first + _ROWS_AT_A_TIME, len(examples))))
-        alone = [subject.run(subject.single(member))[0] for member in members]
+        alone = [subject.alone(member) for member in members]
         for way, results in (("alone", alone), ("batched", _batched(subject, members, alone))):
-            outputs[way] += [(one.argmax(-1) if over_a_vocabulary else one.float()).numpy() for one in results]
-    labels = tuple(padded([one.labels[name] for one in examples], IGNORED).numpy() for name in examples[0].labels)
+            outputs[way] += [(row.argmax(-1) if over_a_vocabulary else row.float()).numpy() for row in results]
+    labels = tuple(padded([row.labels[name] for row in examples], IGNORED).numpy() for name in examples[0].labels)
     scores = {}
     for way, arrays in outputs.items():
         joined = padded(arrays, IGNORED, axis=0).numpy()
@@ -43,9 +43,9 @@ def metric_scores(subject: Subject, examples: list[CheckedExample], metric: obje
     return {"name": compute.modules[0][0].name, "examples": len(examples), **scores}
 
 
-def _batched(subject: Subject, members: list[int], alone: list[torch.Tensor]) -> list[torch.Tensor]:
+def _batched(subject: ModelSubject, members: list[int], alone: list[torch.Tensor]) -> list[torch.Tensor]:
     batch = collate(subject, members)[0] if subject.collator else None
     if batch is None:
         return predict(subject.model, subject.tokenizer, subject.rows(members))
     output = subject.run(batch.without_labels().inputs)
-    return [piece_of(output, span, batch, own) for span, own in zip(batch.spans, alone, strict=True)]
+    return [piece_of(output, span, batch, single) for span, single in zip(batch.spans, alone, strict=True)]

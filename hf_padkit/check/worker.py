@@ -1,4 +1,4 @@
-"""One of the processes that `launching` starts: `python -m hf_padkit.check.processes.worker FOLDER PARENT DEVICE`."""
+"""One of the processes that `launching` starts: `python -m hf_padkit.check.worker FOLDER PARENT DEVICE`."""
 
 import os
 import pickle
@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
 import dill  # type: ignore[import-untyped]
@@ -16,8 +15,8 @@ import torch
 from accelerate.state import PartialState
 
 from hf_padkit.check.api import run_cases, without_a_trace
-from hf_padkit.check.diagnosis.single_runs import Comparison
-from hf_padkit.check.processes.launching import ERRORS, HEARTBEAT, JOB, RESULTS
+from hf_padkit.check.comparison import Comparison
+from hf_padkit.check.launching import ERRORS, HEARTBEAT, JOB, RESULTS
 
 
 def main(folder: Path, parent: int, device: str) -> None:
@@ -35,16 +34,12 @@ def _work(folder: Path, device: str) -> None:
     state, heartbeat = PartialState(cpu=device == "cpu"), folder / HEARTBEAT
     subject, names = torch.load(folder / JOB, map_location="cpu", pickle_module=dill, weights_only=False)
     subject.model.to(state.device)
-    # Imported now, so that the silence of an import is not taken for a hang.
-    import_module("hf_padkit.check.cases.shared_cases")
-
     state.wait_for_everyone()
     heartbeat.write_text("the single runs")
     torch.nn.modules.module.register_module_forward_hook(lambda *_: heartbeat.touch())
     with without_a_trace(subject.model):
-        results = run_cases(
-            Comparison(subject), names, lambda name: heartbeat.write_text(f"the {name} case"), together=True
-        )
+        comparison, count = Comparison(subject), state.num_processes
+        results = run_cases(comparison, names, lambda name: heartbeat.write_text(f"the {name} case"), count)
     if state.is_main_process:
         (folder / RESULTS).write_bytes(pickle.dumps(results))
     state.wait_for_everyone()

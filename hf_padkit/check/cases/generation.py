@@ -1,4 +1,4 @@
-"""Greedy generation in a batch, by padkit's `generate` and by stock `generate` on `left_pad`'s batch."""
+"""Generation in a batch, by padkit's `generate` and by stock `generate` on `left_pad`'s batch."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,17 +11,19 @@ import numpy as np
 import torch
 from transformers import GenerationMixin, LogitsProcessorList
 
-from hf_padkit.check.diagnosis.causes import ONE_AT_A_TIME, Finding
-from hf_padkit.check.diagnosis.single_runs import Baseline, Comparison, Gap, differences, largest_difference
-from hf_padkit.check.diagnosis.verdicts import blamed, case_of, skipped
-from hf_padkit.check.inputs.subject import CheckedExample, Fields, Subject, at_its_best
+from hf_padkit.check.batches import Fields
+from hf_padkit.check.causes import ONE_AT_A_TIME, Finding
+from hf_padkit.check.comparison import Baseline, Gap, ModelComparison
 from hf_padkit.check.report import ROUNDING_CHANGES_RESULTS, Case
+from hf_padkit.check.results import differences, largest_difference
+from hf_padkit.check.subjects import CheckedExample, ModelSubject, at_its_best
+from hf_padkit.check.verdicts import blamed, case_of, skipped
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.generation.generating import Generation, generate
 from hf_padkit.generation.left_padding import left_pad
-from hf_padkit.generation.router import stock_generate_takes_left_padding
 from hf_padkit.models.introspection import core_of, main_output
 
+DOES_NOT_GENERATE = "The model does not generate."
 NEW_TOKENS = 3
 # The scores are compared, so nothing that the model's defaults would add to them is wanted.
 _GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": NEW_TOKENS}
@@ -37,10 +39,10 @@ class Continuation:
     scores: list[torch.Tensor]
 
 
-def check_generate(comparison: Comparison[Subject]) -> Case:
+def check_generate(comparison: ModelComparison, name: str) -> Case:
     subject, rules = comparison.subject, comparison.subject.rules
     if not subject.task.generates or not isinstance(core_of(subject.model), GenerationMixin):
-        return skipped("generate", "The model does not generate.")
+        return skipped(name, DOES_NOT_GENERATE)
     if not subject.reads_text:
         return _check_transcripts(comparison)
     prompts = prompts_of(subject)
@@ -59,32 +61,33 @@ def check_generate(comparison: Comparison[Subject]) -> Case:
     try:
         alone(comparison.native)
     except Exception as error:
-        return skipped("generate", f"Stock generate fails on a single prompt with {describe(error)}.")
+        return skipped(name, f"Stock generate fails on a single prompt with {describe(error)}.")
     gaps = [comparison.measure(partial(together, None))]
-    if (left := _left_padded(subject, prompts)) is not None:
+    try:
+        left = dict(left_pad(subject.tokenizer, [prompt.row(False) for prompt in prompts], model=subject.model))
+    except PadkitError:
+        gaps[0] = gaps[0].remarked("left_pad refuses this model, so only padkit's generate was run.")
+    else:
         gaps.append(comparison.measure(partial(together, left)))
     if (gap := max(gaps, key=lambda gap: (not gap.ok, gap.first_difference is not None, gap.value))).ok:
-        if comparison.native.is_half and _rounding_could_turn_a_token(
-            gaps, alone(comparison.native), comparison.native
-        ):
-            gap = replace(gap, remark=f"{gap.remark} {ROUNDING_CHANGES_RESULTS}")
-        return case_of(comparison, "generate", gap)
+        if (native := comparison.native).is_half and _rounding_could_turn_a_token(gaps, alone(native), native):
+            gap = gap.remarked(ROUNDING_CHANGES_RESULTS)
+        return case_of(comparison, name, gap)
     batch = at_its_best(subject, comparison.members, rules.padded_kind() if rules.encoder_decoder else "left")
     reason = "A forward pass over a padded batch is right, so the fault lies in the steps that use the cache."
-    case = blamed(comparison, "generate", gap, batch, Finding("unknown", reason, ONE_AT_A_TIME), follow=True)
+    case = blamed(comparison, name, gap, batch, Finding("unknown", reason, ONE_AT_A_TIME), follow=True)
     return replace(case, worst_token=None, worst_token_text=None)
 
 
 def _rounding_could_turn_a_token(gaps: Sequence[Gap], alone: Sequence[Continuation], baseline: Baseline) -> bool:
     """A few new tokens show little, so it is enough that the scores move by as much as separates the best two."""
-    margins = [float(-scores.topk(2).values.diff()) for one in alone for scores in one.scores]
+    margins = [float(-scores.topk(2).values.diff()) for continuation in alone for scores in continuation.scores]
     # A gap with another tolerance was measured in float32, since the native one was larger than its own.
-    return any(
-        gap.first_difference or gap.tolerance != baseline.tolerance or 2 * gap.value > min(margins) for gap in gaps
-    )
+    was_widened = any(gap.tolerance != baseline.tolerance for gap in gaps)
+    return was_widened or any(gap.first_difference or 2 * gap.value > min(margins) for gap in gaps)
 
 
-def prompts_of(subject: Subject) -> list[CheckedExample]:
+def prompts_of(subject: ModelSubject) -> list[CheckedExample]:
     limit, prompts = subject.rules.hard_limit and max(subject.rules.hard_limit - NEW_TOKENS, 1), []
     for example in subject.examples:
         inputs = {name: cell for name, cell in example.inputs.items() if name != "decoder_input_ids"}
@@ -98,14 +101,13 @@ def prompts_of(subject: Subject) -> list[CheckedExample]:
     return prompts
 
 
-def padkit_generate(subject: Subject, prompts: Sequence[CheckedExample], **options: Any) -> list[Generation]:
+def padkit_generate(subject: ModelSubject, prompts: Sequence[CheckedExample], **options: Any) -> list[Generation]:
     rows = [prompt.row(False) for prompt in prompts]
-    return generate(
-        subject.model, subject.image_processor, rows, **(_GREEDY if subject.reads_text else _HEARD), **options
-    )
+    greedy = _GREEDY if subject.reads_text else _HEARD
+    return generate(subject.model, subject.image_processor, rows, **greedy, **options)
 
 
-def _check_transcripts(comparison: Comparison[Subject]) -> Case:
+def _check_transcripts(comparison: ModelComparison) -> Case:
     """Whisper's `generate` runs several loops of its own, so the logits are taken from the model's passes."""
     subject, clips = comparison.subject, prompts_of(comparison.subject)
 
@@ -125,11 +127,9 @@ def _check_transcripts(comparison: Comparison[Subject]) -> Case:
         (results, together), gaps = recorded(baseline, partial(padkit_generate, subject, clips)), {}
         for member, (clip, result) in enumerate(zip(clips, results, strict=True)):
             tokens, steps = alone(baseline, clip)
-            nearest = [min(largest_difference([one], [step]) for one in together) for step in steps]
-            gaps[member], ours = (
-                torch.tensor(nearest),
-                result.token_ids[: -1 if result.finish_reason == "eos" else None],
-            )
+            nearest = [min(largest_difference([row], [step]) for row in together) for step in steps]
+            gaps[member] = torch.tensor(nearest)
+            ours = result.token_ids[: -1 if result.finish_reason == "eos" else None]
             if ours and ours not in (tokens[-len(ours) :], tokens[-len(ours) - 1 : -1]):
                 remark = f"Clip {clip.number} gets the tokens {ours} in the batch, and {tokens} alone."
                 return Gap(max(nearest) or 1.0, 0.0, remark=remark)  # in half precision, float32 has the last word
@@ -143,34 +143,23 @@ def _check_transcripts(comparison: Comparison[Subject]) -> Case:
     return case_of(comparison, "generate", gap := comparison.measure(measure), None if gap.ok else finding)
 
 
-def stock_generate(subject: Subject, batch: Fields, steps: int = NEW_TOKENS) -> list[Continuation]:
+def stock_generate(subject: ModelSubject, batch: Fields, steps: int = NEW_TOKENS) -> list[Continuation]:
     options = _GREEDY | {"max_new_tokens": steps, "return_dict_in_generate": True, "output_scores": True}
     output = subject.call(subject.model.generate, batch, **options)
     scores, begun = torch.stack(output.scores, 1).float().cpu(), output.sequences.shape[1] - len(output.scores)
     rows = zip(output.sequences.tolist(), scores, strict=True)
-    return [Continuation(ids[:begun], ids[begun:], list(own)) for ids, own in rows]
+    return [Continuation(ids[:begun], ids[begun:], list(steps)) for ids, steps in rows]
 
 
-def _left_padded(subject: Subject, prompts: list[CheckedExample]) -> Fields | None:
-    """None where padkit refuses such a batch, or warns of it."""
-    if subject.rules.encoder_decoder or not stock_generate_takes_left_padding(subject.model):
-        return None
-    # `left_pad` sees the prompts alone, and a fault that begins at some length may begin among the new tokens.
-    if any(fault.threshold < max(one.length for one in prompts) + NEW_TOKENS for fault in subject.rules.length_faults):
-        return None
-    try:
-        return dict(left_pad(subject.tokenizer, [prompt.row(False) for prompt in prompts], model=subject.model))
-    except PadkitError:
-        return None
-
-
-def _by_padkit(subject: Subject, prompts: list[CheckedExample], expected: list[Continuation]) -> list[Continuation]:
+def _by_padkit(
+    subject: ModelSubject, prompts: list[CheckedExample], expected: list[Continuation]
+) -> list[Continuation]:
     """`generate` returns no scores, so a logits processor files them under the tokens that they follow."""
     seen: dict[tuple[int, ...], list[torch.Tensor]] = defaultdict(list)
 
     def record(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        for ids, own in zip(input_ids.tolist(), scores, strict=True):
-            seen[tuple(ids)].append(own.to("cpu", torch.float32, copy=True))
+        for ids, row in zip(input_ids.tolist(), scores, strict=True):
+            seen[tuple(ids)].append(row.to("cpu", torch.float32, copy=True))
         return scores
 
     results = padkit_generate(subject, prompts, logits_processor=LogitsProcessorList([record]))
@@ -179,7 +168,7 @@ def _by_padkit(subject: Subject, prompts: list[CheckedExample], expected: list[C
         steps = [seen[(*alone.start, *alone.tokens[:step])] for step in range(len(alone.tokens))]
         # Decoders of an encoder-decoder model all start alike, so several rows may be filed together.
         scores = [
-            min(filed, key=lambda one: largest_difference([one], [wanted]))
+            min(filed, key=lambda row: largest_difference([row], [wanted]))
             for filed, wanted in zip(takewhile(bool, steps), alone.scores, strict=False)
         ]
         continuations.append(Continuation(alone.start, result.token_ids, scores))
@@ -187,7 +176,7 @@ def _by_padkit(subject: Subject, prompts: list[CheckedExample], expected: list[C
 
 
 def _compare(
-    subject: Subject, batched: Sequence[Continuation], expected: Sequence[Continuation], baseline: Baseline
+    subject: ModelSubject, batched: Sequence[Continuation], expected: Sequence[Continuation], baseline: Baseline
 ) -> Gap:
     """Scores count up to the first differing token, since after it the two runs read different texts."""
     gaps, partings = {}, []
@@ -201,7 +190,9 @@ def _compare(
         if step is not None:
             best, second = alone.scores[step].topk(2).values.tolist()
             tokens = {"alone": alone.tokens[step], "batched": ours.tokens[step]}
-            partings.append({"example": subject.numbers[member], "step": step, **tokens, "margin": best - second})
+            partings.append(
+                {"example": subject.examples[member].number, "step": step, **tokens, "margin": best - second}
+            )
     gap = Gap.among(gaps, baseline.tolerance)
     if not partings:
         return gap

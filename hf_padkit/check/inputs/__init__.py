@@ -1,1 +1,0 @@
-"""What a check works on: the model, its examples, and batches of them."""

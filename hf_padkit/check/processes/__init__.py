@@ -1,1 +1,0 @@
-"""Runs cases on several processes."""

@@ -1,1 +1,0 @@
-"""The check of a Trainer, with its own data, collator and loss."""
