@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Generic, TypeVar
@@ -52,6 +52,14 @@ class Rerun(ABC, Generic[Result]):
     @property
     def uses_sparse_head(self) -> bool:
         return False
+
+    def checked_part(self, batch: Pass, result: Result) -> Pass:
+        """For an audit after the pass: return those of its examples whose results can be compared."""
+        return batch
+
+    def unfinished(self) -> Collection[int]:
+        """Return the numbers of examples that have been in a pass, but whose results nobody has got yet."""
+        return ()
 
     def can_differ(self, batch: Pass) -> bool:
         """False for a pass that is just what its one example would be given alone."""
@@ -142,11 +150,11 @@ class Audit:
 
     def accepts(self, batch: Pass, result: Result, rerun: Rerun[Result]) -> bool:
         """Audit a pass that has run, if one is due. False means that something was given up."""
-        if not rerun.can_differ(batch) or running_pass().is_a_check:
+        if not rerun.can_differ(batch := rerun.checked_part(batch, result)) or running_pass().is_a_check:
             return True
         sample = self.sample(batch, rerun, runs_each=1)
         if sample and (fault := self._fault_in(sample, rerun, Peers(), [result])):
-            self._give_up(fault, rerun.noun)
+            self._give_up(fault, rerun)
             return False
         self._count(batch, rerun)
         return True
@@ -166,7 +174,7 @@ class Audit:
             own_fault = self._fault_in(sample, rerun, peers, []) if sample else None
             if faults := {fault.name: fault for fault in reversed(peers.gather(own_fault)) if fault}:
                 for fault in faults.values():
-                    self._give_up(fault, rerun.noun)
+                    self._give_up(fault, rerun)
                 return False
             if not self._has_warned:  # after a fault, every pass that holds a suspect has its turn
                 break
@@ -246,7 +254,7 @@ class Audit:
         example = f"{rerun.noun} {rerun.numbers(batch)[places[int(np.argmax(gaps))]]}"
         return _Fault(batch.strategy, head_gap > 0 and not plain.explains(head_gap), example, gap)
 
-    def _give_up(self, fault: _Fault, noun: str) -> None:
+    def _give_up(self, fault: _Fault, rerun: Rerun[Result]) -> None:
         strategy = fault.strategy
         if fault.of_sparse_head:
             names, cause, what = [fault.name], "unknown", "the sparse head"
@@ -259,24 +267,26 @@ class Audit:
         give_up(self.model, names, Verdict(cause, reason))
         hooks = " A forward hook may be the cause." * bool(users_hooks_in(self.model))
         message = f"{type(core_of(self.model)).__name__} falls back to a safer way of batching, since {reason}.{hooks}"
-        affected = self._what_may_be_affected(strategy, noun)
+        affected = self._what_may_be_affected(strategy, rerun)
         # One fault often rules out several strategies in a row, and `explain` lists them.
         if affected or not self._has_warned:
             self._has_warned = True
             message += f" That work is done again, {affected or 'and no earlier result is affected'}."
             warnings.warn(message, PadkitWarning, stacklevel=2)
 
-    def _what_may_be_affected(self, strategy: Strategy, noun: str) -> str | None:
+    def _what_may_be_affected(self, strategy: Strategy, rerun: Rerun[Result]) -> str | None:
         history, of_this_call = self._history(strategy), self._computed[strategy]
-        redone = 0 if self._streams else len(of_this_call)
-        if history.examples <= redone:
+        given_out = np.setdiff1d(of_this_call, list(rerun.unfinished())).tolist() if self._streams else []
+        redone = len(of_this_call) - int(np.isin(of_this_call, given_out).sum())
+        # A stream may have given out results under another adapter, which has a history of its own.
+        if (earlier := max(len(given_out), history.examples - redone)) <= 0:
             return None
         text = (
-            f"but earlier results may be affected: {history.examples - redone:,} examples were computed that way, "
+            f"but earlier results may be affected: {earlier:,} examples were computed that way, "
             f"{max(0, history.examples_since_audit - redone):,} of them since the last audit"
         )
-        if self._streams and of_this_call:
-            text += f". Run these {noun}s of this stream again: {_as_ranges(of_this_call)}"
+        if given_out:
+            text += f". Run these {rerun.noun}s of this stream again: {_as_ranges(given_out)}"
         return text
 
     def _count(self, batch: Pass, rerun: Rerun[Result]) -> None:

@@ -1,7 +1,7 @@
 """Gives prompts the PEFT adapter that they name, by making it the model's active one while they run."""
 
-from collections.abc import Generator, Hashable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from torch import nn
@@ -64,16 +64,15 @@ class AdapterSwitch:
                 stack.enter_context(_removing_new_hooks(self._model))
             yield
 
-    def during(self, steps: Generator[Item, None, None]) -> Iterator[Item]:
-        """The adapter is active while a step runs, and the model is as its owner left it in between."""
-        with closing(steps):
-            while True:
-                with self.switched_on():
-                    try:
-                        item = next(steps)
-                    except StopIteration:
-                        return
-                yield item
+    def during(self, steps: Iterator[Item]) -> Iterator[Item]:
+        """Keep the adapter active while each step runs. In between, the model is as its owner left it."""
+        while True:
+            with self.switched_on():
+                try:
+                    item = next(steps)
+                except StopIteration:
+                    return
+            yield item
 
 
 def _switches_of(module: nn.Module, name: str) -> dict[str, object]:

@@ -3,11 +3,13 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import ClassVar
 
 import numpy as np
+import torch
 
 from hf_padkit.engine.caches import CacheBudget, cache_budget
 from hf_padkit.engine.runner import Runner
@@ -27,6 +29,8 @@ class Route(ABC):
     """The strategy that readies the model for each step."""
     is_continuous = False
     """Whether a waiting prompt can join those that are under way."""
+    runs_one_prompt_as_stock: ClassVar[bool] = False
+    """Whether a batch of one is the very run that an audit would compare it with."""
 
     def __init__(self, runner: Runner, max_batch_tokens: int | None = None) -> None:
         self.runner, self.max_batch_tokens = runner, max_batch_tokens
@@ -67,86 +71,86 @@ class Route(ABC):
         """Let go of what is held for the running jobs."""
 
 
-FirstLogitsCheck = Callable[[Route, Sequence[Job]], bool]
-"""It is shown the jobs that have just got their `first_logits`, between two steps, and says whether those are right."""
+@dataclass(frozen=True)
+class Step:
+    """What one step of decoding has brought."""
+
+    finished: list[Job]
+    """The jobs that have finished or failed."""
+    first_logits: dict[int, torch.Tensor]
+    """By the number of each prompt that has started, the model's own logits for its first new token."""
 
 
-def decode(
-    route: Route, requests: Sequence[Request], check: FirstLogitsCheck | None = None
-) -> Generator[list[Job], None, list[Request]]:
-    """Yields after each step the jobs that have finished or failed. Between steps the model is as its owner left it.
+class DecodingLoop:
+    """The passes, the readout and the way to halve a pass, with which the runner decodes groups of prompts."""
 
-    If `check` rejects some logits, this stops and returns the requests that have no result yet.
-    """
-    batch = _RunningBatch(route, requests)
-    for _ in route.runner.run(batch.passes(), batch.step, batch.start_again_in_half_the_room):
-        started = [job for job in batch.running if job.first_logits is not None]
-        if check and started and not check(route, started):
-            batch.start_again()
-            return list(batch.waiting)
-        for job in started:
-            job.first_logits = None
-        yield batch.retire()
-    return []
-
-
-class _RunningBatch:
-    def __init__(self, route: Route, requests: Sequence[Request]) -> None:
-        self.route, self.device = route, device_of(route.runner.model)
-        self.waiting, self.running = deque(route.queue(requests)), list[Job]()
+    def __init__(self, route: Route, groups: Iterable[Sequence[Request]]) -> None:
+        self.route, self._groups, self._device = route, groups, device_of(route.runner.model)
+        self._waiting, self._running = deque[Request](), list[Job]()
+        self.unreported: set[int] = set()
+        """The prompts that have started, and whose results the caller has yet to get."""
         self._room = np.inf
-        """The running jobs may hold this many positions, once memory has run out."""
+        """The most positions that the running jobs may hold, once memory has run out."""
         self._suspects: set[int] = set()
-        """These prompts were in a batch that failed, and run alone, since only that can tell whose fault it was."""
+        """The prompts of a batch that failed. They run alone, since only that can tell whose fault it was."""
         self._failure: str | None = None
 
     def passes(self) -> Iterator[Pass]:
-        while self.waiting or self.running:
-            self._admit()
-            yield self.route.pass_for(self.running)
+        for group in self._groups:
+            self._waiting.extend(self.route.queue(group))
+            while self._waiting or self._running:
+                self._admit()
+                yield self.route.pass_for(self._running)
+                self.unreported -= self._retire()
 
-    def step(self, one: Pass) -> None:
+    def step(self, batch: Pass) -> Step:
         try:
-            self.route.step(self.running)
+            self.route.step(self._running)
         except Exception as error:
             if ran_out_of_memory(error):
                 raise
-            if len(self.running) > 1:
-                self._suspects.update(one.numbers)
+            if len(self._running) > 1:
+                self._suspects.update(batch.numbers)
                 self._failure = describe(error)
-                self.start_again()
+                self._start_again()
             else:
-                self.running[0].error, self.running[0].rows, self._failure = error, [], None
+                self._running[0].error, self._running[0].rows, self._failure = error, [], None
                 self.route.forget()
+        first_logits = {job.request.number: job.first_logits for job in self._running if job.first_logits is not None}
+        for job in self._running:
+            job.first_logits = None
+        self.unreported.update(first_logits)
+        return Step([job for job in self._running if not job.rows], first_logits)
 
-    def retire(self) -> list[Job]:
-        finished = [job for job in self.running if not job.rows]
-        self.running = [job for job in self.running if job.rows]
-        self._suspects.difference_update(job.request.number for job in finished)
+    def halve(self, batch: Pass) -> Sequence[Pass]:
+        """Start the running prompts again in half the room. The passes for that follow in their turn."""
+        self._room = batch.positions // 2
+        self._start_again()
+        return ()
+
+    def _admit(self) -> None:
+        if not self._running:
+            self._running.append(Job(self._waiting.popleft(), self._device))
+        if self._suspects or not self._waiting:
+            return
+        held = sum(job.request.positions for job in self._running)
+        for request in list(self.route.admissible(self._running, self._waiting)):
+            held += request.positions
+            if held > self._room:
+                break
+            self._running.append(Job(self._waiting.popleft(), self._device))
+
+    def _retire(self) -> set[int]:
+        finished = {job.request.number for job in self._running if not job.rows}
+        self._running = [job for job in self._running if job.rows]
+        self._suspects -= finished
         if self._failure and not self._suspects:
             message = f"A batch failed with {self._failure}, so its prompts ran one at a time."
             warnings.warn(message, PadkitWarning, stacklevel=3)
             self._failure = None
         return finished
 
-    def start_again(self) -> None:
-        self.waiting.extendleft(job.request for job in reversed(self.running))
-        self.running = []
+    def _start_again(self) -> None:
+        self._waiting.extendleft(job.request for job in reversed(self._running))
+        self._running = []
         self.route.forget()
-
-    def start_again_in_half_the_room(self, one: Pass) -> Sequence[Pass]:
-        self._room = one.positions // 2
-        self.start_again()
-        return ()
-
-    def _admit(self) -> None:
-        if not self.running:
-            self.running.append(Job(self.waiting.popleft(), self.device))
-        if self._suspects or not self.waiting:
-            return
-        held = sum(job.request.positions for job in self.running)
-        for request in list(self.route.admissible(self.running, self.waiting)):
-            held += request.positions
-            if held > self._room:
-                break
-            self.running.append(Job(self.waiting.popleft(), self.device))

@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, overload
 
@@ -14,17 +15,20 @@ from torch import nn
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
+from hf_padkit.engine.audit import Audit
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.engine.runner import Runner
+from hf_padkit.engine.runner import Plan, run_plans
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.generation.adapters import ADAPTER_NAMES, AdapterSwitch, require_adapter
+from hf_padkit.generation.decoding import Step
 from hf_padkit.generation.jobs import Job
 from hf_padkit.generation.options import Options, RowWithOptions
 from hf_padkit.generation.requests import STOCK_NEW_TOKENS, Request
 from hf_padkit.generation.router import Router
 from hf_padkit.inference.inputs import prepare_inputs, require_sizes
 from hf_padkit.inference.streaming import Errors, all_results, streamed_results
+from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import input_name_of, unwrap
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
@@ -202,6 +206,7 @@ class Generating:
         self.seed = self.seed.tolist() if hasattr(self.seed, "tolist") else self.seed
         self.warned = False
         self._routers: dict[str | None, Router] = {}
+        self._audit: Audit | None = None
 
     @property
     def reads_media(self) -> bool:
@@ -241,23 +246,39 @@ class Generating:
         return ready
 
     def results(self, ready: dict[int, _Ready], *, streams: bool) -> Iterator[tuple[int, Result | Exception] | None]:
-        user_state = self.options.user_state
+        """After a mismatch, a stream goes on with its unfinished prompts, and a whole call starts again."""
+        left, user_state = dict(ready), self.options.user_state
+
+        def plan_for_the_rest(adapter: AdapterSwitch, router: Router) -> Plan[Step]:
+            requests = [prompt.request for prompt in left.values() if prompt.adapter is adapter]
+            return router.plan(requests, self._current_audit(streams=streams))
+
         try:
-            for adapter, router in {prompt.adapter: prompt.router for prompt in ready.values()}.items():
-                steps = router.decode([prompt.request for prompt in ready.values() if prompt.adapter is adapter])
-                for finished in adapter.during(steps):
-                    for job in finished:
+            while left:
+                first = next(iter(left.values()))
+                for outcome in first.adapter.during(run_plans(partial(plan_for_the_rest, first.adapter, first.router))):
+                    if outcome is None and not streams:
+                        left.update(ready)
+                    for job in outcome[1].finished if outcome else ():
                         if streams or job.error:
                             user_state.show()
-                        number = job.request.number
-                        yield number, job.error or self.result_of(job, ready[number].goes_on_a_text)
+                        prompt = left.pop(job.request.number)
+                        yield job.request.number, job.error or self.result_of(job, prompt.goes_on_a_text)
                     yield None
         finally:
             user_state.show()
 
+    def _current_audit(self, *, streams: bool) -> Audit | None:
+        if self._audit:
+            self._audit.look_at_the_model()
+        # Every pass of a sharded model is a collective, and the other processes may have other prompts.
+        elif not is_sharded(self.model):
+            self._audit = Audit(self.model, every_call=True, streams=streams)
+        return self._audit
+
     def _goes_on_a_text(self, router: Router, prompt: object, number: int) -> bool:
         """Otherwise the new tokens begin a text of their own, as a chat's answer and a decoder's output do."""
-        if router.runner.rules.encoder_decoder or not self.reads_text or self.tokenizer is None:
+        if router.rules.encoder_decoder or not self.reads_text or self.tokenizer is None:
             return False
         reader = router.collation.reader
         shape = reader.shape_of(reader.as_row(prompt, number))
@@ -278,10 +299,10 @@ class Generating:
         # Reading the prompts needs the model's limits, which any trial shows. Each route asks for its own.
         rules = rules_for(self.model, [trials.positions])
         collation = self.collation.bound_to(self.model, rules)
-        return Router(Runner(self.model, rules, infers=True), collation, self.max_batch_tokens, self.bitwise)
+        return Router(self.model, rules, collation, self.max_batch_tokens, self.bitwise)
 
     def _requests(self, rows: dict[int, RowWithOptions], router: Router) -> list[Request]:
-        needs_room = self.truncation and not router.runner.rules.encoder_decoder
+        needs_room = self.truncation and not router.rules.encoder_decoder
         by_room, requests = defaultdict(list), []
         for number, row in rows.items():
             room = (row.max_new_tokens or row.options["max_new_tokens"] or STOCK_NEW_TOKENS) if needs_room else 0

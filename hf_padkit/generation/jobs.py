@@ -13,16 +13,16 @@ from hf_padkit.planning.budget import Ints
 
 
 class Job:
-    """It has a row for each sample. Its processors and criteria never see padding or another prompt."""
+    """A row for each sample of one prompt. Its processors and criteria never see padding or another prompt."""
 
     def __init__(self, request: Request, device: torch.device) -> None:
         self.request, self.device, samples = request, device, request.options.samples
         self.rows = list(range(samples))
-        """These samples are still computed. None is left once the job has ended."""
+        """The samples that are still computed. None is left once the job has ended."""
         self.tokens: list[list[int]] = [[] for _ in self.rows]
         self.logprobs: list[list[float]] = [[] for _ in self.rows]
         self.first_logits: torch.Tensor | None = None
-        """The model's own float32 logits for the first new token are here until the engine has had them checked."""
+        """The model's own float32 logits for the first new token, until the loop hands them to the audit."""
         self.error: Exception | None = None
         self.steps = 0
         self.ids = np.tile(np.array(request.start, dtype=np.int64), (samples, 1))
@@ -38,7 +38,7 @@ class Job:
 
     @property
     def history(self) -> Ints:
-        """It holds what the decoder has read and written so far, for each running sample."""
+        """What the decoder has read and written so far, for each running sample."""
         return self.ids if len(self.rows) == len(self.ids) else self.ids[self.rows]
 
     def turn(self) -> AbstractContextManager[None]:
@@ -47,7 +47,7 @@ class Job:
 
     @contextmanager
     def running_users_code(self) -> Iterator[None]:
-        """What goes wrong meanwhile ends this prompt alone."""
+        """End this prompt, and no other, if something goes wrong meanwhile."""
         try:
             with self.turn():
                 yield
@@ -71,7 +71,7 @@ class Job:
     def drop_finished_rows(self, stopped: Sequence[bool]) -> None:
         """`stopped` says for each running sample whether a criterion has ended it."""
         ends = self.request.end_tokens
-        self._open -= {row for row, one in zip(self.rows, stopped, strict=True) if one or self.ids[row, -1] in ends}
+        self._open -= {row for row, stops in zip(self.rows, stopped, strict=True) if stops or self.ids[row, -1] in ends}
         if self.error or not self._open or self.steps >= self.request.max_new_tokens:
             self.rows = []
         elif not self.request.options.ties_samples_together:
@@ -79,7 +79,7 @@ class Job:
 
 
 def places_of(jobs: Sequence[Job]) -> dict[Job, range]:
-    """Says where each job's running samples are, when those of all jobs follow each other."""
+    """Return where each job's running samples are, when those of all jobs follow each other."""
     places, start = {}, 0
     for job in jobs:
         places[job] = range(start, start := start + len(job.rows))

@@ -1,13 +1,14 @@
-"""Lists the routes that suit each prompt, has the engine choose among them, and decodes each route's prompts."""
+"""Lists the routes that suit each prompt, has the engine choose among them, and plans the decoding."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.audit import Audit
@@ -18,21 +19,20 @@ from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import ImageTrial
 from hf_padkit.engine.probe.session import Trial
-from hf_padkit.engine.runner import Runner
+from hf_padkit.engine.runner import Plan, Runner
 from hf_padkit.engine.strategies.flat import FLAT_ROW
 from hf_padkit.engine.strategies.pass_size import pass_size_for
 from hf_padkit.engine.strategies.strategy import AS_GIVEN, Needs, Obstacle, Strategy
 from hf_padkit.generation import route_trials as scenarios
 from hf_padkit.generation.adapters import is_activated_by_tokens
-from hf_padkit.generation.auditing import PrefillAudit
-from hf_padkit.generation.decoding import Route, decode
-from hf_padkit.generation.jobs import Job
+from hf_padkit.generation.auditing import FirstLogits
+from hf_padkit.generation.decoding import DecodingLoop, Route, Step
 from hf_padkit.generation.requests import Request, captured
 from hf_padkit.generation.routes.clips import ClipBatch, OneClipAtATime, can_share_a_batch, clip_batch
 from hf_padkit.generation.routes.padded import PaddedBatch
 from hf_padkit.generation.routes.ragged import RaggedBatch
 from hf_padkit.generation.routes.stock import OneAtATime, StockLoop
-from hf_padkit.models.conditions import ModelFacts, is_sharded
+from hf_padkit.models.conditions import ModelFacts
 from hf_padkit.models.introspection import has_fixed_frames, is_encoder_decoder
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.restoring import evaluating
@@ -147,53 +147,44 @@ def stock_generate_takes_left_padding(model: nn.Module) -> bool:
 
 @dataclass
 class Router:
-    runner: Runner
+    """Plans the decoding of one call's prompts under one adapter."""
+
+    model: PreTrainedModel
+    rules: ModelRules
     collation: Collation
     max_batch_tokens: int | None
     bitwise: bool
 
     def __post_init__(self) -> None:
-        model = self.runner.model
-        self._say_why = cache(partial(warn_one_at_a_time, self.runner.rules))
-        # Every pass of a sharded model is a collective, and the other processes may have other prompts.
-        self._audit = None if is_sharded(model) else Audit(model, every_call=True)
-        self._has_activated_adapter = is_activated_by_tokens(model)
-        self._first_fault = min((fault.threshold for fault in self.runner.rules.length_faults), default=np.inf)
+        self._say_why = cache(partial(warn_one_at_a_time, self.rules))
+        self._has_activated_adapter = is_activated_by_tokens(self.model)
+        self._first_fault = min((fault.threshold for fault in self.rules.length_faults), default=np.inf)
 
     def ready(self, requests: Sequence[Request]) -> list[Request]:
         """Add all that the routes need. Options that a prompt cannot meet raise here, before any work."""
-        model, rules = self.runner.model, self.runner.rules
+        model, rules = self.model, self.rules
         alone = [request.for_stock_generate(rules) for request in requests if _needs_stock_generate(request)]
         with lock_of(model), evaluating(model):
             return alone + captured(model, rules, [each for each in requests if not _needs_stock_generate(each)])
 
-    def decode(self, requests: Sequence[Request]) -> Generator[list[Job], None, None]:
-        """Yield after each step the jobs that have finished or failed."""
+    def plan(self, requests: Sequence[Request], audit: Audit | None) -> Plan[Step]:
+        """Plan for the prompts that take the same route as the first."""
+        model, routes = self.model, Routes(self.model, bitwise=self.bitwise)
+        choices = [routes.choose(*candidates) for candidates in self._candidates(routes, requests)]
+        strategy = choices[0][0]
+        requests = [each for each, (chosen, _) in zip(requests, choices, strict=True) if chosen.name == strategy.name]
+        rules = rules_for(model, ())  # with what the trials of all these choices have found
+        rules = strategy.measure_savings(model, rules, requests) if strategy.measure_savings else rules
         shown: list[Any] = [each.extras for each in requests for _ in range(each.rows) if IMAGES in each.extras]
-        self.runner.images = None if self.bitwise else reuse_of_images(self.runner.model, self.collation, shown)
-        while requests:
-            groups, requests = self._groups(requests), []
-            for strategy, route, group in groups:
-                check = PrefillAudit(self._audit, strategy, group) if self._audit else None
-                requests += group if requests else (yield from decode(route, group, check))
-
-    def _groups(self, requests: Sequence[Request]) -> list[tuple[Decoding, Route, list[Request]]]:
-        """Divide the requests into groups whose prompts may share a batch, each with its route."""
-        model, routes = self.runner.model, Routes(self.runner.model, bitwise=self.bitwise)
-        by_strategy: dict[Decoding, list[Request]] = defaultdict(list)
-        for request, candidates in zip(requests, self._candidates(routes, requests), strict=True):
-            by_strategy[routes.choose(*candidates)[0].after()].append(request)
-        rules, groups = rules_for(model, ()), []  # with what the trials of the routes have found
+        images = None if self.bitwise else reuse_of_images(model, self.collation, shown)
+        runner = Runner(model, rules, infers=True, bitwise=self.bitwise and strategy.basis.skips_padding, images=images)
+        route = strategy.route(runner, self.max_batch_tokens)
         max_new_tokens = max(request.max_new_tokens for request in requests)
-        for strategy, chosen in by_strategy.items():
-            rules = strategy.measure_savings(model, rules, chosen) if strategy.measure_savings else rules
-            runner = replace(self.runner, rules=rules, bitwise=self.bitwise and strategy.basis.skips_padding)
-            route = strategy.route(runner, self.max_batch_tokens)
-            by_key: dict[Hashable, list[Request]] = defaultdict(list)
-            for request in chosen:
-                by_key[route.batch_key(request, max_new_tokens)].append(request)
-            groups += [(strategy, route, group) for group in by_key.values()]
-        return groups
+        groups: dict[Hashable, list[Request]] = defaultdict(list)
+        for request in requests:
+            groups[route.batch_key(request, max_new_tokens)].append(request)
+        loop = DecodingLoop(route, groups.values())
+        return Plan(runner, loop.passes(), loop.step, loop.halve, audit, FirstLogits(loop, strategy, requests))
 
     def _candidates(self, routes: Routes, requests: Sequence[Request]) -> list[list[Decoding]]:
         """Return for each request the routes that suit it, fastest first. The last is always safe."""
@@ -201,7 +192,7 @@ class Router:
         for_images = cache(partial(self._for_images, routes, requests))
 
         def candidates_for(request: Request) -> list[Decoding]:
-            if not request.prompt and has_fixed_frames(self.runner.model):
+            if not request.prompt and has_fixed_frames(self.model):
                 return self._for_a_clip(request, several=several)
             if self.bitwise:
                 return self._bitwise_route(routes, request)
@@ -230,7 +221,7 @@ class Router:
     def _for_a_clip(self, request: Request, *, several: bool) -> list[Decoding]:
         if self.bitwise:
             self._say_why("its inputs are clips")
-        elif several and can_share_a_batch(self.runner.model, request):
+        elif several and can_share_a_batch(self.model, request):
             return [CLIPS, ONE_CLIP]
         return [ONE_CLIP]
 
@@ -250,7 +241,7 @@ class Router:
     @cached_property
     def _why_bits_differ(self) -> str:
         trial = scenarios.same_bits_decoding
-        return rules_for(self.runner.model, [trial]).verdict(trial.name).reason
+        return rules_for(self.model, [trial]).verdict(trial.name).reason
 
 
 def _needs_stock_generate(request: Request) -> bool:

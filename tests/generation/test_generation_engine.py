@@ -1,5 +1,6 @@
 """Recurrent models and encoder-decoders in the engine, long prompts, and what the engine offers its callers."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from types import SimpleNamespace
@@ -9,21 +10,18 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_padkit import explain, generate
+from hf_padkit import explain, generate, generate_iter
 from hf_padkit.engine import caches, runner
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.errors import PadkitWarning
-from hf_padkit.generation.auditing import PrefillAudit
+from hf_padkit.generation.auditing import FirstLogits
 from hf_padkit.generation.router import Routes
 from hf_padkit.generation.routes import prefill
-from hf_padkit.generation.routes.padded import PaddedBatch
-from hf_padkit.generation.routes.ragged import RaggedBatch
 from hf_padkit.inference import gathering
 from hf_padkit.models.attention import own_caches
-from hf_padkit.models.model_rules import Verdict
-from hf_padkit.models.state import give_up
-from tests.generation.test_generation import NEW, PROMPTS, alone, build, favour_the_first_token
+from tests.generation.test_generation import NEW, PROMPTS, alone, build, favour_the_first_token, steps_of
 from tests.support.counting import positions_embedded_by, record_inputs
+from tests.support.faulty import TRIGGER, holds_the_trigger, leaky_model
 from tests.support.zoo import tiny_model, token_rows
 
 BEGINNING = token_rows([150], seed=5)[0]
@@ -184,21 +182,50 @@ def test_long_prompts_attend_in_blocks(name, changes, monkeypatch):
     assert_as_alone(model, prompts, generate(model, None, prompts, logprobs=True, **NEW), **NEW)
 
 
-def test_rejected_first_logits_start_the_unfinished_prompts_again_on_the_next_route(monkeypatch):
-    model, checks = build("llama"), []
+def late_leak():
+    """The audits of the first prompts find nothing. Every prompt after them sets the leak off."""
+    model = leaky_model(holds_the_trigger)
+    model.generation_config.update(eos_token_id=None)
+    harmless = [[11, *row] for row in token_rows([4] * 40) if TRIGGER not in row]
+    return model, harmless + [[99, TRIGGER, *row] for row in token_rows([4] * 120)]
 
-    def reject_the_second_admission(audit, route, jobs):
-        for job in jobs:
-            torch.testing.assert_close(job.first_logits, model(torch.tensor([job.request.prompt])).logits[0, -1])
-        checks.append(type(route))
-        if len(checks) == 2:
-            give_up(model, [audit._strategy.name], Verdict("unknown", "of this test"))
-        return len(checks) != 2
 
-    monkeypatch.setattr(PrefillAudit, "__call__", reject_the_second_admission)
+def test_a_list_is_redone_when_the_audit_finds_a_leak():
+    (model, prompts), options = late_leak(), {"max_new_tokens": 2}
+    with pytest.warns(PadkitWarning, match="falls back.*no earlier result is affected"):
+        results = generate(model, None, prompts, logprobs=True, max_batch_tokens=60, **options)
+    assert_as_alone(model, prompts, results, **options)
+
+
+def test_a_stream_names_the_results_that_it_gave_before_the_audit_found_a_leak():
+    (model, prompts), given, before = late_leak(), {}, None
+    rows = [{"input_ids": prompt, "max_new_tokens": 1 + at % 3} for at, prompt in enumerate(prompts)]
+    with pytest.warns(PadkitWarning, match="falls back") as caught:
+        for number, result in generate_iter(model, None, rows, logprobs=True, max_batch_tokens=60):
+            before = set(given) if caught.list and before is None else before
+            assert given.setdefault(number, result) is result
+    named = set()
+    for warning in caught:
+        for first, last in re.findall(r"(\d+)(?: to (\d+))?", str(warning.message).partition("stream again:")[2]):
+            named.update(range(int(first), int(last or first) + 1))
+    assert before <= named < set(given) == set(range(len(rows)))
+    for number in given.keys() - named:
+        assert_as_alone(model, [prompts[number]], [given[number]], max_new_tokens=1 + number % 3)
+
+
+def test_rejected_first_logits_start_the_prompts_again_on_the_next_route(monkeypatch):
+    model, paired = build("llama"), FirstLogits.paired
+
+    def spoiled_in_a_flat_row(self, batch, *others):
+        ours, expected = paired(self, batch, *others)
+        torch.testing.assert_close(ours, expected)
+        return ours + (batch.strategy.kind == "flat"), expected
+
+    monkeypatch.setattr(FirstLogits, "paired", spoiled_in_a_flat_row)
     options = NEW | {"do_sample": True, "logits_processor": [favour_the_first_token]}
-    results = generate(model, None, PROMPTS, seed=[3] * 6, max_batch_tokens=40, **options)
-    assert checks[:2] == [RaggedBatch] * 2 and set(checks[2:]) == {PaddedBatch}
+    with pytest.warns(PadkitWarning, match="with prompts in one padding-free row"):
+        steps, results = steps_of(model, PROMPTS, seed=[3] * 6, max_batch_tokens=40, **options)
+    assert max(len(step["input_ids"]) for step in steps) > 1
     assert [[result.token_ids] for result in results] == [alone(model, prompt, 3, **options) for prompt in PROMPTS]
 
 

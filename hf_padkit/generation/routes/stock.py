@@ -128,6 +128,8 @@ def _logprobs_of(samples: Samples, output: ModelOutput, request: Request) -> lis
 class StockLoop(Route):
     """Runs stock `generate` on a batch, with each prompt's own processors and criteria."""
 
+    runs_one_prompt_as_stock = True
+
     def __init__(self, runner: Runner, max_batch_tokens: int | None = None, *, batches: Batching = "padded") -> None:
         super().__init__(runner, max_batch_tokens)
         self._batches = batches
