@@ -15,7 +15,7 @@ from hf_padkit.engine.explanation import (
     sparse_head_saving,
     title_of,
 )
-from hf_padkit.engine.probe.saving_trials import sparse_head
+from hf_padkit.engine.probe.trials import sparse_head
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError
 from hf_padkit.generation.options import Options

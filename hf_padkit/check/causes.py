@@ -14,6 +14,7 @@ from hf_padkit.check.comparison import Comparison, Gap, ModelComparison
 from hf_padkit.check.results import differences
 from hf_padkit.check.subjects import ModelSubject, at_its_best, placed
 from hf_padkit.collator.unified import UnifiedCollator
+from hf_padkit.engine.comparison import perturbed as perturbed_embeddings
 from hf_padkit.engine.probe.inputs import ProbeInputs
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Kind, Layout
@@ -224,7 +225,7 @@ def _disturbed(subject: ModelSubject, batch: PlacedBatch, where: torch.Tensor) -
 
         @contextmanager
         def perturbed() -> Iterator[None]:
-            with batch.setting(), probe_inputs.perturbed(1.0, where.numpy()):
+            with batch.setting(), perturbed_embeddings(subject.model, 1.0, where.numpy()):
                 yield
 
         return replace(batch, setting=perturbed)

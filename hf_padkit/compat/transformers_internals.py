@@ -21,6 +21,9 @@ ATTENTION_SETTING = "_attn_implementation_internal"
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
 """The attributes of a PEFT layer that say which adapters it applies."""
 
+CAPTURING_HOOKS_FLAG = "_output_capturing_hooks_installed"
+"""The attribute by which a model knows that it has the hooks that collect hidden states."""
+
 CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 """Where Transformers' layers and torch's wrapper keep the function that recomputes them in the backward pass."""
 

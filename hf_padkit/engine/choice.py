@@ -8,27 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import Measure, rules_for
-from hf_padkit.engine.probe.compact_trials import cached_prefixes, compact, compact_sharing
-from hf_padkit.engine.probe.saving_trials import (
-    compiled_flat,
-    compiled_tree,
-    general_trial_of,
-    no_noise_in_training,
-    prefix_tree,
-)
 from hf_padkit.engine.probe.session import Trial
-from hf_padkit.engine.strategies.cached_prefixes import CACHED_PREFIXES
-from hf_padkit.engine.strategies.compact import COMPACT, COMPACT_SHARING
-from hf_padkit.engine.strategies.flat import (
-    COMPILED_FLAT_ROW,
-    COMPILED_PREFIX_TREE,
-    FLAT_ROW,
-    FLAT_ROW_ON_OWN_ATTENTION,
-    PREFIX_TREE,
-)
-from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, LEFT_PADDING, RIGHT_PADDING, SINGLE_EXAMPLES
+from hf_padkit.engine.probe.trials import no_noise_in_training, trials_of
 from hf_padkit.engine.strategies.ranking import STRATEGIES
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Strategy
 from hf_padkit.errors import PadkitWarning
@@ -37,26 +19,6 @@ from hf_padkit.models.model_rules import NOT_TRIED, ModelRules, Verdict
 
 Candidates = Mapping[Strategy, Sequence[Trial]]
 """Strategies, fastest first, each with its trials. Generation offers its routes in place of the usual ones."""
-
-_OWN_TRIALS: dict[Strategy, tuple[Trial, ...]] = {
-    COMPILED_PREFIX_TREE: (compiled_tree,),
-    COMPILED_FLAT_ROW: (compiled_flat,),
-    PREFIX_TREE: (prefix_tree,),
-    CACHED_PREFIXES: (cached_prefixes,),
-    COMPACT_SHARING: (compact_sharing, *trials.PADDING),
-    COMPACT: (compact, *trials.PADDING),
-    FLAT_ROW: (trials.flat_on_padkit,),
-    FLAT_ROW_ON_OWN_ATTENTION: (trials.flat,),
-    RIGHT_PADDING: trials.PADDING,
-    LEFT_PADDING: (trials.left, trials.padded_targets, trials.equal),
-    EQUAL_LENGTHS: (trials.equal, trials.padded_targets),
-    SINGLE_EXAMPLES: (),
-}
-
-
-def trials_of(strategy: Strategy) -> tuple[Trial, ...]:
-    """The first one decides. A strategy without a trial of its own gets one on examples that begin alike."""
-    return _OWN_TRIALS[strategy] if strategy in _OWN_TRIALS else (general_trial_of(strategy),)
 
 
 @dataclass(frozen=True)
@@ -103,7 +65,12 @@ def choose_strategy(
     while last.strategy.verdict(last.rules).unsafe_tokens and not needs.sequences:
         last = next(choices)  # for the rows to come that hold such a token
     choice, rules = replace(choice, rules=last.rules), last.rules
-    if not rules.measured and rules.input_name == "input_ids" and not choice.strategy.mixes_lengths:
+    if (
+        not rules.measured
+        and rules.input_name == "input_ids"
+        and choice.strategy.batches
+        and not choice.strategy.mixes_lengths
+    ):
         message = f"{rules.name} gets only rows of equal length in a batch, which is much slower: {rules.right.reason}."
         warnings.warn(message, PadkitWarning, stacklevel=2)
     return choice

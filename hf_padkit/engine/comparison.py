@@ -32,9 +32,10 @@ class Alone:
         run: Callable[[], Results],
         rounding: float,
         on_any_process: Callable[[bool], bool] = bool,
+        results: Results | None = None,
     ) -> None:
         self.model, self.rounding, self._run, self._on_any_process = model, rounding, run, on_any_process
-        self.results = run()
+        self.results = run() if results is None else results
         self._references = [Reference(_not_empty(self.results), rounding)]
 
     @property

@@ -10,9 +10,10 @@ from torch import nn
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.choice import StrategyChoice, choose_strategy
-from hf_padkit.engine.probe.bitwise_trials import same_bits_equal, same_bits_flat
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import ImageTrial, measure_with_images
+from hf_padkit.engine.probe.session import Trial
+from hf_padkit.engine.probe.trials import same_bits_trial, sparse_head
 from hf_padkit.engine.processes import digest_of
 from hf_padkit.engine.strategies.flat import fit_a_flat_row
 from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
@@ -35,7 +36,10 @@ from hf_padkit.rows.media.images import IMAGES
 _EXAMPLES_PER_BEGINNING = 8
 # What mixes tokens still runs on the padded batch, and so its memory goes by that.
 _PADDED_PER_DISTINCT = 4
+# A lone input of so few tokens runs as it is. A longer one may save memory by padkit's attention and the sparse head.
+_NOT_WORTH_A_TRIAL = 128
 
+_NEEDS_NO_LAYOUT = Obstacle("one short input needs no layout")
 NEEDS_ITS_OWN_ROW = Obstacle("a row has holes in its mask, positions of its own, or pixels for the whole row")
 
 
@@ -251,17 +255,24 @@ def inference_planner(
     bitwise: bool = False,
     requires_grad: bool = False,
     share_prefixes: bool | Literal["auto"] = "auto",
+    reads_few_logits: bool = False,
 ) -> Planner:
-    """Finds the fastest safe way to run these examples. It tries on the model only what they could use."""
-    has_images = any(IMAGES in one for one in examples)
+    """Find the fastest safe way to run these examples. It tries on the model only what they could use."""
+    assert collation.rules is not None
+    has_images, lengths = any(IMAGES in example for example in examples), collation.lengths(examples)
+    is_small = len(examples) == 1 and not examples[0].schema.choices and lengths.sum() <= _NOT_WORTH_A_TRIAL
+    may_be_sparse = reads_few_logits and collation.rules.task.scores == "vocabulary"
+    also = [sparse_head] if may_be_sparse and (bitwise or not is_small) else []
     if bitwise:
-        choice = _bitwise_choice(model, requires_grad=requires_grad)
+        choice = _bitwise_choice(model, also, requires_grad=requires_grad)
         if has_images:
             warn_one_at_a_time(choice.rules, "the inputs hold images")
     else:
-        assert collation.rules is not None
         needs = Needs(traceable=True, gradients=requires_grad, share_prefixes=share_prefixes)
-        choice = choose_strategy(model, needs_of(examples, needs, collation.rules))
+        needs = needs_of(examples, needs, collation.rules)
+        if is_small:
+            needs = needs.without(**dict.fromkeys(("flat_row", "sharing", "padding", "equal"), _NEEDS_NO_LAYOUT))
+        choice = choose_strategy(model, needs, also=also)
         if has_images and len(examples) > 1:
             choice = choice.with_rules(measure_with_images(model, collation, choice.strategy, examples))
     size = pass_size_for(model, choice.rules)
@@ -269,15 +280,15 @@ def inference_planner(
     return planner.with_choice(choice)
 
 
-def _bitwise_choice(model: nn.Module, *, requires_grad: bool) -> StrategyChoice:
-    """Such passes have no padding and share nothing. They hold one input where bits would differ."""
-    choice = choose_strategy(model, Needs(bitwise=True, share_prefixes=False))
+def _bitwise_choice(model: nn.Module, also: Sequence[Trial], *, requires_grad: bool) -> StrategyChoice:
+    """Pad nothing and share nothing, and use batch size 1 if batching changes any bit."""
+    choice = choose_strategy(model, Needs(bitwise=True, share_prefixes=False), also=also)
     if requires_grad:
         cause = "gradients are asked for"
     elif not choice.strategy.batches:
         cause = choice.rules.equal.reason
     else:
-        trial = same_bits_flat if choice.strategy.kind == "flat" else same_bits_equal
+        trial = same_bits_trial(choice.strategy)
         cause = rules_for(model, [trial]).verdict(trial.name).reason
     if not cause:
         return choice

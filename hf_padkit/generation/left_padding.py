@@ -9,11 +9,11 @@ from torch import nn
 from transformers import BatchEncoding
 
 from hf_padkit.batches.collation import Collation, Side
-from hf_padkit.engine.choice import trials_of
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.checkpoints import checkpoint_rules
 from hf_padkit.engine.probe.image_trials import measure_with_images
+from hf_padkit.engine.probe.trials import trials_of
 from hf_padkit.engine.strategies.padded import LEFT_PADDING, padding_on
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.generation.router import stock_generate_takes_left_padding

@@ -11,8 +11,8 @@ from transformers import LogitsProcessorList
 
 from hf_padkit.engine.caches import cache_kind_of
 from hf_padkit.engine.probe.image_trials import ImageTrial
-from hf_padkit.engine.probe.saving_trials import sparse_head
 from hf_padkit.engine.probe.session import Probe, Trial, has_own_kernel, trial
+from hf_padkit.engine.probe.trials import sparse_head
 from hf_padkit.engine.runner import Runner
 from hf_padkit.generation.decoding import Route
 from hf_padkit.generation.jobs import Job

@@ -16,6 +16,7 @@ from hf_padkit.inference.pass_work import Readout
 from hf_padkit.layout.pooling import Pooling, pool_one
 from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models import introspection
+from hf_padkit.models.restoring import keeping_hooks
 from hf_padkit.models.sparse_head import Projection, read_logits
 
 Output = Literal["logits", "hidden_states"]
@@ -112,7 +113,8 @@ class Outputs(Readout[torch.Tensor]):
         layer = -1 if self.layer is None else self.layer
         # A model that counts its layers in its own way may keep another one than was asked for.
         for flag in (flag_for_hidden_states(layer), True):
-            outputs = module(**inputs, output_hidden_states=flag)
+            with keeping_hooks(module):  # those by which Transformers collects the states cannot be pickled
+                outputs = module(**inputs, output_hidden_states=flag)
             if not (layers := outputs.get("hidden_states") or outputs.get("decoder_hidden_states")):
                 raise PadkitError('The model returns no hidden states. Use output="logits", or pass its base model.')
             if not -len(layers) <= layer < len(layers):

@@ -11,12 +11,9 @@ from accelerate import Accelerator
 from torch import nn
 
 from hf_padkit.batches.collation import Collation
-from hf_padkit.engine.choice import choose_strategy
 from hf_padkit.engine.planner import inference_planner
 from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.engine.probe.saving_trials import sparse_head
-from hf_padkit.engine.probe.trials import causal
-from hf_padkit.engine.strategies.strategy import Needs
+from hf_padkit.engine.probe.trials import causal, runs_alone
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import by_input, prepare_inputs, require_sizes, window_size, without_length_limit
 from hf_padkit.inference.outputs import Output, Outputs
@@ -24,7 +21,7 @@ from hf_padkit.inference.pass_work import PassWork, Prepared
 from hf_padkit.inference.streaming import Errors, all_results, streamed_results
 from hf_padkit.inference.windowing import Windowing, pooled_over_windows
 from hf_padkit.layout.pooling import Pooling, checked_pooling
-from hf_padkit.models.introspection import task_of, unwrap
+from hf_padkit.models.introspection import unwrap
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.chats.templates import ChatSettings
@@ -200,8 +197,7 @@ class Prediction(PassWork[torch.Tensor, torch.Tensor]):
             self.layer = int(self.layer)
 
     def begin(self, total: int | None) -> None:
-        pools_logits = self.pooling and self.output == "logits" and task_of(self.model).scores == "vocabulary"
-        rules = choose_strategy(self.model, Needs(uneven=False), also=[sparse_head] if pools_logits else []).rules
+        rules = rules_for(self.model, [runs_alone])
         self.collation = self.collation.bound_to(self.model, rules)
         self._classifies = self.output == "logits" and rules.output == "example"
         if self.pooling and self._classifies:
@@ -232,6 +228,7 @@ class Prediction(PassWork[torch.Tensor, torch.Tensor]):
             self.max_batch_tokens,
             bitwise=self.bitwise,
             share_prefixes=self.share_prefixes,
+            reads_few_logits=bool(self.pooling) and self.output == "logits",
         )
         return Outputs(self.model, planner, self.output, self.pooling, self.layer), examples
 

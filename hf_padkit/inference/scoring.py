@@ -13,11 +13,11 @@ from torch import nn
 from hf_padkit.batches.collation import Collation
 from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.compat.pickling import pickled_as_part_of
-from hf_padkit.engine.choice import choose_strategy
 from hf_padkit.engine.likelihoods import Targets, label_logprobs, read_label_logits
 from hf_padkit.engine.planner import inference_planner
-from hf_padkit.engine.probe.saving_trials import sparse_head
-from hf_padkit.engine.strategies.strategy import Needs, Pass
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.trials import runs_alone
+from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import (
     by_input,
@@ -179,7 +179,7 @@ def score_iter(
 
 def scoring_rules(model: nn.Module) -> ModelRules:
     """Raises unless the model can be scored."""
-    rules = choose_strategy(model, Needs(uneven=False), also=[sparse_head]).rules
+    rules = rules_for(model, [runs_alone])
     if not rules.task.generates or rules.input_name != "input_ids":
         raise PadkitError(
             f"score takes a model that generates text, and {rules.name} is none. Load it with AutoModelForCausalLM or "
@@ -236,7 +236,7 @@ class Scorer(PassWork[Score, Result]):
         return [_windows_of(one, self._window, self.stride) if self.stride else [one] for one in examples]
 
     def readout_for(self, examples: Sequence[Example]) -> tuple[Readout[Score], Sequence[Example]]:
-        options = {"bitwise": self.bitwise, "requires_grad": self.requires_grad}
+        options = {"bitwise": self.bitwise, "requires_grad": self.requires_grad, "reads_few_logits": True}
         planner = inference_planner(self.model, self.collation, examples, self.max_batch_tokens, **options)
         rules = planner.rules
         if not rules.encoder_decoder:

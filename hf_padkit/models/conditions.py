@@ -17,6 +17,8 @@ from hf_padkit.models.introspection import (
     core_of,
     device_of,
     is_compiled,
+    is_encoder_decoder,
+    looks_ahead,
     modules_of,
     setting_of,
     weights_of,
@@ -70,6 +72,8 @@ class ModelFacts:
     """What makes two examples get different results for the tokens that they share, as far as settings tell."""
     recurrent: bool
     """Whether its config names layers that carry a state from token to token, beside any attention."""
+    bidirectional: bool
+    """Whether it has no decoder, and its tokens are known to see those that follow them."""
     router_loss: bool
     activated_adapter: bool
 
@@ -85,6 +89,7 @@ def facts_of(model: nn.Module) -> ModelFacts:
         switchable_attention=can_switch_attention(model),
         training_noise=_training_noise_of(model),
         recurrent=not _RECURRENT_LAYERS.isdisjoint(setting_of(model, "layer_types") or ()),
+        bidirectional=looks_ahead(model) and not is_encoder_decoder(model),
         router_loss=bool(setting_of(model, "output_router_logits")),
         activated_adapter=_has_an_activated_adapter(model),
     )

@@ -7,7 +7,7 @@ from torch import nn
 
 from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.isolation import private_rng, quietly
+from hf_padkit.models.isolation import caught_warnings, private_rng, quietly
 from hf_padkit.models.restoring import evaluating, keeping_buffers, keeping_state, without_checkpointing
 from hf_padkit.models.running_pass import running_with
 from hf_padkit.models.state import lock_of
@@ -21,7 +21,15 @@ def as_a_guest(model: nn.Module) -> Iterator[None]:
     )
     with ExitStack() as stack:
         # The mode changes first, so that a module can take out again what eval mode has merged.
-        for context in (lock_of(model), private_rng(), quietly(), evaluating(model), eagerly(), plainly):
+        for context in (
+            lock_of(model),
+            private_rng(),
+            quietly(),
+            caught_warnings(),
+            evaluating(model),
+            eagerly(),
+            plainly,
+        ):
             stack.enter_context(context)
         # FSDP and ZeRO swap a sharded model's weights as they see fit, and must not find them swapped back.
         stack.enter_context(keeping_buffers(model) if is_sharded(model) else keeping_state(model))

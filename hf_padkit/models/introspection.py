@@ -242,6 +242,7 @@ def adapter_names_of(model: nn.Module) -> tuple[str, ...]:
     return (*(name for name, config in peft_model.peft_config.items() if not config.is_prompt_learning), "__base__")
 
 
+@read_once
 def looks_ahead(model: nn.Module) -> bool:
     """Say whether the backbone is known to be bidirectional without a pass. False leaves it to the trials."""
     if is_encoder_decoder(model):

@@ -3,14 +3,13 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from threading import get_ident
-from types import SimpleNamespace
-from typing import Any, cast
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from hf_padkit.models.patching import Interceptor, TorchFunction, patch
+from hf_padkit.models.patching import Interceptor, TorchFunction, patch, unpatched
 from hf_padkit.models.running_pass import running_pass, running_with
 
 _TAKE_A_GENERATOR = {
@@ -21,18 +20,24 @@ _TAKE_A_GENERATOR = {
 }
 
 
-class PrivateRng(Interceptor):
-    """Draws this thread's random numbers from generators of its own, which give what `torch.manual_seed` would.
+@dataclass(frozen=True)
+class Draws:
+    """A generator for each device, all with one seed."""
 
-    Dropout keeps its rate, though not its stream. It is meant for checks, which only ask whether there is noise.
-    """
+    seed: int
+    _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
 
-    def __init__(self, seed: int = 0) -> None:
-        super().__init__()
-        self.seed(seed)
+    def generator_on(self, device: torch.device) -> torch.Generator | None:
+        if device.type == "meta":
+            return None
+        device = torch.empty(0, device=device).device  # with its index
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self.seed)
+        return self._generators[device]
 
-    def seed(self, seed: int) -> None:
-        self._seed, self._generators = seed, dict[torch.device, torch.Generator]()
+
+class _PrivateDraws(Interceptor):
+    """Dropout keeps its rate, though not its stream. That serves checks, which only ask whether there is noise."""
 
     def call(self, function: TorchFunction, /, *args: Any, **kwargs: Any) -> object:
         name = getattr(function, "__name__", "")
@@ -51,18 +56,16 @@ class PrivateRng(Interceptor):
         return values * kept / max(1 - rate, 1e-9)
 
     def _generator_on(self, device: torch.device) -> torch.Generator | None:
-        if device.type == "meta":
-            return None
-        device = torch.empty(0, device=device).device  # with its index
-        if device not in self._generators:
-            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
-        return self._generators[device]
+        draws = running_pass().draws
+        return draws and draws.generator_on(device)
 
 
 @contextmanager
-def private_rng(seed: int = 0) -> Iterator[PrivateRng]:
-    with (rng := PrivateRng(seed)):
-        yield rng
+def private_rng(seed: int = 0) -> Iterator[None]:
+    """Draw this thread's random numbers as after `torch.manual_seed(seed)`, and leave torch's generators alone."""
+    # One interceptor serves all levels, since each would slow every torch function down.
+    with nullcontext() if running_pass().draws else _PrivateDraws(), running_with(draws=Draws(seed)):
+        yield
 
 
 @contextmanager
@@ -83,17 +86,14 @@ def _is_heard(record: logging.LogRecord) -> bool:
 @contextmanager
 def caught_warnings() -> Iterator[list[str]]:
     """Hide this thread's warnings, and yield their messages. `warnings.catch_warnings` would act on every thread."""
-    messages, thread, filters = list[str](), get_ident(), cast(list[object], warnings.filters)
-
-    def match(message: str) -> bool:
-        if is_ours := get_ident() == thread:
-            messages.append(message)
-        return is_ours
-
-    # A filter only ever calls `match` on its pattern.
-    filters.insert(0, entry := ("ignore", SimpleNamespace(match=match), Warning, None, 0))
-    try:
+    with patch(warnings, warn=_warn_unless_caught), running_with(warnings=(messages := list[str]())):
         yield messages
-    finally:
-        with suppress(ValueError):  # someone has reset the filters
-            filters.remove(entry)
+
+
+def _warn_unless_caught(
+    message: object, category: object = None, stacklevel: int = 1, *args: Any, **kwargs: Any
+) -> None:
+    if (messages := running_pass().warnings) is not None:
+        messages.append(str(message))
+    else:
+        unpatched(warnings, "warn")(message, category, max(1, stacklevel) + 1, *args, **kwargs)

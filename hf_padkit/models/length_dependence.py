@@ -117,6 +117,8 @@ class PositionTables(Interceptor):
         super().__init__()
         self.length = length
         self.lookups: list[tuple[torch.Tensor, int]] = []
+        self.first_position = 0
+        """A table with a row for padding, as RoBERTa's, is looked up by the `position_ids` themselves."""
 
     def call(self, function: TorchFunction, /, *args: torch.Tensor, **kwargs: object) -> object:
         if function is nn.functional.embedding and args[0].numel() >= self.length:
@@ -125,6 +127,8 @@ class PositionTables(Interceptor):
             one_row = args[0].numel() == args[0].shape[-1]
             if one_row and len(indices) == self.length and bool((indices.diff() == 1).all()):
                 self.lookups.append((args[1], int(indices[0])))
+                if kwargs.get("padding_idx") == int(indices[0]) - 1:
+                    self.first_position = int(indices[0])
         return function(*args, **kwargs)
 
     def hard_limit(self, model: nn.Module) -> int | None:

@@ -8,7 +8,13 @@ import torch
 from torch import nn
 
 from hf_padkit.compat.torch_internals import tables_of
-from hf_padkit.compat.transformers_internals import forget_last_sequence, forget_long_inputs, remembers_lengths
+from hf_padkit.compat.transformers_internals import (
+    CAPTURING_HOOKS_FLAG,
+    forget_last_sequence,
+    forget_long_inputs,
+    remembers_lengths,
+)
+from hf_padkit.models.fingerprint import library_of
 from hf_padkit.models.introspection import configs_of, device_of, modules_of
 from hf_padkit.models.patching import Interceptor, TorchFunction, patch
 
@@ -128,6 +134,21 @@ def _put_back(table: dict[Any, Any], before: dict[Any, Any]) -> None:
     for key in table.keys() - before.keys():
         del table[key]
     table.update(before)
+
+
+@contextmanager
+def keeping_hooks(model: nn.Module) -> Iterator[None]:
+    """Take off the hooks that Transformers sets the first time that it is asked for hidden states."""
+    tables = [(hooks, set(hooks)) for module in modules_of(model) for hooks in tables_of(module)[-2:]]
+    without_them = [vars(module) for module in modules_of(model) if CAPTURING_HOOKS_FLAG not in vars(module)]
+    try:
+        yield
+    finally:
+        for attributes in without_them:
+            attributes.pop(CAPTURING_HOOKS_FLAG, None)
+        for hooks, before in tables:
+            for number in [number for number in hooks.keys() - before if library_of(hooks[number]) == "transformers"]:
+                del hooks[number]
 
 
 def keeping_buffers(model: nn.Module) -> AbstractContextManager[None]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hf_padkit.models.attention.own_caches import DecodingStep
     from hf_padkit.models.batch_invariance import BatchInvariantKernels
     from hf_padkit.models.conditions import Placement
+    from hf_padkit.models.isolation import Draws
     from hf_padkit.models.token_wise import TokenMap
     from hf_padkit.unpadding.calls import HeadCall
 
@@ -29,6 +30,10 @@ class RunningPass:
     """Whether the probe or an audit runs the pass, whose results then go to no user."""
     quiet: bool = False
     """Whether log records are dropped."""
+    warnings: list[str] | None = None
+    """The list that takes the messages of warnings, which are then not shown."""
+    draws: "Draws | None" = None
+    """The generators that stand in for torch's own."""
     tree: Layout | None = None
     """The prefix tree that the pass is."""
     step: "DecodingStep | None" = None

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from hf_padkit.compat.torch_internals import tree_map_only
+from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Layout
 from hf_padkit.models.introspection import core_of
 from hf_padkit.models.model_rules import Sequences, TokenRole
@@ -65,7 +66,10 @@ class TokenMap:
         def spread(value: torch.Tensor) -> torch.Tensor:
             if not value.ndim:
                 return value
-            tokens = (value if flattened else value.squeeze(0)).index_select(0, self._on(value.device)[1])
+            tokens = value if flattened else value.squeeze(0)
+            if len(tokens) != len(self.distinct):  # indexing it would be fatal on a GPU
+                raise PadkitError(f"A module gave {len(tokens)} outputs for {len(self.distinct)} tokens.")
+            tokens = tokens.index_select(0, self._on(value.device)[1])
             return tokens if flattened else tokens.unflatten(0, self.shape)
 
         args, kwargs = tree_map_only(torch.Tensor, gathered, (args, kwargs))

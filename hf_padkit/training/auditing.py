@@ -11,7 +11,7 @@ from transformers import Trainer
 from hf_padkit.engine.audit import Audit, Peers, Rerun, Value, logits_fit
 from hf_padkit.engine.audit_picks import Sample
 from hf_padkit.engine.probe import trials
-from hf_padkit.engine.probe.saving_trials import sparse_head
+from hf_padkit.engine.probe.trials import sparse_head
 from hf_padkit.engine.readouts import sampled_outputs
 from hf_padkit.engine.strategies.strategy import Obstacle, Pass
 from hf_padkit.models.conditions import is_sharded

@@ -21,7 +21,7 @@ from hf_padkit.engine.planner import NEEDS_ITS_OWN_ROW
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import measure_with_images
-from hf_padkit.engine.probe.saving_trials import sparse_head
+from hf_padkit.engine.probe.trials import sparse_head
 from hf_padkit.engine.strategies.flat import fit_a_flat_row
 from hf_padkit.engine.strategies.padded import RIGHT_PADDING
 from hf_padkit.engine.strategies.pass_size import pass_size_for

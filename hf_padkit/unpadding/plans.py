@@ -15,8 +15,8 @@ from hf_padkit.compat.accelerate_internals import autocast_inside
 from hf_padkit.engine.choice import StrategyChoice, obstacle_to_sharing, safe_strategies
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.engine.probe.session import Probe, Trial, trial
-from hf_padkit.engine.probe.single_runs import BatchRun
+from hf_padkit.engine.probe.session import BatchRun, Probe, Trial, trial
+from hf_padkit.engine.probe.single_runs import MadeUp
 from hf_padkit.engine.strategies.padded import RIGHT_PADDING, padding_on
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Wish
 from hf_padkit.errors import PadkitError
@@ -156,30 +156,31 @@ def _whole_model(choice: StrategyChoice, side: Kind, probe: Probe) -> Verdict:
     """Try the whole model's outputs and loss on batches that are padded as a caller would pad them."""
     singles = probe.singles
     plan = UnpadPlan(choice, probe.rules, side)
+    batch, alone = [singles.another(0), singles.plain, singles.another(2)], singles.alone(singles.plain)
     with ExitStack() as stack:
         for module, handler in Unpadder(probe.model, plan, lambda: plan).handlers().items():
             stack.enter_context(patch_for_now(module, handler))
         stack.enter_context(running_with(bypasses_unpad=False, head_call=None))
-        runs = [_run_padded(probe, padded_side) for padded_side in ("right", "left")]
-    if not all(singles.reference.agrees(run.results) and not singles.pooler_caveat(run.outputs) for run in runs):
+        runs = [_run_padded(probe, batch, padded_side) for padded_side in ("right", "left")]
+    if not all(alone.agrees(run.results) and not singles.pooler_caveat(batch, run.outputs) for run in runs):
         return Verdict("padding_leaks", "without its padding, a batch gives other results than its rows alone")
     first, second = (_loss_in(run.outputs) for run in runs)
-    if not singles.reference.explains(largest_gap([first], [second])):
+    if not alone.explains(largest_gap([first], [second])):
         return Verdict("padding_leaks", "its loss depends on the padding")
     return Verdict()
 
 
-def _run_padded(probe: Probe, side: Kind) -> BatchRun:
-    singles, rules = probe.singles, probe.rules
-    layout, tokens = padding_on(side).layout(singles.examples), np.concatenate(singles.examples)
+def _run_padded(probe: Probe, batch: Sequence[MadeUp], side: Kind) -> BatchRun:
+    rules, examples = probe.rules, [example.inputs for example in batch]
+    layout, tokens = padding_on(side).layout(examples), np.concatenate(examples)
     arguments = layout.mask()
-    if singles.targets:
-        arguments["decoder_input_ids"] = np.stack(singles.targets)
+    if (target := probe.singles.target) is not None:
+        arguments["decoder_input_ids"] = np.tile(target, (len(batch), 1))
     if rules.task.labels_each_token:
         arguments["labels"] = layout.place(tokens if rules.task.scores == "vocabulary" else tokens * 0, IGNORED)
     outputs = probe.inputs.run(layout.place(tokens, probe.inputs.tokens(1)[0]), arguments)
     logits = main_output(outputs)
-    return BatchRun(layout.split(logits) if rules.output == "tokens" else list(logits), outputs)
+    return BatchRun((layout.split(logits) if rules.output == "tokens" else list(logits))[1:2], outputs, layout)
 
 
 def _loss_in(outputs: ModelOutput) -> torch.Tensor:

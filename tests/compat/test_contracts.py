@@ -238,6 +238,14 @@ def test_the_fast_walks_over_modules(submodules_of, hooked_among):
     assert hooked_among([model, model.encoder, model.decoder]) == [1, 2]
 
 
+@contract("transformers_internals", "transformers", "CAPTURING_HOOKS_FLAG")
+def test_a_model_notes_that_it_has_capturing_hooks(flag):
+    model = tiny_model("llama", "base")
+    assert flag not in vars(model)
+    model(IDS, output_hidden_states=True)
+    assert vars(model)[flag] and model.layers[0]._forward_hooks
+
+
 @contract("torch_internals", "torch", "global_hooks")
 def test_global_hooks(global_hooks):
     with nn.modules.module.register_module_forward_hook(min):

@@ -11,8 +11,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from hf_padkit import PadkitWarning, UnifiedCollator, assert_consistent, explain, generate, predict, score, unpad
-from hf_padkit.engine.choice import trials_of
 from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.trials import trials_of
 from hf_padkit.engine.strategies.padded import Padded
 from tests.support.counting import positions_embedded_by
 from tests.support.zoo import tiny_model, token_rows

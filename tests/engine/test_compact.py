@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 from hf_padkit import PadkitTrainer, explain, generate, predict, score, unpad
 from hf_padkit.engine.probe.cache import rules_for
-from hf_padkit.engine.probe.compact_trials import cached_prefixes, compact
+from hf_padkit.engine.probe.trials import cached_prefixes, compact
 from hf_padkit.models.running_pass import running_pass
 from tests.support.counting import record_inputs
 from tests.support.training import (

@@ -9,8 +9,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from hf_padkit.batches.collation import Collation
-from hf_padkit.engine.choice import choose_strategy, trials_of
+from hf_padkit.engine.choice import choose_strategy
 from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.trials import trials_of
 from hf_padkit.engine.strategies.ranking import STRATEGIES
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.models.conditions import facts_of

@@ -168,7 +168,7 @@ def test_a_call_runs_only_the_trials_that_it_needs(monkeypatch):
     model.register_forward_pre_hook(lambda *_: passes.append(1))
     monkeypatch.setattr(Audit, "sample", lambda *_, **__: None)
     predict(model, None, token_rows([3, 5]))
-    assert set(rules_for(model, ()).verdicts) == {"positions", "flat_on_padkit"}
-    assert len(passes) == 6 + 2 + 1  # the trial, its special tokens, and the call
+    assert set(rules_for(model, ()).verdicts) == {"runs_alone", "flat_on_padkit"}
+    assert len(passes) == 1 + 2 + 1  # a single run, the trial, and the call
     left_pad(None, token_rows([3, 5]), model=model)
     assert rules_for(model, ()).left.safe and "right" not in rules_for(model, ()).verdicts

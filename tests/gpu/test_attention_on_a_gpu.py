@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit import predict, score
-from hf_padkit.engine.choice import trials_of
 from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.trials import trials_of
 from hf_padkit.engine.strategies.flat import FLAT_ROW, PREFIX_TREE
 from hf_padkit.layout.record import Layout, as_tensors
 from hf_padkit.models.attention import pattern as patterns

@@ -22,6 +22,15 @@ def raise_if_passing(error: Exception) -> None:
 
 
 @contextmanager
+def running_alone() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise_if_passing(error)
+        raise CannotRunError(f"a single example fails with {describe(error)}") from error
+
+
+@contextmanager
 def suppress_lasting_errors() -> Iterator[None]:
     try:
         yield

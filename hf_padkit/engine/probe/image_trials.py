@@ -6,20 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
-import torch
 from torch import nn
 
 from hf_padkit.batches.collation import Collation
-from hf_padkit.engine.choice import trials_of
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import Measure, rules_for
 from hf_padkit.engine.probe.session import Probe, Trial
 from hf_padkit.engine.strategies.padded import RIGHT_PADDING, SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.strategy import Strategy
 from hf_padkit.errors import PadkitError
-from hf_padkit.layout.record import KIND_NAMES, as_tensors
+from hf_padkit.layout.record import KIND_NAMES
 from hf_padkit.models.image_reuse import ImageReuse
-from hf_padkit.models.introspection import device_of, main_output
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.patching import patch
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
@@ -111,7 +108,7 @@ class ImageTrial:
         return self.named("reuse", verdict)
 
     def _verdict_of(self, strategy: Strategy, probe: Probe) -> Verdict:
-        of_text = probe.verdict(trials_of(strategy)[0])
+        of_text = probe.verdict(trials.trials_of(strategy)[0])
         if not of_text.safe and strategy.kind == "flat":
             return of_text
         if not self.samples():
@@ -163,14 +160,10 @@ class ImageTrial:
         return examples, probe.inputs.reference(alone, probe.rounding)
 
     def _run(self, probe: Probe, rules: ModelRules, examples: Sequence[Example], strategy: Strategy) -> Results:
-        one = strategy.lay_out(replace(self.collation, rules=rules), examples, list(range(len(examples))))
-        batch, layout = dict(one.inputs), one.layout
-        assert layout is not None
-        if probe.inputs.has_targets:
-            batch["decoder_input_ids"] = np.tile(probe.singles.targets[0], (len(examples), 1))
-        with strategy.active(probe.model, rules, one):
-            output: torch.Tensor = main_output(probe.model(**as_tensors(batch, device_of(probe.model))))
-        return layout.split(output) if rules.output == "tokens" and output.shape[:2] == layout.shape else list(output)
+        batch = strategy.lay_out(replace(self.collation, rules=rules), examples, list(range(len(examples))))
+        if probe.inputs.has_targets and (target := probe.singles.target) is not None:
+            batch = replace(batch, inputs=batch.inputs | {"decoder_input_ids": np.tile(target, (len(examples), 1))})
+        return probe.run_pass(batch, rules)[0]
 
 
 def _candidates(probe: Probe, of_text: Verdict) -> Iterator[Verdict]:

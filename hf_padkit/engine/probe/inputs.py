@@ -1,22 +1,16 @@
 """Makes up tiny inputs for one model, and runs them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
-import numpy.typing as npt
-import torch
 from torch import nn
 from transformers.utils import ModelOutput
 
-from hf_padkit.engine.probe.failures import CannotRunError, raise_if_passing
-from hf_padkit.engine.strategies.strategy import Strategy
-from hf_padkit.errors import describe
+from hf_padkit.engine.comparison import perturbed
+from hf_padkit.engine.probe.failures import CannotRunError, running_alone
 from hf_padkit.layout.record import Batch, as_tensors
 from hf_padkit.models import introspection
 from hf_padkit.models.isolation import private_rng
-from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.patching import patch_method
 from hf_padkit.models.tolerance import Reference, Results, largest_gap
 from hf_padkit.rows.ragged import Array
 
@@ -64,18 +58,13 @@ class ProbeInputs:
             ids[-1] = np.ravel(end)[0]  # their classifiers read the state at the closing EOS
         return ids
 
-    def run_pass(
-        self, strategy: Strategy, rules: ModelRules, examples: Sequence[Array], extra: Batch, filler: float = 0
-    ) -> ModelOutput:
-        """Runs the examples through the very code that will lay out and run the user's."""
-        one = strategy.bare_pass(layout := strategy.layout(examples), examples, rules)
-        with one.strategy.active(self.model, rules, one):
-            return self.run(layout.place(np.concatenate(examples), filler), strategy.arguments(rules, layout) | extra)
-
     def run(self, sequences: Array, arguments: Batch) -> ModelOutput:
         batch = {self.input_name: sequences, **arguments}
         if self.task.has_choices:
             batch = {name: value[:, None] if np.ndim(value) == 2 else value for name, value in batch.items()}
+        return self.call(batch)
+
+    def call(self, batch: Batch) -> ModelOutput:
         inputs = as_tensors(batch, introspection.device_of(self.model))
         if not self.reads_text:
             inputs[self.input_name] = inputs[self.input_name].to(next(self.model.parameters()).dtype)
@@ -83,31 +72,14 @@ class ProbeInputs:
             return self.model(**inputs)
 
     def reference(self, plain_path: Callable[[], Results], rounding: float, least_size: float = 0) -> Reference:
-        """Runs the plain path that a fast one is held to."""
-        try:
+        """Run the plain path that a fast one is held to."""
+
+        def with_noise() -> Results:
+            with perturbed(self.model, rounding):
+                return plain_path()
+
+        with running_alone():
             results = plain_path()
-        except Exception as error:
-            raise_if_passing(error)
-            raise CannotRunError(f"a single example fails with {describe(error)}") from error
         if largest_gap(results, results) > 0:
             raise CannotRunError("a single example gives NaN")
-        return Reference(results, rounding, self.perturbed(rounding)(plain_path), least_size)
-
-    @contextmanager
-    def perturbed(self, strength: float, where: npt.NDArray[np.bool_] | None = None) -> Iterator[None]:
-        """Adds noise of `strength` times their size to the embeddings, or to those at `where`."""
-
-        def perturb(_: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-            output = forward(*args, **kwargs)
-            if not isinstance(output, torch.Tensor) or (where is not None and output.shape[:2] != where.shape):
-                return output
-            noise = self._random.standard_normal(output.shape) * (1 if where is None else where[..., None]) * strength
-            return output + torch.as_tensor(noise, dtype=torch.float32).to(output) * output.std()
-
-        main = introspection.token_embedding_of(self.model)
-        if not isinstance(main, nn.Module):
-            main = next((part for part in self.model.modules() if isinstance(part, nn.Conv1d | nn.Linear)), None)
-        table = getattr(main, "weight", None)
-        tied = (part for part in self.model.modules() if isinstance(part, nn.Embedding) and part.weight is table)
-        with patch_method({main, *tied} - {None}, perturb):
-            yield
+        return Reference(results, rounding, with_noise, least_size)

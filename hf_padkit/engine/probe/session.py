@@ -1,6 +1,6 @@
 """The probe runs trials on a model, and leaves no trace on it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,26 +8,35 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
+from transformers.utils import ModelOutput
 
+from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.accelerate_internals import autocast_inside
-from hf_padkit.compat.torch_internals import eagerly
+from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.engine.probe.failures import CannotRunError, raise_if_passing
 from hf_padkit.engine.probe.inputs import ProbeInputs
 from hf_padkit.engine.probe.proxy_model import needs_a_proxy, placed_like, proxies_of
-from hf_padkit.engine.probe.single_runs import SingleRuns
+from hf_padkit.engine.probe.single_runs import MadeUp, SingleRuns
+from hf_padkit.engine.runner import Runner
+from hf_padkit.engine.strategies.strategy import Pass, Strategy
 from hf_padkit.errors import describe
+from hf_padkit.layout.record import Layout
 from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.conditions import can_run_alone, conditions_of
-from hf_padkit.models.introspection import device_of, weights_of
-from hf_padkit.models.isolation import private_rng, quietly
+from hf_padkit.models.guest import as_a_guest
+from hf_padkit.models.introspection import config_of, device_of, main_output, weights_of
+from hf_padkit.models.isolation import caught_warnings, private_rng, quietly
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.patching import Interceptor, TorchFunction, with_values
 from hf_padkit.models.precision import computes_in, in_float32, is_half, rounding_of, without_accelerates_autocast
-from hf_padkit.models.restoring import as_if_fresh, evaluating, without_checkpointing
-from hf_padkit.models.running_pass import running_pass, running_with
+from hf_padkit.models.restoring import forgetting_lengths
+from hf_padkit.models.running_pass import running_pass
+from hf_padkit.models.tolerance import Results
 
 Result = TypeVar("Result")
+
+_MAY_HOLD_A_WEIGHT = {nn.Parameter, list, tuple}
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,14 @@ class Trial:
 def trial(**fields: Any) -> Callable[["Callable[[Probe], Verdict | Measurement]"], Trial]:
     """Makes a `Trial` that is named like the function."""
     return lambda run: Trial(run.__name__, run, **fields)
+
+
+@dataclass(frozen=True)
+class BatchRun:
+    results: Results
+    """Each subject's part of the main output."""
+    outputs: ModelOutput
+    layout: Layout
 
 
 class Probe:
@@ -85,9 +102,50 @@ class Probe:
 
     @cached_property
     def singles(self) -> SingleRuns:
-        singles = SingleRuns(self.inputs, self.rounding)
-        self.rules = replace(self.rules, **singles.facts())
+        """Probes of one call share their single runs, where they run the same kernels."""
+        key = SingleRuns, self.model, self.rounding, attention_of(config_of(self.model))
+        readings = running_pass().readings
+        singles: SingleRuns = (readings or {}).get(key) or SingleRuns(self.inputs, self.rounding)
+        if readings is not None:
+            readings[key] = singles
+        self.inputs = singles.inputs  # so that no neighbour repeats a subject's tokens
+        first_guess = {} if self.rules.measured else {"first_position": singles.tables.first_position}
+        self.rules = replace(self.rules, **singles.facts, **first_guess)
         return singles
+
+    def together(
+        self, strategy: Strategy, rules: ModelRules, examples: Sequence[MadeUp], filler: float | None = None
+    ) -> BatchRun:
+        """Run the examples through the very code that will lay out and run the user's. `rules` hold what is tried."""
+        batch = self.laid_out(strategy, rules, examples, filler)
+        results, outputs = self.run_pass(batch, rules)
+        subjects = [(result, example) for result, example in zip(results, examples, strict=True) if example.is_subject]
+        assert batch.layout is not None
+        if rules.output == "other" and batch.layout.has_padding:  # such as virtual tokens, or frames of speech
+            results = [result[: len(self.singles.alone(example).results[0])] for result, example in subjects]
+        else:
+            results = [result for result, _ in subjects]
+        return BatchRun(results, outputs, batch.layout)
+
+    def laid_out(
+        self, strategy: Strategy, rules: ModelRules, examples: Sequence[MadeUp], filler: float | None = None
+    ) -> Pass:
+        name, has_choices = self.inputs.input_name, self.inputs.task.has_choices
+        rows = [
+            {name: [example.inputs] if has_choices else example.inputs}
+            | ({} if example.target is None else {"decoder_input_ids": example.target})
+            for example in examples
+        ]
+        fills = {name: (self.inputs.pad_id or 0) * self.inputs.reads_text if filler is None else filler}
+        collation = Collation(use="run", pad_values=fills).bound_to(self.model, rules)
+        return strategy.lay_out(collation, collation.prepare(rows), list(range(len(rows))))
+
+    def run_pass(self, batch: Pass, rules: ModelRules) -> tuple[Results, ModelOutput]:
+        """Return each example's part of the main output, and all outputs."""
+        outputs = Runner(self.model, rules).read(batch, lambda batch: self.inputs.call(batch.inputs))
+        output, layout = main_output(outputs), {"tokens": batch.layout, "targets": batch.targets}.get(rules.output)
+        is_laid_out = layout is not None and output.shape[:2] == layout.shape
+        return layout.split(output) if layout and is_laid_out else list(output), outputs
 
 
 def run_probe(
@@ -99,7 +157,7 @@ def run_probe(
     A small proxy model takes the place of one that cannot run alone, or that is large and waits to be sharded.
     """
     run = _run_on_real_kernels if on_real_kernels else _run_in_float32
-    with private_rng(), quietly(), torch.inference_mode(False):
+    with private_rng(), quietly(), caught_warnings(), torch.inference_mode(False):
         for proxy in proxies_of(model) if needs_a_proxy(model, on_real_kernels=on_real_kernels) else ():
             with suppress(CannotRunError), torch.device("cpu"):
                 result = run(placed_like(proxy, model, on_real_kernels=on_real_kernels), rules, experiment)
@@ -147,16 +205,7 @@ def has_own_kernel(rules: ModelRules) -> bool:
 
 @contextmanager
 def _isolated(model: nn.Module) -> Iterator[None]:
-    # The mode changes outside `as_if_fresh`, so that a module can take out again what eval mode has merged.
-    plain_pass = running_with(bypasses_unpad=True, is_a_check=True, tree=None, step=None, bitwise=None)
-    with (
-        evaluating(model),
-        as_if_fresh(model),
-        _RandomAdapters(model),
-        without_checkpointing(model),
-        plain_pass,
-        eagerly(),
-    ):
+    with as_a_guest(model), forgetting_lengths(model), _RandomAdapters(model):
         yield
 
 
@@ -175,7 +224,8 @@ class _RandomAdapters(Interceptor):
             self._stand_ins[id(weight)] = nn.Parameter(weight.data + jitter.to(weight), requires_grad=False)
 
     def call(self, function: TorchFunction, /, *args: object, **kwargs: object) -> object:
-        args, kwargs = with_values(args, kwargs, lambda value: self._stand_ins.get(id(value), value))
+        if not _MAY_HOLD_A_WEIGHT.isdisjoint(map(type, (*args, *kwargs.values()))):
+            args, kwargs = with_values(args, kwargs, lambda value: self._stand_ins.get(id(value), value))
         return function(*args, **kwargs)
 
 

@@ -39,7 +39,7 @@ from hf_padkit.rows.ragged import Array
 
 # Each branch has a copy of the cache, so the copies of a stage hold at most this many times the usual positions.
 _CACHED_PER_POSITION = 8
-_LEAST_SHARED = 0.2
+_LEAST_SHARED, _LEAST_SHARED_TOKENS = 0.2, 96
 # The model works these out from its cache.
 _DERIVED_ARGUMENTS = ("attention_mask", "position_ids", "cache_position", "use_cache", "return_dict")
 
@@ -63,6 +63,8 @@ class CachedPrefixes(Strategy):
             return Obstacle("it cannot run in several stages here")
         if rules.length_faults or rules.encoder_decoder:
             return Obstacle("its tokens depend on more than those before them")
+        if needs.sequences and needs.shared_fraction * sum(map(len, needs.sequences)) < _LEAST_SHARED_TOKENS:
+            return Obstacle("the examples share too few tokens to pay for a further pass")
         return why_not_to_share(facts, needs, _LEAST_SHARED)
 
     def order(self, sequences: Sequence[Array]) -> Ints:

@@ -20,6 +20,8 @@ _IDS_ALONE = {"input_ids", "labels", "decoder_input_ids", *LOSS_MASKS}
 def why_not_to_share(facts: ModelFacts, needs: Needs, least_shared: float) -> Obstacle | None:
     if not needs.share_prefixes:
         return Obstacle("share_prefixes is False", 'Pass share_prefixes="auto".')
+    if facts.bidirectional:
+        return Obstacle("its tokens see those that follow them")
     if needs.share_prefixes is True:
         return None
     if needs.training and (noise := noise_in_training(facts)):
