@@ -238,6 +238,7 @@ def test_a_fault_of_forward_is_not_blamed_on_the_model(name, head, forward, caus
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_rounding_that_changes_texts_is_named():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

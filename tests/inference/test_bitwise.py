@@ -43,7 +43,7 @@ def test_decoders(name, dtype):
     assert_a_decoder_keeps_its_bits(tiny_model(name).to(dtype), None, ROWS)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("threads", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_samples_at_odd_widths(threads):
     model, before = tiny_model("llama", intermediate_size=77), torch.get_num_threads()
     options = {

@@ -3,7 +3,7 @@ import torch
 
 from hf_padkit import PadkitError, predict, predict_iter
 from tests.support.collating import CLS, SEP, encoder_tokenizer
-from tests.support.zoo import tiny_model, token_rows
+from tests.support.zoo import shared_model, tiny_model, token_rows
 
 SIZE = 12
 
@@ -59,7 +59,7 @@ def test_each_token_comes_from_the_window_where_it_is_farthest_from_a_cut(overla
 @pytest.mark.parametrize("has_a_head", [True, False])
 @pytest.mark.parametrize("pooling", [None, "mean", "max", "first", "last"])
 def test_a_causal_model_gives_each_token_the_most_context(name, has_a_head, pooling):
-    model, [body] = tiny_model(name), token_rows([31])
+    model, [body] = shared_model(name), token_rows([31])
     model = model if has_a_head else model.model
     expected = stitched(lambda ids: model(torch.tensor([ids]))[0][0], body, 5, causal=True)
     pooled = {"mean": expected.mean(0), "max": expected.amax(0), "first": expected[0], "last": expected[-1]}
@@ -115,7 +115,7 @@ def test_what_cannot_be_done_is_named(row, options, cause):
 )  # fmt: skip
 @pytest.mark.parametrize("layer", [0, 1, -1, -2])
 def test_layer_picks_from_the_hidden_states(name, head, layer):
-    model = tiny_model(name, head or "seq_cls")
+    model = shared_model(name, head or "seq_cls")
     model, [beginning] = model if head else model.base_model, token_rows([70], seed=3)
     rows, stack = [beginning + row for row in token_rows([3, 9, 5])], model.encoder if name == "t5" else model
     for row, result in zip(rows, predict(model, None, rows, output="hidden_states", layer=layer), strict=True):

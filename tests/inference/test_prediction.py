@@ -12,7 +12,7 @@ from transformers import (
 )
 
 from hf_padkit import PadkitError, predict
-from tests.support.zoo import tiny_model, token_rows
+from tests.support.zoo import shared_model, tiny_model, token_rows
 
 ROWS = token_rows([3, 14, 7, 7, 1, 10])
 POOLED = {None: lambda s: s, "mean": lambda s: s.mean(0), "max": lambda s: s.amax(0), "last": lambda s: s[-1]}
@@ -28,7 +28,7 @@ def assert_close(results, expected):
     "pair", [("bert", "base"), ("bert", "seq_cls"), ("llama", "causal_lm"), ("xlnet", "seq_cls"), ("fnet", "base")]
 )
 def test_hidden_states(pair, pooling, device):
-    model = tiny_model(*pair).to(device)
+    model = shared_model(*pair) if device == "cpu" else tiny_model(*pair).to(device)
     states = [model(torch.tensor([ids]).to(device), output_hidden_states=True).hidden_states[-1][0] for ids in ROWS]
     results = predict(model, None, ROWS, output="hidden_states", pooling=pooling, max_batch_tokens=30)
     assert_close(results, [POOLED[pooling](state) for state in states])
@@ -37,7 +37,7 @@ def test_hidden_states(pair, pooling, device):
 @pytest.mark.parametrize("name", ["t5", "bart", "m2m_100"])
 @pytest.mark.parametrize("output", ["logits", "hidden_states"])
 def test_labels_stand_in_for_the_decoders_input(name, output):
-    model = tiny_model(name, "seq2seq")
+    model = shared_model(name, "seq2seq")
     rows = [{"input_ids": ids, "labels": labels} for ids, labels in zip(ROWS, reversed(ROWS), strict=True)]
     singles = [model(**{key: torch.tensor([row[key]]) for key in row}, output_hidden_states=True) for row in rows]
     expected = [(one.logits if output == "logits" else one.decoder_hidden_states[-1])[0] for one in singles]

@@ -13,7 +13,7 @@ from hf_padkit.models.running_pass import running_pass
 from tests.support.collating import decoder_tokenizer
 from tests.support.counting import positions_embedded_by, positions_returned_by
 from tests.support.training import gradient_of, relative_error
-from tests.support.zoo import tiny_model, token_rows
+from tests.support.zoo import shared_model, tiny_model, token_rows
 
 SHOTS, *QUESTIONS = token_rows([20, 6, 3, 9], seed=1)
 PAIRS = [(SHOTS + question, answer) for question in QUESTIONS for answer in token_rows([1, 4, 2], seed=len(question))]
@@ -56,9 +56,7 @@ def assert_as_alone(results, model, pairs):
     ids="-".join,
 )
 def test_pairs(pair, budget):
-    model = tiny_model(*pair)
-    if hasattr(model, "final_logits_bias"):
-        model.final_logits_bias.normal_()
+    model = shared_model(*pair)
     assert_as_alone(score(model, None, PAIRS, max_batch_tokens=budget), model, PAIRS)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -31,6 +32,25 @@ def tiny_model(model_type, head="causal_lm", *, redraw=True, attention=None, see
     if hasattr(model, "set_default_language"):
         model.set_default_language(config.languages[0])
     return redrawn(model) if redraw else model
+
+
+def shared_model(model_type, head="causal_lm"):
+    """Return the one `tiny_model` of this kind, which padkit measures once for all tests. No test may change it.
+
+    Tests of a first call, of the audit or of counts take a model of their own.
+    """
+    model, weights = _model_and_its_weights(model_type, head)
+    is_as_built = not model.training and all(map(torch.equal, model.state_dict().values(), weights))
+    assert is_as_built, f"An earlier test has changed the shared {model_type}. Give that test a tiny_model."
+    return model
+
+
+@cache
+def _model_and_its_weights(model_type, head):
+    model = tiny_model(model_type, head)
+    if hasattr(model, "final_logits_bias"):  # a buffer, which `redrawn` leaves at zero
+        model.final_logits_bias.normal_()
+    return model, deepcopy(list(model.state_dict().values()))
 
 
 @torch.no_grad()
