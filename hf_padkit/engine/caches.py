@@ -20,7 +20,7 @@ from hf_padkit.compat.transformers_internals import (
     set_recurrent_length,
 )
 from hf_padkit.layout.record import uploaded
-from hf_padkit.models.introspection import config_of, device_of, setting_of
+from hf_padkit.models.introspection import config_of, device_of, setting_of, weights_of
 
 # Columns are added this many at a time. Most rows end long before a generous `max_new_tokens`.
 _ROOM = 128
@@ -82,8 +82,9 @@ def cache_budget(model: nn.Module) -> CacheBudget:
     width, heads = setting_of(model, "hidden_size") or 1024, setting_of(model, "num_attention_heads")
     if isinstance(heads, int) and isinstance(shared := setting_of(model, "num_key_value_heads"), int):
         width = shared * (setting_of(model, "head_dim") or width // heads)
-    weights, device = list(model.parameters()), device_of(model)
-    per_position = 2 * (setting_of(model, "num_hidden_layers") or 12) * width * max(2, weights[0].element_size())
+    weights, device = weights_of(model), device_of(model)
+    element_size = max(2, next(model.parameters()).element_size())
+    per_position = 2 * (setting_of(model, "num_hidden_layers") or 12) * width * element_size
     weight_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
     positions = max(1, cache_bytes_on(device) // per_position)
     if device.type != "cuda":

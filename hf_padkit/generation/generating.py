@@ -277,7 +277,7 @@ class Generating:
         return self._audit
 
     def _goes_on_a_text(self, router: Router, prompt: object, number: int) -> bool:
-        """Otherwise the new tokens begin a text of their own, as a chat's answer and a decoder's output do."""
+        """Return False where the new tokens begin a text of their own, as a chat's answer or a translation does."""
         if router.rules.encoder_decoder or not self.reads_text or self.tokenizer is None:
             return False
         reader = router.collation.reader

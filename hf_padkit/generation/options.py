@@ -75,14 +75,14 @@ GREEDY_TO_THE_END = _GREEDY | dict.fromkeys(("forced_bos_token_id", "forced_eos_
 @dataclass(frozen=True)
 class RowWithOptions:
     prompt: object
-    """This is the row without its own options."""
+    """The row without its own options."""
     options: "Options"
     max_new_tokens: int | None = None
     adapter: Any = None
 
 
 class Options:
-    """It holds the generation options of one group of prompts."""
+    """The generation options of one group of prompts."""
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, given: Batch, call: "Options | None" = None) -> None:
         self._core, self._made_from = core_of(model), (model, tokenizer, given)
@@ -125,7 +125,7 @@ class Options:
             self._given["tokenizer"] = tokenizer
 
     def __getitem__(self, name: str) -> Any:
-        """Gives an option's value, from the arguments, the config among them, or the model's defaults."""
+        """Return an option's value, from the arguments, the config among them, or the model's defaults."""
         if name in self._given:
             return self._given[name]
         values = (
@@ -143,21 +143,21 @@ class Options:
         if not isinstance(row, Mapping) or not row.keys() & _ROW_OPTIONS:
             return RowWithOptions(row, self)
         try:
-            own = _options_in(row.get("generation_kwargs"))
-            own |= {name: row[name] for name in ("max_new_tokens", ADAPTER_NAMES) if row.get(name) is not None}
-            most, adapter = _limit_in(own.pop("max_new_tokens", None)), _name_in(own.pop(ADAPTER_NAMES, None))
-            options = self._changed_by(own) if own else self
+            changes = _options_in(row.get("generation_kwargs"))
+            changes |= {name: row[name] for name in ("max_new_tokens", ADAPTER_NAMES) if row.get(name) is not None}
+            most, adapter = _limit_in(changes.pop("max_new_tokens", None)), _name_in(changes.pop(ADAPTER_NAMES, None))
+            options = self._changed_by(changes) if changes else self
         except (ValueError, TypeError) as error:
             raise PadkitError(f"Prompt {number} has options of its own that cannot be used: {error}") from error
         prompt = {name: cell for name, cell in row.items() if name not in _ROW_OPTIONS}
         return RowWithOptions(prompt, options, most, adapter)
 
-    def _changed_by(self, own: Batch) -> "Options":
+    def _changed_by(self, changes: Batch) -> "Options":
         """Rows that change the same options in the same way get one object, and so share their processors' calls."""
-        if (key := json.dumps(own, sort_keys=True, default=id)) not in self._of_rows:
+        if (key := json.dumps(changes, sort_keys=True, default=id)) not in self._of_rows:
             model, tokenizer, given = self._made_from
-            overruled = {"max_new_tokens": None} if "max_length" in own else {}
-            self._of_rows[key] = Options(model, tokenizer, given | overruled | own, self)
+            overruled = {"max_new_tokens": None} if "max_length" in changes else {}
+            self._of_rows[key] = Options(model, tokenizer, given | overruled | changes, self)
         return self._of_rows[key]
 
     @property
@@ -172,7 +172,7 @@ class Options:
 
     @cached_property
     def one_at_a_time(self) -> bool:
-        """It is true where only stock `generate` on a single prompt can honour these options."""
+        """Whether only stock `generate` on a single prompt can honour these options."""
         known = {*vars(GenerationConfig()), *_ARGUMENTS}
         return (
             any(self[name] is not None and self[name] is not False for name in _ONE_AT_A_TIME)
@@ -186,7 +186,7 @@ class Options:
 
     @cached_property
     def needs_stock_loop(self) -> bool:
-        """It is true where the options choose a search or a cache that only Transformers' own loops have."""
+        """Whether the options choose a search or a cache that only Transformers' own loops have."""
         # Transformers builds a plain cache where a model's own defaults say "hybrid".
         plain_cache = self["cache_implementation"] in (None, "dynamic") or (
             self["cache_implementation"] == "hybrid" and "cache_implementation" not in self._given
@@ -201,7 +201,7 @@ class Options:
 
     @cached_property
     def ties_samples_together(self) -> bool:
-        """These may hold something for each of a prompt's samples, so none of them can leave the batch early."""
+        """Whether a processor may hold something for each of a prompt's samples, so that none can leave early."""
         penalty = self["encoder_repetition_penalty"] not in (None, 1)
         return bool(self.users_steps or self["prefix_allowed_tokens_fn"] or penalty or self["watermarking_config"])
 

@@ -26,7 +26,7 @@ class HostCriterion(transformers.StoppingCriteria):  # type: ignore[misc]
 
 
 def stopped_rows(jobs: Sequence[Job]) -> Flags:
-    """Says for the running samples of all jobs whether a stop string or a criterion of the user's ends them."""
+    """Return for the running samples of all jobs whether a stop string or a criterion of the user's ends them."""
     places = places_of(jobs)
     return _ends_in_a_stop_string(places) | _stopped_by_the_user(places)
 
@@ -53,11 +53,11 @@ def _stopped_by_the_user(places: dict[Job, range]) -> Flags:
     """The verdicts of all prompts are read from the device at once."""
     verdicts: dict[torch.device, dict[Job, torch.Tensor]] = defaultdict(dict)
     for job in places:
-        own = [one for one in job.request.criteria if type(one) not in _WITHOUT_A_CALL_FOR_EACH_PROMPT]
-        if own and not job.error:
-            device = torch.device("cpu") if all(isinstance(one, HostCriterion) for one in own) else job.device
+        users = [each for each in job.request.criteria if type(each) not in _WITHOUT_A_CALL_FOR_EACH_PROMPT]
+        if users and not job.error:
+            device = torch.device("cpu") if all(isinstance(each, HostCriterion) for each in users) else job.device
             with job.running_users_code():
-                verdict = transformers.StoppingCriteriaList(own)(uploaded(job.history, device), None)
+                verdict = transformers.StoppingCriteriaList(users)(uploaded(job.history, device), None)
                 verdicts[device][job] = verdict.reshape(len(job.rows))
     stopped = _no_rows(places)
     for of_jobs in verdicts.values():

@@ -18,18 +18,21 @@ def advance(jobs: Sequence[Job], logits: torch.Tensor) -> None:
     """`logits` has a row in float32 for each running sample, job by job, and is written to."""
     _keep_first_logits(jobs, logits)
     groups = groups_of_equal_options(jobs)
-    ordered, sizes = [job for group in groups for job in group], [sum(len(job.rows) for job in one) for one in groups]
+    ordered, sizes = (
+        [job for group in groups for job in group],
+        [sum(len(job.rows) for job in group) for group in groups],
+    )
     if ordered != list(jobs):
         places = places_of(jobs)
         logits = logits[uploaded([row for job in ordered for row in places[job]], logits.device)]
-    choices = [_choose(group, own) for group, own in zip(groups, logits.split(sizes), strict=True)]
+    choices = [_choose(group, rows) for group, rows in zip(groups, logits.split(sizes), strict=True)]
     tokens, logprobs = (_read(parts) for parts in zip(*choices, strict=True))
     places = places_of(ordered)
     for job, place in places.items():
-        own = tokens[place.start : place.stop]
-        if _NO_TOKEN in own:
+        chosen = tokens[place.start : place.stop]
+        if _NO_TOKEN in chosen:
             job.error = job.error or RuntimeError("The scores to sample from hold NaN, or every token is ruled out.")
-        job.append([max(0, int(token)) for token in own], logprobs[place.start : place.stop])
+        job.append([max(0, int(token)) for token in chosen], logprobs[place.start : place.stop])
     stopped = stopped_rows(ordered).tolist()
     for job, place in places.items():
         job.drop_finished_rows(stopped[place.start : place.stop])
@@ -37,8 +40,8 @@ def advance(jobs: Sequence[Job], logits: torch.Tensor) -> None:
 
 def _keep_first_logits(jobs: Sequence[Job], logits: torch.Tensor) -> None:
     if starts := {job: place.start for job, place in places_of(jobs).items() if not job.steps}:
-        for job, own in zip(starts, logits[uploaded([*starts.values()], logits.device)], strict=True):
-            job.first_logits = own
+        for job, rows in zip(starts, logits[uploaded([*starts.values()], logits.device)], strict=True):
+            job.first_logits = rows
 
 
 def groups_of_equal_options(jobs: Sequence[Job]) -> list[list[Job]]:
@@ -51,7 +54,7 @@ def groups_of_equal_options(jobs: Sequence[Job]) -> list[list[Job]]:
 
 
 def _choose(jobs: Sequence[Job], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Gives the tokens, and their log-probabilities if those were asked for."""
+    """Return the tokens, and their log-probabilities if those were asked for."""
     request = jobs[0].request
     logprobs = logits.log_softmax(-1) if request.logprobs else None
     scores = processed(jobs, logits)
@@ -60,12 +63,12 @@ def _choose(jobs: Sequence[Job], logits: torch.Tensor) -> tuple[torch.Tensor, to
 
 
 def _sample(jobs: Sequence[Job], probabilities: torch.Tensor) -> torch.Tensor:
-    """This is an exponential race, as in `torch.multinomial`, so rounding changes the winner only in a near tie."""
+    """Run an exponential race, as in `torch.multinomial`, so rounding changes the winner only in a near tie."""
     samples = jobs[0].request.options.samples
     # A prompt's generator draws for all its samples, whichever of them are still running.
     noise = probabilities.new_empty(len(jobs) * samples, probabilities.shape[1])
-    for job, own in zip(jobs, noise.split(samples), strict=True):
-        own.exponential_(generator=job.generator)
+    for job, rows in zip(jobs, noise.split(samples), strict=True):
+        rows.exponential_(generator=job.generator)
     if len(noise) > len(probabilities):
         noise = noise[uploaded([at * samples + row for at, job in enumerate(jobs) for row in job.rows], noise.device)]
     is_broken = probabilities[:, 0].isnan()

@@ -39,7 +39,7 @@ SAME_FOR_ANY_PADDING = (
 )
 
 Call = Callable[[Any, Sequence[Job], torch.Tensor], torch.Tensor]
-"""It applies the processor of the first job to the scores of all."""
+"""A function that applies the processor of the first job to the scores of all."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _tokens_read(processor: Any, length: int) -> int:
 
 
 def _histories(jobs: Sequence[Job], filler: Ints | int) -> Ints:
-    """They are padded on the left."""
+    """Return the histories of all running samples, padded on the left."""
     places = places_of(jobs)
     ids = np.full((places[jobs[-1]].stop, max(job.length for job in jobs)), filler, dtype=np.int64)
     for job, place in places.items():
@@ -97,19 +97,19 @@ _BATCHINGS: dict[type, _Batching] = {
     transformers.NoRepeatNGramLogitsProcessor: _Batching(_on_the_ngrams),
     transformers.SequenceBiasLogitsProcessor: _Batching(_on_the_last_tokens, _tokens_read),
     transformers.NoBadWordsLogitsProcessor: _Batching(_on_the_last_tokens, _tokens_read),
-    transformers.MinLengthLogitsProcessor: _Batching(_on_the_length, lambda one, length: length < one.min_length),
+    transformers.MinLengthLogitsProcessor: _Batching(_on_the_length, lambda step, length: length < step.min_length),
     transformers.MinNewTokensLengthLogitsProcessor: _Batching(
-        _on_the_length, lambda one, length: length - one.prompt_length_to_skip < one.min_new_tokens
+        _on_the_length, lambda step, length: length - step.prompt_length_to_skip < step.min_new_tokens
     ),
-    transformers.ForcedBOSTokenLogitsProcessor: _Batching(_on_the_length, lambda one, length: length == 1),
+    transformers.ForcedBOSTokenLogitsProcessor: _Batching(_on_the_length, lambda step, length: length == 1),
     transformers.ForcedEOSTokenLogitsProcessor: _Batching(
-        _on_the_length, lambda one, length: length == one.max_length - 1
+        _on_the_length, lambda step, length: length == step.max_length - 1
     ),
     transformers.SuppressTokensAtBeginLogitsProcessor: _Batching(
-        _on_the_length, lambda one, length: length == one.begin_index
+        _on_the_length, lambda step, length: length == step.begin_index
     ),
     transformers.ExponentialDecayLengthPenalty: _Batching(
-        _on_the_length, lambda one, length: max(0, length - one.regulation_start)
+        _on_the_length, lambda step, length: max(0, length - step.regulation_start)
     ),
 }
 
@@ -117,7 +117,7 @@ _BATCHINGS: dict[type, _Batching] = {
 def processed(jobs: Sequence[Job], scores: torch.Tensor) -> torch.Tensor:
     """The jobs have the same options, and processors of the same kinds in the same order. `scores` is written to."""
     first = jobs[0].request
-    batchings = [_batching_of(one, first.options.users_steps) for one in first.processors]
+    batchings = [_batching_of(processor, first.options.users_steps) for processor in first.processors]
     for batching, run in groupby(range(len(batchings)), batchings.__getitem__):
         if batching is None:
             scores = _for_each_prompt(list(run), jobs, scores)
@@ -150,11 +150,11 @@ def _for_each_effect(batching: _Batching, place: int, jobs: Sequence[Job], score
 
 
 def _for_each_prompt(places: Sequence[int], jobs: Sequence[Job], scores: torch.Tensor) -> torch.Tensor:
-    for job, own in zip(jobs, scores.split([len(job.rows) for job in jobs]), strict=True):
+    for job, rows in zip(jobs, scores.split([len(job.rows) for job in jobs]), strict=True):
         if not job.error:
             with job.running_users_code():
-                ids, result = uploaded(job.history, scores.device), own
+                ids, result = uploaded(job.history, scores.device), rows
                 for place in places:
                     result = job.request.processors[place](ids, result)
-                own.copy_(result)
+                rows.copy_(result)
     return scores
