@@ -57,7 +57,7 @@ class _PrivateDraws(Interceptor):
 
     def _generator_on(self, device: torch.device) -> torch.Generator | None:
         draws = running_pass().draws
-        return draws and draws.generator_on(device)
+        return draws.generator_on(device) if draws else None
 
 
 @contextmanager

@@ -109,7 +109,7 @@ class Probe:
         if readings is not None:
             readings[key] = singles
         self.inputs = singles.inputs  # so that no neighbour repeats a subject's tokens
-        first_guess = {} if self.rules.measured else {"first_position": singles.tables.first_position}
+        first_guess: dict[str, Any] = {} if self.rules.measured else {"first_position": singles.tables.first_position}
         self.rules = replace(self.rules, **singles.facts, **first_guess)
         return singles
 

@@ -126,7 +126,7 @@ class SingleRuns:
             return ""
         return "last_hidden_state is right, but pooler_output reads the first column; use hf_padkit.pool instead"
 
-    def _length_sets(self) -> list[tuple[int, ...]]:
+    def _length_sets(self) -> Sequence[tuple[int, int, int]]:
         """An index beyond a table would be fatal on a GPU, so no set is tried that the config has no room for."""
         room = setting_of(self.inputs.model, "max_position_embeddings") if self.inputs.reads_text else None
         room = room - 2 if isinstance(room, int) and room > 0 else np.inf  # some positions start at 2
