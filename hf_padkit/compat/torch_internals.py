@@ -38,7 +38,7 @@ def submodules_of(model: nn.Module) -> list[nn.Module]:
     """Return `model.modules()` level by level, many times faster."""
     found, level = {model: None}, [model]
     while level:
-        children = [child for module in level for child in module._modules.values() if child is not None]
+        children = [child for table in map(vars, level) for child in table["_modules"].values() if child is not None]
         level = [child for child in dict.fromkeys(children) if child not in found]
         found.update(dict.fromkeys(level))
     return list(found)
@@ -46,12 +46,13 @@ def submodules_of(model: nn.Module) -> list[nn.Module]:
 
 def own_weights_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     """Return `parameters(recurse=False)` of each module, many times faster."""
-    return [weight for module in modules for weight in module._parameters.values() if weight is not None]
+    return [weight for table in map(vars, modules) for weight in table["_parameters"].values() if weight is not None]
 
 
 def hooked_among(modules: Iterable[nn.Module]) -> list[int]:
     """Return the places of the modules that have forward hooks."""
-    return [place for place, module in enumerate(modules) if module._forward_hooks or module._forward_pre_hooks]
+    tables = enumerate(map(vars, modules))
+    return [place for place, table in tables if table["_forward_hooks"] or table["_forward_pre_hooks"]]
 
 
 def hooks_of(module: nn.Module, *, backward: bool = False) -> dict[int, Callable[..., object]]:

@@ -187,14 +187,14 @@ class Audit:
         history, suspects = self._history(batch.strategy), self._suspects_in(batch, rerun)
         is_first = not history.audits or (len(batch.numbers) > 1 and not history.has_seen_neighbours)
         is_urgent = is_first or bool(suspects) or (self._distrusts and batch.strategy not in self._audited)
-        # Half precision often needs a perturbed run as well.
         return due_sample(
             batch,
             partial(rerun.sequences, batch),
             history,
             suspects,
             is_urgent=is_urgent,
-            runs_each=lambda: runs_each + (self.rounding > 1e-6),
+            runs_each=runs_each,
+            is_coarse=lambda: self.rounding > 1e-6,
         )
 
     def _suspects_in(self, batch: Pass, rerun: Rerun[Result]) -> list[int]:

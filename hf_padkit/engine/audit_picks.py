@@ -38,7 +38,8 @@ def due_sample(
     suspects: Sequence[int],
     *,
     is_urgent: bool,
-    runs_each: Callable[[], int],
+    runs_each: int,
+    is_coarse: Callable[[], bool],
 ) -> Sample | None:
     """Return a sample where an audit is urgent, or where enough has been computed since the last to afford one."""
     lengths = batch.layout.lengths if batch.layout is not None else np.zeros(1, np.int64)
@@ -55,8 +56,11 @@ def due_sample(
     if is_urgent:
         fitting = int((sizes.cumsum() <= max(_CHEAP_TOKENS, _MOST_URGENT_COST * batch.positions)).sum())
         affordable = max(1, len(suspects), fitting)
-    elif runs_each() * len(picks) * sizes.max() > allowed:  # a padded batch of them is as wide as the longest
-        return None
+    else:
+        # A padded batch of them is as wide as the longest, and half precision often needs a perturbed run as well.
+        cost = len(picks) * sizes.max()
+        if runs_each * cost > allowed or (runs_each + is_coarse()) * cost > allowed:
+            return None
     places = sorted(picks[:affordable])
     return Sample(batch, places, [sequences[place] for place in places], sorted(picks), is_urgent)
 
