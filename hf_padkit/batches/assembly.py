@@ -9,7 +9,7 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.rows.field_table import FieldTable
 from hf_padkit.rows.fields import SPAN_FIELDS
-from hf_padkit.rows.labels import DecoderShift
+from hf_padkit.rows.head import DecoderShift
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,8 @@ from hf_padkit.rows.fields import (
     Row,
     label_name_in,
 )
-from hf_padkit.rows.labels import Head, Labeller
+from hf_padkit.rows.head import Head
+from hf_padkit.rows.labels import Labeller
 from hf_padkit.rows.lengths import LengthColumns, measure_rows
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.rows.media.images import IMAGES, Images, has_pixels, joined_images, with_token_types

@@ -8,7 +8,7 @@ from hf_padkit.compat.pickling import PickledState
 from hf_padkit.models.length_dependence import LengthFault
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.rows.chats.templates import ChatSettings
-from hf_padkit.rows.labels import DecoderShift, Head
+from hf_padkit.rows.head import DecoderShift, Head
 from hf_padkit.tasks import task_named
 
 VERSION = 2

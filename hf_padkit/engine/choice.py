@@ -23,14 +23,14 @@ Candidates = Mapping[Strategy, Sequence[Trial]]
 
 @dataclass(frozen=True)
 class StrategyChoice:
-    """It holds no model, so DataLoader workers can use it."""
+    """The chosen strategy, with all that it takes to choose again. DataLoader workers can, since it holds no model."""
 
     strategy: Strategy
     rules: ModelRules
     facts: ModelFacts
     needs: Needs
     obstacles: Mapping[Strategy, Obstacle]
-    """These say why each faster strategy was not taken."""
+    """Why each faster strategy was not taken."""
 
     @property
     def is_provisional(self) -> bool:
@@ -38,7 +38,7 @@ class StrategyChoice:
         return any(obstacle.reason == NOT_TRIED.reason for obstacle in self.obstacles.values())
 
     def with_needs(self, **changes: Any) -> "StrategyChoice":
-        """Chooses again from what has been measured. A strategy that has not been tried counts as unsafe."""
+        """Choose again from what has been measured. A strategy that has not been tried counts as unsafe."""
         return self.for_needs(replace(self.needs, **changes))
 
     def without(self, **obstacles: Obstacle | None) -> "StrategyChoice":
@@ -59,18 +59,14 @@ def choose_strategy(
     measure: Measure | None = None,
     among: Candidates | None = None,
 ) -> StrategyChoice:
-    """Runs only the trials that the choice needs, and those of `also` in the same probe."""
+    """Run only the trials that the choice needs, and those of `also` in the same probe."""
     choices = safe_strategies(model, needs, also=also, measure=measure, among=among)
     choice = last = next(choices)
     while last.strategy.verdict(last.rules).unsafe_tokens and not needs.sequences:
         last = next(choices)  # for the rows to come that hold such a token
     choice, rules = replace(choice, rules=last.rules), last.rules
-    if (
-        not rules.measured
-        and rules.input_name == "input_ids"
-        and choice.strategy.batches
-        and not choice.strategy.mixes_lengths
-    ):
+    needs_equal_lengths = choice.strategy.batches and not choice.strategy.mixes_lengths
+    if needs_equal_lengths and not rules.measured and rules.input_name == "input_ids":
         message = f"{rules.name} gets only rows of equal length in a batch, which is much slower: {rules.right.reason}."
         warnings.warn(message, PadkitWarning, stacklevel=2)
     return choice
@@ -84,7 +80,7 @@ def safe_strategies(
     measure: Measure | None = None,
     among: Candidates | None = None,
 ) -> Iterator[StrategyChoice]:
-    """Yields every safe strategy, fastest first, for a caller that has a further trial of its own."""
+    """Yield every safe strategy, fastest first, for a caller that has a further trial of its own."""
     measure = partial(measure or partial(rules_for, model), tuple(also))
     return _safe_strategies(facts_of(model), rules_for(model, ()), needs, measure, among)
 
@@ -116,7 +112,7 @@ def _safe_strategies(
         if verdict.safe:
             faster = applicable[: applicable.index(strategy)]
             yield StrategyChoice(
-                strategy, rules, facts, needs, {one: obstacles[one] for one in faster if one in obstacles}
+                strategy, rules, facts, needs, {other: obstacles[other] for other in faster if other in obstacles}
             )
         else:
             obstacles[strategy] = _obstacle_from(strategy, verdict)
@@ -149,11 +145,17 @@ def _obstacle_from(strategy: Strategy, verdict: Verdict) -> Obstacle:
 
 
 def obstacle_to_sharing(choice: StrategyChoice) -> Obstacle:
-    """Gives that of the slowest way, which asks the least of a model, unless only a flat row may be taken."""
-    ways = [obstacle for strategy, obstacle in choice.obstacles.items() if strategy.shares_prefixes]
-    return ways[0] if choice.needs.padding_free is True or "compact" in choice.needs.ruled_out else ways[-1]
+    """Return why prefix sharing is off."""
+    return _most_telling(choice, [strategy for strategy in choice.obstacles if strategy.shares_prefixes])
 
 
 def obstacle_to_skipping_padding(choice: StrategyChoice) -> Obstacle:
-    ways = [obstacle for one, obstacle in choice.obstacles.items() if one.skips_padding and not one.shares_prefixes]
-    return ways[0] if choice.needs.padding_free is True or "compact" in choice.needs.ruled_out else ways[-1]
+    """Return why the padding is computed."""
+    unshared = (strategy for strategy in choice.obstacles if not strategy.shares_prefixes)
+    return _most_telling(choice, [strategy for strategy in unshared if strategy.skips_padding])
+
+
+def _most_telling(choice: StrategyChoice, strategies: Sequence[Strategy]) -> Obstacle:
+    """The slowest strategy asks the least of a model, so its obstacle counts, unless only a flat row may be taken."""
+    is_flat_or_nothing = choice.needs.padding_free is True or "compact" in choice.needs.ruled_out
+    return choice.obstacles[strategies[0 if is_flat_or_nothing else -1]]

@@ -15,7 +15,7 @@ from hf_padkit.compat.torch_internals import any_is_compiled, own_weights_of, su
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.running_pass import read_once
 from hf_padkit.rows.fields import IGNORED
-from hf_padkit.rows.labels import DecoderShift, Head
+from hf_padkit.rows.head import DecoderShift, Head
 from hf_padkit.tasks import CAUSAL_LM, MASKED_LM, SEQ2SEQ, TASKS, UNKNOWN_TASK, Task
 
 

@@ -19,7 +19,8 @@ from hf_padkit.rows.cutting import Cutter
 from hf_padkit.rows.field_reading import read_aligned, read_fields
 from hf_padkit.rows.field_table import FieldTable
 from hf_padkit.rows.fields import IGNORED, LOSS_MASKS, SPAN_FIELDS, SPENT_MASKS, Row, label_name_in
-from hf_padkit.rows.labels import Head, Labeller
+from hf_padkit.rows.head import Head
+from hf_padkit.rows.labels import Labeller
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS, stored
 from hf_padkit.rows.media.images import IMAGES, TOKEN_TYPES, Images, has_pixels
 from hf_padkit.rows.ragged import Cell, is_nested, is_single, read_ragged

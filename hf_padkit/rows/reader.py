@@ -10,10 +10,10 @@ from typing import Any
 
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.rows.answers import encode_completions, encode_extractions, first_answer
+from hf_padkit.rows.chats.history import earlier_turns
 from hf_padkit.rows.chats.labelling import ChatEncoder
 from hf_padkit.rows.chats.messages import BareChat
 from hf_padkit.rows.chats.templates import ChatSettings, Conversation
-from hf_padkit.rows.columns.history import earlier_turns
 from hf_padkit.rows.columns.loss_marks import (
     ROW_MARKS,
     may_be_unwanted,
@@ -24,7 +24,7 @@ from hf_padkit.rows.columns.loss_marks import (
 from hf_padkit.rows.columns.nulls import OPTIONAL_FIELDS, without_nulls
 from hf_padkit.rows.columns.padding import pad_only_id, with_masks_on_padding
 from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, Row, label_name_in
-from hf_padkit.rows.labels import Head
+from hf_padkit.rows.head import Head
 from hf_padkit.rows.media.image_sources import with_listed_images
 from hf_padkit.rows.media.images import IMAGES, is_image_field
 from hf_padkit.rows.media.speech import Speech

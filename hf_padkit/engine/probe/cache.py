@@ -20,7 +20,7 @@ from hf_padkit.models.precision import is_half
 from hf_padkit.models.state import given_up_for, lock_of, state_of
 
 Measure = Callable[..., ModelRules]
-"""It is called like `rules_for`, without the model."""
+"""A function like `rules_for`, without the model."""
 
 # A model that keeps changing must not fill the memory with verdicts that no longer hold.
 _MOST_ENTRIES = 32
@@ -37,13 +37,13 @@ class _Wanted:
             needed += group
             if not group or group[0].name not in rules.verdicts or rules.verdict(group[0].name).safe:
                 break
-        return next((one for one in (*needed, *self.trials) if one.name not in rules.verdicts), None)
+        return next((trial for trial in (*needed, *self.trials) if trial.name not in rules.verdicts), None)
 
 
 def rules_for(
     model: nn.Module, trials: Iterable[Trial] = EVERY_TRIAL, *, alternatives: Sequence[Sequence[Trial]] = ()
 ) -> ModelRules:
-    """Gives what `model` allows, with the verdicts of at least these trials.
+    """Return what `model` allows, with the verdicts of at least these trials.
 
     The groups of `alternatives` are run in turn until the first trial of one passes. All trials run together where
     they can, because setting up the probe is the slow part. It leaves no trace, and waits for no other process.
@@ -65,15 +65,15 @@ def rules_for(
 
 
 def _measured_further(model: nn.Module, rules: ModelRules, wanted: _Wanted) -> ModelRules:
-    """Runs the next wanted trials that need the same kind of kernels."""
+    """Run the next wanted trials that need the same kind of kernels."""
     first, probes = wanted.next_trial(rules), list[Probe]()
     assert first is not None
     on_real_kernels = first.kernels == "real"
 
     def run_trials(probe: Probe) -> None:
         probes.append(probe)
-        while (one := wanted.next_trial(probe.rules)) and (one.kernels == "real") == on_real_kernels:
-            probe.verdict(one)
+        while (trial := wanted.next_trial(probe.rules)) and (trial.kernels == "real") == on_real_kernels:
+            probe.verdict(trial)
 
     try:
         run_probe(model, rules, run_trials, on_real_kernels=on_real_kernels)
@@ -83,9 +83,9 @@ def _measured_further(model: nn.Module, rules: ModelRules, wanted: _Wanted) -> M
         rules = _after_failed_single_runs(model, rules, failed, error)
     else:
         rules = probes[-1].rules
-    for one in probes[-1].trials_run if probes else ():
-        if rules.verdict(one.name).safe and _will_run_on_other_kernels(model, rules, one):
-            rules = _confirmed(model, rules, one)
+    for trial in probes[-1].trials_run if probes else ():
+        if rules.verdict(trial.name).safe and _will_run_on_other_kernels(model, rules, trial):
+            rules = _confirmed(model, rules, trial)
     return rules
 
 
@@ -93,19 +93,19 @@ def _after_failed_single_runs(model: nn.Module, rules: ModelRules, failed: Trial
     unknown = Verdict("unknown", f"it could not be measured, since {error}")
     if rules.measured:
         return rules.with_verdicts({failed.name: unknown})
-    verdicts = {one.name: unknown for one in (failed, *EVERY_TRIAL)} | {"equal": Verdict()}
+    verdicts = {trial.name: unknown for trial in (failed, *EVERY_TRIAL)} | {"equal": Verdict()}
     if introspection.has_fixed_frames(model):  # Whisper's inputs are never padded, and its decoder is causal
         verdicts["padded_targets"] = Verdict()
     return replace(rules, verdicts={**verdicts, **rules.verdicts})
 
 
 def _interrupted(rules: ModelRules, wanted: _Wanted, error: PassingError) -> ModelRules:
-    """Counts the missing trials as failed, for this call alone."""
+    """Count the missing trials as failed, for this call alone."""
     reason = f"it could not be measured just now ({error})"
     message = f"{rules.name} runs in safer and slower batches for this call, since {reason}."
     warnings.warn(message, PadkitWarning, stacklevel=3)
-    while one := wanted.next_trial(rules):
-        rules = rules.with_verdicts({one.name: Verdict("unknown", reason, lasting=False)})
+    while trial := wanted.next_trial(rules):
+        rules = rules.with_verdicts({trial.name: Verdict("unknown", reason, lasting=False)})
     return rules
 
 
@@ -118,7 +118,7 @@ def _will_run_on_other_kernels(model: nn.Module, rules: ModelRules, trial: Trial
 
 
 def _confirmed(model: nn.Module, rules: ModelRules, trial: Trial) -> ModelRules:
-    """Runs the trial again, to show that the real kernels run and agree. A single run that fails shows nothing."""
+    """Run the trial again, to show that the real kernels run and agree. A single run that fails shows nothing."""
     with suppress(CannotRunError):
         second = run_probe(model, rules, lambda probe: probe.run(trial), on_real_kernels=True)
         if not second.safe:

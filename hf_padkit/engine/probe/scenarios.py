@@ -123,7 +123,7 @@ def _compared(scenario: Scenario, attempt: Attempt, subject: MadeUp) -> tuple[At
             batch_again = scenario.batch(probe, subject)
             again = probe.together(strategy, attempt.rules, batch_again, None if keeps_the_filler else other_filler)
         gap = largest_gap(again.results, run.results)
-        is_flat = run.layout.kind == "flat" and run.layout.shared is None
+        is_flat = run.layout.kind == "flat"
         if not alone.explains(gap, same_shapes=True) or (gap > 0 and is_flat and _neighbours_never_move_a_bit(probe)):
             return attempt, "leaks"
     if not alone.agrees(run.results):

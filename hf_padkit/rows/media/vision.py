@@ -11,7 +11,7 @@ import numpy as np
 
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.rows.fields import IGNORED, Row
-from hf_padkit.rows.labels import Head
+from hf_padkit.rows.head import Head
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS, opened, with_listed_images
 from hf_padkit.rows.media.images import CROSS_MASK, IMAGES, TOKEN_TYPES, Images, has_pixels, is_image_field
 from hf_padkit.rows.ragged import numbers_in
