@@ -45,10 +45,7 @@ from hf_padkit.tasks import UNKNOWN_TASK, Task
 
 Side = Literal["right", "left"]
 
-_UNDER_A_TRAINER = (
-    "Trainer removes the columns that the model does not take, so pass remove_unused_columns=False, use "
-    "PadkitTrainer, or call encode first."
-)
+_UNDER_A_TRAINER = "If a function of yours wraps the collator, give its Trainer remove_unused_columns=False."
 _IMAGE_NAMES = frozenset({*IMAGE_COLUMNS, "pixel_values", "image_patches", "pixel_values_videos"})
 _ONLY_FOR_LABELS = {*SPAN_FIELDS, *LOSS_MASKS, "special_tokens_mask", "loss_weights", SHIFT_LABELS}
 

@@ -78,7 +78,7 @@ def refuse_what_cannot_work(trainer: Trainer) -> None:
     if features:
         raise PadkitError(
             f"PadkitTrainer runs a varying number of passes per step, and does not support {features[0]}. "
-            "Use the stock Trainer with data_collator=UnifiedCollator(tokenizer, model=model)."
+            "Use the stock Trainer with data_collator=UnifiedCollator(tokenizer)."
         )
 
 

@@ -338,7 +338,7 @@ def summed_loss(outputs, labels, num_items_in_batch=None):
 
 
 def loss_with_a_batch_term(outputs, labels, num_items_in_batch=None):
-    return counted_loss(outputs, labels, num_items_in_batch) + outputs["logits"].std(0).sum()
+    return counted_loss(outputs, labels, num_items_in_batch) + outputs["logits"].logsumexp(0).sum()
 
 
 def loss_for_batches_of_two(outputs, labels, num_items_in_batch=None):
