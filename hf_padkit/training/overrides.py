@@ -36,6 +36,19 @@ def has_users_loss(trainer: Trainer) -> bool:
     return trainer.compute_loss_func is not None or any(getattr(one, "__module__", None) != _SFT for one in methods)
 
 
+def loss_reads_the_process_count(trainer: Trainer) -> bool:
+    """Whether a loss of the user's names the number of processes, and not the setting that Trainer's own goes by."""
+    functions = (
+        inspect.unwrap(function)
+        for function in (trainer.compute_loss_func, *_loss_methods(trainer))
+        if callable(function)
+    )
+    names = {name for function in functions for name in getattr(getattr(function, "__code__", None), "co_names", ())}
+    return (
+        bool(names & {"num_processes", "world_size", "get_world_size"}) and "average_tokens_across_devices" not in names
+    )
+
+
 def has_library_loss(trainer: Trainer) -> bool:
     """Whether all code behind the loss is that of Transformers, PEFT or SFTTrainer, which average over labels."""
     return has_stock_forward(trainer.model) and not has_users_loss(trainer)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import nn
 from torch.utils.data import IterableDataset
-from transformers import Trainer
+from transformers import Trainer, TrainerState
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_padkit.engine.probe import trials
@@ -22,7 +23,7 @@ from hf_padkit.models.patching import patch
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.engines import agreed_rules, as_the_trainer_will_run, engine_of
 from hf_padkit.training.loss_probe import batches_like, loss_heeds_the_count, measure_loss
-from hf_padkit.training.overrides import has_library_loss, method_that_needs_stock_steps
+from hf_padkit.training.overrides import has_library_loss, loss_reads_the_process_count, method_that_needs_stock_steps
 from hf_padkit.training.stock_loading import collator_in
 from hf_padkit.training.weighting import (
     items_per_row,
@@ -63,8 +64,10 @@ class _Weighting:
 class _Record:
     """What is known of one run. The Trainer keeps it."""
 
-    subject: tuple[object, ...]
-    """The Trainer's state, model and loss function. `train` makes a new state, and with `model_init` a new model."""
+    state: TrainerState
+    """`train` makes a new one."""
+    subject: tuple[int, object]
+    """The identity of the model, which `model_init` replaces, and the loss function."""
     weightings: dict[bool, _Weighting] = field(default_factory=dict)
     """For training (True) and for evaluation."""
     step_items: dict[int, int] = field(default_factory=dict)
@@ -122,7 +125,9 @@ def weighted_evaluation(
         if (loss := outputs[0]) is None or weighting.why_stock:
             return outputs
         counted: Batch | None = inputs
-        if _ends_with_repeats(trainer):  # every process runs this, since a pass may hold a collective
+        if trainer.accelerator.num_processes > 1 and _remainder_of(
+            loader
+        ):  # every process runs this, since a pass may hold a collective
             counted = _without_repeats(trainer, loader, inputs)
             with weighting.applied(trainer, model, counted or inputs, 1):
                 loss = prediction_step(model, counted or inputs, True)[0]
@@ -149,9 +154,9 @@ def _mean_and_weight(loss: float, batch: Batch, reduction: Reduction | None) -> 
 
 def _keep_every_document(trainer: Trainer, loader: Any, batch: Batch) -> None:
     """Packed rows give a prediction for each document, and accelerate would drop the last ones as repeats."""
-    accelerator, state = trainer.accelerator, trainer.accelerator.gradient_state
+    accelerator = trainer.accelerator
     if accelerator.num_processes == 1:
-        if state.end_of_dataloader and 0 < state.remainder < row_count(batch):
+        if 0 < _remainder_of(loader) < row_count(batch):
             trainer.gather_function = accelerator.gather  # the loop resets it
     elif row_count(batch) * accelerator.num_processes > (getattr(loader, "total_batch_size", None) or np.inf):
         raise PadkitError(
@@ -160,16 +165,19 @@ def _keep_every_document(trainer: Trainer, loader: Any, batch: Batch) -> None:
         )
 
 
-def _ends_with_repeats(trainer: Trainer) -> bool:
-    """Whether accelerate has filled the running batches up with rows from the start, so that all are of one size."""
-    state = trainer.accelerator.gradient_state
-    return bool(trainer.accelerator.num_processes > 1 and state.end_of_dataloader and state.remainder > 0)
+def _remainder_of(loader: Any) -> int:
+    """Return how many new rows the last batches of all processes hold, or 0 before those.
+
+    accelerate fills these batches up with rows from the start, so that all are of one size.
+    """
+    return max(loader.remainder, 0) if getattr(loader, "end_of_dataloader", False) else 0
 
 
 def _without_repeats(trainer: Trainer, loader: Any, batch: Batch) -> Batch | None:
     """Return the rows of this process's last batch that have not been seen before, or None if there are none."""
     accelerator = trainer.accelerator
-    size, remainder = loader.total_batch_size // accelerator.num_processes, accelerator.gradient_state.remainder
+    is_stream, remainder = isinstance(loader.dataset, IterableDataset), _remainder_of(loader)
+    size = row_count(batch) if is_stream else loader.total_batch_size // accelerator.num_processes
     first = accelerator.process_index * size
     if (new := remainder - first) <= 0:
         return None
@@ -178,17 +186,17 @@ def _without_repeats(trainer: Trainer, loader: Any, batch: Batch) -> Batch | Non
     if row_count(batch) == size:
         return {name: value[:new] if np.shape(value)[:1] == (size,) else value for name, value in batch.items()}
     # Packed and padding-free batches have no row for each row, so they cannot be cut.
-    if isinstance(loader.dataset, IterableDataset) or trainer.args.train_sampling_strategy == "group_by_length":
+    if trainer.args.train_sampling_strategy == "group_by_length":
         return batch
     start = len(loader.dataset) - remainder + first
     return dict(loader.collate_fn([loader.dataset[number] for number in range(start, start + new)]))
 
 
 def _record_of(trainer: Trainer) -> _Record:
-    subject = (trainer.state, trainer.model, trainer.compute_loss_func)
+    subject = (id(trainer.model), trainer.compute_loss_func)
     record: _Record | None = getattr(trainer, "padkit_weighting", None)
-    if record is None or any(now is not then for now, then in zip(subject, record.subject, strict=True)):
-        record = trainer.padkit_weighting = _Record(subject)
+    if record is None or record.state is not trainer.state or record.subject != subject:
+        record = trainer.padkit_weighting = _Record(trainer.state, subject)
     return record
 
 
@@ -218,6 +226,8 @@ def _measured(trainer: Trainer, batch: Batch, *, training: bool) -> _Weighting:
         [sample] = gather_object([sample] if trainer.args.process_index == 0 else [])
     batches = batches_like(sample, trainer.model, rules)
     found = measure_loss(trainer, rules, batches, training=training)
+    if not is_known and _has_a_factor_of_its_own(trainer, partial(loss_heeds_the_count, trainer, rules, batches)):
+        return _Weighting(rules, why_stock="it scales itself to the step")
     if found not in ("unmeasured", "does not add up"):
         return _Weighting(rules, found)
     if is_known and found == "does not add up" and rules.task.labels == "span":
@@ -232,6 +242,13 @@ def _measured(trainer: Trainer, batch: Batch, *, training: bool) -> _Weighting:
     if training and loss_heeds_the_count(trainer, rules, batches):
         return _Weighting(rules, why_stock="it is no mean over examples, and scales itself to the step")
     return _Weighting(rules)
+
+
+def _has_a_factor_of_its_own(trainer: Trainer, heeds_the_count: Callable[[], bool]) -> bool:
+    """Whether the loss allows for accumulation or processes by a constant, which no trial can tell from its scale."""
+    if getattr(trainer, "loss_is_scaled_for_ga", None) and not heeds_the_count():
+        return True
+    return trainer.args.world_size > 1 and loss_reads_the_process_count(trainer) and heeds_the_count()
 
 
 def _why_not_weighted(trainer: Trainer, *, training: bool) -> str | None:

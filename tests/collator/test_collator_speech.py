@@ -9,6 +9,7 @@ import transformers
 from hf_padkit import PadkitError, UnifiedCollator
 from hf_padkit.errors import PadkitWarning
 from tests.support.collating import assert_same_batch
+from tests.support.training import arguments, gradient_of, relative_error, steps_of
 
 CLIPS = [np.random.default_rng(size).standard_normal(size).astype(np.float32) / 10 for size in (4000, 1600)]
 TEXTS = ["AB BA", "A"]
@@ -50,6 +51,19 @@ def test_ctc_equals_the_tutorials_collator(processor):
     expected["labels"] = torch.tensor([[5, 6, 4, 6, 5], [5, -100, -100, -100, -100]])
     assert_same_batch(UnifiedCollator(processor)(rows), expected)
     assert_same_batch(UnifiedCollator(processor)(ROWS), expected)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_raw_clips_in_the_stock_trainer(processor, tmp_path, reduction):
+    model, rows = wav2vec2("layer"), [*ROWS, ROWS[0]]
+    model.config.ctc_loss_reduction = reduction
+    model.train = lambda mode=True: model  # no dropout and no masking
+    gradient = steps_of(transformers.Trainer(model, arguments(tmp_path), UnifiedCollator(processor), rows))
+    singles = [
+        processor(row["audio"]["array"], text=row["text"], sampling_rate=16000, return_tensors="pt") for row in rows
+    ]
+    getattr(torch.stack([model(**single).loss for single in singles]), reduction)().backward()
+    assert relative_error(gradient, gradient_of(model)) < 1e-3
 
 
 def test_ctc_loss_is_the_sum_of_the_clips_alone(processor):

@@ -244,6 +244,19 @@ def sharded_at_load(folder):
     trains_as_if_whole(model, oracle, rows, settings(folder))
 
 
+def in_the_stock_trainer(folder, **engine):
+    unset_hf_deepspeed_config()
+    model, rows = tiny_model("llama", "token_cls", num_labels=5, classifier_dropout=0.0), problem("tags", count=16)[1]
+    oracle, before = deepcopy(model), weights(model)
+    trainer = Trainer(model, settings(folder, **engine), UnifiedCollator(numeral_tokenizer()), rows)
+    trainer.train()
+    train_alone(oracle, rows)
+    assert relative_error(weights(model) - before, weights(oracle) - before) < 1e-4
+    assert trainer.evaluate(rows[:11])["eval_loss"] == pytest.approx(
+        loss_of_one_batch(oracle, rows[:11]).item(), rel=1e-4
+    )
+
+
 def under_torch(folder):
     allow_fsdp_on_a_cpu()
     ddp, fsdp = {"ddp_find_unused_parameters": False}, {"fsdp": True, "fsdp_config": {"version": 2}}
@@ -256,6 +269,7 @@ def under_torch(folder):
     assert isinstance(every_feature(folder, **fsdp), FSDPModule)
     resumes(folder, optim="adamw_torch", **fsdp)  # torch cannot restore an optimizer without a state
     stays_sharded(folder, **fsdp)
+    in_the_stock_trainer(folder, **fsdp)
     compact_and_audited(folder, **fsdp)
     checked_under("FSDP2", USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP")
 
@@ -275,6 +289,7 @@ def under_deepspeed(folder):
         compact_and_audited(folder, **zero(stage))
         resumes(folder / str(stage), **zero(stage))
         stays_sharded(folder, **zero(stage))
+        in_the_stock_trainer(folder, **zero(stage))
         launch = {"USE_DEEPSPEED": "true", "DEEPSPEED_ZERO_STAGE": str(stage)}
         checked_under(f"DeepSpeed ZeRO-{stage}", **launch)
 

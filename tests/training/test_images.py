@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import Trainer
 
-from hf_padkit import PadkitTrainer, encode, generate
+from hf_padkit import PadkitTrainer, UnifiedCollator, encode, generate
 from tests.support.processes import run_on_processes
 from tests.support.training import arguments, gradient_of, in_steps, record_batches, relative_error, steps_of
 from tests.support.vision import KINDS, alone, image_rows, loss_of_the_rows, tiny_vlm
@@ -33,6 +34,17 @@ def test_a_step_is_that_of_the_rows_alone(family, form, tmp_path):
         torch.testing.assert_close(torch.tensor(logits[: len(expected)]), expected, atol=1e-3, rtol=0)
     assert not any("labels" in batch for batch in passes)  # so the loss came through the sparse head
     assert family == "mllama" or len(passes) <= 2
+
+
+@pytest.mark.parametrize("form", ["raw", "stored"])
+def test_so_is_a_step_of_the_stock_trainer(form, tmp_path):
+    (model, processor), raw = tiny_vlm("llava"), image_rows("llava")
+    rows = encode(raw, processor) if form == "stored" else raw
+    gradient = steps_of(
+        Trainer(model, arguments(tmp_path, per_device_train_batch_size=3), UnifiedCollator(processor), rows)
+    )
+    loss_of_the_rows(model.eval(), processor, raw).backward()
+    assert relative_error(gradient, gradient_of(model)) < 1e-4
 
 
 @pytest.mark.processes

@@ -354,6 +354,19 @@ def test_a_loss_that_is_no_mean_or_cannot_be_measured_is_weighted_as_by_stock(tm
     assert relative_error(*map(steps_of, trainers)) < 1e-6
 
 
+class ScaledByHand(OwnLoss):
+    loss_is_scaled_for_ga = True
+
+    def compute_loss(self, *arguments, **options):
+        return super().compute_loss(*arguments, **options) / 2
+
+
+@pytest.mark.newest
+def test_a_loss_that_says_it_is_scaled_is_not_scaled_again(tmp_path):
+    model, rows = problem("classes", count=4)
+    assert_exact_steps(stock(model, rows, tmp_path, kind=ScaledByHand), [rows])
+
+
 def test_class_weights_give_the_mean_over_the_batches(tmp_path):
     model, rows = problem("classes", count=4)
     ours = steps_of(stock(model, rows, tmp_path, options={"compute_loss_func": class_weighted}))
@@ -372,6 +385,14 @@ def test_two_processes(tmp_path):
     assert run_on_processes(2, __file__, tmp_path).stdout.count("finished in a world of 2") == 2
 
 
+class CountsProcesses(Trainer):
+    """It is exact under the stock Trainer."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        return counted_loss(model(**inputs), labels, num_items_in_batch) * self.accelerator.num_processes
+
+
 def main(folder):
     warnings.simplefilter("ignore")
     settings = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False, "per_device_eval_batch_size": 3}
@@ -382,6 +403,14 @@ def main(folder):
         assert_exact_steps(trainer, in_steps(rows, 8))
         trainer.eval_dataset = rows[:7]  # and now all of its rows
         assert_exact_evaluation(trainer, rows[:7])
+    model, rows = problem("tags", count=8)
+    assert_exact_steps(stock(model, rows, folder, kind=CountsProcesses, **settings), [rows])
+    model, rows = problem("tags", count=9)
+    stream, collator = (
+        Dataset.from_list(rows).to_iterable_dataset(),
+        UnifiedCollator(None, padding="max_length", max_length=40),
+    )
+    assert_exact_evaluation(stock(model, stream, folder, collator, max_steps=1, **settings), rows)
     documents = [{"input_ids": ids, "labels": ids} for ids in token_rows([3, 9, 4, 6, 12, 5, 7, 3, 8, 4])]
     lists = [[document["input_ids"] for document in pair] for pair in in_steps(documents, 2)]
     packed = [{"input_ids": first + second, "seq_lengths": [len(first), len(second)]} for first, second in lists]
