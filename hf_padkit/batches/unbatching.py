@@ -148,7 +148,7 @@ def _document_starts(batch: Batch, real: Mask, positions: Array | None) -> Mask:
             edges = np.cumsum(values) if name == "seq_lengths" else values
             if edges.max(initial=0) == real.size:
                 starts.ravel()[edges[edges < real.size]] = True
-    return starts & real & (real.cumsum(1) > 1)  # type: ignore[no-any-return]
+    return starts & real & (real.cumsum(1) > 1)
 
 
 @dataclass(frozen=True)

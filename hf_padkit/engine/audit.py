@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Generic, TypeVar
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from hf_padkit.engine.audit_picks import MOST_EXAMPLES, Sample, due_sample
+from hf_padkit.engine.audit_picks import MOST_EXAMPLES, Sample, due_sample, work_that_pays_for
 from hf_padkit.engine.comparison import Alone
 from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.ranking import STRATEGIES
@@ -86,6 +86,10 @@ class Rerun(ABC, Generic[Result]):
     def together(self, batch: Pass, places: list[int]) -> Results:
         """For an audit before the pass: run these examples by its strategy, and return outputs like `alone`'s."""
         raise NotImplementedError
+
+    def abridged(self, sample: Sample) -> Sample | None:
+        """For an audit before the pass: return shorter examples that stand in until whole ones are affordable."""
+        return None
 
 
 class Peers:
@@ -187,7 +191,8 @@ class Audit:
         history, suspects = self._history(batch.strategy), self._suspects_in(batch, rerun)
         is_first = not history.audits or (len(batch.numbers) > 1 and not history.has_seen_neighbours)
         is_urgent = is_first or bool(suspects) or (self._distrusts and batch.strategy not in self._audited)
-        return due_sample(
+        is_urgent = is_urgent or 0 < history.put_off <= history.positions_since_audit
+        sample = due_sample(
             batch,
             partial(rerun.sequences, batch),
             history,
@@ -196,6 +201,9 @@ class Audit:
             runs_each=runs_each,
             is_coarse=lambda: self.rounding > 1e-6,
         )
+        if sample and sample.is_costly and is_first and not suspects and (shorter := rerun.abridged(sample)):
+            return replace(shorter, suspects=sample.suspects, puts_off=work_that_pays_for(sample))
+        return sample
 
     def _suspects_in(self, batch: Pass, rerun: Rerun[Result]) -> list[int]:
         if not (pending := self._suspects - self._cleared[batch.strategy]):
@@ -217,7 +225,7 @@ class Audit:
         if fault is None:
             self._note_audit(sample)
         else:
-            self._suspects.update(sequence.tobytes() for sequence in sample.sequences)
+            self._suspects.update(sequence.tobytes() for sequence in sample.suspects)
         return fault
 
     def _compared(self, sample: Sample, rerun: Rerun[Result], peers: Peers, results: list[Result]) -> _Fault | None:
@@ -301,6 +309,7 @@ class Audit:
         strategy = sample.batch.strategy
         history = self._history(strategy)
         history.audits += 1
+        history.put_off = sample.puts_off
         history.has_seen_neighbours |= len(sample.company) > 1
         history.interval = max(history.interval, history.positions_since_audit * (not sample.is_urgent))
         history.examples_since_audit = history.positions_since_audit = 0

@@ -29,6 +29,12 @@ class Sample:
     company: list[int]
     """The examples that run together, for an audit before the pass."""
     is_urgent: bool
+    suspects: Sequence[Array] = ()
+    """The whole examples of the company, any of which may be the cause if the audit finds a fault."""
+    is_costly: bool = False
+    """Whether even one example is more than an urgent audit should cost."""
+    puts_off: int = 0
+    """For an abridged sample, the positions of work after which whole examples are audited."""
 
 
 def due_sample(
@@ -52,7 +58,7 @@ def due_sample(
     shared = _shared_with_any(sequences) if batch.strategy.shares_prefixes else np.zeros(len(sequences), np.int64)
     picks = pick_examples(sequences, shared, history.tokens, history.longest, first=suspects)
     sizes = np.array([len(sequences[place]) for place in picks]) + (batch.targets.width if batch.targets else 0)
-    affordable = len(picks)
+    affordable = fitting = len(picks)
     if is_urgent:
         fitting = int((sizes.cumsum() <= max(_CHEAP_TOKENS, _MOST_URGENT_COST * batch.positions)).sum())
         affordable = max(1, len(suspects), fitting)
@@ -62,7 +68,13 @@ def due_sample(
         if runs_each * cost > allowed or (runs_each + is_coarse()) * cost > allowed:
             return None
     places = sorted(picks[:affordable])
-    return Sample(batch, places, [sequences[place] for place in places], sorted(picks), is_urgent)
+    alone, company = ([sequences[place] for place in some] for some in (places, picks))
+    return Sample(batch, places, alone, sorted(picks), is_urgent, suspects=company, is_costly=not fitting)
+
+
+def work_that_pays_for(sample: Sample) -> int:
+    """Return the positions of which an audit of this sample, together and alone, is no more than an urgent share."""
+    return int(2 * sum(map(len, sample.sequences)) / _MOST_URGENT_COST)
 
 
 def pick_examples(

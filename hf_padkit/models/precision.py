@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_padkit.compat.accelerate_internals import forward_without_autocast
+from hf_padkit.compat.accelerate_internals import autocast_inside, forward_without_autocast
 from hf_padkit.models.introspection import device_of, modules_of, weights_of
 from hf_padkit.models.patching import Interceptor, TorchFunction, patch_method, with_values
 from hf_padkit.models.restoring import writes_to_a_weight
@@ -129,6 +129,5 @@ def rounding_of(model: nn.Module, autocast: torch.dtype | None) -> float:
 
 def rounding_as_it_runs(model: nn.Module, autocast: torch.dtype | None) -> float:
     """This is `rounding_of`, with the autocast that accelerate puts inside `forward`, and with TF32."""
-    if autocast is None and any(map(forward_without_autocast, modules_of(model))):
-        autocast = torch.bfloat16
+    autocast = autocast or next(filter(None, map(autocast_inside, modules_of(model))), None)
     return max([rounding_of(model, autocast), *(torch.finfo(dtype).eps for _, dtype in _coarse_float32_kernels(model))])

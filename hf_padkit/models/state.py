@@ -26,6 +26,8 @@ class AuditHistory:
     positions_since_audit: int = 0
     interval: int = 0
     """The positions that lay between the last two audits."""
+    put_off: int = 0
+    """After an abridged audit, the positions that may be computed before whole examples are audited."""
     tokens: Ints = field(default_factory=lambda: np.arange(0))
     longest: int = 0
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import nn
 from transformers import Trainer
 
 from hf_padkit.compat.accelerate_internals import forget_preparation
+from hf_padkit.engine.audit import Peers, Value
+from hf_padkit.engine.audit_picks import Sample
 from hf_padkit.engine.choice import StrategyChoice, choose_strategy
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.session import Trial
@@ -18,6 +21,7 @@ from hf_padkit.engine.strategies.strategy import Needs
 from hf_padkit.models.conditions import Placement, is_sharded
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.running_pass import running_with
+from hf_padkit.rows.media.images import IMAGES
 
 
 class Engine:
@@ -61,6 +65,30 @@ def engine_of(trainer: Trainer, model: nn.Module) -> Engine:
         return DeepSpeedEngine(trainer, model)
     sharded = trainer.is_fsdp_enabled or (trainer.args.world_size > 1 and is_sharded(model))
     return (FsdpEngine if sharded else Engine)(trainer, model)
+
+
+class Ranks(Peers):
+    """The processes of a Trainer, which audit together and give up what fails on any of them."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.in_lockstep = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model)
+
+    def gather(self, value: Value) -> list[Value]:
+        return list(gather_object([value]))
+
+    def agree_on(self, sample: Sample | None) -> tuple[bool, Sample | None]:
+        urgency = torch.tensor([0 if sample is None else 1 + sample.is_urgent], device=self.trainer.args.device)
+        urgencies = self.trainer.accelerator.gather(urgency).tolist()
+        if max(urgencies) < 2 and not (all if self.in_lockstep else any)(urgencies):
+            return False, None
+        if not self.in_lockstep:
+            return True, sample
+        # A process without rows borrows some. All do so if any has images, whose encoder is sharded too.
+        portable = sample and replace(sample, batch=replace(sample.batch, inputs={}, token_maps={}))
+        of_ranks = [theirs for theirs in self.gather(portable) if theirs]
+        has_images = any(IMAGES in theirs.batch.examples[place] for theirs in of_ranks for place in theirs.company)
+        return True, max(of_ranks, key=lambda theirs: theirs.is_urgent) if sample is None or has_images else sample
 
 
 def can_redo_a_step(trainer: Trainer) -> bool:

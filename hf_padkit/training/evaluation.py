@@ -18,7 +18,6 @@ from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
 from hf_padkit.engine.planner import numbers_of
 from hf_padkit.engine.processes import counts_by_kind, in_lockstep
 from hf_padkit.engine.readouts import for_each_example
-from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.padded import RIGHT_PADDING
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError
@@ -27,7 +26,6 @@ from hf_padkit.models.introspection import config_of
 from hf_padkit.models.patching import patch
 from hf_padkit.rows.fields import IGNORED, Row
 from hf_padkit.rows.ragged import Array
-from hf_padkit.training.auditing import audited
 from hf_padkit.training.engines import can_redo_a_step
 from hf_padkit.training.loading.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options
 from hf_padkit.training.loading.schedule import ProcessGroup, batched
@@ -36,7 +34,7 @@ from hf_padkit.training.overrides import is_sft
 from hf_padkit.training.run_plan import Setup
 from hf_padkit.training.sft_metrics import metrics_over_labels
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
-from hf_padkit.training.stepping import weighted
+from hf_padkit.training.stepping import run_audited, weighted
 from hf_padkit.training.weighting import items_per_row
 
 # Rows that one process holds and sorts at a time.
@@ -181,21 +179,24 @@ class Evaluation:
             yield window.pin_memory() if args.dataloader_pin_memory and torch.cuda.is_available() else window
 
     def _run_window(self, window: _Window) -> list[_RowResult]:
-        processes, step = self.args.world_size, window.step
-        passes = audited(self.trainer, self.setup, self.trainer.model, step.passes, idle=step.idle)
-        # All processes run equally many passes, since a sharded model or a compute_loss may hold a collective.
-        own = [] if window.step.idle else passes
-        own = in_lockstep(own, np.array(gather_object([counts_by_kind(own)])), passes) if processes > 1 else own
-        trainer, results, reported = self.trainer, [], 0
-        runner = Runner(trainer.model, self.setup.rules)
-        halve = self._halves if can_redo_a_step(trainer) and self.setup.planner.regroups else None
-        for done, (_, outcome) in enumerate(runner.run(own, self._read, halve), 1):
-            results += outcome
+        trainer, processes, results = self.trainer, self.args.world_size, list[_RowResult]()
+        halve = self._halves if can_redo_a_step(trainer) else None
+
+        def in_order(step: Step) -> Iterator[Pass]:
+            # All processes run equally many passes, since a sharded model or a compute_loss may hold a collective.
+            own = [] if step.idle else step.passes
+            if processes > 1:
+                own = in_lockstep(own, np.array(gather_object([counts_by_kind(own)])), step.passes)
             # The progress bar counts the batches that the stock Trainer would have run.
-            due = -(-window.size // self.args.eval_batch_size) * min(done, len(passes)) // len(passes)
-            for _ in range(due - reported):
-                trainer.control = trainer.callback_handler.on_prediction_step(self.args, trainer.state, trainer.control)
-            reported = due
+            stock_batches = -(-window.size // self.args.eval_batch_size)
+            for done, batch in enumerate(own):
+                yield batch
+                for _ in range(stock_batches * (done + 1) // len(own) - stock_batches * done // len(own)):
+                    handler = trainer.callback_handler
+                    trainer.control = handler.on_prediction_step(self.args, trainer.state, trainer.control)
+
+        for outcome in run_audited(trainer, self.setup, trainer.model, window.step, in_order, self._read, halve):
+            results += outcome[1] if outcome else []
         results = sorted(gather_object(results) if processes > 1 else results, key=attrgetter("number", "document"))
         return [_of_one_row(list(documents)) for _, documents in groupby(results, attrgetter("number"))]
 

@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import nn
 
-from hf_padkit.engine.audit import Audit
+from hf_padkit.engine.audit import Audit, Rerun, logits_fit
+from hf_padkit.engine.audit_picks import Sample
 from hf_padkit.engine.explanation import (
     Explanation,
     missed,
@@ -14,27 +17,35 @@ from hf_padkit.engine.explanation import (
     sparse_head_saving,
     title_of,
 )
-from hf_padkit.engine.strategies.strategy import Obstacle, Pass
+from hf_padkit.engine.planner import numbers_of
+from hf_padkit.engine.readouts import sampled_outputs
+from hf_padkit.engine.strategies.strategy import Obstacle, Pass, ids_of
 from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.models.tolerance import Results
+from hf_padkit.planning.prefixes import shared_lengths
+from hf_padkit.rows.field_table import Example
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.loading.loaders import Rows
-from hf_padkit.training.savings import (
-    OWN_COLLATOR,
-)
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StepPlanner
+
+OWN_COLLATOR = Obstacle(
+    "the batches of your collator run as they are", "Leave out data_collator, or pass UnifiedCollator."
+)
+# An abridged audit keeps this many tokens of a shared beginning, and of each row that is only there as a neighbour.
+_ABRIDGED_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class StepPlan:
     planner: StepPlanner
     reduction: Reduction | None
-    """It is None for a loss that does not add up: each stock batch then runs whole, and all count alike."""
+    """What the loss is a mean over. None where it does not add up: each stock batch then runs whole."""
     not_sparse: Obstacle | None = OWN_COLLATOR
-    """It is None where the loss comes through the sparse head."""
+    """Why the loss needs all logits, or None where it comes through the sparse head."""
     given_up: frozenset[str] = frozenset()
-    """An audit has ruled these strategies out during the run."""
+    """The names of the strategies that an audit has ruled out during the run."""
     most_positions: int | None = None
-    """A larger pass has run out of memory."""
+    """The most positions in a pass, once a larger one has run out of memory."""
 
 
 @dataclass
@@ -43,10 +54,10 @@ class Setup:
     plan: StepPlan
     sees_images: bool
     fit: Callable[[StepPlan, list[object], list[int]], StepPlan] | None = None
-    """It measures the loss on some rows, and chooses the passes by it. It is None once that is done."""
+    """What finishes the plan, given the first rows. None once that is done."""
     audit: Audit | None = None
     source: ExternalPlanner | None = None
-    """Another collator makes the training batches. The first step shows whether they can be taken apart."""
+    """The planner of another collator's training batches. The first step shows whether they can be taken apart."""
     has_seen_a_step: bool = False
 
     @property
@@ -62,27 +73,25 @@ class Setup:
         return self.plan.reduction
 
     def planner_for(self, rows: list[object], numbers: list[int]) -> StepPlanner:
-        """Gives the planner, fitted to the first rows that it is asked about."""
+        """Return the planner, fitted to the first rows that it is asked about."""
         if fit := self.fit:
             self.fit = None
             self.plan = fit(self.plan, rows, numbers)
         return self.source or self.planner
 
     def up_to_date(self, passes: Sequence[Pass]) -> Sequence[Pass]:
-        """Plans again what has since been ruled out, for DataLoader workers go on with their first planner."""
+        """Plan again what has since been ruled out, for DataLoader workers go on with their first planner."""
         planner, plan = self.planner, self.plan
 
-        def is_stale(one: Pass) -> bool:
-            lacks_its_loss = (
-                one.strategy.shares_prefixes and one.strategy.kind == "flat" and plan.not_sparse is not None
-            )
-            is_too_large = len(one.examples) > 1 and one.slots > (plan.most_positions or np.inf)
-            return one.strategy.name in plan.given_up or lacks_its_loss or is_too_large
+        def is_stale(batch: Pass) -> bool:
+            lacks_its_loss = "tree" in batch.strategy.traits and plan.not_sparse is not None
+            is_too_large = len(batch.examples) > 1 and batch.slots > (plan.most_positions or np.inf)
+            return batch.strategy.name in plan.given_up or lacks_its_loss or is_too_large
 
         if not isinstance(planner, RowPlanner) or not (stale := list(filter(is_stale, passes))):
             return passes
-        examples = [example for one in stale for example in one.examples]
-        return [*(one for one in passes if not is_stale(one)), *planner.passes_over(examples)]
+        examples = [example for batch in stale for example in batch.examples]
+        return [*(batch for batch in passes if not is_stale(batch)), *planner.passes_over(examples)]
 
     def shrink(self, most_positions: int) -> None:
         if isinstance(planner := self.planner, RowPlanner):
@@ -96,3 +105,50 @@ class Setup:
             title, unshared = title_of(planner.choice), planner.choice.with_needs(share_prefixes=False)
             savings = {"skip_padding": padding_saving(unshared), "share_prefixes": sharing_saving(planner.choice)}
         return Explanation(title, savings | {"sparse_head": sparse_head_saving(self.plan.not_sparse)})
+
+
+@dataclass(frozen=True)
+class RowsAgain(Rerun[object]):
+    """How an audit runs a Trainer's rows: in eval mode, together and alone, before the step."""
+
+    planner: RowPlanner
+    model: nn.Module
+    caller: nn.Module
+    is_sparse: bool
+    noun = "row"
+
+    @property
+    def rules(self) -> ModelRules:
+        return self.planner.rules
+
+    @property
+    def uses_sparse_head(self) -> bool:
+        return self.is_sparse
+
+    def alone(self, batch: Pass, place: int, *, sparse: bool) -> torch.Tensor:
+        single = self.planner.single_pass(batch.examples[place], batch.numbers[place])
+        sparse = self.is_sparse and (sparse or not logits_fit(self.rules, single))
+        return sampled_outputs(self.model, self.rules, single, sparse=sparse, caller=self.caller)[0]
+
+    def together(self, batch: Pass, places: list[int]) -> Results:
+        few = self._lay_out([batch.examples[place] for place in places], batch)
+        with few.strategy.active(self.model, self.rules, few):
+            return sampled_outputs(self.model, self.rules, few, sparse=self.is_sparse, caller=self.caller)
+
+    def abridged(self, sample: Sample) -> Sample | None:
+        """Cut out most of what the rows share. The row that runs alone keeps every token that is its own."""
+        if not sample.batch.strategy.shares_prefixes or self.rules.encoder_decoder:
+            return None
+        ids, short = ids_of(sample.batch.examples), []
+        for place in sample.company:
+            others = (ids[other] for other in sample.company if other != place)
+            shared = max((int(shared_lengths([other, ids[place]])[1]) for other in others), default=0)
+            end = len(ids[place]) if place in sample.places else min(len(ids[place]), shared + _ABRIDGED_TOKENS)
+            kept = np.append(np.arange(min(shared, _ABRIDGED_TOKENS)), np.arange(shared, end))
+            short.append(sample.batch.examples[place].part(kept))
+        places = [sample.company.index(place) for place in sample.places]
+        batch = replace(self._lay_out(short, sample.batch), strategy=sample.batch.strategy)
+        return Sample(batch, places, ids_of([short[place] for place in places]), list(range(len(short))), True)
+
+    def _lay_out(self, examples: Sequence[Example], like: Pass) -> Pass:
+        return self.planner.lay_out(examples, numbers_of(examples), like.strategy)

@@ -1,25 +1,18 @@
-"""What a Trainer asks of the strategies, and when it may take the loss through the sparse head or share beginnings."""
+"""What a Trainer asks of the strategies, and what keeps its loss from going through the sparse head."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from accelerate.utils import gather_object
 from torch import nn
 from transformers import Trainer
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.torch_internals import output_hooks_of
 from hf_padkit.compat.trainer_internals import generation_options_of
-from hf_padkit.engine.choice import StrategyChoice, obstacle_to_sharing
-from hf_padkit.engine.planner import needs_of
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.introspection import core_of, input_name_of, is_encoder_decoder, setting_of, task_of
 from hf_padkit.models.sparse_head import head_module_of
-from hf_padkit.rows.field_table import Example
-from hf_padkit.training.engines import agreed_choice
-from hf_padkit.training.loss_probe import made_batches, sparse_loss_agrees
 from hf_padkit.training.overrides import (
     has_own_loss,
     has_router_loss,
@@ -28,15 +21,10 @@ from hf_padkit.training.overrides import (
     overrides_of,
     package_of,
 )
-from hf_padkit.training.step_planners import RowPlanner
-
-OWN_COLLATOR = Obstacle(
-    "the batches of your collator run as they are", "Leave out data_collator, or pass UnifiedCollator."
-)
 
 
 def needs_of_training(model: nn.Module) -> Needs:
-    """Gives what training asks of a strategy, whatever the Trainer's settings are."""
+    """Return what training asks of a strategy, whatever the Trainer's settings are."""
     task = task_of(model)
     return Needs(training=True).without(
         flat_row=None if task.labels_each_token else Obstacle("its loss treats each row as one example"),
@@ -102,7 +90,7 @@ def _why_no_padding(trainer: Trainer, *, training: bool) -> Obstacle | None:
 
 
 def model_needs_full_logits(model: nn.Module) -> Obstacle | None:
-    """Says why this model's loss must come from all logits, as far as that can be told without a pass."""
+    """Return why this model's loss must come from all logits, as far as that can be told without a pass."""
     hooks = [hook for module in (model, core_of(model), head_module_of(model)) for hook in output_hooks_of(module)]
     if task_of(model).scores != "vocabulary" or input_name_of(model) != "input_ids":
         return Obstacle("it is no language model")
@@ -137,36 +125,6 @@ def trainer_needs_full_logits(trainer: Trainer, *, training: bool) -> Obstacle |
         Obstacle("ZeRO-3 shards the parts of its head"): zero and zero.zero_stage == 3 and head_has_parts,
     }
     return model_needs_full_logits(trainer.model) or next((cause for cause, holds in causes.items() if holds), None)
-
-
-def why_not_sparse(
-    trainer: Trainer, planner: RowPlanner, examples: Sequence[Example], *, training: bool
-) -> Obstacle | None:
-    """It is None where the loss through the sparse head has proved to be the Trainer's own, on every process."""
-    if obstacle := trainer_needs_full_logits(trainer, training=training):
-        return obstacle
-    verdict, batches = planner.rules.sparse_head, made_batches(planner, examples)
-    agrees = verdict.safe and sparse_loss_agrees(trainer, planner.rules, batches, training=training)
-    if all(gather_object([agrees]) if trainer.args.world_size > 1 else [agrees]):
-        return None
-    return Obstacle(verdict.reason or "its loss is not the mean cross-entropy of its labels")
-
-
-def with_sharing(
-    trainer: Trainer, choice: StrategyChoice, examples: Sequence[Example], not_sparse: Obstacle | None
-) -> StrategyChoice:
-    """Lets steps share beginnings if these first examples would. Only the sparse head's loss can read a tree."""
-    wish, needs = trainer.share_prefixes, choice.needs
-    unshifted = None if choice.rules.shifts_labels else Obstacle("its tokens see those that follow them")
-    needs = replace(needs, share_prefixes=wish).without(tree=not_sparse or unshifted)
-    fraction = needs_of(examples, needs, choice.rules).shared_fraction if examples else 0
-    sharing = agreed_choice(trainer, replace(needs, shared_fraction=fraction))
-    if sharing.strategy.shares_prefixes:
-        return sharing
-    obstacle = obstacle_to_sharing(sharing)
-    if wish is True and needs.training:
-        raise refusal_to_share(trainer, obstacle)
-    return choice.with_needs(share_prefixes=False).without(sharing=obstacle)
 
 
 def refusal_to_share(trainer: Trainer, obstacle: Obstacle) -> PadkitError:

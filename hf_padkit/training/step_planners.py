@@ -16,6 +16,10 @@ from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import Row
 
+STAYS_WHOLE = dict.fromkeys(
+    ("flat_row", "sharing"), Obstacle("its loss is no weighted mean over examples, so each stock batch runs whole")
+)
+
 
 @dataclass(frozen=True)
 class StockWidth:
@@ -71,8 +75,7 @@ class RowPlanner(Planner):
         return [self.lay_out(examples, list(numbers), padding_on(side))]
 
     def keeping_batches(self) -> "RowPlanner":
-        cause = Obstacle("its loss is no weighted mean over examples, so each stock batch runs whole")
-        choice = self.choice.with_needs(side=None).without(flat_row=cause, sharing=cause)
+        choice = self.choice.with_needs(side=None).without(**STAYS_WHOLE)
         return replace(self, choice=choice, whole=True, neftune=False)
 
 
@@ -91,7 +94,7 @@ class ExternalPlanner:
             error.add_note(f"The collator was given the rows {list(numbers)}.")
             raise
         found = unbatch(inputs, has_choices=self.rules.task.has_choices)
-        layout = found and found.layout_of(len(numbers))
+        layout = found.layout_of(len(numbers)) if found else None
         if found and "attention_mask" in inputs:
             return [Pass(list(numbers), found.real.size, int(found.real.sum()), inputs, layout)]
         positions = int(np.prod(np.shape(inputs.get(self.rules.input_name, ()))[:2]))

@@ -3,10 +3,11 @@
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -15,19 +16,20 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
+from hf_padkit.engine.audit import Audit
 from hf_padkit.engine.processes import counts_by_kind, in_lockstep
-from hf_padkit.engine.runner import Runner, free_memory, too_large_even_alone
+from hf_padkit.engine.runner import Halve, Plan, PlanAgainError, Result, Runner, run_plans
 from hf_padkit.engine.strategies.strategy import Pass
-from hf_padkit.errors import PadkitWarning, ran_out_of_memory
+from hf_padkit.errors import PadkitWarning
 from hf_padkit.models.introspection import trained_length_of
 from hf_padkit.models.patching import patch
 from hf_padkit.planning.budget import Ints
-from hf_padkit.training.auditing import audited
-from hf_padkit.training.engines import can_redo_a_step, engine_of
+from hf_padkit.training.engines import Ranks, as_the_trainer_will_run, can_redo_a_step, engine_of
+from hf_padkit.training.fitting import chosen_again
 from hf_padkit.training.loading.loaders import Step
 from hf_padkit.training.loading.schedule import is_one_ranks
 from hf_padkit.training.overrides import has_own_loss, overrides_of
-from hf_padkit.training.run_plan import Setup
+from hf_padkit.training.run_plan import RowsAgain, Setup
 from hf_padkit.training.sft_metrics import metrics_over_labels
 from hf_padkit.training.step_planners import RowPlanner
 from hf_padkit.training.weighting import (
@@ -109,30 +111,50 @@ def run_step(
     *,
     own_step: bool,
 ) -> torch.Tensor:
-    """Returns this process's part of the step's loss, scaled so that the mean over processes is that loss."""
+    """Return this process's part of the step's loss, scaled so that the mean over processes is that loss."""
     if not step.passes:
         return torch.zeros((), device=trainer.args.device)
     _warn_of_long_rows(trainer, step)
-    while True:
-        step, started = replace(step, passes=audited(trainer, setup, model, step.passes, idle=step.idle)), list[Pass]()
-        try:
-            return _run_passes(trainer, training_step, setup, throughput, model, step, started, own_step=own_step)
-        except (RuntimeError, MemoryError) as error:
-            if not (ran_out_of_memory(error) and started and can_redo_a_step(trainer) and setup.planner.regroups):
-                raise
-            if len(started[-1].examples) == 1:
-                raise too_large_even_alone(started[-1]) from error
-            if not started[-1].examples:
-                raise
-        # Outside the handler, whose traceback still holds the failed pass's tensors.
-        trainer.model.zero_grad()
-        free_memory()
-        trainer.most_positions = started[-1].slots // 2
-        setup.shrink(trainer.most_positions)
-        message = (
-            f"A pass ran out of memory. The step is done again, in passes of {trainer.most_positions:,} positions."
-        )
-        warnings.warn(f"{message} Pass that as max_batch_tokens to start with it.", PadkitWarning, stacklevel=2)
+    work = _StepWork(trainer, training_step, setup, model, own_step)
+    halve = work.start_smaller if can_redo_a_step(trainer) and all(batch.examples for batch in step.passes) else None
+    parts: list[torch.Tensor] = []
+    with metrics_over_labels(trainer, "train", setup, work.started):
+        for outcome in run_audited(trainer, setup, model, step, work.in_order, work.backward, halve):
+            parts = [*parts, outcome[1]] if outcome else []
+    throughput.count(*work.tally)
+    return sum(parts, torch.zeros((), device=trainer.args.device))
+
+
+def run_audited(
+    trainer: Trainer,
+    setup: Setup,
+    model: nn.Module,
+    step: Step,
+    in_order: Callable[[Step], Iterable[Pass]],
+    readout: Callable[[Pass], Result],
+    halve: Halve | None,
+) -> Iterator[tuple[Pass, Result] | None]:
+    """Give the runner a step to audit and run, as `run_plans` does. Every process must call this together.
+
+    `in_order` yields the passes that this process runs. It begins only once the audit has accepted the step.
+    """
+    # Only FSDP 1 must be called through its wrapper. DDP's would take a pass without gradients for a real one.
+    caller = model if "FullyShardedDataParallel" in type(model).__name__ else trainer.model
+    peers, attempts = Ranks(trainer) if trainer.args.world_size > 1 else None, count()
+
+    def make_plan() -> Plan[Result]:
+        if not isinstance(setup.planner, RowPlanner) or not setup.planner.regroups:
+            return Plan(Runner(trainer.model, setup.rules), in_order(step), readout)
+        with as_the_trainer_will_run(trainer):
+            setup.audit = setup.audit or Audit(trainer.model)
+            setup.plan = chosen_again(trainer, setup.plan) if next(attempts) else setup.plan
+        current = replace(step, passes=setup.up_to_date(step.passes))
+        rerun = RowsAgain(setup.planner, trainer.model, caller, is_sparse=not setup.plan.not_sparse)
+        audited = [batch for batch in current.passes if batch.examples and not step.idle]
+        runner = Runner(trainer.model, setup.rules)
+        return Plan(runner, in_order(current), readout, halve, setup.audit, rerun, audited, peers)
+
+    return run_plans(make_plan)
 
 
 def _warn_of_long_rows(trainer: Trainer, step: Step) -> None:
@@ -148,47 +170,54 @@ def _warn_of_long_rows(trainer: Trainer, step: Step) -> None:
             trainer.warn_once(message, topic="long rows")
 
 
-def _run_passes(
-    trainer: Trainer,
-    training_step: Callable[..., torch.Tensor],
-    setup: Setup,
-    throughput: Throughput,
-    model: nn.Module,
-    step: Step,
-    started: list[Pass],
-    *,
-    own_step: bool,
-) -> torch.Tensor:
-    accelerator, engine = trainer.accelerator, engine_of(trainer, model)
-    work = [one for one in step.passes if not step.idle and _items_in(one, setup)]
-    total, counts, tally = _count_step(trainer, setup, step, work)
+@dataclass
+class _StepWork:
+    """The backward passes of one step."""
 
-    # Code of the user's may gather statistics in every pass.
-    lockstep = engine.syncs_every_pass or has_own_loss(trainer) or own_step
-    idle = [replace(min(step.passes, key=lambda one: one.positions), idle=True)]
-    if lockstep and not counts.any():  # no row has a label, and the step still needs a backward pass
-        work, counts = idle, np.array(gather_object([counts_by_kind(idle)]))
-    passes = in_lockstep(work, counts, work or idle) if lockstep else work or idle
-    divisor = engine.divisor
-    still_to_come = iter(reversed(range(len(passes))))
+    trainer: Trainer
+    training_step: Callable[..., torch.Tensor]
+    setup: Setup
+    model: nn.Module
+    has_own_step: bool
+    started: list[Pass] = field(default_factory=list)
 
-    def backward(one: Pass) -> torch.Tensor:
-        started.append(one)
-        share = 0 if one.idle else 1 if setup.reduction == "sum" else _items_in(one, setup) / total
+    def in_order(self, step: Step) -> Iterator[Pass]:
+        """Count the step's items on all processes, and yield this one's passes."""
+        self._engine, self._widths = engine_of(self.trainer, self.model), step.stock_widths
+        work = [batch for batch in step.passes if not step.idle and _items_in(batch, self.setup)]
+        self._total, counts, self.tally = _count_step(self.trainer, self.setup, step, work)
+        # Code of the user's may gather statistics in every pass.
+        lockstep = self._engine.syncs_every_pass or has_own_loss(self.trainer) or self.has_own_step
+        idle = [replace(min(step.passes, key=lambda batch: batch.positions), idle=True)]
+        if lockstep and not counts.any():  # no row has a label, and the step still needs a backward pass
+            work, counts = idle, np.array(gather_object([counts_by_kind(idle)]))
+        passes = in_lockstep(work, counts, work or idle) if lockstep else work or idle
+        self._pass_count = len(passes)
+        yield from passes
+
+    def backward(self, batch: Pass) -> torch.Tensor:
+        trainer, setup, divisor = self.trainer, self.setup, self._engine.divisor
+        self.started.append(batch)
+        share = 0 if batch.idle else 1 if setup.reduction == "sum" else _items_in(batch, setup) / self._total
         with (
-            engine.around_pass(last=not next(still_to_come)),
-            _stock_noise(trainer, one, step.stock_widths),
+            self._engine.around_pass(last=len(self.started) == self._pass_count),
+            _stock_noise(trainer, batch, self._widths),
             # The processes' gradients are averaged, so each must be that many times its share.
-            weighted(trainer, setup, model, one, share * accelerator.num_processes * divisor),
+            weighted(trainer, setup, self.model, batch, share * trainer.accelerator.num_processes * divisor),
         ):
-            loss = training_step(model, dict(one.inputs), None).div(divisor)
+            loss = self.training_step(self.model, dict(batch.inputs), None).div(divisor)
         # The mean over no labels is NaN, which would hide the other batches' losses.
-        return loss if items_per_row(one.inputs, setup.reduction or "labels").any() else loss.nan_to_num()
+        return loss if items_per_row(batch.inputs, setup.reduction or "labels").any() else loss.nan_to_num()
 
-    with metrics_over_labels(trainer, "train", setup, started):
-        parts = [part for _, part in Runner(trainer.model, setup.rules).run(passes, backward)]
-    throughput.count(*tally)
-    return sum(parts, torch.zeros((), device=trainer.args.device))
+    def start_smaller(self, too_large: Pass) -> NoReturn:
+        """Have the whole step done again in smaller passes, since the failed one may have added to the gradient."""
+        self.trainer.model.zero_grad()
+        self.started.clear()
+        self.trainer.most_positions = most = too_large.slots // 2
+        self.setup.shrink(most)
+        message = f"A pass ran out of memory. The step is done again, in passes of {most:,} positions."
+        warnings.warn(f"{message} Pass that as max_batch_tokens to start with it.", PadkitWarning, stacklevel=2)
+        raise PlanAgainError
 
 
 def _count_step(

@@ -19,6 +19,7 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_padkit import PadkitTrainer, PadkitWarning, UnifiedCollator, check_consistency
+from hf_padkit.models.running_pass import running_pass
 from tests.support.counting import record_inputs
 from tests.support.faulty import TRIGGER, holds_the_trigger, leaky_model
 from tests.support.processes import run_on_processes
@@ -44,6 +45,13 @@ with_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpee
 )
 def test_two_processes(engine, tmp_path):
     assert run_on_processes(2, __file__, engine, tmp_path).stdout.count("all steps were exact") == 2
+
+
+@pytest.mark.processes
+@pytest.mark.newest
+def test_one_process_runs_out_of_memory_in_an_audit(tmp_path):
+    output = run_on_processes(2, __file__, "out_of_memory", tmp_path, timeout=300).stdout
+    assert output.count("went on under DDP") == output.count("raised under FSDP") == 2
 
 
 def allow_fsdp_on_a_cpu():
@@ -274,6 +282,37 @@ def under_torch(folder):
     checked_under("FSDP2", USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP")
 
 
+def out_of_memory_in_an_audit(folder):
+    """Under DDP both processes go on. Under FSDP the other one is inside a collective, and neither may take a step."""
+
+    def strikes(ids):
+        if (
+            holds_the_trigger(ids)
+            and running_pass().is_a_check
+            and trainer.state.max_steps
+            and os.environ["RANK"] == "1"
+        ):
+            failures.append(ids)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    allow_fsdp_on_a_cpu()
+    failures, rows = [], [{"input_ids": [TRIGGER, *ids], "labels": [TRIGGER, *ids]} for ids in token_rows([5, 3] * 4)]
+    trainer = trainer_for(folder, model := leaky_model(strikes), rows, ddp_find_unused_parameters=False)
+    oracle, before = tiny_model("llama"), weights(model)
+    trainer.train()
+    train_alone(oracle, rows)
+    assert relative_error(weights(model) - before, weights(oracle) - before) < 1e-4
+    assert bool(failures) == (os.environ["RANK"] == "1")
+    print("went on under DDP", flush=True)
+
+    trainer = trainer_for(folder, leaky_model(strikes), rows, fsdp=True, fsdp_config={"version": 2})
+    with pytest.raises(torch.OutOfMemoryError if os.environ["RANK"] == "1" else RuntimeError):
+        trainer.train()
+    assert trainer.state.global_step == 0
+    print("raised under FSDP", flush=True)
+    os._exit(0)  # as an error that nobody catches would, which ends the other's wait
+
+
 def trains_as_if_whole(model, oracle, rows, args):
     before = weights(oracle)
     PadkitTrainer(model, args, train_dataset=rows, max_batch_tokens=45).train()
@@ -304,5 +343,6 @@ def under_deepspeed(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    {"torch": under_torch, "deepspeed": under_deepspeed}[sys.argv[1]](Path(sys.argv[2]))
+    scenarios = {"torch": under_torch, "deepspeed": under_deepspeed, "out_of_memory": out_of_memory_in_an_audit}
+    scenarios[sys.argv[1]](Path(sys.argv[2]))
     print("all steps were exact", flush=True)

@@ -3,10 +3,12 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import BambaConfig, BambaForCausalLM
+from transformers import BambaConfig, BambaForCausalLM, TrainerCallback
 
-from hf_padkit import PadkitError, PadkitTrainer, encode
+from hf_padkit import PadkitError, PadkitTrainer, PadkitWarning, encode
 from hf_padkit.models import sparse_head
+from hf_padkit.models.running_pass import running_pass
+from tests.support.faulty import TRIGGER, holds_the_trigger, leaky_model
 from tests.support.training import (
     arguments,
     assert_exact_steps,
@@ -21,7 +23,7 @@ from tests.support.training import (
     rows_that_begin_alike,
     steps_of,
 )
-from tests.support.zoo import tiny_model
+from tests.support.zoo import tiny_model, token_rows
 
 
 @pytest.fixture(autouse=True)
@@ -183,3 +185,28 @@ def test_a_gradient_hook_on_the_head_gets_the_whole_gradient_once(tied, tmp_path
     model.lm_head.weight.register_hook(lambda gradient: (calls.append(gradient), gradient / 2)[1])
     assert relative_error(steps_of(PadkitTrainer(model, arguments(tmp_path), train_dataset=rows)), expected) < 1e-4
     assert len(seen) > 1 and len(calls) == 1 and relative_error(calls[0], whole) < 1e-4
+
+
+def long_rows_that_begin_alike(count):
+    [beginning] = token_rows([200], seed=5)
+    endings = token_rows([4 + at % 8 for at in range(count)], seed=6)
+    return [{"input_ids": beginning + ending, "labels": [-100] * 200 + ending} for ending in endings]
+
+
+def test_the_first_audit_of_a_long_beginning_is_abridged_until_whole_rows_are_affordable(tmp_path):
+    passes, rows = [], long_rows_that_begin_alike(8)
+    model = leaky_model(lambda ids: passes.append((running_pass().is_a_check, ids.numel())))
+    args = arguments(tmp_path, per_device_train_batch_size=8, gradient_accumulation_steps=1, num_train_epochs=9)
+    trainer = PadkitTrainer(model, args, train_dataset=rows)
+    trainer.add_callback(type("Start", (TrainerCallback,), {"on_train_begin": lambda *_, **__: passes.clear()}))
+    trainer.train()
+    first_step = [is_a_check for is_a_check, _ in passes].index(False)
+    assert 0 < sum(size for _, size in passes[:first_step]) < passes[first_step][1] / 4
+    assert any(is_a_check and size > 200 for is_a_check, size in passes[first_step:])
+
+
+def test_an_abridged_audit_finds_a_fault_on_a_particular_token(tmp_path):
+    model, rows = leaky_model(holds_the_trigger), long_rows_that_begin_alike(4)
+    rows[2]["input_ids"][-2] = rows[2]["labels"][-2] = TRIGGER
+    with pytest.warns(PadkitWarning, match="falls back"):
+        assert_exact_steps(PadkitTrainer(model, arguments(tmp_path), train_dataset=rows), [rows])

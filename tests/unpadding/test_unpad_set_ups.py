@@ -40,7 +40,7 @@ def test_a_first_call_tries_only_what_it_needs(pair, rows, monkeypatch):
     passes = passes_of(model := tiny_model(*pair), monkeypatch)
     with unpad(model):
         model(**padded(rows))
-        assert len(passes) <= 18 and not any(record.tree for record in passes)
+        assert len(passes) <= 14 and not any(record.tree for record in passes)
         passes.clear()
         model(**padded(rows))
     assert len(passes) == 1
