@@ -12,24 +12,21 @@ from torch import nn
 from transformers import Trainer
 
 import hf_padkit
-from hf_padkit.check.cases.collator import check_collator
+from hf_padkit.check.cases.collator import check_collator, metric_scores
 from hf_padkit.check.cases.entry_points import check_bitwise, check_predict, check_score, check_unpad
 from hf_padkit.check.cases.forward import check_layout, check_loss
 from hf_padkit.check.cases.generation import check_generate
 from hf_padkit.check.cases.hazards import find_hazards
-from hf_padkit.check.cases.metric import metric_scores
 from hf_padkit.check.cases.own_code import check_own_code
-from hf_padkit.check.cases.own_trainer import check_accumulation, check_examples, check_labels
-from hf_padkit.check.cases.processes import check_accelerate
-from hf_padkit.check.cases.training import check_training
+from hf_padkit.check.cases.own_trainer import check_accumulation, check_examples, check_labels, trainer_comparison
+from hf_padkit.check.cases.training import check_accelerate, check_training
 from hf_padkit.check.comparison import Comparison, runs_modules
+from hf_padkit.check.diagnosis import case_of, fault_without_a_batch, skipped
+from hf_padkit.check.inputs import Preparation, function_subject
 from hf_padkit.check.launching import launched_world_size, run_on_workers
-from hf_padkit.check.preparing import Preparation, function_subject
 from hf_padkit.check.report import CASE_NAMES, LAYOUT_CASES, TRAINER_CASES, USUAL_CASES, Case, Hazard, Report, Results
 from hf_padkit.check.subjects import Collate, Forward, ModelSubject, Preprocessor, Subject, dtype_of
-from hf_padkit.check.trainer_subject import trainer_comparison
 from hf_padkit.check.trainers import UnreadableError
-from hf_padkit.check.verdicts import case_of, fault_without_a_batch, skipped
 from hf_padkit.compat.transformers_internals import attention_of
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.conditions import can_run_alone
@@ -132,6 +129,7 @@ def check_consistency(
     asked, progress = case_names(cases), progress or (lambda step: None)
     with ExitStack() as stack:
         comparison: Comparison[Subject]
+        shortened = False
         if isinstance(model, Trainer):
             _refuse_any(for_a_model | {"inputs": inputs}, "A Trainer is checked with its own data, collator and loss")
             stack.enter_context(without_a_trace(unwrap(model.model)))
@@ -156,8 +154,6 @@ def check_consistency(
             shortened = not metric and stack.enter_context(shortened_vision_tower(model))
             progress("single runs")
             comparison = preparation.comparison()
-            if shortened and any(example.images for example in comparison.subject.examples):
-                comparison.subject.notes.append(_SHORTENED)
         subject, scores = comparison.subject, None
         if metric is not None:
             if not isinstance(subject, ModelSubject) or forward is not None or inputs is None:
@@ -171,6 +167,7 @@ def check_consistency(
         results, hazards = _run_everywhere(comparison, names, progress, num_processes, timeout)
     environment = _environment(subject.model if runs_modules(subject) else None, subject.kind, subject)
     notes = subject.notes + _notes_on_precision(comparison)
+    notes += [_SHORTENED] if shortened and environment["with_images"] else []
     return Report(name, environment, results, hazards, comparison.native.noise, notes, scores)
 
 

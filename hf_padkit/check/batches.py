@@ -109,10 +109,10 @@ def piece_of(output: torch.Tensor, span: Span, batch: PlacedBatch, alone: torch.
     targets = batch.inputs.get("decoder_input_ids") if isinstance(batch.inputs, dict) else None
     if targets is not None and len(row) == targets.shape[1]:
         return row[span.target_start : span.target_start + len(alone)]
-    for axis, (size, own) in enumerate(zip(row.shape, alone.shape, strict=True)):
-        if size > own:
-            start = span.start if size == batch.shape[1] else size - own if span.start else 0
-            row = row.narrow(axis, min(start, size - own), own)
+    for axis, (size, length) in enumerate(zip(row.shape, alone.shape, strict=True)):
+        if size > length:
+            start = span.start if size == batch.shape[1] else size - length if span.start else 0
+            row = row.narrow(axis, min(start, size - length), length)
     return row
 
 

@@ -59,7 +59,7 @@ class Gap:
 
 
 Route = Callable[["Baseline"], Gap]
-"""Runs the examples together in some way, in the baseline's precision, and compares them with it."""
+"""A function that runs the examples together, in the baseline's precision, and compares them with it."""
 
 
 @contextmanager

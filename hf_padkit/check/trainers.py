@@ -231,6 +231,7 @@ def new_trainer(
         )
         trainer = kind(model=model, args=arguments, data_collator=collator, train_dataset=rows)
         trainer.remove_callback(PrinterCallback)
+        trainer.accelerator.free_memory = lambda: None  # its garbage collection can take longer than the step
         yield trainer
 
 

@@ -1,4 +1,4 @@
-"""The user's own collator: where it puts the examples, what they get there, and its labels."""
+"""The user's own collator: where it puts the examples, what they get there, its labels, and a metric's score."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,22 +8,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import EvalPrediction
 
-from hf_padkit.check.batches import Fields, PlacedBatch, Span, find_rows, mask_of, padded
+from hf_padkit.check.batches import Array, Fields, PlacedBatch, Span, find_rows, mask_of, padded, piece_of
 from hf_padkit.check.cases.own_code import check_own_code
-from hf_padkit.check.causes import Finding
 from hf_padkit.check.comparison import Comparison, Gap, ModelComparison
+from hf_padkit.check.diagnosis import Finding, case_of, judged, skipped, tried
 from hf_padkit.check.report import Case
 from hf_padkit.check.results import differences
-from hf_padkit.check.subjects import CodeSubject, ModelSubject, by_hand, placed
-from hf_padkit.check.verdicts import case_of, judged, skipped, tried
+from hf_padkit.check.subjects import CheckedExample, CodeSubject, ModelSubject, by_hand, placed
 from hf_padkit.errors import PadkitError
+from hf_padkit.inference.prediction import predict
 from hf_padkit.rows.fields import IGNORED
+from hf_padkit.training.metrics import make_compute_metrics
 
 _KEEP_ORDER = "Keep every row, in the order given. Group by length in the sampler, not in the collator."
 _BY_POSITION = "Set labels to -100 by position (where the attention mask is 0), never by comparing ids with the pad id."
 _Mending = tuple[Finding, torch.Tensor]
 """A fault, and the batch's labels with just that fault put right."""
+_ROWS_AT_A_TIME = 16
 
 
 def check_collator(comparison: Comparison[Any], name: str) -> Case:
@@ -115,7 +118,7 @@ def _located(subject: ModelSubject, members: Sequence[int], inputs: Fields) -> P
 
 
 def _reordered(comparison: ModelComparison, batch: PlacedBatch, matched: Gap) -> Case:
-    """Measures what someone gets who takes the results in the order of the rows that they passed."""
+    """Measure what someone gets who takes the results in the order of the rows that they passed."""
     found, gap = batch.by_place, matched
     with suppress(Exception):
         pieces = dict(zip(batch.members, comparison.native.pieces(batch), strict=True))
@@ -214,3 +217,38 @@ def _per_row(subject: ModelSubject, batch: PlacedBatch, labels: torch.Tensor) ->
     else:
         finding = Finding("wrong_order", "The targets are not those of their rows.", "Keep the targets' order.")
     yield finding, wanted
+
+
+def metric_scores(subject: ModelSubject, examples: list[CheckedExample], metric: object) -> dict[str, object]:
+    """The batches are the user's collator's if there is one, and otherwise those of `predict`."""
+    # A text is its own label under a causal model.
+    unlabelled = (example for example in examples if not example.own_labels and not subject.task.is_causal)
+    if (example := next(unlabelled, None)) is not None:
+        raise PadkitError(
+            f"A metric needs labelled data, but input {example.number} has no label that {subject.rules.name} can "
+            "score. Give the data a `label` column, with the numbers or the names of the model's classes."
+        )
+    compute = make_compute_metrics(metric, model=subject.model, tokenizer=subject.tokenizer)
+    subject = replace(subject, examples=examples)
+    over_a_vocabulary = subject.task.scores == "vocabulary"
+    outputs: dict[str, list[Array]] = {"alone": [], "batched": []}
+    for first in range(0, len(examples), _ROWS_AT_A_TIME):
+        members = list(range(first, min(first + _ROWS_AT_A_TIME, len(examples))))
+        alone = [subject.alone(member) for member in members]
+        for way, results in (("alone", alone), ("batched", _batched(subject, members, alone))):
+            outputs[way] += [(row.argmax(-1) if over_a_vocabulary else row.float()).numpy() for row in results]
+    labels = tuple(padded([row.labels[name] for row in examples], IGNORED).numpy() for name in examples[0].labels)
+    scores = {}
+    for way, arrays in outputs.items():
+        joined = padded(arrays, IGNORED, axis=0).numpy()
+        prediction = (tuple(joined.transpose(2, 0, 1)), labels) if len(labels) > 1 else (joined, labels[0])
+        scores[way] = replace(compute, generated=False)(EvalPrediction(*prediction))
+    return {"name": compute.modules[0][0].name, "examples": len(examples), **scores}
+
+
+def _batched(subject: ModelSubject, members: list[int], alone: list[torch.Tensor]) -> list[torch.Tensor]:
+    batch = collate(subject, members)[0] if subject.collator else None
+    if batch is None:
+        return predict(subject.model, subject.tokenizer, subject.rows(members))
+    output = subject.run(batch.without_labels().inputs)
+    return [piece_of(output, span, batch, single) for span, single in zip(batch.spans, alone, strict=True)]

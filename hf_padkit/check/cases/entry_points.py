@@ -14,12 +14,11 @@ from accelerate import Accelerator
 from hf_padkit.check.batches import PlacedBatch
 from hf_padkit.check.cases.forward import SingleLosses, loss_gap, why_no_loss, wrong_loss
 from hf_padkit.check.cases.generation import DOES_NOT_GENERATE, padkit_generate, prompts_of, stock_generate
-from hf_padkit.check.causes import ONE_AT_A_TIME, Finding
 from hf_padkit.check.comparison import Baseline, Comparison, Gap, ModelComparison
+from hf_padkit.check.diagnosis import ONE_AT_A_TIME, Finding, blamed, case_of, refused, skipped
 from hf_padkit.check.report import Case
 from hf_padkit.check.results import differences, size_of
 from hf_padkit.check.subjects import ModelSubject, at_its_best, by_hand
-from hf_padkit.check.verdicts import blamed, case_of, refused, skipped
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.prediction import predict
 from hf_padkit.inference.scoring import score

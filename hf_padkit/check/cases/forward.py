@@ -8,11 +8,10 @@ from functools import partial
 import numpy as np
 
 from hf_padkit.check.batches import Array, Fields, PlacedBatch
-from hf_padkit.check.causes import Finding, diagnose, sentence
 from hf_padkit.check.comparison import Baseline, Gap, ModelComparison, rounding_differently, tolerance_for
+from hf_padkit.check.diagnosis import Finding, blamed, case_of, diagnose, judged, sentence, skipped, tried
 from hf_padkit.check.report import LAYOUT_CASES, Case, Status
 from hf_padkit.check.subjects import ModelSubject, at_its_best, by_hand, placed
-from hf_padkit.check.verdicts import blamed, case_of, judged, skipped, tried
 from hf_padkit.collator.unified import UnifiedCollator
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.generation.left_padding import left_pad

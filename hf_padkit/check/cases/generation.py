@@ -12,12 +12,11 @@ import torch
 from transformers import GenerationMixin, LogitsProcessorList
 
 from hf_padkit.check.batches import Fields
-from hf_padkit.check.causes import ONE_AT_A_TIME, Finding
 from hf_padkit.check.comparison import Baseline, Gap, ModelComparison
+from hf_padkit.check.diagnosis import ONE_AT_A_TIME, Finding, blamed, case_of, skipped
 from hf_padkit.check.report import ROUNDING_CHANGES_RESULTS, Case
 from hf_padkit.check.results import differences, largest_difference
 from hf_padkit.check.subjects import CheckedExample, ModelSubject, at_its_best
-from hf_padkit.check.verdicts import blamed, case_of, skipped
 from hf_padkit.errors import PadkitError, describe
 from hf_padkit.generation.generating import Generation, generate
 from hf_padkit.generation.left_padding import left_pad

@@ -10,12 +10,11 @@ import torch
 
 from hf_padkit.check.batches import Fields, PlacedBatch
 from hf_padkit.check.cases.generation import prompts_of, stock_generate
-from hf_padkit.check.causes import diagnose, sentence
 from hf_padkit.check.comparison import Baseline, Gap, ModelComparison
+from hf_padkit.check.diagnosis import diagnose, profile_of, sentence
 from hf_padkit.check.report import Hazard
 from hf_padkit.check.results import largest_difference
 from hf_padkit.check.subjects import ModelSubject, at_its_best, by_hand
-from hf_padkit.check.verdicts import profile_of
 from hf_padkit.generation.left_padding import left_pad
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.tokenizing import text_part

@@ -10,11 +10,10 @@ from itertools import combinations
 from typing import Any
 
 from hf_padkit.check.batches import PlacedBatch, Span
-from hf_padkit.check.causes import Finding, as_non_finite
 from hf_padkit.check.comparison import Baseline, Comparison, Gap
+from hf_padkit.check.diagnosis import Finding, as_non_finite, by_chance, case_of
 from hf_padkit.check.report import ROUNDING_CHANGES_RESULTS, Case
 from hf_padkit.check.subjects import CodeSubject, ModuleSubject
-from hf_padkit.check.verdicts import by_chance, case_of
 from hf_padkit.errors import PadkitError
 
 _PADDING = Finding(

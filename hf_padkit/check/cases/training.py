@@ -1,38 +1,44 @@
-"""New Trainers on the model under check: the stock one with the plain collator, and PadkitTrainer."""
+"""New Trainers on the model under check, and examples that are shared out over processes and gathered again."""
 
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import validate_quantization_for_training
 
 from hf_padkit.check.batches import Setting
-from hf_padkit.check.cases.forward import SingleLosses, weighting_of, why_no_loss
-from hf_padkit.check.causes import Finding
-from hf_padkit.check.comparison import Gap, ModelComparison
+from hf_padkit.check.cases.collator import as_collated, check_collator, collate
+from hf_padkit.check.cases.entry_points import predicted
+from hf_padkit.check.cases.forward import SingleLosses, padkit_batch, weighting_of, why_no_loss
+from hf_padkit.check.comparison import Comparison, Gap, ModelComparison, worst_of
+from hf_padkit.check.diagnosis import Finding, blamed, case_of, refused, skipped, watch
 from hf_padkit.check.report import Case, Hazard, Results
 from hf_padkit.check.results import differences
-from hf_padkit.check.subjects import Collate, at_its_best
+from hf_padkit.check.subjects import CodeSubject, Collate, at_its_best
 from hf_padkit.check.trainers import (
     ExpectedGradient,
     Gradient,
     engine_name,
+    fresh_accelerate_state,
     gradient_of,
     gradient_of_training,
     new_trainer,
     trainable_weights,
     training_only,
 )
-from hf_padkit.check.verdicts import blamed, case_of, refused, skipped, watch
 from hf_padkit.collator.unified import UnifiedCollator
 from hf_padkit.compat.torch_internals import tree_leaves
-from hf_padkit.errors import describe
-from hf_padkit.models.introspection import core_of
+from hf_padkit.errors import PadkitError, describe
+from hf_padkit.models.introspection import core_of, device_of
 from hf_padkit.training.trainer import PadkitTrainer
 
 # The backward pass rounds too, and adds up over all tokens.
@@ -177,3 +183,58 @@ def _judged(comparison: ModelComparison, name: str, gaps: Mapping[str, Gap]) -> 
     fix = "Have the model's loss be a mean over its labels, or use PadkitTrainer with max_batch_tokens=1."
     cause = "unknown" if worst == "predict" or gap.raised else "wrong_loss_scale"
     return blamed(comparison, name, gap, batch, Finding(cause, why, fix), follow=False)
+
+
+def check_accelerate(comparison: Comparison[Any], name: str, world_size: int) -> Case:
+    """Each example must come back once, in order, with its own result."""
+    if world_size == 1:
+        return skipped(name, "There is only one process. Ask for more with num_processes.")
+    subject = comparison.subject
+    # The last round must be short of rows, since that is where they get repeated or lost.
+    members = comparison.members + [0] * (len(comparison.members) % world_size == 0)
+    with fresh_accelerate_state(world_size):
+        accelerator = Accelerator(cpu=device_of(subject.model).type == "cpu")
+        gaps = [_through_a_loader(comparison, members, accelerator)]
+        if subject.why_not("predict") is None:
+            # Every process must make the same calls, so this runs in one precision, whatever the outcome.
+            gaps.append(predicted(subject, members, comparison.finest, accelerator))
+        # Every process compares with single runs of its own, and all report the worst that any has seen.
+        gap = worst_of(gather_object(gaps))
+    if gap.ok:
+        return case_of(comparison, name, gap)
+    if (here := check_collator(comparison, "collator")).status == "fail":
+        return replace(here, name=name)
+    if gap.raised:
+        raise PadkitError(f"A batch that runs on one process does not on another. {gap.remark}")
+    cause = "non_finite" if math.isnan(gap.value) else "wrong_order" if math.isinf(gap.value) else "unknown"
+    reason = "The gathered results are not those of the single runs."
+    fix = "Keep the model and the collator from depending on the process that runs them."
+    return case_of(comparison, name, gap, Finding(cause, reason, fix))
+
+
+def _through_a_loader(comparison: Comparison[Any], members: list[int], accelerator: Accelerator) -> Gap:
+    """The usual evaluation loop: a prepared DataLoader, the collator, and `gather_for_metrics`."""
+    places: Any = range(len(members))
+    gathered = []
+    for chosen in accelerator.prepare(DataLoader(places, batch_size=2)):
+        gap = _measure(comparison, list(dict.fromkeys(members[place] for place in chosen.tolist())))
+        results = [(place, gap) for place in chosen.tolist()]
+        gathered += accelerator.gather_for_metrics(results, use_gather_object=True)
+    if (order := [place for place, _ in gathered]) != list(places):
+        return comparison.native.no_result(f"The rows come back as {order}.")
+    return worst_of([gap for _, gap in gathered])
+
+
+def _measure(comparison: Comparison[Any], members: list[int]) -> Gap:
+    subject = comparison.subject
+    if isinstance(subject, CodeSubject):
+        return comparison.measure(subject.batch(members))
+    if subject.collator is None:
+        try:
+            batches = [padkit_batch(subject, members)]
+        except PadkitError:
+            batches = [padkit_batch(subject, [member], "right") for member in members]
+        return worst_of([comparison.measure(batch.without_labels()) for batch in batches])
+    if (batch := collate(subject, members)[0]) is None or not batch.in_order:
+        return comparison.native.no_result("The collator does not keep the rows in order.")
+    return as_collated(comparison, batch).measure(batch.without_labels())
