@@ -155,7 +155,8 @@ def _flat_remedies(comparison: ModelComparison, batch: PlacedBatch) -> Iterator[
         with suppress(PadkitError):
             with padkit_attention(subject.model):
                 collator = UnifiedCollator(subject.tokenizer, model=subject.model, padding_free=True)
-            apart = placed(subject, batch.members, "flat", collator(subject.rows(batch.members))).without_labels()
+            inputs = collator(subject.rows(batch.members, labelled=True))  # without labels, it might mask tokens
+            apart = placed(subject, batch.members, "flat", inputs).without_labels()
             yield Finding(cause, reason, fix), replace(apart, setting=lambda: padkit_attention(subject.model))
     side = rules.padded_kind()
     fix = f"Pad on the {side} instead of joining the examples into one row."

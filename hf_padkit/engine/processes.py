@@ -18,6 +18,7 @@ from transformers.utils.logging import is_progress_bar_enabled
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.conditions import is_sharded
+from hf_padkit.models.running_pass import running_pass
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.splitting import balance_across_ranks
 from hf_padkit.rows.tables import listed_rows
@@ -28,6 +29,7 @@ _SECONDS_BEFORE_PROGRESS = 3
 
 
 def progress_bar(total: int | None, accelerator: Accelerator | None, *, quiet: bool = False) -> tqdm:
+    quiet = quiet or running_pass().quiet
     silent = quiet or bool(accelerator and accelerator.process_index) or not is_progress_bar_enabled()
     return tqdm(total=total, unit="input", delay=_SECONDS_BEFORE_PROGRESS, disable=silent, leave=False)
 

@@ -29,7 +29,7 @@ class RunningPass:
     is_a_check: bool = False
     """Whether the probe or an audit runs the pass, whose results then go to no user."""
     quiet: bool = False
-    """Whether log records are dropped."""
+    """Whether log records and progress bars are dropped."""
     warnings: list[str] | None = None
     """The list that takes the messages of warnings, which are then not shown."""
     draws: "Draws | None" = None

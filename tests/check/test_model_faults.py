@@ -178,7 +178,7 @@ def test_a_question_answering_loss_is_reported_as_the_user_gets_it():
     assert off_by["loss"] > 0.1 and cases["loss"].cause == "padding_leaks"
     for name, size in off_by.items():
         assert cases[name].status == ("fail" if size > 1e-3 else "pass")
-        assert cases[name].max_abs_diff == pytest.approx(size, abs=1e-3)
+        assert cases[name].max_abs_diff == pytest.approx(float(size), abs=1e-3)
     assert {cases[name].status for name in ("right_padding", "predict", "stock_trainer", "trainer")} == {"pass"}
 
 

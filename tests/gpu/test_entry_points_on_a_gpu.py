@@ -119,7 +119,7 @@ def test_unpad_left_pad_and_the_collator(set_up):
 def test_the_checker(set_up):
     model, _ = models_for(set_up)
     texts = [" ".join(map(str, ids)) for ids in UNLIKE]
-    cases = ["right_padding", "left_padding", "padding_free", "loss", "score", "unpad"]
+    cases = ["right_padding", "left_padding", "padding_free", "loss", "score", "unpad", "predict", "stock_trainer"]
     report = check_consistency(model, numeral_tokenizer(), inputs=texts, cases=cases)
     assert {case.name: case.status for case in report.cases} == dict.fromkeys(cases, "pass"), str(report)
 
