@@ -1,8 +1,12 @@
 """What accelerate and DeepSpeed do not tell through a public name. Neither is imported here."""
 
+import inspect
 import sys
 from collections.abc import Callable
+from functools import cache, partial, wraps
 from typing import Any
+
+from hf_padkit.compat.import_hook import when_imported
 
 
 def shared_states() -> list[dict[str, object]]:
@@ -12,42 +16,53 @@ def shared_states() -> list[dict[str, object]]:
     return [getattr(module, name)._shared_state for name in names]
 
 
-def processes_of_the_calling_shard(batch_size: int | None = None) -> int | None:
-    """For a batch sampler's `batch_size`: the process count of the sharding wrapper that is reading it, if one is.
+@cache
+def teach_accelerate(
+    kind: type, on_sharding: Callable[[Any, int], None], most_rows: Callable[[Any], int | None]
+) -> None:
+    """Have accelerate's loaders serve a kind of batch sampler whose batches vary in size. Others stay as they are.
 
-    accelerate has no hook that says it is about to shard a sampler, but its wrapper reads that attribute first.
-    Given `batch_size`, the wrapper's loader will know its `total_batch_size` although the attribute is None.
+    accelerate has no hook that says it is about to shard a sampler. `on_sharding` is told of that, with the number of
+    processes. `most_rows` gives a loader's `total_batch_size`, although the sampler's `batch_size` is None.
     """
-    reader, loaders = sys._getframe(2).f_locals.get("self"), sys.modules.get("accelerate.data_loader")
-    if not (loaders and isinstance(reader, loaders.BatchSamplerShard)):
-        return None
-    # The sampler evens out the ranks itself. Older versions refuse to try for batches of varying size.
-    processes, reader.even_batches = int(reader.num_processes), False
-    if batch_size:
-        reader.num_processes = _ProcessCount(processes)
-        reader.num_processes.batch_size = batch_size
-    return processes
+    when_imported("accelerate.data_loader", partial(_patch_loaders, kind, on_sharding, most_rows))
 
 
-class _ProcessCount(int):
-    """`total_batch_size` is the wrapper's batch size, which must stay None, times this."""
+def _patch_loaders(
+    kind: type, on_sharding: Callable[[Any, int], None], most_rows: Callable[[Any], int | None], loaders: Any
+) -> None:
+    shard, loader = loaders.BatchSamplerShard, loaders.DataLoaderShard
+    stock_init, stock_begin, stock_total = shard.__init__, loader.begin, loader.total_batch_size.fget
 
-    batch_size: int
+    def sampler_in(wrapper: Any) -> tuple[Any, int]:
+        """Return the sampler of this kind inside a loader, or None, and the number of processes that share it."""
+        processes = 1
+        while wrapper is not None and not isinstance(wrapper, kind):
+            processes *= wrapper.num_processes if isinstance(wrapper, shard) else 1
+            wrapper = getattr(wrapper, "batch_sampler", None)
+        return wrapper, processes
 
-    def __rmul__(self, other: int | None) -> int:
-        size = self.batch_size if other is None and is_asked_for_the_total() else other
-        return NotImplemented if size is None else size * int(self)
+    @wraps(stock_init)
+    def init(*arguments: object, **options: object) -> None:
+        call = inspect.signature(stock_init).bind(*arguments, **options)
+        call.apply_defaults()
+        if isinstance(sampler := call.arguments["batch_sampler"], kind):
+            on_sharding(sampler, call.arguments["num_processes"])
+            call.arguments["even_batches"] = False  # the sampler evens out the ranks itself
+        stock_init(*call.args, **call.kwargs)
 
+    @wraps(stock_begin)
+    def begin(self: Any) -> None:
+        stock_begin(self)
+        if sampler_in(self)[0] is not None:
+            self.remainder = -1  # or `gather_for_metrics` would cut the last batch as if all had one size
 
-def is_asked_for_the_total() -> bool:
-    """For a batch sampler's `batch_size`: whether a user is reading a prepared loader's `total_batch_size`.
+    def total_batch_size(self: Any) -> Any:
+        sampler, processes = sampler_in(self)
+        rows = None if sampler is None else most_rows(sampler)
+        return rows * processes if rows else stock_total(self)
 
-    The loader reads that too, to have `gather_for_metrics` cut the last batch, which is wrong where sizes vary.
-    """
-    reader = sys._getframe(2)
-    askers = (reader, reader.f_back or reader)
-    inside = [frame.f_globals.get("__name__") == "accelerate.data_loader" for frame in askers]
-    return reader.f_code.co_name == "total_batch_size" and inside == [True, False]
+    shard.__init__, loader.begin, loader.total_batch_size = init, begin, property(total_batch_size)
 
 
 def forward_without_autocast(module: object) -> Callable[..., object] | None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler
 
-from hf_padkit.compat.accelerate_internals import is_asked_for_the_total, processes_of_the_calling_shard
+from hf_padkit.compat.accelerate_internals import teach_accelerate
 from hf_padkit.compat.pickling import PickledState, PickleFormat, pickled_as_part_of
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.planning.batches import Batches
@@ -140,6 +140,7 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
         self._progress = EpochProgress()
         self._resuming = self._epoch_is_unstarted = False
         self._forget_plans()
+        _introduce_to_accelerate()
         self._ranks.warn_if_nothing_shards(type(self).__name__)
         if not len(self):  # which plans an epoch, so that what cannot be met is raised here
             warnings.warn(
@@ -217,9 +218,13 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
     @property
     def batch_size(self) -> int | None:
         """`None` tells accelerate that batches vary in size; given a number, it drops the short ones."""
-        if num_processes := processes_of_the_calling_shard(self._budget.batch_size):
-            self._ranks.leave_sharding_to_accelerate(num_processes)
-        return self._budget.batch_size if is_asked_for_the_total() else None
+        return None
+
+    def _shard_over(self, num_processes: int) -> None:
+        self._ranks.leave_sharding_to_accelerate(num_processes)
+
+    def _most_rows(self) -> int | None:
+        return self._budget.batch_size
 
     def __getstate__(self) -> PickledState:
         return _PICKLED.state_of(self)
@@ -227,6 +232,7 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
     def __setstate__(self, state: PickledState) -> None:
         _PICKLED.restore(self, state)
         self._forget_plans()
+        _introduce_to_accelerate()
 
     def _forget_plans(self) -> None:
         self._planned: tuple[tuple[int, int, Stretches], Batches] | None = None
@@ -331,3 +337,8 @@ def _require_same_fingerprint(state: Mapping[str, Any], fingerprint: Mapping[str
 
 def _digest(numbers: Ints) -> str:
     return hashlib.sha256(np.ascontiguousarray(numbers, dtype="<i8").data).hexdigest()[:16]
+
+
+def _introduce_to_accelerate() -> None:
+    kind = LengthGroupedBatchSampler
+    teach_accelerate(kind, kind._shard_over, kind._most_rows)

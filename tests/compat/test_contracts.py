@@ -67,19 +67,20 @@ def trainer(arguments):
 # accelerate and DeepSpeed
 
 
-@contract("accelerate_internals", "accelerate", "is_asked_for_the_total", "processes_of_the_calling_shard")
-def test_is_asked_for_the_total(is_asked_for_the_total, processes_of_the_calling_shard, fresh_accelerate):
+@contract("accelerate_internals", "accelerate", "teach_accelerate")
+def test_teach_accelerate(teach_accelerate, fresh_accelerate):
     class Batches(list):
-        @property
-        def batch_size(self):
-            processes_of_the_calling_shard(4)
-            return 4 if is_asked_for_the_total() else None
+        batch_size = None
 
+    sharded = []
+    teach_accelerate(Batches, lambda _, processes: sharded.append(processes), lambda _: 4)
     batches, accelerator = Batches([[0], [1, 2, 3, 4]]), Accelerator(cpu=True)
     for sampler, total in ((batches, 4), (BatchSamplerShard(batches, 2, 1), 8)):
         loader = accelerator.prepare(DataLoader(range(5), batch_sampler=sampler))
         assert loader.total_batch_size == total
         assert [accelerator.gather_for_metrics(batch).tolist() for batch in loader][-1] == [1, 2, 3, 4]
+    stock = accelerator.prepare(DataLoader(range(5), batch_size=3))
+    assert sharded == [2] and stock.total_batch_size == 3 and [stock.remainder for _ in stock] == [2, 2]
 
 
 @contract("accelerate_internals", "accelerate", "shared_states")
@@ -88,20 +89,6 @@ def test_shared_states(shared_states, fresh_accelerate):
     Accelerator(cpu=True)
     live = [vars(state) for state in (AcceleratorState(cpu=True), GradientState(), PartialState())]
     assert all(ours and ours is theirs for ours, theirs in zip(shared_states(), live, strict=True))
-
-
-@contract("accelerate_internals", "accelerate", "processes_of_the_calling_shard")
-def test_the_sharding_wrapper_reads_batch_size(processes_of_the_calling_shard):
-    seen = []
-
-    class Batches(list):
-        @property
-        def batch_size(self):
-            seen.append(processes_of_the_calling_shard())
-
-    assert Batches().batch_size is None and seen == [None]
-    BatchSamplerShard(Batches([[0], [1], [2]]), num_processes=3, even_batches=False)
-    assert 3 in seen
 
 
 @contract("accelerate_internals", "accelerate", "autocast_inside", "forward_without_autocast")

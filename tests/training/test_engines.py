@@ -285,27 +285,36 @@ def under_torch(folder):
 def out_of_memory_in_an_audit(folder):
     """Under DDP both processes go on. Under FSDP the other one is inside a collective, and neither may take a step."""
 
-    def strikes(ids):
-        if (
-            holds_the_trigger(ids)
-            and running_pass().is_a_check
-            and trainer.state.max_steps
-            and os.environ["RANK"] == "1"
-        ):
-            failures.append(ids)
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+    class Failing(TrainerCallback):
+        """Strikes in the audit, which is the first check after the set-up."""
+
+        has_begun, failures = False, 0
+
+        def on_train_begin(self, *_, **__):
+            self.has_begun = True
+
+        def strikes(self, ids):
+            if self.has_begun and running_pass().is_a_check and os.environ["RANK"] == "1":
+                self.failures += 1
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def failing_trainer(**engine):
+        trainer = trainer_for(folder, leaky_model((failing := Failing()).strikes), rows, **engine)
+        trainer.add_callback(failing)
+        return trainer, failing
 
     allow_fsdp_on_a_cpu()
-    failures, rows = [], [{"input_ids": [TRIGGER, *ids], "labels": [TRIGGER, *ids]} for ids in token_rows([5, 3] * 4)]
-    trainer = trainer_for(folder, model := leaky_model(strikes), rows, ddp_find_unused_parameters=False)
+    rows = [{"input_ids": ids, "labels": ids} for ids in token_rows([5, 3] * 4)]
+    trainer, failing = failing_trainer(ddp_find_unused_parameters=False)
+    model = trainer.model
     oracle, before = tiny_model("llama"), weights(model)
     trainer.train()
     train_alone(oracle, rows)
     assert relative_error(weights(model) - before, weights(oracle) - before) < 1e-4
-    assert bool(failures) == (os.environ["RANK"] == "1")
+    assert bool(failing.failures) == (os.environ["RANK"] == "1")
     print("went on under DDP", flush=True)
 
-    trainer = trainer_for(folder, leaky_model(strikes), rows, fsdp=True, fsdp_config={"version": 2})
+    trainer, _ = failing_trainer(fsdp=True, fsdp_config={"version": 2})
     with pytest.raises(torch.OutOfMemoryError if os.environ["RANK"] == "1" else RuntimeError):
         trainer.train()
     assert trainer.state.global_step == 0
