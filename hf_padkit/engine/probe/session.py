@@ -25,7 +25,7 @@ from hf_padkit.models.attention import NAME
 from hf_padkit.models.attention.backend import padkit_attention
 from hf_padkit.models.conditions import can_run_alone, conditions_of
 from hf_padkit.models.guest import as_a_guest
-from hf_padkit.models.introspection import config_of, device_of, main_output, weights_of
+from hf_padkit.models.introspection import config_of, device_of, main_output, takes, weights_of
 from hf_padkit.models.isolation import caught_warnings, private_rng, quietly
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.models.patching import Interceptor, TorchFunction, with_values
@@ -109,8 +109,9 @@ class Probe:
         if readings is not None:
             readings[key] = singles
         self.inputs = singles.inputs  # so that no neighbour repeats a subject's tokens
-        first_guess: dict[str, Any] = {} if self.rules.measured else {"first_position": singles.tables.first_position}
-        self.rules = replace(self.rules, **singles.facts, **first_guess)
+        if not self.rules.measured and takes(self.model, "position_ids"):
+            self.rules = replace(self.rules, first_position=singles.tables.first_position)
+        self.rules = replace(self.rules, **singles.facts)
         return singles
 
     def together(
