@@ -15,7 +15,7 @@ from hf_padkit.compat.transformers_internals import (
     remembers_lengths,
 )
 from hf_padkit.models.fingerprint import library_of
-from hf_padkit.models.introspection import configs_of, device_of, modules_of
+from hf_padkit.models.introspection import configs_of, modules_of
 from hf_padkit.models.patching import Interceptor, TorchFunction, patch
 
 # Larger buffers hold weights or fixed tables, which no forward pass writes to.
@@ -25,7 +25,7 @@ _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__se
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Runs the model in eval mode without gradients."""
+    """Run the model in eval mode without gradients."""
     with in_mode(model, training=False), torch.no_grad():
         yield
 
@@ -108,7 +108,7 @@ class _UndoingWrites(Interceptor):
 
 @contextmanager
 def keeping_state(model: nn.Module) -> Iterator[None]:
-    """Undoes what forward passes do to a model's attributes, submodules, hooks, buffers, configs and weights.
+    """Undo what forward passes do to a model's attributes, submodules, hooks, buffers, configs and weights.
 
     BigBird swaps its attention modules on a short input, dynamic RoPE rewrites its buffers, RWKV rescales its
     weights, and classifiers write `problem_type` to the config.
@@ -184,25 +184,6 @@ def without_checkpointing(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_rng(model: nn.Module) -> Iterator[None]:
-    device = device_of(model)
-    if device.type == "cpu":
-        forked = torch.random.fork_rng(devices=[])
-    else:
-        forked = torch.random.fork_rng(devices=[device.index or 0], device_type=device.type)
-    with forked:
-        yield
-
-
-def seed_rng(model: nn.Module, seed: int) -> None:
-    """Seeds just the generators that `keeping_rng` restores; `torch.manual_seed` would seed every device."""
-    torch.default_generator.manual_seed(seed)
-    if (device := device_of(model)).type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
-@contextmanager
 def as_if_fresh(model: nn.Module) -> Iterator[None]:
     """The model forgets the lengths that it has seen, and keeps nothing of the passes that follow."""
     with keeping_state(model), forgetting_lengths(model):
@@ -211,7 +192,7 @@ def as_if_fresh(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def forgetting_lengths(model: nn.Module) -> Iterator[None]:
-    """This is `as_if_fresh` for just the modules that remember a length. Other modules keep what they learn."""
+    """Do `as_if_fresh` for just the modules that remember a length. Other modules keep what they learn."""
     with _keeping(modules := list(filter(remembers_lengths, modules_of(model))), configs_of(model)):
         for module in modules:
             forget_long_inputs(module)

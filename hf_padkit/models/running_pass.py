@@ -65,17 +65,13 @@ running_pass = _current.get
 
 
 @contextmanager
-def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[_Value]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
-
-
-def running_with(**changes: Any) -> AbstractContextManager[RunningPass]:
+def running_with(**changes: Any) -> Iterator[None]:
     """Change some fields of this thread's record for a while."""
-    return setting(_current, replace(running_pass(), **changes))
+    token = _current.set(replace(running_pass(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 def reading_the_model_once() -> AbstractContextManager[object]:
