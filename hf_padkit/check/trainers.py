@@ -202,7 +202,6 @@ def new_trainer(
         stack.enter_context(patch_method([transformers.trainer], lambda *_: None, "set_seed"))
         if device.type == "cuda" and torch.cuda.is_available():
             stack.enter_context(torch.cuda.device(device))
-            os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
         if fsdp or deepspeed:
             model = deepcopy(model)
             model.zero_grad()
@@ -229,9 +228,13 @@ def new_trainer(
             log_level_replica="passive",
             **changes,
         )
+        vars(arguments)["place_model_on_device"] = False
         trainer = kind(model=model, args=arguments, data_collator=collator, train_dataset=rows)
         trainer.remove_callback(PrinterCallback)
-        trainer.accelerator.free_memory = lambda: None  # its garbage collection can take longer than the step
+        accelerator = trainer.accelerator
+        accelerator.device_placement = world_size > 1
+        accelerator.free_memory = lambda: None  # its garbage collection can take longer than the step
+        accelerator.clip_grad_norm_ = lambda *_, **__: torch.zeros(())  # it would unscale the gradient, to log its norm
         yield trainer
 
 

@@ -41,7 +41,10 @@ def print_check(report: Report, *, with_hazards: bool = False) -> None:
                 f"\n{page.HAZARDS_TITLE}" + ("" if with_hazards else " (--hazards for the fixes)"), style="bold"
             )
             console.print(_hazards(report))
-        console.print(f"\n{page.CASES_TITLE}", style="bold")
+        is_refused = any(case.status == "unsupported" for case in report.cases)
+        console.print(
+            f"\n{page.CASES_TITLE}" + (" (unsupported: padkit refuses it)" if is_refused else ""), style="bold"
+        )
         console.print(_cases(report))
         _print_details(console, [case for case in page.tried_cases(report) if case not in report.faults])
         for hazard in report.hazards if with_hazards else ():

@@ -44,7 +44,7 @@ ENTRY_POINTS = {
     "UnifiedCollator": lambda model: padkit.UnifiedCollator(None, model=model),
     "explain": lambda model: padkit.explain(model, training=True),
     "unpad": under_unpad,
-    "check_consistency": lambda model: padkit.check_consistency(model, inputs=ROWS, cases=["right_padding"]),
+    "check_consistency": lambda model: padkit.check_consistency(model, inputs=ROWS),
 }
 
 
