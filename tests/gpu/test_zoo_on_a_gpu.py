@@ -28,7 +28,7 @@ from tests.support.vision import FAMILIES, alone, image_rows, loss_of_the_rows, 
 from tests.support.zoo import CONFIGS, tiny_model, token_rows
 
 pytestmark = pytest.mark.pretend_cuda
-BY_DEFAULT = {("lfm2", "causal_lm"), ("m2m_100", "seq2seq")}
+BY_DEFAULT = {("lfm2", "causal_lm"), ("roberta", "seq_cls"), ("m2m_100", "seq2seq")}
 PAIRS = [
     pytest.param(name, head, marks=[pytest.mark.slow] * ((name, head) not in BY_DEFAULT))
     for head in ("causal_lm", "masked_lm", "seq_cls", "seq2seq")
@@ -45,6 +45,8 @@ class Subject:
         self.model, self.head, self.folder = tiny_model(name, head).to("cuda"), head, folder
         config = self.model.config
         self.has_a_decoder = head == "seq2seq" and config.is_encoder_decoder
+        if self.has_a_decoder and getattr(config, "decoder_start_token_id", None) is None:
+            config.decoder_start_token_id = config.pad_token_id = 0  # as a checkpoint has them, to shift labels with
         end = config.get_text_config().eos_token_id if config.is_encoder_decoder and head == "seq_cls" else None
         stem, *ends = token_rows([20, 3, 6, 5], seed=1)
         self.ids = [stem + ends[0], ends[2], stem + ends[1]]
@@ -78,7 +80,10 @@ class Subject:
     @torch.no_grad()
     def logprobs_alone(self, context, answer):
         if self.has_a_decoder:
-            logits = self.model(**self.single({"input_ids": context, "labels": answer})).logits[0]
+            inputs = self.single({"input_ids": context, "labels": answer})
+            if shift := getattr(self.model, "prepare_decoder_input_ids_from_labels", None):
+                inputs["decoder_input_ids"] = shift(inputs["labels"])  # FSMT's `forward` would shift the source
+            logits = self.model(**inputs).logits[0]
         else:
             logits = self.logits(self.single({"input_ids": context + answer}))[0, len(context) - 1 : -1]
         return logits.log_softmax(-1)[range(len(answer)), answer].cpu()
