@@ -6,7 +6,7 @@ import socket
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from hf_padkit import PadkitError, UnifiedCollator, left_pad
 from hf_padkit.engine.probe import checkpoints
@@ -93,6 +93,15 @@ def test_a_checkpoint_is_measured_once_and_again_when_it_changes(tmp_path, monke
     os.utime(tmp_path / "config.json", ns=(1, 1))
     with pytest.raises(PadkitError, match="RwkvForCausalLM"):
         left_pad(tokenizer, PROMPTS)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(("name", "side"), [("gpt_oss", "left"), ("marian", "right")])
+def test_a_config_of_real_size_is_measured(tmp_path, name, side):
+    (config := AutoConfig.for_model(name, num_hidden_layers=4)).save_pretrained(tmp_path)
+    tokenizer = numeral_tokenizer(name_or_path=str(tmp_path))
+    expected = [14, config.pad_token_id] if side == "right" else [tokenizer.pad_token_id, 14]
+    assert left_pad(tokenizer, [[11, 12], [14]])["input_ids"][1].tolist() == expected
 
 
 def test_an_adapters_folder_leads_to_its_base(tmp_path):

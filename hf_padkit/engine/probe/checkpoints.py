@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.hub import try_to_load_from_cache
 
 from hf_padkit.engine.probe.failures import suppress_lasting_errors
-from hf_padkit.engine.probe.proxy_model import proxies_from
+from hf_padkit.engine.probe.proxy_model import proxies_from, slimmed
 from hf_padkit.models.isolation import quietly
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.rows.tokenizing import Tokenizer, text_part
@@ -87,11 +87,9 @@ def _rules_of(path: Path, measure: Measure, head: str | None) -> ModelRules | No
     text_config = config.get_text_config()
     if lacks_a_pad_id := head is not None and getattr(text_config, "pad_token_id", None) is None:
         text_config.pad_token_id = 0  # whoever adds a head sets one
-    rules = _unmeasurable(kind, config)
-    for proxy in proxies_from(kind, config):
-        if (found := measure(proxy.eval())).measured:
-            rules = found
-            break
+    if kind.config_class is type(text_config):  # the language model of one that also sees
+        config = text_config
+    rules = _of_the_first_proxy_that_runs(kind, config, measure) or _unmeasurable(kind, config)
     return replace(
         rules,
         name=f"{kind.__name__}, the model of this tokenizer's checkpoint,",
@@ -100,6 +98,27 @@ def _rules_of(path: Path, measure: Measure, head: str | None) -> ModelRules | No
         hard_limit=None,
         pad_id=None if lacks_a_pad_id else rules.pad_id,
     )
+
+
+def _of_the_first_proxy_that_runs(
+    kind: type[PreTrainedModel], config: PreTrainedConfig, measure: Measure
+) -> ModelRules | None:
+    candidates = [(config, dict[int, int]())]
+    with suppress_lasting_errors():
+        candidates.insert(0, slimmed(config))
+    for candidate, real_ids in candidates:
+        for proxy in proxies_from(kind, candidate):
+            if (rules := measure(proxy.eval())).measured:
+                return _with_real_ids(rules, real_ids)
+    return None
+
+
+def _with_real_ids(rules: ModelRules, real_ids: dict[int, int]) -> ModelRules:
+    verdicts = {
+        name: replace(verdict, unsafe_tokens=tuple(real_ids.get(token, token) for token in verdict.unsafe_tokens))
+        for name, verdict in rules.verdicts.items()
+    }
+    return replace(rules, verdicts=verdicts, pad_id=rules.pad_id and real_ids.get(rules.pad_id, rules.pad_id))
 
 
 def _model_class(config: PreTrainedConfig, head: str | None) -> type[PreTrainedModel] | None:

@@ -17,6 +17,8 @@ from hf_padkit.models.precision import HALF_DTYPES
 from hf_padkit.models.running_pass import running_pass
 
 _LARGE, _MOST_WEIGHTS = 20_000_000, 300_000_000
+_SLIM_VOCABULARY, _SLIM_WIDTH, _SLIM_EXPERTS = 2048, 128, 32
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _DEPTHS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
 _INNER_WIDTHS = ("intermediate_size", "moe_intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim")
 
@@ -75,6 +77,49 @@ def placed_like(proxy: nn.Module, model: nn.Module, *, on_real_kernels: bool) ->
     return proxy
 
 
+def slimmed(config: PreTrainedConfig) -> tuple[PreTrainedConfig, dict[int, int]]:
+    """Return a copy with few tokens, experts and channels, and the real id of each special token that had to move.
+
+    Its model takes no real rows, so it serves only where the probe makes up all inputs.
+    """
+    config, moved = deepcopy(config), dict[int, int]()
+
+    def within_the_vocabulary(token: object) -> object:
+        if isinstance(token, list):
+            return list(map(within_the_vocabulary, token))
+        is_beyond = isinstance(token, int) and token >= _SLIM_VOCABULARY // 2
+        return moved.setdefault(token, _SLIM_VOCABULARY - 1 - len(moved)) if is_beyond else token  # type: ignore[arg-type]
+
+    def slim(part: PreTrainedConfig) -> None:
+        settings = vars(part)
+        width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+        # Where the heads' size follows from the width, `_shrink` narrows the two together.
+        narrows = isinstance(width, int) and width > _SLIM_WIDTH and (settings.get("head_dim") or not heads)
+        for name, value in list(settings.items()):
+            if name.endswith(("token_id", "token_index")):
+                settings[name] = within_the_vocabulary(value)
+            elif isinstance(value, int) and "vocab_size" in name:
+                settings[name] = min(value, _SLIM_VOCABULARY)
+            elif isinstance(value, int) and name in _EXPERT_COUNTS:
+                settings[name] = min(value, _SLIM_EXPERTS)
+            elif narrows and value == width and name.endswith(("hidden_size", "width")):
+                settings[name] = _SLIM_WIDTH
+        if narrows and heads:
+            _keep_two_heads(part)
+        for name in part.sub_configs:
+            if (inner := getattr(part, name, None)) is not None:
+                slim(inner)
+
+    slim(config)
+    return config, {new: real for real, new in moved.items()}
+
+
+def _keep_two_heads(config: PreTrainedConfig) -> None:
+    if vars(config).get("num_key_value_heads"):
+        config.num_key_value_heads = 2 if config.num_key_value_heads == config.num_attention_heads else 1
+    config.num_attention_heads = 2
+
+
 def _shrink(config: PreTrainedConfig, *, narrow: bool, shallow: bool) -> None:
     settings = vars(config)
     settings.pop("quantization_config", None)
@@ -86,9 +131,7 @@ def _shrink(config: PreTrainedConfig, *, narrow: bool, shallow: bool) -> None:
     heads = getattr(config, "num_attention_heads", None)
     if narrow and isinstance(heads, int) and heads > 4 and getattr(config, "hidden_size", 1) % heads == 0:
         config.hidden_size = config.hidden_size // heads * 2
-        config.num_attention_heads = 2
-        if settings.get("num_key_value_heads"):
-            config.num_key_value_heads = 2 if config.num_key_value_heads == heads else 1
+        _keep_two_heads(config)
     for name in _DEPTHS if shallow else ():
         if isinstance(depth := settings.get(name), int):
             per_layer = {key: value for key, value in settings.items() if type(value) is list and len(value) == depth}
