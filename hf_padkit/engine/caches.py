@@ -19,6 +19,7 @@ from hf_padkit.compat.transformers_internals import (
     recurrent_states_of,
     set_recurrent_length,
 )
+from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import uploaded
 from hf_padkit.models.introspection import config_of, device_of, setting_of, weights_of
 
@@ -207,6 +208,8 @@ class JointCache(Cache):  # type: ignore[misc]
         for index, source in enumerate(next(iter(rows.values())).cache.layers):
             layer = self.layers[index]
             if index in self._storage:
+                if source.keys.shape[0] <= sources.max() or source.keys.shape[2] < ends.max():  # fatal on a GPU
+                    raise PadkitError("Its cache does not hold a key for each token.")
                 for ours, theirs in ((layer.keys, source.keys), (layer.values, source.values)):
                     copied = theirs[there(ours.device)[:, None], :, columns(ours.device)]
                     ours[here(ours.device), :, self.width - width :] = copied.transpose(1, 2)

@@ -296,8 +296,8 @@ class Generating:
         return name
 
     def _new_router(self) -> Router:
-        # Reading the prompts needs the model's limits, which any trial shows. Each route asks for its own.
-        rules = rules_for(self.model, [trials.positions])
+        # Reading the prompts needs the model's limits, which a single run shows. Each route asks for its own trials.
+        rules = rules_for(self.model, [trials.runs_alone])
         collation = self.collation.bound_to(self.model, rules)
         return Router(self.model, rules, collation, self.max_batch_tokens, self.bitwise)
 

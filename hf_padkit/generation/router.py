@@ -68,7 +68,8 @@ class Decoding(Strategy):
 def _with_prefill_savings(model: nn.Module, rules: ModelRules, requests: Sequence[Request]) -> ModelRules:
     """Try the savings of a padded prefill that these prompts could use."""
     contexts, pass_cost = [np.array(request.prompt[:-1]) for request in requests], pass_size_for(model, rules).pass_cost
-    if len(set(map(len, contexts))) > 1:
+    padding = len(contexts) * max(map(len, contexts)) - sum(map(len, contexts))
+    if padding > pass_cost / 4:  # less is not worth a trial
         needs = Needs(share_prefixes=False).without(flat_row=Obstacle("a padded route fills a cache"))
         if choose_strategy(model, needs).strategy.skips_padding:
             rules = rules_for(model, [scenarios.compact_prefill])

@@ -312,9 +312,10 @@ def test_sampled_beams_on_two_threads_draw_from_generators_of_their_own():
         assert list(runs) == [serial, serial]
 
 
-@pytest.mark.parametrize(("name", "most"), [("gpt2", 29), pytest.param("lfm2", 51, marks=pytest.mark.newest)])
-def test_a_first_call_makes_few_passes_and_a_later_one_only_its_work(name, most, monkeypatch):
-    model, prompts, passes = tiny_model(name), token_rows([4, 2, 9, 6]), []
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.pretend_cuda)])
+@pytest.mark.parametrize(("name", "most"), [("gpt2", 24), pytest.param("lfm2", 45, marks=pytest.mark.newest)])
+def test_a_first_call_makes_few_passes_and_a_later_one_only_its_work(name, most, device, monkeypatch):
+    model, prompts, passes = tiny_model(name).to(device), token_rows([4, 2, 9, 6]), []
     embed = torch.nn.Embedding.forward
 
     def counted(module, ids):

@@ -155,6 +155,8 @@ class _Stages:
         self._outputs = self._outputs or tree_map_only(torch.Tensor, room_for, outputs)
         for whole, part in zip(tree_leaves(self._outputs), tree_leaves(outputs), strict=True):
             if isinstance(part, torch.Tensor):
+                if part.shape[:2] != layout.shape:  # indexing it would be fatal on a GPU
+                    raise PadkitError("It returns a state of its own in place of a cache.")
                 here, there = uploaded(np.concatenate(columns), part.device), uploaded(layout.slots, part.device)
                 whole[0, here] = part.flatten(0, 1)[there]
 
