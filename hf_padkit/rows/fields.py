@@ -6,6 +6,8 @@ from typing import Any
 
 Row = dict[str, Any]
 """Columns or fields by name, as a dataset gives them or a model takes them."""
+Rows = Any
+"""A Dataset, a list, a stream, or whatever else holds rows."""
 
 IGNORED = -100
 """The label that losses ignore."""

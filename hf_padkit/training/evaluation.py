@@ -24,10 +24,10 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.introspection import config_of
 from hf_padkit.models.patching import patch
-from hf_padkit.rows.fields import IGNORED, Row
+from hf_padkit.rows.fields import IGNORED, Row, Rows
 from hf_padkit.rows.ragged import Array
 from hf_padkit.training.engines import can_redo_a_step
-from hf_padkit.training.loading.loaders import Rows, Step, fetch, is_stream, unchanged, worker_options
+from hf_padkit.training.loading.loaders import Step, fetch, is_stream, unchanged, worker_options
 from hf_padkit.training.loading.schedule import ProcessGroup, batched
 from hf_padkit.training.metrics import ComputeMetrics
 from hf_padkit.training.overrides import is_sft

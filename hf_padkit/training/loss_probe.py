@@ -22,6 +22,7 @@ from hf_padkit.engine.strategies.padded import EQUAL_LENGTHS, padding_on
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass, Strategy
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import core_of, device_of, head_of, main_output
+from hf_padkit.models.isolation import private_rng
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.patching import Interceptor, TorchFunction, patch
 from hf_padkit.models.state_holders import undoing_changes
@@ -173,7 +174,9 @@ class _Trial:
                 return torch.tensor(float(compute(model, batch)))
 
         with ExitStack() as stack:
-            stack.enter_context(seeded_generators(0))
+            stack.enter_context(private_rng())
+            if has_users_loss(trainer):  # which may draw from Python's or NumPy's generator
+                stack.enter_context(seeded_generators(0))
             if has_own_loss(trainer):
                 stack.enter_context(_forgetting_records(trainer))
             state = copy(trainer.state)
@@ -268,7 +271,7 @@ def collated_batches(planner: ExternalPlanner, rows: Sequence[object], rules: Mo
 
     def batches(classes: int | None) -> list[Pass]:
         def collated(members: Sequence[object]) -> Pass:
-            with seeded_generators(0):
+            with private_rng(), seeded_generators(0):
                 return planner.passes(members, range(len(members)))[0]
 
         chosen = list(islice(cycle(sorted(rows, key=lambda row: collated([row]).positions)), len(_LENGTHS)))

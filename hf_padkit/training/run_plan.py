@@ -24,8 +24,8 @@ from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.tolerance import Results
 from hf_padkit.planning.prefixes import shared_lengths
 from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.fields import Rows
 from hf_padkit.tasks import Reduction
-from hf_padkit.training.loading.loaders import Rows
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StepPlanner
 
 OWN_COLLATOR = Obstacle(

@@ -25,12 +25,12 @@ from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.conditions import facts_of
 from hf_padkit.models.introspection import image_tokens_of
-from hf_padkit.rows.fields import Row
+from hf_padkit.rows.fields import Row, Rows
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.training.engines import agreed_choice, as_the_trainer_will_run
 from hf_padkit.training.fitting import fitted, warn_of_inexact_steps, with_safe_widths
 from hf_padkit.training.loading.columns import kept_columns
-from hf_padkit.training.loading.loaders import Rows, fetch, is_stream
+from hf_padkit.training.loading.loaders import fetch, is_stream
 from hf_padkit.training.loading.row_checks import require_good_rows
 from hf_padkit.training.overrides import (
     as_trl_reads,

@@ -19,13 +19,13 @@ from hf_padkit.models.introspection import input_name_of, takes
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.patching import patch
 from hf_padkit.planning.budget import require_whole_number
-from hf_padkit.rows.fields import INPUT_NAMES, Row
+from hf_padkit.rows.fields import INPUT_NAMES, Row, Rows
 from hf_padkit.rows.shapes import usual_columns
 from hf_padkit.rows.tables import holds_columns, is_a_table, listed_rows
 from hf_padkit.training.collated_rows import regrouped
 from hf_padkit.training.engines import allow_wrapping
 from hf_padkit.training.evaluation import Evaluation
-from hf_padkit.training.loading.loaders import EvaluationLoader, IndexedLoader, Rows, Step, StreamLoader, TrainingLoader
+from hf_padkit.training.loading.loaders import EvaluationLoader, IndexedLoader, Step, StreamLoader, TrainingLoader
 from hf_padkit.training.loading.ordering import OrderMark, groups_by_length, training_loader
 from hf_padkit.training.overrides import (
     is_sft,

@@ -17,13 +17,10 @@ from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
 from hf_padkit.planning.budget import Ints
-from hf_padkit.rows.fields import Row
+from hf_padkit.rows.fields import Row, Rows
 from hf_padkit.sampling.stream import LengthGroupedStream
 from hf_padkit.training.loading.schedule import ProcessGroup, Schedule, Share, batched
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
-
-Rows = Any
-"""A Dataset, a list, a stream, or whatever else a Trainer is given."""
 
 
 @dataclass(frozen=True)

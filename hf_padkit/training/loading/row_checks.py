@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from hf_padkit.compat.datasets_internals import selected_rows
 from hf_padkit.planning.budget import Ints
-from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, PER_TOKEN_FIELDS, SPAN_FIELDS
+from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES, PER_TOKEN_FIELDS, SPAN_FIELDS, Rows
 from hf_padkit.rows.ragged import Array
-from hf_padkit.training.loading.loaders import Rows, fetch
+from hf_padkit.training.loading.loaders import fetch
 from hf_padkit.training.step_planners import RowPlanner
 
 _READ = (*INPUT_NAMES, *LABEL_NAMES, "attention_mask", "decoder_input_ids", *SPAN_FIELDS, *sorted(PER_TOKEN_FIELDS))
