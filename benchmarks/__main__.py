@@ -9,7 +9,7 @@ import transformers
 from benchmarks.harness import Settings, import_padkit_from, use_threads
 
 NAMES = ["collator", "sampler", "attention", "training", "generation", "prediction", "rnn", "profiling", "checker"]
-NAMES += ["savings", "scoring", "unpadding", "vision", "hybrids", "jobs", "first_calls"]
+NAMES += ["savings", "scoring", "unpadding", "trainers", "vision", "hybrids", "jobs", "first_calls"]
 
 
 def main() -> None:

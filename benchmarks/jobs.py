@@ -1,7 +1,6 @@
-"""Whole inference jobs: two pipelines, a GRPO step and labelling with `choose`, each beside its stock counterpart."""
+"""Whole inference jobs: two pipelines and labelling with `choose`, each beside its stock counterpart."""
 
 import random
-import tempfile
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ GPT2 = "distilbert/distilgpt2"
 
 
 def run(settings: Settings) -> None:
-    for job in (_choosing, _classification_pipeline, _generation_pipeline, _grpo_step):
+    for job in (_choosing, _classification_pipeline, _generation_pipeline):
         job(settings)
 
 
@@ -58,43 +57,6 @@ def _classification_pipeline(settings: Settings) -> None:
         pipe(texts[:8], **options)
     ways = {"padkit": partial(ours, texts, **options), "stock": partial(stock, texts, **options)}
     print_ratios("The classification pipeline, 256 texts", race(ways, settings.repeats, warm=True), {"stock": 1.8})
-
-
-def _grpo_step(settings: Settings) -> None:
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
-
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    long_texts = sorted(settings.texts("dolly_5k.jsonl"), key=len)[-2:]
-    data = Dataset.from_dict({"prompt": [_cut(tokenizer, text, 300) for text in long_texts]})
-
-    def reward(completions: list[str], **_: object) -> list[float]:
-        return [float(len(text)) for text in completions]
-
-    with tempfile.TemporaryDirectory() as folder:
-        args = GRPOConfig(
-            folder,
-            per_device_train_batch_size=16,
-            num_generations=8,
-            max_completion_length=32,
-            max_steps=1,
-            beta=0.0,
-            bf16=False,
-            gradient_checkpointing=False,
-            use_cpu=not settings.on_gpu,
-            save_strategy="no",
-            logging_strategy="no",
-            disable_tqdm=True,
-            report_to=[],
-        )
-        trainers = {
-            way: GRPOTrainer(settings.model(AutoModelForCausalLM, name), reward, args, data, processing_class=tokenizer)
-            for way in ("padkit", "TRL alone")
-        }
-        unpad(trainers["padkit"].model, generate=True)
-        seconds = race({way: trainer.train for way, trainer in trainers.items()}, settings.repeats)
-    print_ratios("A GRPO step, 2 prompts with 8 completions each", seconds, {"TRL alone": 2.8})
 
 
 def _choosing(settings: Settings) -> None:

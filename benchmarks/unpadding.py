@@ -1,11 +1,10 @@
-"""Steps of TRL's DPOTrainer and of the stock Trainer, with `unpad` and without."""
+"""Steps of the stock Trainer, with `unpad` and without."""
 
 import random
 import tempfile
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,35 +21,9 @@ QUIET = {"report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
 def run(settings: Settings) -> None:
     with tempfile.TemporaryDirectory() as folder:
         options = QUIET | {"output_dir": folder, "use_cpu": not settings.on_gpu, "bf16": settings.on_gpu}
-        _dpo(settings, options)
         _stock_trainer(settings, options, SMOL, target=1.8)
         _stock_trainer(settings, options, GPT2, target=1.35)
     _without_padding(settings)
-
-
-def _dpo(settings: Settings, options: dict[str, Any]) -> None:
-    chats = [row["messages"] for row in settings.rows("mathdial_chat.jsonl") if len(row.get("messages", ())) > 1]
-    if len(chats) < 2:
-        print("\nA DPO step: skipped, since the rows have no `messages`")
-        return
-    from trl import DPOConfig, DPOTrainer
-
-    tokenizer, count = AutoTokenizer.from_pretrained(SMOL), 8 if settings.on_gpu else 3
-    random.Random(0).shuffle(chats)
-    # The tutor's first reply is preferred to that of another dialogue.
-    pairs = [
-        {"prompt": chat[:1], "chosen": chat[1:2], "rejected": other[1:2]}
-        for chat, other in pairwise(chats[: count + 1])
-    ]
-    args = DPOConfig(activation_checkpointing=False, **options)
-
-    def trainer() -> Trainer:
-        model = settings.model(AutoModelForCausalLM, SMOL)
-        return DPOTrainer(
-            model, deepcopy(model), args, train_dataset=Dataset.from_list(pairs), processing_class=tokenizer
-        )
-
-    _race_steps(settings, f"A DPO step of SmolLM2-135M on {len(pairs)} MathDial pairs", trainer, target=1.5)
 
 
 def _stock_trainer(settings: Settings, options: dict[str, Any], name: str, target: float) -> None:
@@ -83,9 +56,8 @@ def _race_steps(settings: Settings, title: str, build: Callable[[], Trainer], ta
     steps = {}
     for name in ("padkit", "padded"):
         trainer = build()
-        for model in (trainer.model, getattr(trainer, "ref_model", None)):
-            if name == "padkit" and model is not None:
-                unpad(model)
+        if name == "padkit":
+            unpad(trainer)
         batch = trainer.data_collator(list(trainer.train_dataset))
         trainer.create_optimizer()
         trainer.current_gradient_accumulation_steps = 1

@@ -17,6 +17,7 @@ import torch
 from hf_padkit.batches.packing import EDGE_COLUMNS, restarts_in
 from hf_padkit.layout.record import Batch, Kind, Layout
 from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.fields import IGNORED, SHIFT_LABELS
 from hf_padkit.rows.ragged import Array
 
 Mask = npt.NDArray[np.bool_]
@@ -35,7 +36,9 @@ class Unbatched:
     positions: Array | None = None
     """The batch's `position_ids`, as `[rows, tokens]` or `[axes, rows, tokens]`."""
     has_plain_mask: bool = True
-    """False where the mask holds other values than 0 and 1, or no 1."""
+    """False where the mask holds no token, or other values than 0, 1 and the numbers of a packed row's documents."""
+    has_masked_tokens: bool = False
+    """Whether `real` also counts tokens that the mask hides from the others, but whose own outputs may be read."""
 
     @cached_property
     def is_packed(self) -> bool:
@@ -52,9 +55,13 @@ class Unbatched:
         return np.diff(self.real, prepend=True) & self.real
 
     @cached_property
+    def follows_a_gap(self) -> Mask:
+        return self.follows_padding & (self.real.cumsum(1) > 1)
+
+    @cached_property
     def has_gaps(self) -> bool:
         """Whether some row has padding between two tokens."""
-        return bool((self.follows_padding & (self.real.cumsum(1) > 1)).any())
+        return bool(self.follows_a_gap.any())
 
     @cached_property
     def lengths(self) -> Ints:
@@ -88,6 +95,19 @@ class Unbatched:
             return False  # they count along the row, and other fields mark the documents
         return not (self.positions == self.positions_alone(first))[..., self.real].all()
 
+    def labels_as_alone(self, batch: Batch, *, shifts_labels: bool) -> Batch:
+        """Return the batch's labels without those of padding, and those that padding or a neighbour would predict."""
+        firsts = (self.follows_padding & ~self.follows_a_gap) | self.starts
+        ignored = {
+            "labels": ~self.real | (firsts & shifts_labels),
+            SHIFT_LABELS: ~self.real | np.roll(self.starts, -1, 1),
+        }
+        return {
+            name: batch[name].masked_fill(torch.as_tensor(where, device=batch[name].device), IGNORED)
+            for name, where in ignored.items()
+            if getattr(batch.get(name), "shape", ()) == self.shape and where.any()
+        }
+
     def layout_of(self, count: int) -> Layout | None:
         """Return the batch's layout, if it holds `count` rows padded on one side or as many documents in a flat row."""
         if self.shape[:-1] == (count,):
@@ -112,7 +132,15 @@ def unbatch(batch: Batch, *, has_choices: bool = False) -> Unbatched | None:
     has_one_id_a_token = getattr(batch.get("input_ids"), "ndim", 2) == 2
     can_be_packed = sequences is not None and has_one_id_a_token and not has_choices
     starts = _document_starts(batch, real, positions) if can_be_packed else np.zeros_like(real)
-    return Unbatched(shape, real, starts, positions, bool(real.any() and (values[values != 0] == 1).all()))
+    is_plain = bool((values[values != 0] == 1).all())
+    if not is_plain and can_be_packed and (is_plain := _numbers_documents(values)):
+        starts |= (np.diff(np.maximum.accumulate(values, 1), prepend=0) > 0) & (real.cumsum(1) > 1)
+    return Unbatched(shape, real, starts, positions, is_plain and bool(real.any()))
+
+
+def _numbers_documents(mask: Array) -> bool:
+    """Some collators write `1 1 2 2 2 0` for a row of two documents."""
+    return bool(((mask == np.maximum.accumulate(mask, 1)) | (mask == 0)).all() and (mask % 1 == 0).all())
 
 
 def sequences_in(batch: Batch) -> Any:
@@ -173,7 +201,10 @@ class Relayout:
         """Return one of the model's outputs in the caller's shape, with zeros wherever these examples have no token."""
         if not isinstance(output, torch.Tensor) or output.ndim == 0:
             return output
-        shape = self.batch.real.shape
+        shape, (rows, width) = self.batch.real.shape, self.layout.shape
+        is_over_pairs = output.ndim == 4 and (len(output), output.shape[2]) == (rows, width)
+        if is_over_pairs and (output.shape[3] == width or output.shape[1] != width):
+            return self._attention_back(output)
         if output.ndim > 2 and output.shape[:2] == self.layout.shape:
             return _moved(output.flatten(0, 1), self.layout.slots, self._callers_slots, shape)
         if len(output) == len(self.examples) != np.prod(self.layout.shape):
@@ -182,6 +213,16 @@ class Relayout:
         if len(output) == np.prod(self.layout.shape):  # router logits come with their rows end to end
             return _moved(output, self.layout.slots, self._callers_slots, (self.batch.real.size,))
         return output
+
+    def _attention_back(self, weights: torch.Tensor) -> torch.Tensor:
+        """Move weights of `[rows, heads, queries, keys]`. A last axis of another size counts from each query."""
+        (rows, width), slots = self.batch.real.shape, self._callers_slots
+        of_queries = weights.transpose(1, 2).flatten(0, 1)[torch.as_tensor(self.layout.slots, device=weights.device)]
+        if weights.shape[3] == self.layout.width:
+            columns = np.repeat(self.layout.place(slots % width, width), self.layout.lengths, 0)
+            keys = torch.as_tensor(columns, device=weights.device)[:, None].expand_as(of_queries)
+            of_queries = of_queries.new_zeros(*keys.shape[:2], width + 1).scatter(2, keys, of_queries)[..., :width]
+        return _moved(of_queries, np.arange(len(slots)), slots, (rows, width)).transpose(1, 2)
 
     def back_from_second_column(self, output: torch.Tensor) -> torch.Tensor:
         """Move back values that the first column lacks, such as TRL's log-probability of each next token."""

@@ -8,6 +8,9 @@ from typing import Any
 
 from hf_padkit.compat.import_hook import when_imported
 
+DISPATCHED_FORWARD, FORWARD_WITHOUT_AUTOCAST = "_old_forward", "_original_forward"
+"""Where `dispatch_model` and `prepare` keep the `forward` that they wrap, and from where they later put it back."""
+
 
 def shared_states() -> list[dict[str, object]]:
     """Where the process keeps `AcceleratorState`, `GradientState` and `PartialState`. Empty before their import."""
@@ -67,7 +70,7 @@ def _patch_loaders(
 
 def forward_without_autocast(module: object) -> Callable[..., object] | None:
     """The `forward` that `accelerator.prepare` has wrapped for mixed precision."""
-    return vars(module).get("_original_forward")
+    return vars(module).get(FORWARD_WITHOUT_AUTOCAST)
 
 
 def autocast_inside(module: object) -> Any:
@@ -82,8 +85,8 @@ def forget_preparation(module: object) -> None:
     """Lets `accelerator.prepare` wrap a model that it has readied for evaluation alone."""
     own = vars(module)
     own.pop("_is_accelerate_prepared", None)
-    if "_original_forward" in own:
-        own["forward"] = own.pop("_original_forward")
+    if FORWARD_WITHOUT_AUTOCAST in own:
+        own["forward"] = own.pop(FORWARD_WITHOUT_AUTOCAST)
 
 
 def is_partitioned(weight: object) -> bool:

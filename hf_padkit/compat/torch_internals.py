@@ -49,9 +49,11 @@ def own_weights_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     return [weight for table in map(vars, modules) for weight in table["_parameters"].values() if weight is not None]
 
 
-def hooked_among(modules: Iterable[nn.Module]) -> list[int]:
-    """Return the places of the modules that have forward hooks."""
+def hooked_among(modules: Iterable[nn.Module], *, backward: bool = False) -> list[int]:
+    """Return the places of the modules that have forward hooks, or with `backward` those that have backward ones."""
     tables = enumerate(map(vars, modules))
+    if backward:
+        return [place for place, table in tables if table["_backward_hooks"] or table["_backward_pre_hooks"]]
     return [place for place, table in tables if table["_forward_hooks"] or table["_forward_pre_hooks"]]
 
 

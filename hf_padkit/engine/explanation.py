@@ -59,6 +59,13 @@ class Explanation(Mapping[str, Saving]):
         return f"{self.title}. {'; '.join(parts)}"
 
 
+class Explanations(dict[str, Explanation]):
+    """The `Explanation` of each model of a trainer, under the attribute that holds it. It prints as their tables."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self.values()))
+
+
 def title_of(choice: StrategyChoice) -> str:
     precision = "half precision" if choice.facts.half_precision else "full precision"
     work = "training" if choice.needs.training else "inference"

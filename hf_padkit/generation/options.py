@@ -125,14 +125,7 @@ class Options:
             self._given["tokenizer"] = tokenizer
 
     def __getitem__(self, name: str) -> Any:
-        """Return an option's value, from the arguments, the config among them, or the model's defaults."""
-        if name in self._given:
-            return self._given[name]
-        values = (
-            getattr(config, name, None)
-            for config in (self._given.get("generation_config"), self._core.generation_config)
-        )
-        return next((value for value in values if value is not None), None)
+        return option_of(self._core, self._given, name)
 
     def split_off(self, row: object, number: int) -> RowWithOptions:
         for name in sorted(row.keys() & _UNREAD_COLUMNS.keys() - self._unread) if isinstance(row, Mapping) else ():
@@ -166,9 +159,7 @@ class Options:
 
     @cached_property
     def end_tokens(self) -> set[int]:
-        ends = self["eos_token_id"]
-        ends = ends.tolist() if hasattr(ends, "tolist") else ends
-        return set() if ends is None else {ends} if isinstance(ends, int) else set(ends)
+        return end_tokens_in(self["eos_token_id"])
 
     @cached_property
     def one_at_a_time(self) -> bool:
@@ -212,6 +203,19 @@ class Options:
     @cached_property
     def samples(self) -> int:
         return int(self["num_return_sequences"] or 1)
+
+
+def option_of(model: nn.Module, given: Batch, name: str) -> Any:
+    """Return an option's value, from the arguments, the config among them, or the model's defaults."""
+    if name in given:
+        return given[name]
+    values = (getattr(config, name, None) for config in (given.get("generation_config"), model.generation_config))
+    return next((value for value in values if value is not None), None)
+
+
+def end_tokens_in(eos_token_id: Any) -> set[int]:
+    ends = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
+    return set() if ends is None else {ends} if isinstance(ends, int) else set(ends)
 
 
 def refused_option_in(given: Batch) -> str | None:

@@ -8,9 +8,9 @@ from weakref import ref
 from torch import nn
 
 from hf_padkit.compat.accelerate_internals import is_partitioned
-from hf_padkit.compat.torch_internals import global_hooks, hooked_among, hooks_of
+from hf_padkit.compat.torch_internals import global_hooks, hooked_among, hooks_of, output_hooks_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
-from hf_padkit.models.introspection import configs_of, modules_of, weights_of
+from hf_padkit.models.introspection import configs_of, modules_of, token_embedding_of, weights_of
 from hf_padkit.models.patching import unpatched
 from hf_padkit.models.running_pass import read_once
 
@@ -67,6 +67,19 @@ def users_hooks_of(module: nn.Module) -> list[Hashable]:
 
 def users_hooks_in(model: nn.Module) -> frozenset[Hashable]:
     return frozenset(hook for _, hook in _users_hooks_by_place(model))
+
+
+def hooks_may_take_gradients(model: nn.Module) -> bool:
+    """Whether a hook of the user's is shown states or gradients inside the model. The embedding's input has none."""
+    modules, embedding = modules_of(model), token_embedding_of(model)
+    hooked = (modules[place] for place in (*hooked_among(modules), *hooked_among(modules, backward=True)) if place)
+    for module in hooked:
+        hooks = list(hooks_of(module, backward=True).values())
+        if module is embedding:
+            hooks = [hook for hook in hooks if hook in output_hooks_of(module) or hook not in hooks_of(module).values()]
+        if any(library_of(hook) not in (*_LIBRARIES_WITH_HOOKS, "torch", "trl") for hook in hooks):
+            return True
+    return False
 
 
 def library_of(hook: object) -> str:

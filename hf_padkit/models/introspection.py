@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,14 @@ def unwrap(model: nn.Module, *, keep_compiled: bool = False) -> PreTrainedModel:
 def core_of(model: nn.Module) -> PreTrainedModel:
     """The outermost Transformers model inside `model`, or the module itself where it holds none."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), unwrap(model))
+
+
+def text_models_in(module: nn.Module) -> Iterator[PreTrainedModel]:
+    """Yield the outermost Transformers models inside a module that read token ids."""
+    if isinstance(module, PreTrainedModel):
+        yield from [module] if input_name_of(module) == "input_ids" else []
+    else:
+        yield from dict.fromkeys(model for child in module.children() for model in text_models_in(child))
 
 
 def config_of(model: nn.Module) -> PreTrainedConfig:

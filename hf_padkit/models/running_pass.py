@@ -53,7 +53,7 @@ class RunningPass:
     head_call: "HeadCall | None" = None
     """The call of a model under `unpad` whose head is running."""
     in_stock_generate: bool = False
-    """Whether Transformers' own `generate` makes the calls, so that `unpad` does not warn of their caches."""
+    """Whether Transformers' own `generate` makes the calls, so that `unpad` does not warn of each one's cache."""
     handlers: Mapping[object, tuple[Callable[..., Any], ...]] = field(default_factory=dict)
     """The handlers of each patched method, innermost first."""
     readings: dict[Hashable, Any] | None = None

@@ -52,7 +52,17 @@ class ModelState:
     """What an audit has seen go wrong on the user's rows. That holds under all conditions, and overrules the probe."""
 
 
+@dataclass
+class PositionCount:
+    """The positions of the batches that a model was given, and how many of them it has computed."""
+
+    given: int = 0
+    computed: int = 0
+
+
 _states: WeakKeyDictionary[nn.Module, ModelState] = WeakKeyDictionary()
+unpadded_models: WeakKeyDictionary[nn.Module, PositionCount] = WeakKeyDictionary()
+"""The Transformers models that are under `unpad` just now."""
 
 
 def state_of(model: nn.Module) -> ModelState:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,13 +15,16 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerState
 from transformers.trainer_utils import EvalLoopOutput
 
+from hf_padkit.batches.unbatching import unbatch
 from hf_padkit.engine.probe import trials
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
+from hf_padkit.models.introspection import input_name_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.patching import patch
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.engines import agreed_rules, as_the_trainer_will_run, engine_of
+from hf_padkit.training.held_models import SavedPositions, is_under_unpad
 from hf_padkit.training.loss_probe import batches_like, loss_heeds_the_count, measure_loss
 from hf_padkit.training.overrides import has_library_loss, loss_reads_the_process_count, method_that_needs_stock_steps
 from hf_padkit.training.stock_loading import collator_in
@@ -73,13 +76,32 @@ class _Record:
     step_items: dict[int, int] = field(default_factory=dict)
     """The items of all processes in the running step, under that step's number."""
     has_logged: bool = False
+    saved_positions: SavedPositions = field(default_factory=SavedPositions)
+
+
+def with_labels_of_rows_alone(trainer: Trainer, batch: Any, *, training: bool) -> Any:
+    """Under `unpad`, ignore the labels that no row has alone, before the Trainer counts them or takes them out."""
+    if not is_under_unpad(trainer) or not _is_weighted(trainer, batch):
+        return batch
+    rules = _weighting_of(trainer, batch, training=training).rules
+    found = unbatch(batch) if rules.task.labels_each_token else None
+    return batch | found.labels_as_alone(batch, shifts_labels=rules.shifts_labels) if found else batch
+
+
+def _is_weighted(trainer: Trainer, batch: Any) -> bool:
+    """A library's trainer may make its own calls from a batch, as DPO's does, and then scales its loss itself."""
+    if not isinstance(batch, Mapping):
+        return False
+    is_a_call = input_name_of(trainer.model) in batch or "inputs_embeds" in batch
+    has_labels = bool(batch.keys() & {"labels", "shift_labels", *trainer.label_names})
+    return collator_in(trainer.data_collator) is not None or (is_a_call and has_labels)
 
 
 def count_step(trainer: Trainer, batches: Sequence[Any]) -> None:
     """Count the items of the step that these batches are this process's part of."""
-    record = _record_of(trainer)
+    record = record_of(trainer)
     record.step_items = {}
-    if not batches or not all(isinstance(batch, Mapping) for batch in batches):
+    if not batches or not all(_is_weighted(trainer, batch) for batch in batches):
         return
     weighting = _weighting_of(trainer, batches[0], training=True)
     items = sum(map(weighting.items_in, batches))
@@ -90,7 +112,14 @@ def count_step(trainer: Trainer, batches: Sequence[Any]) -> None:
 
 def weighted_step(trainer: Trainer, model: nn.Module, batch: Batch, step: Callable[[], torch.Tensor]) -> torch.Tensor:
     """Run the stock `training_step` with the batch's loss weighted. A batch outside a counted step runs as it is."""
-    record = _record_of(trainer)
+    record = record_of(trainer)
+    with record.saved_positions.counting(trainer) if is_under_unpad(trainer) else nullcontext():
+        return _weighted_step(trainer, record, model, batch, step)
+
+
+def _weighted_step(
+    trainer: Trainer, record: _Record, model: nn.Module, batch: Batch, step: Callable[[], torch.Tensor]
+) -> torch.Tensor:
     if (total := record.step_items.get(trainer.state.global_step)) is None:
         return step()
     weighting, divisor = record.weightings[True], engine_of(trainer, model).divisor
@@ -117,7 +146,10 @@ def weighted_evaluation(
     prediction_step, scored = trainer.prediction_step, list[tuple[float, int]]()
 
     def weighted_prediction(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> Any:
+        if not _is_weighted(trainer, inputs):
+            return prediction_step(model, inputs, *arguments, **options)
         weighting = _weighting_of(trainer, inputs, training=False)
+        inputs = with_labels_of_rows_alone(trainer, inputs, training=False)
         with weighting.applied(trainer, model, inputs, 1):
             outputs = prediction_step(model, inputs, *arguments, **options)
         if outputs[1] is not None:
@@ -125,9 +157,8 @@ def weighted_evaluation(
         if (loss := outputs[0]) is None or weighting.why_stock:
             return outputs
         counted: Batch | None = inputs
-        if trainer.accelerator.num_processes > 1 and _remainder_of(
-            loader
-        ):  # every process runs this, since a pass may hold a collective
+        # Every process runs this, since a pass may hold a collective.
+        if trainer.accelerator.num_processes > 1 and _remainder_of(loader):
             counted = _without_repeats(trainer, loader, inputs)
             with weighting.applied(trainer, model, counted or inputs, 1):
                 loss = prediction_step(model, counted or inputs, True)[0]
@@ -192,7 +223,7 @@ def _without_repeats(trainer: Trainer, loader: Any, batch: Batch) -> Batch | Non
     return dict(loader.collate_fn([loader.dataset[number] for number in range(start, start + new)]))
 
 
-def _record_of(trainer: Trainer) -> _Record:
+def record_of(trainer: Trainer) -> _Record:
     subject = (id(trainer.model), trainer.compute_loss_func)
     record: _Record | None = getattr(trainer, "padkit_weighting", None)
     if record is None or record.state is not trainer.state or record.subject != subject:
@@ -202,7 +233,7 @@ def _record_of(trainer: Trainer) -> _Record:
 
 def _weighting_of(trainer: Trainer, batch: Batch, *, training: bool) -> _Weighting:
     """Return how the loss is weighted, which the first batch of a run decides for all processes."""
-    record = _record_of(trainer)
+    record = record_of(trainer)
     if training not in record.weightings:
         with as_the_trainer_will_run(trainer):
             record.weightings[training] = _measured(trainer, batch, training=training)

@@ -1,8 +1,8 @@
-"""The one patch of Transformers' Trainer, which offers a collator no hook. It is installed with the first collator.
+"""The one patch of Transformers' Trainer, which offers no hook. The first collator or `unpad` installs it.
 
-Each wrapper calls the stock method, and does nothing else for a Trainer with another collator. The work is done in
-`stock_loading.py` and `stock_weighting.py`. They are imported on first use, since Trainer's module may be loading
-because one of padkit's imports it.
+Each wrapper calls the stock method, and does nothing else unless the Trainer has padkit's collator or a model under
+`unpad`. The work is done in `stock_loading.py`, `stock_weighting.py` and `held_models.py`. They are imported on first
+use, since Trainer's module may be loading because one of padkit's imports it.
 """
 
 from collections.abc import Callable
@@ -30,6 +30,7 @@ def _patch(module: ModuleType) -> None:
         "get_batch_samples": _get_batch_samples,
         "training_step": _training_step,
         "evaluation_loop": _evaluation_loop,
+        "log": _log,
     }
     for name, wrapper in wrappers.items():
         setattr(module.Trainer, name, _only_if_served(getattr(module.Trainer, name), wrapper))
@@ -38,9 +39,10 @@ def _patch(module: ModuleType) -> None:
 def _only_if_served(stock: Method, wrapper: Method) -> Method:
     @wraps(stock)
     def method(self: Any, *arguments: object, **options: object) -> object:
+        from hf_padkit.training.held_models import is_under_unpad
         from hf_padkit.training.stock_loading import collator_in
 
-        if collator_in(getattr(self, "data_collator", None)) is None:
+        if collator_in(getattr(self, "data_collator", None)) is None and not is_under_unpad(self):
             return stock(self, *arguments, **options)
         return wrapper(self, stock.__get__(self), *arguments, **options)
 
@@ -55,8 +57,11 @@ def _train(trainer: Any, stock: Method, *arguments: object, **options: object) -
 
 
 def _run(trainer: Any, stock: Method, *arguments: object, **options: object) -> object:
+    from hf_padkit.training.held_models import is_under_unpad, refuse_data_parallel
     from hf_padkit.training.stock_loading import binding_every_loader
 
+    if is_under_unpad(trainer):
+        refuse_data_parallel(trainer)
     with binding_every_loader(trainer, LOADER_METHODS):
         return stock(*arguments, **options)
 
@@ -67,10 +72,11 @@ def _make_loader(trainer: Any, stock: Method, *arguments: object, **options: obj
     return with_bound_collator(trainer, stock, *arguments, **options)
 
 
-def _get_batch_samples(trainer: Any, stock: Method, *arguments: object, **options: object) -> object:
-    from hf_padkit.training.stock_weighting import count_step
+def _get_batch_samples(trainer: Any, stock: Method, epoch_iterator: Any, *arguments: Any, **options: Any) -> object:
+    from hf_padkit.training.stock_weighting import count_step, with_labels_of_rows_alone
 
-    batches, item_count = stock(*arguments, **options)
+    loaded = (with_labels_of_rows_alone(trainer, batch, training=True) for batch in epoch_iterator)
+    batches, item_count = stock(loaded, *arguments, **options)
     count_step(trainer, batches)
     return batches, item_count
 
@@ -79,6 +85,13 @@ def _training_step(trainer: Any, stock: Method, model: Any, inputs: Any, *argume
     from hf_padkit.training.stock_weighting import weighted_step
 
     return weighted_step(trainer, model, inputs, lambda: stock(model, inputs, *arguments, **options))
+
+
+def _log(trainer: Any, stock: Method, logs: dict[str, float], *arguments: object, **options: object) -> object:
+    from hf_padkit.training.stock_weighting import record_of
+
+    record_of(trainer).saved_positions.add_to(logs)
+    return stock(logs, *arguments, **options)
 
 
 def _evaluation_loop(trainer: Any, stock: Method, dataloader: Any, *arguments: Any, **options: Any) -> object:

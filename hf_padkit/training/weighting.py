@@ -1,7 +1,7 @@
 """What a pass's loss is a mean over, which decides its weight in the step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from hf_padkit.engine.strategies.strategy import AS_GIVEN, Pass
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import device_of, image_tokens_of, setting_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.patching import patch
+from hf_padkit.models.patching import patch, patch_method
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.media.images import TOKEN_TYPES, is_image_field
 from hf_padkit.tasks import Reduction
@@ -145,16 +145,15 @@ def loss_on_real_tokens(model: nn.Module, rules: ModelRules, batch: Batch) -> It
     """Keeps padding out of a question-answering loss, whose softmax runs over all columns."""
     mask = batch.get("attention_mask")
 
-    def rule_out_padding(module: nn.Module, inputs: object, logits: torch.Tensor) -> torch.Tensor:
+    def rule_out_padding(_: nn.Module, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         assert mask is not None
+        logits = forward(*args, **kwargs)
         if logits.shape[:-1] != mask.shape:
             return logits
         return logits.masked_fill(mask.to(logits.device)[..., None] == 0, torch.finfo(logits.dtype).min / 2)
 
-    with ExitStack() as stack:
-        if rules.task.labels == "span" and mask is not None:
-            for name, module in model.named_modules():
-                # An adapter of rank 2 has two outputs as well.
-                if getattr(module, "out_features", None) == 2 and "lora_" not in name:
-                    stack.callback(module.register_forward_hook(rule_out_padding).remove)
+    modules = model.named_modules() if rules.task.labels == "span" and mask is not None else ()
+    # An adapter of rank 2 has two outputs as well.
+    heads = [module for name, module in modules if getattr(module, "out_features", None) == 2 and "lora_" not in name]
+    with patch_method(heads, rule_out_padding):
         yield

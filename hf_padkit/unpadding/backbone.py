@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,7 +16,8 @@ from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.batches.unbatching import Relayout, Unbatched, as_array, sequences_in
 from hf_padkit.compat.torch_internals import eagerly, tree_map
 from hf_padkit.engine.audit import Audit, Rerun
-from hf_padkit.engine.choice import StrategyChoice, obstacle_to_sharing
+from hf_padkit.engine.choice import StrategyChoice, obstacle_to_sharing, obstacle_to_skipping_padding
+from hf_padkit.engine.explanation import missed
 from hf_padkit.engine.planner import Workload
 from hf_padkit.engine.runner import Plan, Runner, run_plans
 from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
@@ -25,10 +26,12 @@ from hf_padkit.engine.strategies.strategy import Obstacle, Pass, Strategy
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, as_tensors
 from hf_padkit.models.conditions import is_sharded
+from hf_padkit.models.fingerprint import hooks_may_take_gradients
 from hf_padkit.models.introspection import main_output, token_embedding_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.patching import patch, patch_method
 from hf_padkit.models.running_pass import running_with
+from hf_padkit.models.state import PositionCount
 from hf_padkit.models.tolerance import Results
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.ragged import Array
@@ -59,6 +62,8 @@ class BackboneCall(Rerun[object]):
     examples: Unbatched
     insists_on_sharing: bool
     has_images: bool
+    count: PositionCount
+    _has_gradients: bool = field(default_factory=torch.is_grad_enabled)
     noun = "row"
 
     @property
@@ -67,6 +72,7 @@ class BackboneCall(Rerun[object]):
 
     def for_the_runner(self, audit: Audit | None) -> Plan[object]:
         runner, passes = Runner(self.backbone, self.rules), self._passes()
+        self.count.computed += sum(batch.positions for batch in passes)
         if self.examples.is_whole and [batch.positions for batch in passes] == [self.examples.real.size]:
             as_given = Pass(passes[0].numbers, self.examples.real.size)
             return Plan(runner, [as_given], lambda _: self.backbone.forward(**self.call))
@@ -74,8 +80,15 @@ class BackboneCall(Rerun[object]):
             self._require_several_passes_to_work()
         # The embeddings of images come with fields that cannot be cut into rows.
         audit = None if self.has_images else audit
-        first = passes if self.backbone.training else None  # where dropout would hide a fault in the real outputs
+        # Dropout would hide a fault in the real outputs, and a hook that keeps its tensor must see the real pass last.
+        first = passes if self.backbone.training or self._hooks_take_gradients else None
         return Plan(runner, passes, self._outputs_of, audit=audit, rerun=self, audited_first=first)
+
+    @property
+    def why_nothing_is_saved(self) -> str:
+        if self._choice.strategy.skips_padding or self.examples.real.all():
+            return ""
+        return missed(self._why_rows_stay or obstacle_to_skipping_padding(self._choice)).reason
 
     def can_differ(self, batch: Pass) -> bool:
         return True
@@ -103,8 +116,13 @@ class BackboneCall(Rerun[object]):
     @cached_property
     def _choice(self) -> StrategyChoice:
         sequences = [sequence for sequence in self._sequences if len(sequence)]
-        needs = replace(self.plan.choice.needs, sequences=sequences, gradients=torch.is_grad_enabled())
+        needs = replace(self.plan.choice.needs, sequences=sequences, gradients=self._has_gradients)
         choose = partial(self.plan.choice_for, self.backbone)
+        if obstacle := self._why_rows_stay:
+            needs = needs.without(flat_row=obstacle, compact=obstacle, sharing=obstacle)
+            keeps_the_left = self._hooks_take_gradients and self.examples.real[:, -1].all()
+            choice = choose(replace(needs, side="left" if keeps_the_left else None))
+            return choice if choice.strategy.mixes_lengths else choose(needs)
         if self._has_own_positions and choose(needs).strategy.kind == "flat":
             needs = needs.without(flat_row=_OWN_POSITIONS)
             # A tree whose branches share nothing keeps them apart, whatever their positions are.
@@ -122,6 +140,20 @@ class BackboneCall(Rerun[object]):
                 'off dropout, noise and auxiliary losses, or use share_prefixes="auto".'
             )
         return choice
+
+    @cached_property
+    def _why_rows_stay(self) -> Obstacle | None:
+        """Return why each example needs a padded row of its own, with all of its positions computed."""
+        attentions = self.call.get("output_attentions")
+        if attentions or (attentions is None and self.backbone.config.output_attentions):
+            return Obstacle("the call asks for the attention weights")
+        if self.examples.has_masked_tokens:
+            return Obstacle("masked positions hold real tokens", "If those are padding, set the config's pad_token_id.")
+        return Obstacle("a hook of your own may take gradients") if self._hooks_take_gradients else None
+
+    @cached_property
+    def _hooks_take_gradients(self) -> bool:
+        return self._has_gradients and hooks_may_take_gradients(self.backbone)
 
     def _passes(self) -> list[Pass]:
         """Return one pass, unless the strategy keeps some lengths apart."""
@@ -146,7 +178,10 @@ class BackboneCall(Rerun[object]):
         members = np.sort(members)
         members = members[strategy.order([self._sharing_keys[at] for at in members])]
         keys = [self._sharing_keys[at] for at in members]
-        return replace(strategy.bare_pass(strategy.layout(keys), keys, self.rules), numbers=members.tolist())
+        layout = strategy.layout(keys)
+        if self._hooks_take_gradients and "padding" in strategy.traits and not self.rules.length_faults:
+            layout = replace(layout, width=self.examples.shape[-1])  # so that the hooks see the caller's columns
+        return replace(strategy.bare_pass(layout, keys, self.rules), numbers=members.tolist())
 
     def _outputs_of(self, batch: Pass) -> object:
         """Run one pass, and return its outputs in the caller's shape."""
@@ -171,6 +206,8 @@ class BackboneCall(Rerun[object]):
         inputs |= as_tensors(batch.strategy.arguments(rules, move.layout), sequences_in(call).device)
         for name, value in self._token_fields.items():
             inputs[name] = move.forth(value, rules.filler(None) if name == "input_ids" else 0)
+        if self.examples.has_masked_tokens:
+            inputs["attention_mask"] = move.forth(call["attention_mask"])
         if self._has_own_positions:
             inputs["position_ids"] = move.positions_forth(call["position_ids"])
         if self._row_labels is not None:

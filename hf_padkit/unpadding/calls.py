@@ -1,14 +1,15 @@
 """The plan by which `unpad` runs a model, and what keeps a call from being run by it."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from hf_padkit.batches.packing import PACKING_COLUMNS
-from hf_padkit.batches.unbatching import Unbatched
+from hf_padkit.batches.unbatching import Unbatched, as_array
 from hf_padkit.compat.torch_internals import hooks_of
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
 from hf_padkit.engine.choice import StrategyChoice, safe_strategies
@@ -16,11 +17,12 @@ from hf_padkit.engine.strategies.strategy import Needs
 from hf_padkit.layout.record import Batch, Kind
 from hf_padkit.models.conditions import Conditions
 from hf_padkit.models.fingerprint import library_of
-from hf_padkit.models.introspection import is_encoder_decoder, setting_of
+from hf_padkit.models.introspection import is_encoder_decoder, setting_of, task_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.running_pass import reading_the_model_once, running_pass
+from hf_padkit.rows.media.images import has_pixels
 
-_CACHES = ("past_key_values", "cache", "cache_params", "mems")
+CACHES = ("past_key_values", "cache", "cache_params", "mems")
 # A language model is given these of images that have become embeddings. Any other field may bear on its attention.
 _FIELDS_AFTER_IMAGES = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks"}
 
@@ -36,6 +38,8 @@ class UnpadPlan:
     """The side on which a head that gives one result for each row needs its padding."""
     needs_token_types: bool = False
     """Whether the rows are just moved to right padding. PaliGemma's mask is sound only where token types make it."""
+    reads_its_padding: bool = False
+    """Whether the model takes an output from a row's padding even on the right, as SigLIP pools its last column."""
     audit_key: Hashable = None
     """The conditions under which audits are kept. None for a sharded model, whose every pass is communication."""
 
@@ -69,23 +73,49 @@ class HeadCall:
 
 
 def uses_a_cache(call: Batch) -> bool:
-    return bool(call.get("use_cache")) or any(call.get(name) is not None for name in _CACHES)
+    return bool(call.get("use_cache")) or any(call.get(name) is not None for name in CACHES)
 
 
-def why_padding_stays(module: PreTrainedModel, call: Batch, batch: Unbatched | None, *, is_outermost: bool) -> str:
-    """Return why the call must go to the model as it is, or an empty string."""
+def has_media(call: Batch) -> bool:
+    return has_pixels(call) or call.get("pixel_values_videos") is not None
+
+
+def has_virtual_tokens(model: PreTrainedModel) -> bool:
+    """PEFT puts its own method here while its `generate` runs."""
+    wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    return any(config.is_prompt_learning for config in (getattr(wrapper, "peft_config", None) or {}).values())
+
+
+def why_a_cache_pins_the_tokens(module: PreTrainedModel, call: Batch, *, is_outermost: bool) -> str:
+    """An encoder-decoder's cache is the decoder's, and leaves the encoder free."""
+    if is_encoder_decoder(module):
+        return ""
     if uses_a_cache(call):
         return "it passes a cache or asks for one"
-    if is_outermost and _begins_a_cache(module, call):
-        return "it passes an empty cache, and may expect one back"
-    attentions = call.get("output_attentions")
-    if attentions or (attentions is None and module.config.output_attentions):
-        return "it asks for the attention weights"
-    if call.get("pixel_values_videos") is not None:
-        return "it holds video"
+    return "it passes an empty cache, and may expect one back" if is_outermost and _begins_a_cache(module, call) else ""
+
+
+def why_the_mask_pins_the_tokens(call: Batch, batch: Unbatched | None) -> str:
     if batch is None:
         return f"its mask has the shape {list(call['attention_mask'].shape)}, and not one value for each token"
     return "" if batch.has_plain_mask or batch.is_packed else "its mask holds other values than 0 and 1, or no 1"
+
+
+def with_masked_tokens(model: PreTrainedModel, call: Batch, batch: Unbatched) -> Unbatched:
+    """Count as part of its row each masked position that holds no padding, as in ColBERT's expanded queries."""
+    ids, real = call.get("input_ids"), batch.real
+    behind_a_token = ~real & (real.cumsum(1) > 0)
+    if ids is None or ids.numel() != real.size or batch.is_packed or not behind_a_token.any():
+        return batch
+    ids = as_array(ids).reshape(real.shape)
+    configs = model.config.get_text_config(), model.config, getattr(model, "generation_config", None)
+    named = (getattr(config, f"{kind}_token_id", None) for config in configs for kind in ("pad", "eos", "bos", "sep"))
+    fillers = [0, 1, *(token for value in named if value is not None for token in np.ravel(value))]
+    # A tokenizer may pad with a token that the config does not name. A head's outputs there are of no use to anyone.
+    if (task := task_of(model)).known and not task.masks_tokens and len(edges := ids[:, [0, -1]][~real[:, [0, -1]]]):
+        fillers.append(np.bincount(edges.clip(0)).argmax())
+    masked = behind_a_token & ~np.isin(ids, fillers)
+    return replace(batch, real=real | masked, has_masked_tokens=True) if masked.any() else batch
 
 
 def why_a_field_keeps_the_padding(call: Batch, batch: Unbatched, rules: ModelRules, *, has_images: bool) -> str:
@@ -111,7 +141,7 @@ def labels_whole_rows(rules: ModelRules) -> bool:
 
 def _begins_a_cache(module: PreTrainedModel, call: Batch) -> bool:
     """A decoding loop begins with `cache=None`, and counts on the config's default to get a cache back."""
-    if not call.keys() & _CACHES or call.get("use_cache") is not None or call.get("labels") is not None:
+    if not call.keys() & CACHES or call.get("use_cache") is not None or call.get("labels") is not None:
         return False
     decodes = setting_of(module, "is_decoder") is not False or is_encoder_decoder(module)
     return bool(decodes and setting_of(module, "use_cache")) and not (module.training and torch.is_grad_enabled())

@@ -12,21 +12,22 @@ import transformers
 from transformers import PreTrainedModel
 
 from hf_padkit.batches.collation import Collation
-from hf_padkit.batches.unbatching import Mask
+from hf_padkit.batches.unbatching import Mask, Unbatched, as_array
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.generation.choosing.processors import SAME_FOR_ANY_PADDING
 from hf_padkit.generation.generating import Generating
 from hf_padkit.generation.jobs import Job
-from hf_padkit.generation.options import refused_option_in
+from hf_padkit.generation.options import option_of, refused_option_in
 from hf_padkit.inference.streaming import all_results
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import is_encoder_decoder
 from hf_padkit.models.restoring import evaluating
-from hf_padkit.models.running_pass import running_pass, running_with
+from hf_padkit.models.running_pass import running_with
 from hf_padkit.models.state import lock_of
-from hf_padkit.unpadding.calls import has_arguments_for_each_row
+from hf_padkit.unpadding.calls import has_arguments_for_each_row, has_virtual_tokens
 from hf_padkit.unpadding.patching import beneath_unpad
+from hf_padkit.unpadding.stock_generate import StockGenerate, ids_in, prompts_in
 
 _CRITERIA_FOR_ANY_PADDING = (transformers.StopStringCriteria, transformers.EosTokenCriteria)
 
@@ -38,7 +39,7 @@ class UnservedCallError(Exception):
 
 
 class EngineCall(Generating):
-    """It holds the options of a call of `model.generate`, and gives each sample's tokens after the padded prompt."""
+    """The options of a call of `model.generate`, and the way to each sample's tokens after the padded prompt."""
 
     @classmethod
     def of(cls, model: PreTrainedModel, options: Batch) -> "EngineCall":
@@ -81,9 +82,10 @@ class EngineCall(Generating):
 
 @dataclass(eq=False)
 class GenerateServer:
-    """It receives the calls of one model's `generate`."""
+    """The receiver of the calls of one model's `generate`."""
 
     model: PreTrainedModel
+    uses_the_engine: bool
     _warned: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -92,62 +94,53 @@ class GenerateServer:
         self._has_own_generate = generate != MethodType(type(self.model).generate, self.model)
 
     def __call__(self, generate: Callable[..., object], call: Batch) -> object:
-        if running_pass().is_a_check or _is_a_single_run(call):
-            return generate(**call)
+        prompts = prompts_in(self.model, call)
+        if not self.uses_the_engine or _is_a_single_run(self.model, call, prompts):
+            return StockGenerate(self.model, generate, call).run(prompts)
         try:
-            return self._from_the_engine(dict(call))
+            return self._from_the_engine(dict(call), prompts)
         except UnservedCallError as error:
             cause = str(error)
         except PadkitError as error:
             cause = f"padkit's engine refuses it ({str(error).partition('. ')[0]})"
+        output = StockGenerate(self.model, generate, call).run(prompts)
         if (topic := cause.partition("(")[0]) not in self._warned:
             self._warned.add(topic)
             warnings.warn(
-                f"unpad leaves a call of {type(self.model).__name__}.generate to Transformers, since {cause}. Its rows "
-                "are padded, and may differ from their single runs.",
+                f"unpad saves nothing on a call of {type(self.model).__name__}.generate, though it keeps each row's "
+                f"tokens right. The call runs in Transformers' own loop, since {cause}.",
                 PadkitWarning,
                 stacklevel=2,
             )
-        return generate(**call)
+        return output
 
-    def _from_the_engine(self, options: Batch) -> torch.Tensor:
+    def _from_the_engine(self, options: Batch, prompts: Unbatched | None) -> torch.Tensor:
         if cause := self._why_not_this_model() or _why_not_these_steps(options):
             raise UnservedCallError(cause)
-        ids, mask, positions = _ids_in(options), options.get("attention_mask"), options.get("position_ids")
-        if ids is None or ids.ndim != 2 or (mask is not None and mask.shape != ids.shape):
+        ids, positions = ids_in(options), options.get("position_ids")
+        if ids is None or prompts is None or prompts.shape != ids.shape:
             raise UnservedCallError("it passes no token ids with a mask of their shape")
         for name in ("inputs", "input_ids", "attention_mask", "position_ids", "labels"):
             options.pop(name, None)
-        call, tokens = EngineCall.of(self.model, options), ids.cpu().numpy()
-        real = _real_by_their_ids(tokens, call) if mask is None else mask.cpu().numpy() != 0
-        if positions is not None and not _count_the_real_tokens(positions.cpu().numpy(), real):
+        call = EngineCall.of(self.model, options)
+        if positions is not None and not _count_the_real_tokens(as_array(positions), prompts.real):
             raise UnservedCallError("it passes position_ids of its own")
-        return call.padded(ids, call.samples([row[own].tolist() for row, own in zip(tokens, real, strict=True)]))
+        return call.padded(ids, call.samples([prompt.tolist() for prompt in prompts.split(as_array(ids))]))
 
     def _why_not_this_model(self) -> str | None:
         if is_sharded(self.model):
             return "the model is sharded, so every process must take the same steps"
         if self._has_own_generate:
             return "the model has a generate of its own"
-        # PEFT puts its own method here while its `generate` runs.
-        wrapper = getattr(self.model.prepare_inputs_for_generation, "__self__", None)
-        configs = getattr(wrapper, "peft_config", None) or {}
-        if any(config.is_prompt_learning for config in configs.values()) or has_arguments_for_each_row(self.model):
+        if has_virtual_tokens(self.model) or has_arguments_for_each_row(self.model):
             return "its adapter needs each token in its place"
         return None
 
 
-def _ids_in(call: Batch) -> torch.Tensor | None:
-    ids: torch.Tensor | None = call.get("input_ids") if call.get("inputs") is None else call["inputs"]
-    return ids
-
-
-def _is_a_single_run(call: Batch) -> bool:
-    ids, mask = _ids_in(call), call.get("attention_mask")
-    if ids is None or len(ids) > 1 or (mask is not None and not mask.all()):
-        return ids is None and mask is None
-    samples = call.get("num_return_sequences") or getattr(call.get("generation_config"), "num_return_sequences", None)
-    return (samples or 1) == 1 or call.get("custom_generate") is not None
+def _is_a_single_run(model: PreTrainedModel, call: Batch, prompts: Unbatched | None) -> bool:
+    if prompts is None or len(prompts.real) > 1 or not prompts.real.all():
+        return prompts is None
+    return (option_of(model, call, "num_return_sequences") or 1) == 1 or call.get("custom_generate") is not None
 
 
 def _why_not_these_steps(options: Batch) -> str | None:
@@ -157,13 +150,6 @@ def _why_not_these_steps(options: Batch) -> str | None:
     if own or options.get("prefix_allowed_tokens_fn"):
         return f"{type(own[0]).__name__ if own else 'prefix_allowed_tokens_fn'} may read the batch as a whole"
     return None
-
-
-def _real_by_their_ids(tokens: np.ndarray[Any, Any], call: EngineCall) -> Mask:
-    """Without a mask, Transformers takes the pad id for padding, unless it is also an end token."""
-    pad = call.options["pad_token_id"]
-    is_padding = pad is not None and int(pad) not in call.options.end_tokens
-    return tokens != int(pad) if is_padding else np.ones(tokens.shape, dtype=bool)
 
 
 def _count_the_real_tokens(positions: np.ndarray[Any, Any], real: Mask) -> bool:

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from hf_padkit.batches.unbatching import Mask, Relayout, Unbatched, sequences_in
+from hf_padkit.batches.unbatching import Relayout, Unbatched, sequences_in
 from hf_padkit.compat.torch_internals import tree_map
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Kind, Layout
 from hf_padkit.models.introspection import pad_id_of
+from hf_padkit.models.patching import patch_method
 from hf_padkit.models.running_pass import running_pass
 from hf_padkit.rows.fields import IGNORED, SPAN_FIELDS
-from hf_padkit.rows.media.images import CROSS_MASK, has_pixels, is_image_field
+from hf_padkit.rows.media.images import CROSS_MASK, is_image_field
 from hf_padkit.training.weighting import loss_on_real_tokens
-from hf_padkit.unpadding.calls import UnpadPlan
+from hf_padkit.unpadding.calls import UnpadPlan, has_media, uses_a_cache
 
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 _ALONG_THE_LABELS = ("shift_labels", "support_ids", "score_ids")
@@ -29,8 +30,13 @@ class PaddedHeadCall:
     forward: Callable[..., object]
     plan: UnpadPlan
     batch: Unbatched
-    keeps_columns: bool = False
-    """Whether no token may move, since an adapter has been told where they are."""
+    is_pinned: bool = False
+    """Whether an adapter holds values for the caller's rows, so that the backbone leaves them as it gets them."""
+
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether no token may move here either, since an activated LoRA has been told where they are."""
+        return self.is_pinned and self.plan.choice.facts.activated_adapter
 
     def run(self, call: Batch) -> object:
         rules, batch = self.plan.head_rules, self.batch
@@ -38,16 +44,16 @@ class PaddedHeadCall:
             call["use_cache"] = False  # or the config's default would reach the backbone as a request
         if batch.is_packed:
             call["attention_mask"] = torch.as_tensor(batch.real, device=sequences_in(call).device).long()
-        if has_pixels(call) or self.plan.needs_token_types:
+        if has_media(call) or self.plan.needs_token_types:
             self._require_sound_images(call)
             return self._repadded(call, "right")
-        # Neither padding nor another document may predict an example's first token.
-        if rules.shifts_labels and call.get("labels") is not None:
-            if batch.has_gaps and not self.keeps_columns:
-                return self._repadded(call, "right")  # the token before a gap must predict the one after it
-            call["labels"] = _ignoring(call["labels"], batch.follows_padding | batch.starts)
-        if call.get("shift_labels") is not None:
-            call["shift_labels"] = _ignoring(call["shift_labels"], ~batch.real | np.roll(batch.starts, -1, 1))
+        if rules.encoder_decoder:
+            self._require_targets_that_begin_at_once(call)
+        needs_no_gap = self.is_pinned or (rules.shifts_labels and call.get("labels") is not None)
+        if batch.has_gaps and needs_no_gap and not self.keeps_columns:
+            return self._repadded(call, "right")  # the token before a gap must predict the one after it
+        if rules.task.labels_each_token:
+            call |= batch.labels_as_alone(call, shifts_labels=rules.shifts_labels)
         if batch.real.all():
             return self.forward(**call)
         lacks_targets = rules.encoder_decoder and all(call.get(name) is None for name in _DECODER_INPUTS)
@@ -65,6 +71,17 @@ class PaddedHeadCall:
         bounds = np.stack([real.argmax(1), width - real[:, ::-1].argmax(1)])
         first, end = (bound.view_as(places) for bound in torch.as_tensor(bounds, device=places.device))
         return torch.where(places < end, places.maximum(first), width)
+
+    def _require_targets_that_begin_at_once(self, call: Batch) -> None:
+        """Without a mask, ignored labels in front count as padding only where the sources have some there too."""
+        mask, labels = call.get("decoder_attention_mask"), call.get("labels")
+        if mask is None and labels is not None and self.batch.follows_padding.any():
+            mask = labels != IGNORED
+        if getattr(mask, "ndim", 0) == 2 and not uses_a_cache(call) and (mask.any(1) & (mask[:, 0] == 0)).any():
+            raise PadkitError(
+                f"The targets of this batch are padded on the left, so the decoder of {self.plan.head_rules.name} "
+                'would read that padding. Set the tokenizer\'s padding_side to "right".'
+            )
 
     def _require_sound_images(self, call: Batch) -> None:
         """The model itself gives images their positions and masks, and under right padding those are as alone."""
@@ -101,12 +118,6 @@ class PaddedHeadCall:
         return move.forth(value.flatten(0, len(shape) - 2), fills.get(name, 0)).unflatten(0, shape[:-1])
 
 
-def _ignoring(labels: torch.Tensor, where: Mask) -> torch.Tensor:
-    if not where.any():
-        return labels
-    return labels.masked_fill(torch.as_tensor(where).to(labels.device).view_as(labels), IGNORED)
-
-
 def computes_unread_logits(call: Batch) -> bool:
     """Say whether the call goes to TRL's fused head off a GPU, where that computes logits for every position."""
     labels = call.get("labels")
@@ -121,11 +132,13 @@ def from_the_first_label(model: PreTrainedModel, forward: Callable[..., Any], /,
     if not first or running_pass().in_compiled_code:
         return forward(**call)
 
-    def cut(_: object, __: object, outputs: Any) -> None:
+    def cut(backbone: object, run: Callable[..., Any], /, *arguments: object, **options: object) -> object:
+        outputs = run(*arguments, **options)
         if not running_pass().is_a_check:
             outputs["last_hidden_state"] = outputs["last_hidden_state"][:, first:]
+        return outputs
 
-    with model.base_model.register_forward_hook(cut):
+    with patch_method([model.base_model], cut):
         outputs = forward(**call | {"labels": labels[:, first:]})
     for name, value in list(outputs.items()):
         if value.shape[:2] == (len(labels), labels.shape[1] - first - 1):

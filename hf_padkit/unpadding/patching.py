@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from torch import nn
 
+from hf_padkit.compat.accelerate_internals import DISPATCHED_FORWARD, FORWARD_WITHOUT_AUTOCAST
 from hf_padkit.compat.torch_internals import pausing_the_compiler, with_the_compiler
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.patching import patch_method, unpatched
@@ -36,12 +37,13 @@ class LastingPatch:
     A hook would not do, since some libraries call `forward` itself.
     """
 
-    def __init__(self, module: object, handler: Handler, name: str = "forward") -> None:
+    def __init__(self, module: object, handler: Handler, name: str = "forward", attribute: str = "") -> None:
         self.module, self.handler, self.name, self.active = module, handler, name, True
-        self.replaced_by_unpad = unpatched(module, name)
-        self.__wrapped__: Forward = getattr(module, name)  # which gives it that signature
+        attribute = attribute or name
+        self.replaced_by_unpad = unpatched(module, attribute)
+        self.__wrapped__: Forward = getattr(module, attribute)  # which gives it that signature
         self.positional = list(inspect.signature(self.__wrapped__).parameters)
-        vars(module)[name] = self
+        vars(module)[attribute] = self
         _lasting_patches.add(self)
 
     def __call__(self, *arguments: object, **options: object) -> object:
@@ -51,9 +53,11 @@ class LastingPatch:
         """Put back what was there. Where another library has wrapped the patch since, it lets every call through."""
         self.active = False
         attributes = vars(self.module)
-        while isinstance(patch := attributes.get(self.name), LastingPatch) and not patch.active:
-            del attributes[self.name]
-            attributes.update({self.name: patch.replaced_by_unpad} if patch.replaced_by_unpad else {})
+        for name in (self.name, DISPATCHED_FORWARD, FORWARD_WITHOUT_AUTOCAST):
+            while isinstance(patch := attributes.get(name), LastingPatch) and not patch.active:
+                del attributes[name]
+                if patch.replaced_by_unpad or name != self.name:
+                    attributes[name] = patch.replaced_by_unpad or patch.__wrapped__
 
     @property
     def __func__(self) -> Callable[..., object]:
@@ -72,6 +76,24 @@ class LastingPatch:
         if self.replaced_by_unpad:
             return itemgetter(0), ([self.replaced_by_unpad],)
         return getattr, (self.module, self.name)
+
+
+class _Standby(LastingPatch):
+    """Takes over when accelerate takes its autocast off again, which it does by looking for an equal `forward`."""
+
+    __hash__ = LastingPatch.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other in (self.__wrapped__, getattr(self.__wrapped__, "__func__", self.__wrapped__))
+
+
+def lasting_patches(module: nn.Module, handler: Handler) -> list[LastingPatch]:
+    """Patch `forward`, also where accelerate has wrapped it and may later put back what it found."""
+    if DISPATCHED_FORWARD in vars(module):
+        return [LastingPatch(module, handler, attribute=DISPATCHED_FORWARD)]
+    has_autocast = FORWARD_WITHOUT_AUTOCAST in vars(module)
+    standby = [_Standby(module, handler, attribute=FORWARD_WITHOUT_AUTOCAST)] if has_autocast else []
+    return [LastingPatch(module, handler), *standby]
 
 
 _lasting_patches: WeakSet[LastingPatch] = WeakSet()

@@ -62,6 +62,13 @@ class Plans:
         self._require_what_was_asked_for(plan)
         return plan
 
+    def choices(self, *, training: bool) -> tuple[StrategyChoice, StrategyChoice]:
+        """Return the strategy for rows that share nothing, and that for rows which begin alike."""
+        plan = self.first()
+        needs = replace(plan.choice.needs, training=training)
+        unshared, shared = (plan.choice_for(self._backbone, replace(needs, shared_fraction=part)) for part in (0, 1))
+        return unshared, shared
+
     def current(self) -> UnpadPlan:
         """Return the plan for the model as it is now."""
         with reading_the_model_once():
@@ -90,7 +97,8 @@ class Plans:
     def _require_what_was_asked_for(self, plan: UnpadPlan) -> None:
         choice, name = plan.choice, plan.head_rules.name
         # What an audit fell back to goes on working.
-        if not (choice.strategy.mixes_lengths or plan.needs_token_types or given_up_for(self.model)):
+        is_served = choice.strategy.mixes_lengths or plan.needs_token_types or plan.reads_its_padding
+        if not (is_served or given_up_for(self.model)):
             rules = rules_for(self.model, [trials.equal])
             cause = choice.obstacles.get(RIGHT_PADDING) or next(iter(choice.obstacles.values()))
             if not rules.equal.safe and rules.equal.cause != "unknown":
@@ -122,8 +130,13 @@ def _plan_for(model: PreTrainedModel, needs: Needs) -> UnpadPlan:
         ruled_out = dict.fromkeys((choice.strategy.name, *alike), Obstacle(verdict.reason)) | ruled_out
     choice = next(safe_strategies(backbone_of(model), replace(needs, share_prefixes=False).without(**ruled_out)))
     has_token_types = bool(image_tokens_of(model)) and takes(model, "token_type_ids")
-    rules = rules_for(model, [trials.first_label_unused, trials.equal, *[token_types] * has_token_types])
-    return UnpadPlan(choice, rules.with_verdicts(failures), needs_token_types=rules.verdict(token_types.name).safe)
+    rules = rules_for(model, [trials.first_label_unused, trials.right, trials.equal, *[token_types] * has_token_types])
+    return UnpadPlan(
+        choice,
+        rules.with_verdicts(failures),
+        needs_token_types=rules.verdict(token_types.name).safe,
+        reads_its_padding=rules.right.safe and bool(rules.right.reason),
+    )
 
 
 def _choices_of_one_pass(model: PreTrainedModel, needs: Needs) -> Iterator[StrategyChoice]:

@@ -17,15 +17,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, logsigmoid, normalize
 from transformers import DataCollatorForSeq2Seq, Trainer
 
-from hf_padkit import PadkitError, PadkitWarning, predict, unpad
+from hf_padkit import PadkitError, PadkitWarning, check_consistency, explain, predict, unpad
 from tests.support.counting import positions_embedded_by
 from tests.support.processes import run_on_processes
 from tests.support.training import (
     NO_DROPOUT,
     arguments,
-    assert_exact_steps,
     gradient_of,
-    in_steps,
     loss_of_one_batch,
     numeral_tokenizer,
     relative_error,
@@ -94,11 +92,12 @@ def test_dpo(tmp_path, name, reference):
 
     ours = trainer()
     models = [model for model in (ours.model, ours.ref_model) if model is not None]
-    for model in models:
-        unpad(model)
+    unpad(ours)
     seen = list(map(positions_embedded_by, models))
     gradient = steps_of(ours)
     assert [size for sizes in seen for size in sizes] == [DISTINCT_TOKENS] * 2
+    padded = 2 * len(PAIRS) * max(len(row) for pair in PAIRS for row in pair)
+    assert [log["positions_saved"] for log in ours.state.log_history] == [1 - DISTINCT_TOKENS / padded] * 2
     assert relative_error(gradient, steps_of(trainer())) < 1e-4
 
     model, frozen = policy(), without_dropout(name, seed=int(reference == "model"))
@@ -118,7 +117,7 @@ def test_reward_model(tmp_path, name):
     build = partial(without_dropout, name, "seq_cls", num_labels=1, pad_token_id=0)
     args = arguments(tmp_path, RewardConfig, **ONE_STEP)
     ours, stock = (RewardTrainer(build(), args, None, preferences(), None, numeral_tokenizer()) for _ in range(2))
-    unpad(ours.model)
+    unpad(ours)
     seen = positions_embedded_by(ours.model)
     gradient = steps_of(ours)
     assert seen == [DISTINCT_TOKENS if name == "llama" else sum(len(row) for pair in PAIRS for row in pair)]
@@ -190,7 +189,7 @@ def test_a_whole_grpo_step_with_its_generation(tmp_path):
     stock = grpo_trainer(tmp_path, tiny_model("llama"))
     padded, expected = positions_embedded_by(stock.model), steps_of(stock)
     ours = grpo_trainer(tmp_path, tiny_model("llama"))
-    unpad(ours.model)
+    unpad(ours, generate=False)
     seen = positions_embedded_by(ours.model)
     assert relative_error(steps_of(ours), expected) < 1e-4
     assert seen[-1] < padded[-1] / 2
@@ -200,12 +199,79 @@ def test_a_whole_grpo_step_with_its_generation(tmp_path):
 def test_grpo_takes_its_rollouts_from_the_engine(tmp_path):
     """With `top_k=1` the rollouts do not depend on the random numbers, which the engine draws in its own way."""
     trainers = [grpo_trainer(tmp_path, tiny_model("llama"), top_k=1) for _ in range(2)]
-    unpad(trainers[1].model, generate=True)
+    unpad(trainers[1])
     padded, seen = (positions_embedded_by(one.model) for one in trainers)
     for trainer in trainers:
         steps_of(trainer)
     assert trainers[1].completions == trainers[0].completions
     assert sum(seen) < sum(padded) / 2
+
+
+def distillation_trainer(folder, name="gpt2"):
+    from trl import DistillationConfig, DistillationTrainer
+
+    sizes = ONE_STEP | {"max_completion_length": 4, "top_k": 1, "beta": 0.0, "temperature": 1.0}
+    teachers = {"a": without_dropout(name, seed=1), "b": without_dropout(name, seed=2)}
+    prompts = preferences().select_columns("prompt").add_column("teacher_id", ["a", "a", "b"])
+    args = arguments(folder, DistillationConfig, **sizes)
+    return DistillationTrainer(without_dropout(name), teachers, args, prompts, processing_class=numeral_tokenizer())
+
+
+@pytest.mark.newest
+def test_distillation_from_teachers_in_a_dict(tmp_path, caplog):
+    student, divergences = without_dropout("gpt2"), []
+    for prompt, seed in zip(PROMPTS, (1, 1, 2), strict=True):
+        ids = student.generate(torch.tensor([prompt]), max_new_tokens=4, eos_token_id=END)
+        ours, theirs = (
+            model(ids).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+            for model in (student, without_dropout("gpt2", seed=seed))
+        )
+        divergences.append((theirs.exp() * (theirs - ours)).sum(-1))
+    torch.cat(divergences).mean().backward()
+    expected = gradient_of(student)
+    assert relative_error(steps_of(distillation_trainer(tmp_path)), expected) > 1e-2
+    ours = distillation_trainer(tmp_path)
+    with unpad(ours):
+        assert relative_error(steps_of(ours), expected) < 1e-4
+    names = ["model", "teacher_models['a']", "teacher_models['b']"]
+    assert [message.split(": ")[1] for message in caplog.messages if message.startswith("padkit")] == names
+    assert list(explain(ours)) == names and all(each["share_prefixes"].available for each in explain(ours).values())
+    assert not any("forward" in vars(model.base_model) for model in (ours.model, *ours.teacher_models.values()))
+
+
+def test_a_reward_model_in_a_list_is_found_and_vllm_keeps_its_generation(tmp_path):
+    trainer = grpo_trainer(tmp_path, tiny_model("llama"))
+    trainer.reward_funcs.append(tiny_model("bert", "seq_cls", num_labels=1))
+    trainer.use_vllm, batch = True, padded_batch(PROMPTS)
+    assert list(explain(trainer)) == ["model", "reward_funcs[1]"]
+    assert "vLLM" in explain(trainer)["model"]["continuous_batching"].reason
+    seen = [positions_embedded_by(model) for model in (trainer.model, trainer.reward_funcs[1])]
+    with unpad(trainer):
+        trainer.model.generate(batch["input_ids"], attention_mask=batch["attention_mask"], max_new_tokens=1)
+        trainer.reward_funcs[1](batch["input_ids"], batch["attention_mask"])
+    assert seen == [[batch["input_ids"].numel()], [sum(map(len, PROMPTS))]]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("kind", ["grpo", "distillation"])
+def test_the_checker_reads_a_trainer_that_generates(tmp_path, kind):
+    trainer = distillation_trainer(tmp_path) if kind != "grpo" else grpo_trainer(tmp_path, without_dropout("gpt2"))
+    examples, labels, _ = check_consistency(trainer).cases
+    assert (examples.status, labels.status) == ("fail", "pass") and "unpad(trainer)" in examples.fix
+    assert not hasattr(trainer, "completions") and trainer._buffered_inputs is None
+    with unpad(trainer):
+        assert [case.status for case in check_consistency(trainer).cases[:2]] == ["pass", "pass"]
+
+
+@pytest.mark.pretrained
+def test_expanded_queries_keep_their_vectors():
+    library = pytest.importorskip("sentence_transformers", minversion="6")
+    model = library.MultiVectorEncoder("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    model[0].query_expansion = {"strategy": "fixed", "length": 16}
+    queries = ["Low tide", "When does the ferry leave the harbour?"]
+    expected = model.encode_query(queries)
+    with unpad(model), warnings.catch_warnings(action="ignore", category=PadkitWarning):
+        torch.testing.assert_close(model.encode_query(queries), expected, atol=1e-5, rtol=0)
 
 
 def sentence_model(folder, name, pooling, side):
@@ -247,7 +313,7 @@ def test_sentence_transformers_step(tmp_path):
         return SentenceTransformerTrainer(model, args, data, loss=MultipleNegativesRankingLoss(model, scale=20))
 
     ours = trainer(build())
-    unpad(ours.model)
+    unpad(ours)
     seen = positions_embedded_by(ours.model[0].auto_model)
     gradient = steps_of(ours)
     assert sum(seen) == sum(map(len, PROMPTS + CHOSEN))
@@ -256,29 +322,6 @@ def test_sentence_transformers_step(tmp_path):
     means = [model[0].auto_model(torch.tensor([row])).last_hidden_state.mean(1) for row in PROMPTS + CHOSEN]
     anchors, positives = normalize(torch.cat(means)).chunk(2)
     assert_step(ours, gradient, model, cross_entropy(20 * anchors @ positives.T, torch.arange(3)))
-
-
-@pytest.mark.parametrize("side", ["right", "left"])
-def test_the_stock_trainer(tmp_path, side):
-    model, tokenizer = without_dropout("gpt2"), numeral_tokenizer()
-    tokenizer.padding_side = side
-    rows = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in token_rows([3, 14, 9, 2, 20, 5, 6, 11])]
-    args = arguments(tmp_path, activation_checkpointing=True)
-    trainer = Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), Dataset.from_list(rows))
-    unpad(model)
-    seen = positions_embedded_by(model)
-    assert_exact_steps(trainer, in_steps(rows, 4))
-    assert seen[:4] == [17, 11, 25, 17]
-    loss = trainer.evaluate(Dataset.from_list(rows))["eval_loss"]
-    assert loss == pytest.approx(loss_of_one_batch(model, rows).item(), rel=1e-5)
-
-
-def test_the_stock_trainer_counts_a_first_label_that_unpad_masks(tmp_path):
-    model, rows = tiny_model("llama"), [{"input_ids": ids, "labels": ids} for ids in PROMPTS]
-    trainer = Trainer(model, arguments(tmp_path, **ONE_STEP), lambda _: padded_batch(PROMPTS), rows)
-    unpad(model)
-    scored = sum(map(len, PROMPTS)) - 3
-    assert_step(trainer, steps_of(trainer), model, loss_of_one_batch(model, rows) * scored / (scored + 2))
 
 
 def test_copies_of_a_model_that_accelerate_has_wrapped_for_mixed_precision(tmp_path):

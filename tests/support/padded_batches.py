@@ -9,7 +9,7 @@ ROWS = [*token_rows([3, 14, 1]), *(BEGINNING + ending for ending in token_rows([
 WIDTH = 17
 
 
-def padded(rows, side="both", fill=7):
+def padded(rows, side="both", fill=0):
     mask = torch.zeros(len(rows), WIDTH, dtype=torch.int64)
     for at, row in enumerate(rows):
         start = {"right": 0, "left": WIDTH - len(row), "both": (WIDTH - len(row) + at % 2) // 2}[side]

@@ -47,6 +47,10 @@ def test_what_is_unusual_about_a_batch():
     batch = tensors(BATCHES["both sides and a gap"])
     assert unbatch(batch).has_gaps and unbatch(batch).layout_of(3) is None
     assert unbatch(batch | {"position_ids": torch.arange(4)[None]}).has_other_positions(0)
-    assert not unbatch(batch | {"attention_mask": batch["attention_mask"] * 2}).has_plain_mask
+    assert not unbatch(batch | {"attention_mask": batch["attention_mask"] / 2}).has_plain_mask
+    numbered = unbatch(
+        {"input_ids": torch.ones(2, 5), "attention_mask": torch.tensor([[1, 1, 2, 3, 0], [0, 1, 1, 1, 2]])}
+    )
+    assert numbered.lengths.tolist() == [2, 1, 1, 3, 1]
     assert unbatch(batch | {"attention_mask": torch.ones(3, 1, 4, 4)}) is None
     assert unbatch(tensors(BATCHES["position_ids"])).layout_of(3).starts.tolist() == [0, 2, 5]

@@ -91,11 +91,12 @@ def test_a_bare_encoder_that_accelerate_prepares_for_bfloat16(unpads_first, fres
 
 
 def refusing_float32(model):
-    def kernel(_, inputs):
-        if inputs[0].dtype == torch.float32:
+    def kernel(states):
+        if states.dtype == torch.float32:
             raise RuntimeError("This kernel only supports half precision.")
+        return torch.nn.functional.silu(states)
 
-    model.model.layers[0].mlp.act_fn.register_forward_pre_hook(kernel)
+    model.model.layers[0].mlp.act_fn.forward = kernel
     return model
 
 

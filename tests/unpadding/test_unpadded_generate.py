@@ -1,13 +1,15 @@
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from transformers import (
     DataCollatorForSeq2Seq,
     GenerationConfig,
     LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
     TopKLogitsWarper,
@@ -20,6 +22,7 @@ from tests.support.counting import positions_embedded_by
 from tests.support.zoo import tiny_model, token_rows
 
 pytestmark = pytest.mark.filterwarnings("error::hf_padkit.PadkitWarning")
+SAVES_NOTHING = partial(pytest.warns, PadkitWarning, match="saves nothing")
 
 
 def padded(prompts, side="left"):
@@ -108,34 +111,81 @@ def test_a_call_that_the_engine_cannot_serve_goes_to_stock_with_one_warning(opti
     assert torch.equal(*(getattr(one, "sequences", one) for one in (outputs[1], expected)))
 
 
-@pytest.mark.parametrize("kind", ["virtual tokens", "adapter_names"])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kind", ["prompt", "prefix", "adapter_names"])
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
-def test_adapters_that_hold_values_for_each_row_stay_with_stock(kind):
-    lora, tuning = (
-        LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False),
-        PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
-    )
-    model = get_peft_model(build("llama"), tuning if kind == "virtual tokens" else lora).eval()
-    call = (
-        padded(PROMPTS[:2])
-        | {"max_new_tokens": 4}
-        | ({"adapter_names": ["default", "__base__"]} if kind == "adapter_names" else {})
-    )
-    expected = model.generate(**call)
-    with unpad(model, generate=True), pytest.warns(PadkitWarning, match="adapter"):
-        assert torch.equal(model.generate(**call), expected)
+def test_adapters_that_hold_values_for_each_row_run_in_stock_and_are_right(kind, side):
+    config = {
+        "prompt": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        "prefix": PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        "adapter_names": LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False),
+    }[kind]
+    model, names = get_peft_model(build("llama"), config).eval(), ["default", "__base__"]
+
+    def logits(rows, adapters):
+        options = {"max_new_tokens": 3, "min_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+        options |= {"adapter_names": adapters} if kind == "adapter_names" else {}
+        return torch.stack(model.generate(**padded(rows, side), **options).logits, 1)
+
+    expected = torch.cat([logits([row], [name]) for row, name in zip(PROMPTS, names, strict=False)])
+    with unpad(model), pytest.warns(PadkitWarning, match="adapter"):
+        torch.testing.assert_close(logits(PROMPTS[:2], names), expected, atol=1e-4, rtol=0)
 
 
-def test_it_is_off_for_a_model_unless_asked_for_and_needs_a_model_that_generates():
-    model, batch = build("llama"), {"input_ids": torch.tensor([[11, 12, 13], [14, 0, 0]]), "max_new_tokens": 4}
-    batch["attention_mask"] = (batch["input_ids"] > 0).long()
-    stock = model.generate(**batch)
-    with unpad(model):
-        assert torch.equal(model.generate(**batch), stock)
-    with unpad(model, generate=True):
-        assert not torch.equal(model.generate(**batch), stock)  # which goes on from the padding
+@pytest.mark.parametrize("generate", [None, False])
+def test_right_padding_generates_as_alone_with_the_engine_and_without(generate):
+    model = build("gpt2")
+    expected = [alone(model, prompt, max_new_tokens=4, min_new_tokens=4)[0] for prompt in PROMPTS]
+    with unpad(model, generate=generate):
+        sequences = model.generate(**(batch := padded(PROMPTS, "right")), max_new_tokens=4, min_new_tokens=4)
+    assert sequences[:, -4:].tolist() == expected and torch.equal(sequences[:, :-4], batch["input_ids"])
     with pytest.raises(PadkitError, match="generates"):
         unpad(tiny_model("bert", "seq_cls"), generate=True)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_new_tokens": 6, "repetition_penalty": 3.0},
+        {"max_new_tokens": 6, "no_repeat_ngram_size": 1},
+        {"max_new_tokens": 6, "no_repeat_ngram_size": 2, "num_beams": 2},
+        {"max_length": 12, "min_length": 9},
+        {"max_new_tokens": 6, "logits_processor": LogitsProcessorList([RepetitionPenaltyLogitsProcessor(3.0)])},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_what_transformers_own_loop_runs_counts_no_padding(side, options):
+    """The model's favourite token is both the end and the padding, so a counted pad changes the text."""
+    model, prompts = build("gpt2"), token_rows([2, 9, 5])
+    end = alone(model, prompts[0], max_new_tokens=1)[0][0]
+    options |= {"eos_token_id": end, "pad_token_id": end}
+    singles = [model.generate(torch.tensor([row]), **options)[0, len(row) :].tolist() for row in prompts]
+    batch = padded(prompts, side)
+    batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, end)
+    with unpad(model), SAVES_NOTHING():
+        output = model.generate(**batch, **options, return_dict_in_generate=True, output_scores=True)
+    new = output.sequences[:, 9:].tolist()
+    assert new == [tokens + [end] * (len(new[0]) - len(tokens)) for tokens in singles]
+    assert len(output.scores) >= len(new[0]) and torch.equal(output.sequences[:, :9], batch["input_ids"])
+
+
+def test_what_transformers_own_loop_would_get_wrong_is_refused():
+    call = padded(PROMPTS) | {"max_new_tokens": 2, "return_dict_in_generate": True}
+    with unpad(model := tiny_model("bart")), pytest.raises(PadkitError, match="reads the padding"):
+        model.generate(**call)
+    with unpad(model := build("t5")), pytest.raises(PadkitError, match="count the padding"):
+        model.generate(**call, encoder_repetition_penalty=2.0)
+
+
+def test_a_source_that_is_padded_on_the_unsafe_side():
+    model, options = (
+        tiny_model("bart", "seq2seq"),
+        {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True},
+    )
+    singles = torch.cat([model.generate(torch.tensor([row]), **options).logits[0] for row in PROMPTS])
+    with unpad(model), SAVES_NOTHING():
+        torch.testing.assert_close(model.generate(**padded(PROMPTS), **options).logits[0], singles, atol=1e-4, rtol=0)
 
 
 def test_seq2seq_trainer_predicts_what_it_predicts_without(tmp_path):

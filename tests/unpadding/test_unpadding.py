@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
-from hf_padkit import PadkitError, PadkitWarning, generate, predict, unpad
+from hf_padkit import PadkitError, generate, predict, unpad
 from tests.support.counting import positions_embedded_by
 from tests.support.padded_batches import BEGINNING, ROWS, WIDTH, assert_close, labelled, padded
 from tests.support.training import NO_DROPOUT, gradient_of, loss_of_one_batch, relative_error
@@ -157,18 +157,6 @@ def test_autocast():
         with unpad(model):
             ours = model(**batch).logits[batch["attention_mask"].bool()]
     assert relative_error(ours, exact) < 2 * relative_error(rounded, exact)
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [({"use_cache": True}, "cache"), ({"output_attentions": True}, "attention weights")],
-)
-def test_a_call_that_cannot_be_served_goes_through_and_warns_once(options, cause):
-    model, batch = tiny_model("gpt2", attention="eager"), padded(ROWS, "left") | options
-    expected = model(**batch).logits
-    with unpad(model), pytest.warns(PadkitWarning, match=cause) as caught:
-        assert all(torch.equal(model(**batch).logits, expected) for _ in range(2))
-    assert len(caught) == 1
 
 
 def test_generate_and_padkits_own_passes_are_unchanged_and_silent():

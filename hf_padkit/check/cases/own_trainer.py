@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, Trainer
 
 from hf_padkit.batches.packing import PACKING_COLUMNS, documents_of
@@ -23,7 +24,7 @@ from hf_padkit.check.report import TRAINER_CASES, Case
 from hf_padkit.check.subjects import CheckedExample, Collate, ModelSubject, by_hand
 from hf_padkit.check.trainers import ExpectedGradient, Gradient, Step, UnreadableError, borrowed, gradient_of
 from hf_padkit.collator.unified import UnifiedCollator
-from hf_padkit.compat.trainer_internals import prepared_inputs, set_train_batch_size
+from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS, prepared_inputs, set_train_batch_size
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError, describe, ran_out_of_memory
@@ -33,6 +34,8 @@ from hf_padkit.models.introspection import backbone_of, core_of, is_encoder_deco
 from hf_padkit.models.patching import patch
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.media.images import IMAGES
+from hf_padkit.rows.tokenizing import text_part
+from hf_padkit.training.overrides import overrides_of
 from hf_padkit.training.trainer import first_step_of
 from hf_padkit.unpadding.installing import unpad
 
@@ -62,6 +65,8 @@ class Loaded(NamedTuple):
     rows: list[Any] | None
     """What the collator was given, which is not known for every kind of loader."""
     collate: Callable[[list[Any]], Any] | None
+    is_generated: bool = False
+    """Whether the trainer has made the batch from prompts and their completions, ready for its loss."""
 
 
 class SeenBatch(NamedTuple):
@@ -147,8 +152,8 @@ def _with_loaded_batches(subject: TrainerSubject) -> TrainerSubject:
     loaded = _first_batches(
         trainer, min(max(2, -(-subject.max_examples // trainer.args.train_batch_size)), _MOST_BATCHES)
     )
-    for batch, rows, _ in loaded:
-        call, learnt = _through_the_loss(trainer, batch)
+    for batch, rows, _, is_generated in loaded:
+        call, learnt = _through_the_loss(trainer, batch if is_generated else prepared_inputs(trainer, deepcopy(batch)))
         labels = batch.get("labels", call.get("labels"))
         labels = labels.cpu() if isinstance(labels, torch.Tensor) else None
         placed, found = _examples_in(trainer, call, labels, rows or (), first=len(examples))
@@ -174,9 +179,35 @@ def _first_batches(trainer: Trainer, count: int) -> list[Loaded]:
         raise UnreadableError(f"Its training loader fails with {describe(error)}.") from error
     if not batches:
         raise UnreadableError("Its training loader gives no batch.")
+    if isinstance(batches[0], list) and overrides_of(trainer, PRIVATE_HOOKS.inputs):
+        return [Loaded(_with_fixed_completions(trainer, batches[0]), None, None, is_generated=True)]
     if not all(isinstance(batch, Mapping) for batch in batches):
         raise UnreadableError(f"Its batches are of the type {type(batches[0]).__name__}, and not dicts of tensors.")
     return [Loaded(dict(batch), rows or None, collate) for batch, rows in zip_longest(batches, calls[: len(batches)])]
+
+
+def _with_fixed_completions(trainer: Trainer, prompts: list[Any]) -> Batch:
+    """Return the first batch of a trainer that generates its own, as GRPO does. No model or reward function runs."""
+    model, tokenizer = unwrap(trainer.model), text_part(trainer.processing_class)
+    words = tokenizer("The tide came in an hour late", add_special_tokens=False)["input_ids"][:4]
+
+    def completions(input_ids: torch.Tensor, **_: object) -> torch.Tensor:
+        texts = [[*np.roll(words, row)[: 1 + row % 4], tokenizer.eos_token_id] for row in range(len(input_ids))]
+        return torch.cat([input_ids, pad_sequence(list(map(input_ids.new_tensor, texts)), batch_first=True)], 1)
+
+    def rewards(completions: Sequence[object], **_: object) -> list[float]:
+        return [float(row % 3) for row in range(len(completions))]
+
+    settings = dict.fromkeys(("use_vllm", "use_transformers_continuous_batching", "rollout_func", "tools"))
+    settings["generation_config"] = getattr(trainer, "generation_config", None)
+    try:
+        with (
+            patch(trainer, **settings, reward_funcs=[rewards] * len(getattr(trainer, "reward_funcs", ()))),
+            patch(model, generate=completions, training=True),
+        ):
+            return dict(prepared_inputs(trainer, deepcopy(prompts)))
+    except Exception as error:
+        raise UnreadableError(f"It fails with {describe(error)} to make a batch from fixed completions.") from error
 
 
 def _examples_in(
@@ -214,13 +245,17 @@ def _through_the_loss(trainer: Trainer, batch: Batch) -> tuple[Batch, torch.Tens
     backbone = backbone_of(core_of(model))
     forward, run_layers = model.forward, backbone.forward
 
-    def recording(*arguments: object, **options: object) -> object:
+    def record(*arguments: object, **options: object) -> None:
         given = dict(zip(("input_ids", "attention_mask"), arguments, strict=False)) | options
         given = {name: value for name, value in given.items() if value is not None}
         calls.append({name: value.cpu() if torch.is_tensor(value) else value for name, value in given.items()})
+
+    def recording(*arguments: object, **options: object) -> object:
+        record(*arguments, **options)
         return forward(*arguments, **options)
 
     def cut_off(*arguments: object, **options: object) -> object:
+        record(*arguments, **options)  # a loss may call the backbone alone
         with torch.no_grad():
             outputs = run_layers(*arguments, **options)
         if torch.is_grad_enabled() and not states:
@@ -230,13 +265,13 @@ def _through_the_loss(trainer: Trainer, batch: Batch) -> tuple[Batch, torch.Tens
     vars(recording)["__wrapped__"] = forward  # Trainers read its signature
     try:
         with patch(backbone, forward=cut_off), patch(model, forward=recording), torch.enable_grad():
-            loss = trainer.compute_loss(model, prepared_inputs(trainer, deepcopy(batch)))
+            loss = trainer.compute_loss(model, deepcopy(batch))
     except Exception as error:
         advice = ""
         if ran_out_of_memory(error):
             advice = " Check a Trainer with a smaller batch."
         elif calls and "seq_idx" in calls[0]:
-            advice = " hf_padkit.unpad(trainer.model) keeps packed documents apart without special kernels."
+            advice = " hf_padkit.unpad(trainer) keeps packed documents apart without special kernels."
         raise UnreadableError(f"Its loss fails on a batch with {describe(error)}.{advice}") from error
     if not calls:
         raise UnreadableError("Its loss does not call the model's forward.")
@@ -305,9 +340,7 @@ def check_examples(comparison: TrainerComparison, name: str) -> Case:
     # Offered only where a rerun shows that it helps.
     with suppress(PadkitError), unpad(comparison.subject.model):
         if (rerun := comparison.finest.measure(replace(batch))).ok:
-            other = (
-                "Or call hf_padkit.unpad(trainer.model) before training, which gives each example what it gets alone."
-            )
+            other = "Or call hf_padkit.unpad(trainer) before training, which gives each example what it gets alone."
             fix = f"Either {finding.fix[0].lower()}{finding.fix[1:]} {other}"
             finding = replace(finding, fix=fix, diff_after_fix=rerun.value)
     return case_of(comparison, name, gap, finding, batch)
@@ -382,7 +415,9 @@ def check_accumulation(comparison: TrainerComparison, name: str) -> Case:
 def _stock_steps(comparison: TrainerComparison) -> tuple[Step, Step]:
     """The halves have as many rows each, and counts of labels that are as unequal as these rows allow."""
     trainer, loaded = comparison.subject.trainer, comparison.subject.loaded
-    batch, rows, collate = loaded[0]
+    batch, rows, collate, is_generated = loaded[0]
+    if is_generated:
+        raise UnreadableError("It generates a whole step's batches at once, and scales their losses itself.")
     if rows and collate and len(rows) < 2:
         rows = sorted((row for other in loaded for row in other.rows or ()), key=_label_count)
         rows = [rows[0], rows[-1]][: len(rows)]
