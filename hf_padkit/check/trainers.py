@@ -11,7 +11,7 @@ from functools import cached_property
 from importlib import import_module
 from tempfile import TemporaryDirectory
 from threading import RLock
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -228,7 +228,7 @@ def new_trainer(
             log_level_replica="passive",
             **changes,
         )
-        vars(arguments)["place_model_on_device"] = False
+        cast(dict[str, object], vars(arguments))["place_model_on_device"] = False
         trainer = kind(model=model, args=arguments, data_collator=collator, train_dataset=rows)
         trainer.remove_callback(PrinterCallback)
         accelerator = trainer.accelerator

@@ -83,15 +83,18 @@ def left_pad(
         collation = collation.for_images(table)
     (batch, layout, targets), rules = collation.lay_out(table, strategy), collation.rules
     if rules is not None:
-        if model is not None and layout.has_padding:
+        if model is not None and layout.has_padding and not table.images:
             rules = _with_the_verdict_on_generate(model, rules)
         try:
             rules.require(layout, targets if rules.encoder_decoder else None)
             rules.require_safe_tokens(layout, table)
         except PadkitError as error:
             remedy = " If your model is another, pass it as model=." if model is None else ""
+            cause = str(error)
+            if rules.task.is_causal and rules.right.safe:  # a decoder cannot go on from padding on the right
+                cause = cause.removesuffix(f" {rules.advice('left')}")
             raise PadkitError(
-                f"{error} hf_padkit.generate and predict find a safe way by themselves.{remedy}"
+                f"{cause} hf_padkit.generate and predict find a safe way by themselves.{remedy}"
             ) from None
     elif collation.seems_an_encoder:
         warnings.warn(

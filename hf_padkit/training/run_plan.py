@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -108,7 +109,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class RowsAgain(Rerun[object]):
+class RowsAgain(Rerun[Any]):
     """How an audit runs a Trainer's rows: in eval mode, together and alone, before the step."""
 
     planner: RowPlanner

@@ -17,6 +17,7 @@ from peft import LoraConfig, get_peft_model
 
 import hf_padkit as padkit
 from hf_padkit.models.running_pass import running_pass
+from hf_padkit.models.state import unpadded_models
 from tests.support.training import numeral_tokenizer
 from tests.support.zoo import tiny_model, token_rows
 
@@ -84,9 +85,10 @@ def test_the_model_and_the_process_are_as_before_and_also_meanwhile(name):
 
     def let_another_thread_look(*_):
         # A call under unpad would wait for the lock, and so never overlaps.
-        if not main_thread_only and (running_pass().is_a_check or name != "unpad"):
+        is_unpadded = model.get_base_model() in unpadded_models
+        if not main_thread_only and (running_pass().is_a_check or not is_unpadded):
             main_thread_only.append(True)
-            looks.append(other.submit(look if name != "unpad" else look_without_a_call).result())
+            looks.append(other.submit(look_without_a_call if is_unpadded or name == "unpad" else look).result())
             main_thread_only.clear()
 
     def look_without_a_call():

@@ -48,7 +48,7 @@ def run_trial(model_type, head):
             alone = [_logits(model, {k: torch.tensor([v]) for k, v in _masked(row).items()})[0] for row in rows]
         makers = {
             "right": lambda: UnifiedCollator(None, model=model, padding_side="right")(_labelled(rows, head)),
-            "left": lambda: left_pad(None, rows, model=model),
+            "left": lambda: _padded_on_the_left(model, rows, head),
             "flat": lambda: UnifiedCollator(None, model=model, padding_free=True)(_labelled(rows, head)),
         }
         for kind, make in makers.items():
@@ -122,6 +122,13 @@ def _try_savings(model, head, rows, trial):
 
 def _masked(row):
     return row | {"attention_mask": [1] * len(row["input_ids"])}
+
+
+def _padded_on_the_left(model, rows, head):
+    """`left_pad` would move a source's padding to the right, and refuses a model whose `generate` reads it."""
+    if head == "seq2seq" or model.config.model_type == "xlnet":
+        return UnifiedCollator(None, model=model, padding_side="left")(_labelled(rows, head))
+    return left_pad(None, rows, model=model)
 
 
 def _labelled(rows, head):

@@ -59,10 +59,13 @@ class ProbeInputs:
         return ids
 
     def run(self, sequences: Array, arguments: Batch) -> ModelOutput:
-        batch = {self.input_name: sequences, **arguments}
-        if self.task.has_choices:
-            batch = {name: value[:, None] if np.ndim(value) == 2 else value for name, value in batch.items()}
-        return self.call(batch)
+        return self.call(self.as_choices({self.input_name: sequences, **arguments}))
+
+    def as_choices(self, batch: Batch) -> Batch:
+        """For a multiple-choice head, make each row a question with one choice."""
+        if not self.task.has_choices:
+            return batch
+        return {name: value[:, None] if getattr(value, "ndim", 0) == 2 else value for name, value in batch.items()}
 
     def call(self, batch: Batch) -> ModelOutput:
         inputs = as_tensors(batch, introspection.device_of(self.model))

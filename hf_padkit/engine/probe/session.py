@@ -131,10 +131,9 @@ class Probe:
     def laid_out(
         self, strategy: Strategy, rules: ModelRules, examples: Sequence[MadeUp], filler: float | None = None
     ) -> Pass:
-        name, has_choices = self.inputs.input_name, self.inputs.task.has_choices
+        name = self.inputs.input_name
         rows = [
-            {name: [example.inputs] if has_choices else example.inputs}
-            | ({} if example.target is None else {"decoder_input_ids": example.target})
+            {name: example.inputs} | ({} if example.target is None else {"decoder_input_ids": example.target})
             for example in examples
         ]
         fills = {name: (self.inputs.pad_id or 0) * self.inputs.reads_text if filler is None else filler}
@@ -143,7 +142,9 @@ class Probe:
 
     def run_pass(self, batch: Pass, rules: ModelRules) -> tuple[Results, ModelOutput]:
         """Return each example's part of the main output, and all outputs."""
-        outputs = Runner(self.model, rules).read(batch, lambda batch: self.inputs.call(batch.inputs))
+        outputs = Runner(self.model, rules).read(
+            batch, lambda batch: self.inputs.call(self.inputs.as_choices(batch.inputs))
+        )
         output, layout = main_output(outputs), {"tokens": batch.layout, "targets": batch.targets}.get(rules.output)
         is_laid_out = layout is not None and output.shape[:2] == layout.shape
         return layout.split(output) if layout and is_laid_out else list(output), outputs
