@@ -18,6 +18,7 @@ from hf_padkit.layout.record import Batch, Kind, Layout
 from hf_padkit.models.introspection import head_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.branches import BRANCH_COLUMNS, each_branch, has_branches, without_branches
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.cutting import Cutter
 from hf_padkit.rows.field_reading import read_aligned, read_fields, read_inputs
@@ -26,6 +27,7 @@ from hf_padkit.rows.fields import (
     ADAPTER_COLUMN,
     INPUT_NAMES,
     LABEL_NAMES,
+    LABEL_ORDER,
     LOSS_MASKS,
     SHIFT_LABELS,
     SPAN_FIELDS,
@@ -125,9 +127,9 @@ class Collation:
         A packed row gives an example for each of its documents.
         """
         numbers = range(len(rows)) if numbers is None else numbers
-        read, seeds, numbers, places = self._unpacked(
-            self.reader.read(rows, numbers) if len(rows) else [], seeds, numbers
-        )
+        read = self.reader.read(rows, numbers) if len(rows) else []
+        trees = {number for row, number in zip(read, numbers, strict=True) if has_branches(row)}
+        read, seeds, numbers, places = self._unpacked(read, seeds, numbers)
         # Apart, so that a row of text gets none of the fields that a batch with images would need of it.
         shown, examples = (
             [not _IMAGE_NAMES.isdisjoint(row) and _holds_images(row) for row in read],
@@ -141,6 +143,7 @@ class Collation:
             examples.update(zip(own, table.examples(), strict=True))
         for at, adapter in enumerate(self.adapters_of(read, numbers)):
             examples[at].adapter, examples[at].number, examples[at].document = adapter, numbers[at], places[at]
+            examples[at].is_a_branch = numbers[at] in trees
         return [examples[at] for at in range(len(read))]
 
     def adapters_of(self, rows: Sequence[object], numbers: Sequence[int]) -> list[str | None]:
@@ -169,11 +172,14 @@ class Collation:
         self, rows: Sequence[Row], seeds: Sequence[int] | None, numbers: Sequence[int]
     ) -> tuple[Sequence[Row], Sequence[int] | None, Sequence[int], Sequence[int | None]]:
         """Gives the documents, each with a seed, its row's number, and its place in that row if the row is packed."""
-        if (documents := documents_of(rows, numbers, self.rules.first_position if self.rules else 0)) is None:
+        documents = documents_of(rows, numbers, self.rules.first_position if self.rules else 0)
+        if documents is None and all(BRANCH_COLUMNS.isdisjoint(row) for row in rows):
             return rows, seeds, numbers, [None] * len(rows)
-        for row, own, number in zip(rows, documents, numbers, strict=True):
+        documents = documents or [[row] for row in rows]
+        for at, (row, own, number) in enumerate(zip(rows, documents, numbers, strict=True)):
             if len(own) > 1 and (cause := self._why_not_packed(row)):
                 raise PadkitError(f"Row {number} packs {len(own)} documents, but {cause}. Give each a row of its own.")
+            documents[at] = [branch for document in own for branch in self._branches_of(document, number)]
         pairs = [(at, place) for at, own in enumerate(documents) for place in range(len(own))]
         return (
             [document for own in documents for document in own],
@@ -181,6 +187,9 @@ class Collation:
             [numbers[at] for at, _ in pairs],
             [place if len(documents[at]) > 1 else None for at, place in pairs],
         )
+
+    def _branches_of(self, row: Row, number: int) -> list[Row]:
+        return each_branch(row, number, self.label_pad_token_id) if self.use == "learn" else [without_branches(row)]
 
     def _why_not_packed(self, row: Row) -> str | None:
         label = row.get(label_name_in(row) or "", ())
@@ -267,7 +276,7 @@ class Collation:
             self._require_known_ids(table)
         if learns or self.task.feeds_a_decoder:
             self._labeller.read(table, rows, names, self._vocab_size)
-        done = {table.input_name, "attention_mask", *LABEL_NAMES, *(() if learns else _ONLY_FOR_LABELS)}
+        done = {table.input_name, "attention_mask", LABEL_ORDER, *LABEL_NAMES, *(() if learns else _ONLY_FOR_LABELS)}
         read_fields(
             table, rows, [name for name in names if name not in done], self.pad_values or (), self.head.arguments
         )

@@ -43,7 +43,7 @@ def profile(
     """Show the lengths in a data set and what padding costs under each way of batching."""
     from hf_padkit.cli.files.example_stream import read_examples
     from hf_padkit.cli.profile_lengths import LabelTally, measure_lengths
-    from hf_padkit.cli.profile_report import build_profile
+    from hf_padkit.cli.profile_report import build_profile, per_row
     from hf_padkit.cli.text_reports import print_profile
     from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 
@@ -57,11 +57,13 @@ def profile(
         loaded = load_tokenizer(tokenizer, revision=revision, trust_remote_code=trust_remote_code)
         loaded = with_its_processor(loaded, tokenizer, revision=revision, trust_remote_code=trust_remote_code)
     with warnings.catch_warnings(record=True, action="always", category=PadkitWarning) as caught:
-        lengths = measure_lengths(first, examples, loaded, labels := LabelTally(show))
+        measured = measure_lengths(first, examples, loaded, labels := LabelTally(show))
+    lengths = per_row(measured.parts, measured.firsts)
     warned = dict.fromkeys(str(warning.message) for warning in caught if warning.category is PadkitWarning)
     report = {
         **build_profile(
-            lengths,
+            measured.parts,
+            firsts=measured.firsts,
             batch_size=batch_size,
             max_length=max_length,
             max_batch_tokens=max_batch_tokens,
@@ -74,7 +76,14 @@ def profile(
         "labelled_tokens": labels.labelled_tokens,
         "labelled_fraction": None if labels.labelled_tokens is None else labels.labelled_tokens / int(lengths.sum()),
         "shown_rows": labels.shown,
+        "shown_branches": labels.shown_branches,
+        "distinct_tokens": int(lengths.sum()) - measured.shared_tokens,
     }
+    if measured.shared_tokens:
+        report["notes"].append(
+            "Some chats have branches. A length is the sum over a row's branches, as the collator's batch holds them, "
+            f"and max_length cuts each. PadkitTrainer computes only the {report['distinct_tokens']:,} distinct tokens."
+        )
     report["notes"] = [*examples.remarks(), *warned, *report["notes"]]
     if plot is not None:
         from hf_padkit.cli.plots import draw_profile

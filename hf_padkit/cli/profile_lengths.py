@@ -12,11 +12,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from hf_padkit.cli.files.column_choice import BESIDE_IDS
+from hf_padkit.cli.files.column_choice import BESIDE_A_TEXT, BESIDE_IDS
 from hf_padkit.cli.files.data_source import FileRow
 from hf_padkit.cli.files.example_stream import Examples
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
+from hf_padkit.rows.branches import Branch, branch_lengths, branches_in, has_branches, without_branches
+from hf_padkit.rows.columns.languages import LANGUAGE_COLUMNS
 from hf_padkit.rows.encoding import Finisher
 from hf_padkit.rows.fields import IGNORED
 from hf_padkit.rows.lengths import LengthColumns, measure_rows
@@ -27,6 +29,7 @@ from hf_padkit.rows.tokenizing import Tokenizer, tokenize_texts
 _CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 500_000
 _FEW_TEXTS = 8
+_TOKENS_BEFORE_A_FORK = 12
 _IMAGES_UNCOUNTED = "The images are not counted, since this tokenizer has no image processor."
 _LONG_PROMPT, _PROMPT_END = 200, 48
 # No token spans this, and another word lies between it and the completion.
@@ -42,18 +45,31 @@ class LabelTally:
     """None where the rows do not tell, as plain texts do not."""
     shown: list[list[dict[str, str | bool]]] = field(default_factory=list)
     """The first rows, each as runs of `text` that are `labelled` or not."""
+    shown_branches: list[list[dict[str, object]]] = field(default_factory=list)
+    """For each of those rows its other branches, with the tokens that each shares and the runs that follow."""
     failed: bool = False
 
     def add(self, rows: list[FileRow], tokenizer: Tokenizer, *, has_targets: bool) -> None:
-        if "labels" in rows[0] and not self.failed:
-            counts = (len(row.get("labels", [])) - row.get("labels", []).count(IGNORED) for row in rows)
-            self.labelled_tokens = (self.labelled_tokens or 0) + sum(counts)
+        if any("labels" in row for row in rows) and not self.failed:
+            columns = (row.get(name) or [] for row in rows for name in ("labels", "branch_labels"))
+            self.labelled_tokens = (self.labelled_tokens or 0) + sum(len(own) - own.count(IGNORED) for own in columns)
         for row in rows[: self.rows_to_show - len(self.shown)]:
             ids, labels = row["input_ids"], row.get("labels", [])
             if has_targets or len(labels) != len(ids):
                 ids, labels = ids + [label for label in labels if label != IGNORED], [IGNORED] * len(ids) + labels
-            runs = groupby(zip(ids, labels, strict=False), lambda pair: pair[1] != IGNORED)
-            self.shown.append([{"text": _spelled(list(run), tokenizer), "labelled": has} for has, run in runs])
+            self.shown.append(_runs(ids, labels, tokenizer))
+            self.shown_branches.append([_shown(branch, ids, tokenizer) for branch in branches_in(row, len(self.shown))])
+
+
+def _shown(branch: Branch, trunk: list[int], tokenizer: Tokenizer) -> dict[str, object]:
+    before = trunk[max(0, branch.start - _TOKENS_BEFORE_A_FORK) : branch.start]
+    runs = _runs(branch.fields["input_ids"].tolist(), branch.fields["labels"].tolist(), tokenizer)
+    return {"shared_tokens": branch.start, "after": _spelled([(token, 0) for token in before], tokenizer), "runs": runs}
+
+
+def _runs(ids: list[int], labels: list[int], tokenizer: Tokenizer) -> list[dict[str, str | bool]]:
+    runs = groupby(zip(ids, labels, strict=False), lambda pair: pair[1] != IGNORED)
+    return [{"text": _spelled(list(run), tokenizer), "labelled": has} for has, run in runs]
 
 
 def _spelled(run: list[tuple[int, int]], tokenizer: Tokenizer) -> str:
@@ -61,30 +77,63 @@ def _spelled(run: list[tuple[int, int]], tokenizer: Tokenizer) -> str:
     return str(tokenizer.decode(ids)) if tokenizer else "".join(f" {token}" for token in ids)
 
 
-def measure_lengths(first: FileRow, rest: Examples, tokenizer: Tokenizer, labels: LabelTally | None = None) -> Ints:
-    """The lengths that `encode` gives, as `[n, 1]`, or `[n, 2]` for sources and targets."""
-    if tokenizer is None and "input_ids" not in first:
-        raise PadkitError("Counting the tokens of a text needs a tokenizer. Name one with --tokenizer.")
-    needs_offsets = not any(isinstance(first.get(name), str) for name in ("text", "prompt", "source"))
-    is_quick = hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast") and not needs_offsets
-    reader, labels = RowReader(_IdsOnly(tokenizer) if is_quick else tokenizer), labels or LabelTally()
-    columns = LengthColumns("input_ids", "labels", surely_a_target=True) if "target" in first else "input_ids"
-    lengths, rows = array("q"), 0
+@dataclass(frozen=True)
+class Lengths:
+    parts: Ints
+    """`[n, 1]` with an entry for each branch of each row, or `[n, 2]` for sources and targets."""
+    firsts: Ints | None
+    """Where each row's entries begin, if any has several."""
+    shared_tokens: int = 0
+    """The tokens that branches have in common with their rows' own."""
+
+
+def measure_lengths(first: FileRow, rest: Examples, tokenizer: Tokenizer, labels: LabelTally | None = None) -> Lengths:
+    """Return the lengths that `encode` gives."""
+    is_fast = hasattr(getattr(tokenizer, "backend_tokenizer", None), "encode_batch_fast")
+    reader, labels, has_targets = RowReader(tokenizer), labels or LabelTally(), "target" in first
+    quick_reader = RowReader(_IdsOnly(tokenizer)) if is_fast else reader
+    columns = LengthColumns("input_ids", "labels", surely_a_target=True) if has_targets else "input_ids"
+    lengths, branches, rows, shared = array("q"), dict[int, Ints](), 0, 0
     progress = _progress_bar()
     with nullcontext() if progress.disable else progress:  # older versions of rich print a line even when disabled
         task = progress.add_task("", total=None if rest.source.fraction_read() is None else 1, rows=0)
         for chunk, numbers in _chunks(first, rest, sees_images=reader.vision.is_on):
+            _require_one_kind(chunk, numbers, rest, has_targets=has_targets, has_a_tokenizer=tokenizer is not None)
+            are_texts = all(isinstance(row.get("text", row.get("prompt", row.get("source"))), str) for row in chunk)
+            are_texts = are_texts and all(LANGUAGE_COLUMNS.isdisjoint(row) for row in chunk)
             whole = len(chunk) if reader.vision.is_on else max(labels.rows_to_show - rows, 0)
-            left_out = _shorten_prompts(chunk, reader.tokenizer, whole)
-            encoded = _encoded(reader, chunk, numbers, rest, labels)
-            labels.add(encoded, tokenizer, has_targets="target" in first)
+            own_reader = quick_reader if are_texts else reader
+            left_out = _shorten_prompts(chunk, own_reader.tokenizer, whole)
+            encoded = _encoded(own_reader, chunk, numbers, rest, labels)
+            labels.add(encoded, tokenizer, has_targets=has_targets)
+            for at, row in enumerate(encoded if not are_texts else ()):
+                if has_branches(row):
+                    branches[rows + at], encoded[at] = branch_lengths(row), without_branches(row)
+                    shared += int(branches[rows + at].sum()) - len(row["branch_input_ids"])
             parts = measure_rows(encoded, columns)
             parts[:, 0] += left_out
             lengths.frombytes(parts.tobytes())
             progress.update(task, completed=rest.source.fraction_read(), rows=(rows := rows + len(chunk)))
     if not any(lengths):
         raise rest.source.error("the tokenizer finds no token in any row. Check --tokenizer and --column.")
-    return np.frombuffer(lengths, dtype=np.int64).reshape(rows, -1)
+    parts = np.frombuffer(lengths, dtype=np.int64).reshape(rows, -1)
+    if not branches:
+        return Lengths(parts, None)
+    owners = np.repeat(list(branches), list(map(len, branches.values())))
+    parts = np.insert(parts, owners, np.concatenate(list(branches.values()))[:, None], axis=0)
+    return Lengths(parts, np.arange(rows) + owners.searchsorted(np.arange(rows)), shared)
+
+
+def _require_one_kind(
+    chunk: list[FileRow], numbers: list[int], examples: Examples, *, has_targets: bool, has_a_tokenizer: bool
+) -> None:
+    for row, number in zip(chunk, numbers, strict=True):
+        if not has_a_tokenizer and "input_ids" not in row:
+            raise PadkitError("Counting the tokens of a text needs a tokenizer. Name one with --tokenizer.")
+        if ("target" in row) != has_targets:
+            raise examples.source.error(
+                "some rows have a source and a target, and others do not. Split the file.", number
+            )
 
 
 class _IdsOnly:
@@ -117,7 +166,8 @@ def _shorten_prompts(chunk: list[FileRow], tokenizer: Tokenizer, first: int) -> 
     prompts = {}
     for index, example in enumerate(chunk[first:], first):
         prompt = example.get("prompt")
-        is_long = isinstance(prompt, str) and len(prompt) > _LONG_PROMPT and isinstance(example["completion"], str)
+        is_long = isinstance(prompt, str) and len(prompt) > _LONG_PROMPT and isinstance(example.get("completion"), str)
+        is_long = is_long and example.keys().isdisjoint(BESIDE_A_TEXT)
         if is_long and (gap := _WORD_GAP.search(example["prompt"], len(example["prompt"]) - _PROMPT_END)):
             prompts[index] = example["prompt"]
             example["prompt"] = prompts[index][gap.start() :]
@@ -131,14 +181,13 @@ def _shorten_prompts(chunk: list[FileRow], tokenizer: Tokenizer, first: int) -> 
 def _encoded(
     reader: RowReader, chunk: list[FileRow], numbers: list[int], examples: Examples, labels: LabelTally
 ) -> list[FileRow]:
-    if (
-        all(len(row) == 1 for row in chunk) and "text" in chunk[0]
-    ):  # for short texts, recognising each row's shape would be a fifth of the time
+    # For short texts, recognising each row's shape would be a fifth of the time.
+    if all(len(row) == 1 and "text" in row for row in chunk):
         return tokenize_texts(reader.tokenizer, [example["text"] for example in chunk])
     try:
         if labels.failed:
             return replace(reader, use="run").read(chunk, numbers)
-        if chunk[0].keys() & BESIDE_IDS:
+        if any(row.keys() & BESIDE_IDS for row in chunk):
             return [row.fields for row in Finisher(reader, None).finish(chunk, numbers)]
         return reader.read(chunk, numbers)
     except PadkitError as error:

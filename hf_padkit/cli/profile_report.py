@@ -24,17 +24,22 @@ _NO_REAL_LIMIT = 10**9
 def build_profile(
     parts: Ints,
     *,
+    firsts: Ints | None = None,
     batch_size: int,
     max_length: int | None = None,
     max_batch_tokens: int | None = None,
     tokenizer_limit: int | None = None,
 ) -> ProfileReport:
-    """`parts` is `[n, 1]`, or `[n, 2]` for sources and targets, which are cut and padded separately."""
-    lengths = parts.sum(axis=1)
-    kept = parts if max_length is None else np.minimum(parts, max_length)
+    """`parts` is `[n, 1]`, or `[n, 2]` for sources and targets, which are cut and padded separately.
+
+    Where chats have branches, each has an entry of its own, and `firsts` says where those of each row begin.
+    """
+    lengths = per_row(parts, firsts).sum(axis=1)
+    cut = parts if max_length is None else np.minimum(parts, max_length)
+    kept = per_row(cut, firsts)
     budget = _token_budget(kept.sum(axis=1), batch_size, max_batch_tokens)
     limit = int(tokenizer_limit) if tokenizer_limit and tokenizer_limit < _NO_REAL_LIMIT else None
-    strategies = _strategies(kept, batch_size, budget, max_length)
+    strategies = _strategies(kept, batch_size, budget, max_length if firsts is None else None)
     recommended, arguments = _recommend(strategies, batch_size, budget)
     return {
         "format": FORMAT,
@@ -46,11 +51,15 @@ def build_profile(
         "max_length": max_length,
         "max_batch_tokens": budget,
         "strategies": list(strategies.values()),
-        "truncation": {str(length): _cut_by(length, parts) for length in _candidates(parts, max_length, limit)},
+        "truncation": {str(length): _cut_by(length, parts, firsts) for length in _candidates(parts, max_length, limit)},
         "recommended": recommended,
         "advice": _advice(arguments, max_length),
-        "notes": _notes(parts, kept, limit),
+        "notes": _notes(parts, cut, limit),
     }
+
+
+def per_row(parts: Ints, firsts: Ints | None) -> Ints:
+    return parts if firsts is None else np.add.reduceat(parts, firsts)
 
 
 def _summary(lengths: Ints) -> dict[str, float]:
@@ -126,12 +135,12 @@ def _candidates(parts: Ints, max_length: int | None, limit: int | None) -> list[
     return sorted(powers | {max_length or enough, min(limit or enough, enough)})
 
 
-def _cut_by(length: int, parts: Ints) -> dict[str, float]:
-    lost = np.maximum(parts - length, 0).sum(axis=1)
+def _cut_by(length: int, parts: Ints, firsts: Ints | None) -> dict[str, float]:
+    lost = per_row(np.maximum(parts - length, 0), firsts).sum(axis=1)
     rows, tokens = int(np.count_nonzero(lost)), int(lost.sum())
     return {
         "rows": rows,
-        "row_fraction": rows / len(parts),
+        "row_fraction": rows / len(lost),
         "tokens": tokens,
         "token_fraction": tokens / int(parts.sum()),
     }

@@ -29,7 +29,7 @@ Column = Annotated[
     typer.Option(metavar="NAME", help="The column to read, or two as PROMPT,COMPLETION. Usual names are found."),
 ]
 Encoding = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The file's text encoding, such as cp1251. Detected by default.")
+    str | None, typer.Option(metavar="NAME", help="The file's text encoding, such as cp1251. UTF-8 by default.")
 ]
 Split = Annotated[
     str | None, typer.Option(metavar="NAME", help="The split of a saved or Hub dataset. By default, train.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
 
 from rich.console import Console
 from rich.padding import Padding
@@ -118,10 +119,17 @@ def _print_labels(console: Console, report: ProfileReport) -> None:
     if report["shown_rows"]:
         marks = "The rows bring no labels for their tokens." if fraction is None else "Labelled tokens are in [[ ]]."
         console.print(f"\nThe first rows. {marks}", style="bold")
-    for number, runs in enumerate(report["shown_rows"], start=1):
-        texts = [(printable(run["text"]), run["labelled"]) for run in runs]
-        marked = ((f"[[{text}]]", "bold green") if labelled else text for text, labelled in texts)
-        console.print(Text.assemble(f"{number}. ", *marked), soft_wrap=True)
+    for number, (runs, branches) in enumerate(zip(report["shown_rows"], report["shown_branches"], strict=True), 1):
+        console.print(Text.assemble(f"{number}. ", *_marked(runs)), soft_wrap=True)
+        for branch in branches:
+            fork = "   +- " if console.options.ascii_only else "   └─ " if branch is branches[-1] else "   ├─ "
+            after = f"{fork}branch after token {branch['shared_tokens']:,}: ...{printable(branch['after'])}"
+            console.print(Text.assemble((after, "dim"), *_marked(branch["runs"])), soft_wrap=True)
+
+
+def _marked(runs: list[dict[str, Any]]) -> list[str | tuple[str, str]]:
+    texts = [(printable(run["text"]), run["labelled"]) for run in runs]
+    return [(f"[[{text}]]", "bold green") if labelled else text for text, labelled in texts]
 
 
 def strategy_labels(report: ProfileReport) -> dict[str, str]:

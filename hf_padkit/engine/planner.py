@@ -1,8 +1,10 @@
 """Plans padkit's own passes: which strategy each example gets, and which examples share a pass."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal, Self
 
 import numpy as np
@@ -27,7 +29,13 @@ from hf_padkit.models.image_reuse import ImageReuse, image_encoder_of
 from hf_padkit.models.length_dependence import faults_of_a_wide_row
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Budget, Ints
-from hf_padkit.planning.prefixes import shared_fraction, shared_lengths, split_sharing, split_to_fit_padded
+from hf_padkit.planning.prefixes import (
+    distinct_tokens,
+    shared_fraction,
+    shared_lengths,
+    split_sharing,
+    split_to_fit_padded,
+)
 from hf_padkit.planning.splitting import split_cheapest, split_further
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.media.images import IMAGES
@@ -36,6 +44,7 @@ from hf_padkit.rows.media.images import IMAGES
 _EXAMPLES_PER_BEGINNING = 8
 # What mixes tokens still runs on the padded batch, and so its memory goes by that.
 _PADDED_PER_DISTINCT = 4
+_LARGEST_WHOLE_TREE = 32768
 # A lone input of so few tokens runs as it is. A longer one may save memory by padkit's attention and the sparse head.
 _NOT_WORTH_A_TRIAL = 128
 
@@ -55,7 +64,6 @@ class Workload:
     """Only examples of one class may share a pass."""
     ids: Sequence[Ints] | None = None
     """These are given where passes share beginnings, so that the budget counts distinct positions."""
-    keeps_keys: bool = False
     most_padded: int | None = None
     """Where passes that share beginnings are padded, they hold at most this many positions."""
 
@@ -65,7 +73,7 @@ class Workload:
         classes = None if self.classes is None else self.classes[members]
         if self.ids is not None and len(members):
             ids = [self.ids[at] for at in members]
-            groups = split_sharing(ids, self.budget.room(), classes, keeps_keys=self.keeps_keys)
+            groups = split_sharing(ids, self.budget.room(), classes)
             groups = [part for group in groups for part in self._fitting_padded(members, group)]
         else:
             groups = split_cheapest(self.lengths[members], self.budget, pass_cost=self.pass_cost, classes=classes)
@@ -113,6 +121,9 @@ class Planner:
         examples = self.prepare(rows, numbers)
         firsts = np.flatnonzero([not example.document for example in examples])
         lengths: Ints = np.add.reduceat(self.collation.lengths(examples), firsts)
+        for at, (first, end) in enumerate(pairwise([*firsts, len(examples)])):
+            if examples[first].is_a_branch and self.choice.strategy.shares_prefixes:
+                lengths[at, 0] = distinct_tokens(ids_of(examples[first:end]))
         return lengths
 
     def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
@@ -137,14 +148,14 @@ class Planner:
 
         classes = self._classes(examples, strategies, lengths)
         if main.shares_prefixes:
-            budget = Budget(max_tokens=self._most_distinct_tokens(sequences, lengths), padding_free=True)
+            # A cut through a chat's branches would compute its trunk twice.
+            distinct, padded = (0, 0) if self.max_batch_tokens else _largest_tree(examples, sequences)
+            budget = Budget(max_tokens=self._most_distinct_tokens(sequences, lengths, distinct), padding_free=True)
             work = Workload(lengths, budget, self.pass_size.pass_cost, lay_out, classes, sequences)
             if main.kind == "flat":
-                gathers_keys = main.uses_padkit_attention and self.choice.facts.device_type == "cuda"
-                return replace(
-                    work, keeps_keys=gathers_keys and (self.choice.needs.training or self.choice.needs.gradients)
-                )
-            return replace(work, most_padded=self._most_positions(_PADDED_PER_DISTINCT * budget.room(), lengths))
+                return work
+            most_padded = self._most_positions(_PADDED_PER_DISTINCT * budget.room(), lengths)
+            return replace(work, most_padded=max(most_padded, padded))
         sizes = self._padded_sizes(lengths)
         budget = Budget(max_tokens=self._most_positions(self.pass_size.tokens, sizes), padding_free=main.kind == "flat")
         return Workload(sizes, budget, self.pass_size.pass_cost, lay_out, classes)
@@ -202,11 +213,21 @@ class Planner:
             return self.max_batch_tokens
         return min(fastest, self.batch_size * int(sizes.max(0).sum())) if self.batch_size else fastest
 
-    def _most_distinct_tokens(self, sequences: Sequence[Ints], lengths: Ints) -> int:
+    def _most_distinct_tokens(self, sequences: Sequence[Ints], lengths: Ints, least: int) -> int:
         beginning = int(lengths.mean() * shared_fraction(sequences))
         fastest = max(self.pass_size.tokens, _EXAMPLES_PER_BEGINNING * min(self.pass_size.tokens, beginning))
         thresholds = [fault.threshold for fault in faults_of_a_wide_row(self.rules.length_faults)]
-        return max(1, min([self._most_positions(fastest, lengths), *thresholds]))
+        return max(1, min([max(self._most_positions(fastest, lengths), least), *thresholds]))
+
+
+def _largest_tree(examples: Sequence[Example], sequences: Sequence[Ints]) -> tuple[int, int]:
+    """Return the most distinct tokens and the most padded positions that the branches of one chat have."""
+    trees = defaultdict(list)
+    for example, sequence in zip(examples, sequences, strict=True):
+        trees[example.number] += [sequence] * example.is_a_branch
+    distinct = (distinct_tokens(own) for own in trees.values())
+    padded = (len(own) * max(map(len, own), default=0) for own in trees.values())
+    return min(max(distinct), _LARGEST_WHOLE_TREE), min(max(padded), _LARGEST_WHOLE_TREE)
 
 
 def _adapter_argument(examples: Sequence[Example], one: Pass) -> Batch:

@@ -3,8 +3,8 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, overload
 
@@ -29,11 +29,12 @@ from hf_padkit.generation.router import Router
 from hf_padkit.inference.inputs import prepare_inputs, require_sizes
 from hf_padkit.inference.streaming import Errors, all_results, streamed_results
 from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.introspection import input_name_of, unwrap
+from hf_padkit.models.introspection import head_of, input_name_of, is_encoder_decoder, task_of, unwrap
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import INPUT_NAMES, Row
 from hf_padkit.rows.media.vision import reads_images
+from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.tokenizing import Tokenizer, text_part
 
 
@@ -234,7 +235,7 @@ class Generating:
     def ready(self, rows: dict[int, object]) -> dict[int, _Ready]:
         by_adapter: dict[str | None, dict[int, RowWithOptions]] = defaultdict(dict)
         for number, row in rows.items():
-            split = self.options.split_off(row, number)
+            split = self.options.split_off(row, number, self._options_implied_by(row, number))
             by_adapter[self._adapter_of(number, split)][number] = split
         ready = {}
         for name, its_rows in by_adapter.items():
@@ -275,6 +276,22 @@ class Generating:
         elif not is_sharded(self.model):
             self._audit = Audit(self.model, every_call=True, streams=streams)
         return self._audit
+
+    def _options_implied_by(self, prompt: object, number: int) -> Row:
+        """A chat's answer ends where `encode` teaches it to, and a translation begins with its row's language."""
+        if self.tokenizer is None or not self.reads_text or isinstance(prompt, str):
+            return {}
+        reader = self._reader
+        row = reader.as_row(prompt, number)
+        if is_encoder_decoder(self.model):
+            return reader.languages.options_for(row, number)
+        stops = set() if "eos_token_id" in self.given else set(reader.stop_tokens_of(row, number))
+        ends = self.options.end_tokens
+        return {"eos_token_id": [*sorted(ends), *sorted(stops - ends)]} if stops - ends else {}
+
+    @cached_property
+    def _reader(self) -> RowReader:
+        return replace(self.collation, task=task_of(self.model), head=head_of(self.model)).reader
 
     def _goes_on_a_text(self, router: Router, prompt: object, number: int) -> bool:
         """Return False where the new tokens begin a text of their own, as a chat's answer or a translation does."""
@@ -351,7 +368,9 @@ class Generating:
                 PadkitWarning,
                 stacklevel=5,
             )
-        text = None if self.tokenizer is None else _added_text(self.tokenizer, before, tokens)
+        is_a_templates_stop = reason == "eos" and tokens[-1] not in self.options.end_tokens
+        words = tokens[:-1] if is_a_templates_stop else tokens  # such a token need not be marked as special
+        text = None if self.tokenizer is None else _added_text(self.tokenizer, before, words)
         return Generation(text, tokens, reason, logprobs if self.logprobs else None)  # type: ignore[arg-type]
 
 

@@ -127,16 +127,17 @@ class Options:
     def __getitem__(self, name: str) -> Any:
         return option_of(self._core, self._given, name)
 
-    def split_off(self, row: object, number: int) -> RowWithOptions:
+    def split_off(self, row: object, number: int, implied: Batch) -> RowWithOptions:
+        """`implied` are options that follow from the prompt, and give way to the row's own."""
         for name in sorted(row.keys() & _UNREAD_COLUMNS.keys() - self._unread) if isinstance(row, Mapping) else ():
             if row[name] is not None:  # type: ignore[index]
                 self._unread.add(name)
                 message = f"Prompt {number} has a column `{name}`, which generate does not read. "
                 warnings.warn(message + _UNREAD_COLUMNS[name], PadkitWarning, stacklevel=2)
         if not isinstance(row, Mapping) or not row.keys() & _ROW_OPTIONS:
-            return RowWithOptions(row, self)
+            return RowWithOptions(row, self._changed_by(implied) if implied else self)
         try:
-            changes = _options_in(row.get("generation_kwargs"))
+            changes = implied | _options_in(row.get("generation_kwargs"))
             changes |= {name: row[name] for name in ("max_new_tokens", ADAPTER_NAMES) if row.get(name) is not None}
             most, adapter = _limit_in(changes.pop("max_new_tokens", None)), _name_in(changes.pop(ADAPTER_NAMES, None))
             options = self._changed_by(changes) if changes else self

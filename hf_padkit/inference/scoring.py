@@ -33,6 +33,7 @@ from hf_padkit.models.conditions import is_sharded
 from hf_padkit.models.introspection import unwrap
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.sparse_head import Projection
+from hf_padkit.rows.branches import BRANCH_COLUMNS
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.continuations import ContinuationEncoder
 from hf_padkit.rows.field_table import Example
@@ -257,7 +258,7 @@ class Scoring(Scorer[Score]):
         collation, labelled = self.collation, list[object]()
         pairs = self.continuations.rows({at: (row[0], [row[1]]) for at, row in rows.items() if _is_a_pair(row)})
         taken = {"input_ids", "attention_mask", "labels", *LOSS_MASKS, *collation.head.arguments}
-        taken |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS}
+        taken |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS, *BRANCH_COLUMNS}
         read = collation.reader.read([pairs[at][0] if at in pairs else row for at, row in rows.items()], list(rows))
         warn_of_unmasked_padding(collation.reader.tokenizer, read, list(rows))
         for number, row in zip(rows, read, strict=True):

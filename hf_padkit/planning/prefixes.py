@@ -10,9 +10,10 @@ from hf_padkit.planning.budget import Ints
 
 # Beyond this, what mixes tokens would spend most of its time on padding.
 _MOST_PADDED_PER_REAL = 2
-
-KEYS_PER_POSITION = 4
-"""The most keys that a backward pass keeps for a tree's branches, for each position of the budget."""
+# A token costs about this many padded positions of what mixes tokens.
+_TOKEN_OVER_MIXER_COST = 8
+# A cut leaves passes of unequal size only to spare this share of a pass.
+_WORTH_AN_UNEVEN_CUT = 1 / 32
 
 
 def alphabetical_order(sequences: Sequence[Ints], classes: Ints | None = None) -> Ints:
@@ -33,8 +34,13 @@ def shared_lengths(sequences: Sequence[Ints]) -> Ints:
 
 def shared_fraction(sequences: Sequence[Ints]) -> float:
     """The share of all tokens that a prefix tree would spare."""
+    total = sum(map(len, sequences))
+    return (total - distinct_tokens(sequences)) / max(1, total)
+
+
+def distinct_tokens(sequences: Sequence[Ints]) -> int:
     ordered = [sequences[at] for at in alphabetical_order(sequences)]
-    return float(shared_lengths(ordered).sum() / max(1, sum(map(len, sequences))))
+    return sum(map(len, sequences)) - int(shared_lengths(ordered).sum())
 
 
 def common_prefix(sequences: Sequence[Ints]) -> Ints:
@@ -76,30 +82,24 @@ def forks_of(sequences: Sequence[Ints], cost: ForkCost, start: int = 0) -> Fork:
     return root
 
 
-def split_sharing(
-    sequences: Sequence[Ints], most_positions: int, classes: Ints | None = None, *, keeps_keys: bool = False
-) -> list[Ints]:
-    """Makes passes of at most so many distinct positions. A sequence that is longer gets its own.
-
-    With `keeps_keys`, each branch's copy of its ancestors' keys stays until the backward pass, and is limited too.
-    """
+def split_sharing(sequences: Sequence[Ints], most_positions: int, classes: Ints | None = None) -> list[Ints]:
+    """Make passes of at most so many distinct positions. A sequence that is longer gets its own."""
     order = alphabetical_order(sequences, classes)
     shared = shared_lengths([sequences[at] for at in order])
     lengths = np.array([len(sequences[at]) for at in order], dtype=np.int64)
-    through, keys_through = np.cumsum(lengths - shared), np.cumsum(np.where(lengths > shared, lengths, 0))
+    through = np.cumsum(lengths - shared)
     class_ends = np.append(np.flatnonzero(np.diff(classes[order])) + 1 if classes is not None else [], len(order))
     passes, start = [], 0
     while start < len(order):
         before = through[start] - lengths[start]  # a pass's first sequence shares with none
         last = int(class_ends[class_ends.searchsorted(start, "right")])
         stop = int(through.searchsorted(before + most_positions, "right"))
-        if keeps_keys:
-            most_keys = keys_through[start] - lengths[start] + KEYS_PER_POSITION * most_positions
-            stop = min(stop, int(keys_through.searchsorted(most_keys)))
         stop = int(np.clip(stop, start + 1, last))
         if stop < last:
             # What a cut goes through is computed twice, so take the latest of the cheapest cuts in the second half.
             stop -= int(shared[(start + stop + 1) // 2 : stop + 1][::-1].argmin())
+            earlier = stop - int(shared[start + 1 : stop + 1][::-1].argmin())
+            stop = earlier if shared[stop] - shared[earlier] > most_positions * _WORTH_AN_UNEVEN_CUT else stop
         passes.append(order[start:stop])
         start = stop
     return passes
@@ -116,6 +116,10 @@ def split_to_fit_padded(group: Ints, shared: Ints, lengths: Ints, most_positions
         return [group]
     candidates = np.arange(max(1, len(group) // 4), len(group) - len(group) // 4)
     cut = int(candidates[np.lexsort((abs(2 * candidates - len(group)), shared[candidates]))[0]])
+    cheapest = 1 + int(shared[1:].argmin())
+    cut = cheapest if shared[cut] - shared[cheapest] > lengths.max() * _WORTH_AN_UNEVEN_CUT * 4 else cut
+    if padded <= most_positions and shared[cut] * _TOKEN_OVER_MIXER_COST > (padded - lengths.sum()) / 2:
+        return [group]
     parts = (slice(cut), slice(cut, None))
     return [
         fit for part in parts for fit in split_to_fit_padded(group[part], shared[part], lengths[part], most_positions)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.fields import SPAN_FIELDS, Row
-from hf_padkit.rows.ragged import Cell, is_single
-from hf_padkit.rows.tables import rows_of
+from hf_padkit.rows.fields import IGNORED, SPAN_FIELDS, Row
+from hf_padkit.rows.ragged import Array, Cell, is_single, numbers_in
+from hf_padkit.rows.tables import aligned_columns, rows_of
 from hf_padkit.rows.tokenizing import (
     Tokenizer,
     frame_of,
@@ -13,6 +15,9 @@ from hf_padkit.rows.tokenizing import (
     tokenize,
     tokenize_texts,
 )
+
+# A template may put a line break and an EOS after the token that ends the turn.
+_MOST_TOKENS_AFTER_AN_ANSWER = 2
 
 
 def encode_completions(
@@ -41,6 +46,26 @@ def heads_and_tails(
         map(heads.__getitem__, prompts), unclosed[len(distinct) :], completions, strict=True
     ):
         yield head, whole[len(head) :] if whole[: len(head)] == head else mid_text_tokens(tokenizer, completion)
+
+
+def without_its_answer(row: Row) -> Row:
+    """Cut an encoded row off before its last answer, where its labels show one at its end."""
+    ids, labels = numbers_in(row["input_ids"]), None if is_single(row.get("labels")) else numbers_in(row["labels"])
+    if ids is None or labels is None or ids.ndim != 1 or ids.shape != labels.shape:
+        return row
+    if (length := prompt_length(ids, labels, np.asarray(row.get("attention_mask", ids >= 0)) != 0)) == len(ids):
+        return row
+    return row | {name: cell[:length] for name, cell in aligned_columns(row, but=("images",)).items()}
+
+
+def prompt_length(ids: Array, labels: Array, real: Array) -> int:
+    """Return where the last run of labels begins, or the whole length for a plain text or an unanswered chat."""
+    is_learnt = labels != IGNORED
+    if not is_learnt.any() or (labels != ids)[is_learnt].any():
+        return len(ids)
+    start = int(np.flatnonzero(is_learnt & ~np.append(False, is_learnt[:-1]))[-1])
+    unlearnt_tail = int((real & ~is_learnt)[start:].sum())
+    return start if real[:start].sum() > 1 and unlearnt_tail <= _MOST_TOKENS_AFTER_AN_ANSWER else len(ids)
 
 
 def token_row(ids: list[int], labels: list[int] | None) -> Row:

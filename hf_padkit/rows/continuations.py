@@ -8,7 +8,7 @@ from itertools import compress
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.answers import heads_and_tails, mid_text_tokens, token_row
 from hf_padkit.rows.chats.markup import Markup
-from hf_padkit.rows.chats.messages import ANSWER_ROLES, from_sharegpt
+from hf_padkit.rows.columns.languages import LANGUAGE_COLUMNS
 from hf_padkit.rows.cutting import Cut
 from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, Row
 from hf_padkit.rows.media.image_sources import with_listed_images
@@ -16,7 +16,15 @@ from hf_padkit.rows.media.images import IMAGES, Images, has_pixels
 from hf_padkit.rows.ragged import Cell, as_array
 from hf_padkit.rows.reader import RowReader
 from hf_padkit.rows.shapes import is_chat
-from hf_padkit.rows.tokenizing import Frame, frame_of, require_text, require_tokenizer, tokenize, tokenize_texts
+from hf_padkit.rows.tokenizing import (
+    Frame,
+    Tokenizer,
+    frame_of,
+    require_text,
+    require_tokenizer,
+    tokenize,
+    tokenize_texts,
+)
 
 Asked = Mapping[int, tuple[Cell, Sequence[Cell]]]
 """It maps an input's number to a context and its continuations."""
@@ -49,7 +57,7 @@ class ContinuationEncoder:
                 texts[number] = text
             else:
                 splits[number] = self._of_a_prompt(context, continuations, number)
-        pairs = [(text, continuation) for number, (text, _) in texts.items() for continuation in asked[number][1]]
+        pairs = [self._at_a_word(text, tail) for number, (text, _) in texts.items() for tail in asked[number][1]]
         encoded = self._of_texts(*map(list, zip(*pairs, strict=True))) if pairs else iter(())
         for number, (_, others) in texts.items():
             own = [next(encoded) for _ in asked[number][1]]
@@ -59,6 +67,11 @@ class ContinuationEncoder:
     @property
     def _as_targets(self) -> bool:
         return self.reader.task.feeds_a_decoder
+
+    def _at_a_word(self, context: str, continuation: str) -> tuple[str, str]:
+        """A word's token holds the space before it, so a model never goes on from a lone space as from the word's."""
+        words = context if self._as_targets else context.rstrip(" ") or context
+        return words, context[len(words) :] + continuation
 
     def _check(self, context: Cell, continuations: Sequence[Cell], number: int) -> None:
         for name, part in [("context", context), *(("continuation", one) for one in continuations)]:
@@ -82,6 +95,9 @@ class ContinuationEncoder:
         if not (shape := self.reader.shape_of(row)) or shape.form not in ("text", "completion", "translation"):
             return None
         is_a_pair = shape.form == "text" and len(shape.columns) > 1
+        self.reader.refuse_unread(row, shape, number)
+        if self.reader.languages.are_known and not LANGUAGE_COLUMNS.isdisjoint(row):
+            return None
         if is_a_pair or with_listed_images(row, number, has_processor=self.reader.vision.is_on).get(IMAGES):
             return None
         self.reader.warn_of_unread_text([row])
@@ -94,13 +110,16 @@ class ContinuationEncoder:
         sources = [row["input_ids"] for row in tokenize_texts(self.reader.tokenizer, contexts)]
         return zip(sources, self._targets(continuations), strict=True)
 
-    def _targets(self, texts: Sequence[str]) -> list[list[int]]:
-        closing = len(frame_of(self.reader.tokenizer, target=True).closing)
-        encoded = tokenize(self.reader.tokenizer, text_target=list(texts))["input_ids"]
+    def _targets(self, texts: Sequence[str], tokenizer: Tokenizer = None) -> list[list[int]]:
+        tokenizer = self.reader.tokenizer if tokenizer is None else tokenizer
+        closing = len(frame_of(tokenizer, target=True).closing)
+        encoded = tokenize(tokenizer, text_target=list(texts))["input_ids"]
         return [ids[: len(ids) - closing] for ids in encoded]
 
     def _of_a_prompt(self, context: Cell, continuations: Sequence[str], number: int) -> _Split:
-        goes_on = is_chat(context) and _is_an_answer(context[-1])
+        given = self.reader.as_row(context, number)
+        shape = self.reader.shape_of(given)
+        goes_on = bool(shape and shape.form == "chat" and self.reader.chat_in(shape, given, number).ends_in_an_answer)
         [row] = (self._continuing_reader if goes_on else self.reader).read([context], [number])
         others = _adapter_in(row)
         if isinstance(images := row.get(IMAGES), Images):
@@ -110,8 +129,9 @@ class ContinuationEncoder:
         ids = as_array(row["input_ids"], "input_ids", number)
         head = ids[as_array(row["attention_mask"], "attention_mask", number) != 0] if "attention_mask" in row else ids
         if self._as_targets:
-            return _Split(head.tolist(), self._targets(continuations), others)
-        shape = self.reader.shape_of(self.reader.as_row(context, number))
+            return _Split(
+                head.tolist(), self._targets(continuations, self.reader.languages.tokenizer_for(given, number)), others
+            )
         lead_in = self._markup.answer_lead_in if shape and shape.form != "text" and not goes_on else ""
         texts = (text if text[0].isspace() else lead_in + text for text in continuations)
         return _Split(head.tolist(), [list(self._tokens_of(text)) for text in texts], others)
@@ -152,10 +172,6 @@ class ContinuationEncoder:
     def _markup(self) -> Markup:
         options = {**self.reader.vision.template_options, **(self.reader.chats.template_kwargs or {})}
         return Markup(self.reader.tokenizer, options)
-
-
-def _is_an_answer(message: object) -> bool:
-    return isinstance(message, Mapping) and from_sharegpt(dict(message)).get("role") in ANSWER_ROLES
 
 
 def _adapter_in(row: Row) -> Row:

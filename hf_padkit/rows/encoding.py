@@ -9,16 +9,27 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import pyarrow.compute as pc
 
 from hf_padkit.compat.datasets_internals import may_mix_columns, selected_rows
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.planning.budget import require_whole_number
+from hf_padkit.rows.branches import BRANCH_COLUMNS, Branch, branch_lengths, each_branch, has_branches, with_branches
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.columns.nulls import columns_read
 from hf_padkit.rows.cutting import Cutter
 from hf_padkit.rows.field_reading import read_aligned, read_fields
 from hf_padkit.rows.field_table import FieldTable
-from hf_padkit.rows.fields import IGNORED, LOSS_MASKS, SPAN_FIELDS, SPENT_MASKS, Row, label_name_in
+from hf_padkit.rows.fields import (
+    IGNORED,
+    LABEL_ORDER,
+    LOSS_MASKS,
+    LOSS_WEIGHTS,
+    SPAN_FIELDS,
+    SPENT_MASKS,
+    Row,
+    label_name_in,
+)
 from hf_padkit.rows.head import Head
 from hf_padkit.rows.labels import Labeller
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS, stored
@@ -36,8 +47,13 @@ if TYPE_CHECKING:
 _BATCH_ROWS, _BATCH_ROWS_WITH_IMAGES = 1000, 32
 # The counts are stored with the rows, so that a result from the cache reports them too.
 _NOTES = "__padkit_notes"
+_OF_A_BRANCH = ("input_ids", "labels", LOSS_WEIGHTS)
+# Only some chats have these columns. Arrow needs their types from the first batch on, and they go if no row has them.
+_SOMETIMES = {
+    name: np.float64 if name.endswith(LOSS_WEIGHTS) else np.int64 for name in (*sorted(BRANCH_COLUMNS), LOSS_WEIGHTS)
+}
 # Part of the cache's key. Raise it with any change to what a row is encoded as.
-_FORMAT = 6
+_FORMAT = 7
 
 
 def encode(
@@ -97,15 +113,15 @@ def encode(
     is_stream = datasets is not None and isinstance(data, datasets.IterableDataset | datasets.IterableDatasetDict)
     is_table = not is_stream and datasets is not None and isinstance(data, datasets.Dataset | datasets.DatasetDict)
     splits = dict(data) if in_splits else {"": data if is_stream or is_table else listed_rows(data)}
-    if label_names is None and not is_stream:
-        label_names = _names_in(splits.values(), reader)
+    found_names = _names_in(splits.values(), reader) if label_names is None and not is_stream else []
+    label_names = found_names or label_names
     head = Head(label_ids={name: number for number, name in enumerate(() if label_names is None else label_names)})
     reader = replace(reader, head=head, chats=ChatSettings(train_on, from_arrow=is_table or is_stream))
     if max_length and overlap is not None:
         finisher = Finisher(reader, None, Splitter(reader, int(max_length), int(overlap)))
     else:
         finisher = Finisher(reader, Cutter(reader.tokenizer, max_length) if max_length else None)
-    results = {}
+    finisher, results = replace(finisher, keeps_class_names=bool(found_names)), {}
     for name, split in splits.items():
         if is_stream:
             results[name] = _encode_stream(split, finisher)
@@ -135,6 +151,8 @@ class Finisher:
     reader: RowReader
     cutter: Cutter | None
     splitter: Splitter | None = None
+    keeps_class_names: bool = False
+    """Whether the rows say how their classes were numbered, since a model may have the same names in another order."""
 
     def finish(self, rows: Sequence[object], numbers: Sequence[int]) -> list[FinalRow]:
         raws = [self.reader.as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
@@ -147,14 +165,14 @@ class Finisher:
                 raise PadkitError(
                     f"Row {number} has pixels, so give max_length and truncation=True to the collator instead."
                 )
-        done = [self._finish(*each) for each in zip(rows, raws, map(dict, encoded), numbers, strict=True)]
+        done = [self._finish_tree(*each) for each in zip(rows, raws, map(dict, encoded), numbers, strict=True)]
+        class_names = list(self.reader.head.label_ids) if self.keeps_class_names else None
         for raw, final in zip(raws, done, strict=True):
+            final.fields.update({LABEL_ORDER: class_names} if class_names else {})
             if self.reader.vision.is_on and "input_ids" not in raw:
                 _store_images(final.fields)
             if "input_ids" in raw and "attention_mask" not in raw:
-                final.fields.pop(
-                    "attention_mask", None
-                )  # only padded rows have gained one, and all need the same columns
+                final.fields.pop("attention_mask", None)  # only padded rows have gained one, and all need one schema
         if self.splitter is None:
             return done
         return [window for each in zip(raws, done, numbers, strict=True) for window in _windows(self.splitter, *each)]
@@ -162,6 +180,26 @@ class Finisher:
     @property
     def batch_rows(self) -> int:
         return _BATCH_ROWS_WITH_IMAGES if self.reader.vision.is_on else _BATCH_ROWS
+
+    def _finish_tree(self, given: object, raw: Row, row: Row, number: int) -> FinalRow:
+        """Cut each branch by itself, and keep those that still teach something."""
+        longest = max(len(row["input_ids"]), branch_lengths(row).max()) if has_branches(row) else 0
+        if self.cutter is None or longest <= self.cutter.limit:
+            return self._finish(given, raw, row, number)
+        wholes = self.reader.vision.of_encoded_rows(each := each_branch(row, number), [number] * len(each), "")
+        listed = (
+            {
+                name: cell.tolist() if name in _OF_A_BRANCH and hasattr(cell, "ndim") else cell
+                for name, cell in whole.items()
+            }
+            for whole in wholes
+        )
+        cut = [self._finish(given, {"input_ids": ()}, whole, number) for whole in listed]
+        *others, main = [final.fields for final in cut if Note.NO_LABEL not in final.notes] or [cut[-1].fields]
+        counts = (len(images.sources) if isinstance(images := other.get(IMAGES), Images) else 0 for other in others)
+        branches = [Branch.leaving(main["input_ids"], other, IGNORED, images=next(counts)) for other in others]
+        row = with_branches(main | {"attention_mask": [1] * len(main["input_ids"])}, branches)
+        return FinalRow(row, cut[-1].notes | Note.CUT if main is cut[-1].fields else Note.CUT)
 
     def _finish(self, given: object, raw: Row, row: Row, number: int) -> FinalRow:
         shape, task = self.reader.shape_of(raw), self.reader.task
@@ -229,8 +267,10 @@ def _encode_table(dataset: "Dataset", finisher: Finisher, num_proc: int | None) 
     source = _with_image_files(source) if has_images else source
     # Arrow needs the same columns in every batch, and cannot infer the type of one that the first batch leaves empty.
     mixed, features = _first_rows_of_a_mixture(source, reader), None
+    has_chats = getattr(reader.tokenizer, "chat_template", None) or reader.vision.template_options
+    sometimes = [name for name in _SOMETIMES if has_chats and name not in dataset.column_names]
     if mixed or has_images:
-        features = _features_of(source, finisher, sorted({0, *mixed}), source.column_names if mixed else [])
+        features = _features_of(source, finisher, sorted({0, *mixed}), source.column_names if mixed else [], sometimes)
     result = source.map(
         _encode_batch,
         batched=True,
@@ -238,7 +278,7 @@ def _encode_table(dataset: "Dataset", finisher: Finisher, num_proc: int | None) 
         features=features,
         with_indices=True,
         remove_columns=dataset.column_names,
-        fn_kwargs={"finisher": finisher, "version": _FORMAT, "names": list(features or ())},
+        fn_kwargs={"finisher": finisher, "version": _FORMAT, "names": list(features or ()), "sometimes": sometimes},
         num_proc=num_proc,
         desc="Encoding",
     )
@@ -246,7 +286,8 @@ def _encode_table(dataset: "Dataset", finisher: Finisher, num_proc: int | None) 
     notes = result.data.column(_NOTES).to_numpy()
     read = columns_read(reader.columns).intersection(result.column_names if mixed else ())
     used_up = [name for name in read if result.data.column(name).null_count == len(result)]
-    result = _with_class_names(result.remove_columns([_NOTES, *used_up]), dataset, finisher.reader)
+    used_up += [name for name in sometimes if not pc.max(pc.list_value_length(result.data.column(name))).as_py()]
+    result = _with_class_names(result.remove_columns([_NOTES, *set(used_up)]), dataset, finisher.reader)
     return result if style == "custom" else result.with_format(style), notes
 
 
@@ -262,11 +303,13 @@ def _first_rows_of_a_mixture(dataset: "Dataset", reader: RowReader) -> list[int]
     return numbers
 
 
-def _features_of(dataset: "Dataset", finisher: Finisher, numbers: list[int], names: list[str]) -> "Features":
+def _features_of(
+    dataset: "Dataset", finisher: Finisher, numbers: list[int], names: list[str], sometimes: list[str]
+) -> "Features":
     """Gives the features of the result, going by these rows."""
     from datasets import Dataset, Features, Image, List
 
-    sample = _encode_batch(dataset[numbers], numbers, finisher, _FORMAT, names)
+    sample = _encode_batch(dataset[numbers], numbers, finisher, _FORMAT, names, sometimes)
     known = {name: kind for name, kind in dataset.features.items() if name != "labels"}
     if finisher.reader.vision.is_on:
         known[IMAGES] = List(Image(decode=False))
@@ -304,12 +347,22 @@ def _encode_stream(dataset: "IterableDataset", finisher: Finisher) -> "IterableD
     return dataset.map(_encode_and_report, fn_kwargs={"finisher": finisher}, remove_columns=raw, **batches)
 
 
-def _encode_batch(batch: Row, numbers: list[int], finisher: Finisher, version: int, names: Sequence[str] = ()) -> Row:
+def _encode_batch(
+    batch: Row,
+    numbers: list[int],
+    finisher: Finisher,
+    version: int,
+    names: Sequence[str] = (),
+    sometimes: Sequence[str] = (),
+) -> Row:
     """A row gets a null for each of `names`, and each column of its batch mates, that it lacks."""
     done = finisher.finish(rows_of(batch), numbers)
     rows = [row.fields for row in done]
     found = dict.fromkeys([*names, *(name for row in rows for name in row)])
-    return {name: [row.get(name) for row in rows] for name in found} | {_NOTES: [int(row.notes) for row in done]}
+    typed = {name: [np.array(row.get(name, ()), _SOMETIMES[name]) for row in rows] for name in sometimes}
+    return (
+        {name: [row.get(name) for row in rows] for name in found} | typed | {_NOTES: [int(row.notes) for row in done]}
+    )
 
 
 def _encode_and_report(batch: Row, numbers: list[int], finisher: Finisher) -> Row:
@@ -335,11 +388,12 @@ def _names_in(splits: Iterable["Dataset"], reader: RowReader) -> list[str]:
             continue
         cells = [row.get(column) for row in split] if isinstance(split, list) else split.with_format(None)[column][:]
         found.update(label for cell in cells for label in _listed(cell) if isinstance(label, str))
-    names = sorted(found)
+    names = sorted(found, key=lambda name: (0, int(name), name) if name.isdecimal() else (1, 0, name))
     if names:
         warnings.warn(
             f"The labels are text, and were numbered in this order: {names!r:.400}. Pass label_names, so that data "
-            "which lacks one of them is numbered the same way.",
+            "which lacks one of them is numbered the same way. UnifiedCollator gives a model that knows these names "
+            "its own numbers.",
             PadkitWarning,
             stacklevel=3,
         )

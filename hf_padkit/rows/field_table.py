@@ -35,6 +35,10 @@ class Example(Row):
     """It comes from the row of this number."""
     document: int | None = None
     """It has this place among the documents of a packed row."""
+    is_a_branch: bool = False
+    """Whether it is one of the branches of a chat."""
+    family: int = 0
+    """Only examples of one family may share their beginnings."""
     kept: range | None = None
     """Only these tokens of a window get their results from it."""
 

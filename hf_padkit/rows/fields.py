@@ -16,6 +16,10 @@ INPUT_NAMES = ("input_ids", "input_values", "input_features")
 LABEL_NAMES = ("labels", "label", "label_ids")
 SHIFT_LABELS = "shift_labels"
 """A causal model's labels, each at the position that predicts it."""
+LOSS_WEIGHTS = "loss_weights"
+"""A factor for each label's loss, or one for the whole row."""
+LABEL_ORDER = "label_names"
+"""The names of the classes in the order in which a row's labels number them."""
 SPENT_MASKS = ("completion_mask", "assistant_masks")
 """These are used up in making the labels. The other masks stay in a batch, since a user's own loss may read them."""
 LOSS_MASKS = (*SPENT_MASKS, "loss_mask", "loss_masks", "assistant_mask", "response_mask")
@@ -30,7 +34,7 @@ PER_TOKEN_FIELDS = frozenset(
         "special_tokens_mask",
         "global_attention_mask",
         "bbox",
-        "loss_weights",
+        LOSS_WEIGHTS,
         SHIFT_LABELS,
         *LOSS_MASKS,
     }

@@ -10,9 +10,9 @@ from hf_padkit.rows.columns.loss_marks import apply_loss_masks
 from hf_padkit.rows.columns.padding import ignore_closing_pads
 from hf_padkit.rows.field_reading import cells_of, require_aligned, require_integers, same_lengths
 from hf_padkit.rows.field_table import FieldTable
-from hf_padkit.rows.fields import IGNORED, SHIFT_LABELS, Row, label_name_in
+from hf_padkit.rows.fields import IGNORED, LABEL_ORDER, SHIFT_LABELS, Row, label_name_in
 from hf_padkit.rows.head import Head
-from hf_padkit.rows.ragged import Array, Cell, Ragged, is_single, read_ragged, read_stacked
+from hf_padkit.rows.ragged import Array, Cell, Ragged, is_single, numbers_in, read_ragged, read_stacked
 from hf_padkit.tasks import LabelKind, Task
 
 
@@ -36,6 +36,10 @@ class Labeller:
             # A plain text among labelled rows learns what it would learn alone.
             rows = [row if name in row else {name: self._own_ids(row)} for row in rows]
         cells = cells_of(rows, name, numbers)
+        if LABEL_ORDER in names and self.task.scores == "classes":
+            cells = [
+                self._in_the_models_order(cell, row.get(LABEL_ORDER)) for cell, row in zip(cells, rows, strict=True)
+            ]
         labels = None if table.choices else self.read_sequences(table, cells, name)
         if labels is None:
             return self._read_per_example(table, cells, name)
@@ -43,6 +47,18 @@ class Labeller:
             raise PadkitError(f"Row {numbers[int(labels.lengths.argmin())]}: `{name}` is empty. Filter the row out.")
         count = self.head.label_count or (vocab_size if self.task.predicts_its_input else None)
         self._require_known(labels, name, numbers, count)
+
+    def _in_the_models_order(self, cell: Cell, names: Sequence[str] | None) -> Cell:
+        """Renumber classes that the model knows by the same names. A head with other names is about to learn anew."""
+        theirs = {name.casefold(): number for name, number in self.head.label_ids.items()}
+        labels = None if names is None or isinstance(cell, str) else numbers_in(cell)
+        order = np.array([theirs.get(name.casefold(), -1) for name in (() if names is None else names)])
+        if labels is None or not len(order) or (order < 0).any() or len(set(order)) < len(order):
+            return cell
+        if labels.dtype.kind != "i" or (self.task.labels == "example" and labels.size > 1):
+            return cell
+        is_a_class = (labels >= 0) & (labels < len(order))
+        return np.where(is_a_class, order[labels * is_a_class], labels).tolist()
 
     def read_sequences(self, table: FieldTable, cells: Sequence[Cell], name: str) -> Ragged | None:
         """Adds labels that run along the tokens or along a target. None where they belong to the whole example."""

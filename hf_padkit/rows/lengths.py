@@ -15,6 +15,7 @@ from hf_padkit.compat.datasets_internals import selected_rows
 from hf_padkit.errors import PadkitError
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.sequence_keys import find_sequence_key, is_labelled_pair, is_sequence
+from hf_padkit.rows.branches import SPANS, branch_lengths, has_branches
 from hf_padkit.rows.field_table import Schema
 from hf_padkit.rows.fields import INPUT_NAMES, LABEL_NAMES
 from hf_padkit.rows.ragged import Cell
@@ -29,6 +30,8 @@ _TARGET_KEYS = ("decoder_input_ids", *LABEL_NAMES)
 
 def sequence_lengths(data: object, column: str | None = None) -> Ints:
     """The length of each row: tokens, frames or samples. For seq2seq it is source plus target.
+
+    For a chat with branches it is the sum of their lengths, which is what the collator's batch holds.
 
     Args:
         data: A `datasets.Dataset`, a torch dataset or a list. A row is a dict, a sequence or `(sequence, label)`.
@@ -195,6 +198,9 @@ def measure_rows(rows: Iterable[Cell], column: str | LengthColumns | None, first
             columns = column if isinstance(column, LengthColumns) else LengthColumns.of(row, column)
         value = _main_value(row, columns, number)
         length = _length(value, number, count_characters=isinstance(column, str))
+        if columns.main == "input_ids" and has_branches(row):
+            measures += length + int(branch_lengths(row).sum()), 0, 0
+            continue
         nested = columns.has_second_axis and length > 0 and is_sequence(value) and is_sequence(value[0])
         labels: Cell = row.get(columns.target) if columns.target else None
         if not _holds_integers(labels):
@@ -268,7 +274,10 @@ def _read_from_arrow(dataset: "Dataset", column: str | None) -> Ints | None:
     if target is not None and _is_list(target.type) and pa.types.is_integer(target.type.value_type):
         labels = _numbers(pc.list_value_length(target))[rows].clip(min=0)
         flags = bool(np.ptp(labels) == 0) and _holds_only_flags(target)
-    return Extents(lengths, second_axis, labels, flags).parts(columns)
+    parts = Extents(lengths, second_axis, labels, flags).parts(columns)
+    if columns.main == "input_ids" and SPANS in table.column_names:
+        parts[:, 0] += np.array([branch_lengths({SPANS: spans}).sum() for spans in table[SPANS].to_pylist()])[rows]
+    return parts
 
 
 def _is_plain(dataset: "Dataset") -> bool:

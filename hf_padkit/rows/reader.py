@@ -5,15 +5,17 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any
 
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.rows.answers import encode_completions, encode_extractions, first_answer
+from hf_padkit.rows.answers import encode_completions, encode_extractions, first_answer, without_its_answer
+from hf_padkit.rows.branches import Branch, with_branches, without_branches
 from hf_padkit.rows.chats.history import earlier_turns
 from hf_padkit.rows.chats.labelling import ChatEncoder
 from hf_padkit.rows.chats.messages import BareChat
 from hf_padkit.rows.chats.templates import ChatSettings, Conversation
+from hf_padkit.rows.columns.languages import LANGUAGE_COLUMNS, Languages
 from hf_padkit.rows.columns.loss_marks import (
     ROW_MARKS,
     may_be_unwanted,
@@ -23,7 +25,17 @@ from hf_padkit.rows.columns.loss_marks import (
 )
 from hf_padkit.rows.columns.nulls import OPTIONAL_FIELDS, without_nulls
 from hf_padkit.rows.columns.padding import pad_only_id, with_masks_on_padding
-from hf_padkit.rows.fields import ADAPTER_COLUMN, IGNORED, INPUT_NAMES, LABEL_NAMES, LOSS_MASKS, Row, label_name_in
+from hf_padkit.rows.columns.unread import Reading, is_filled, refuse_unread, unread_columns
+from hf_padkit.rows.fields import (
+    ADAPTER_COLUMN,
+    IGNORED,
+    INPUT_NAMES,
+    LABEL_NAMES,
+    LOSS_MASKS,
+    LOSS_WEIGHTS,
+    Row,
+    label_name_in,
+)
 from hf_padkit.rows.head import Head
 from hf_padkit.rows.media.image_sources import with_listed_images
 from hf_padkit.rows.media.images import IMAGES, is_image_field
@@ -41,7 +53,6 @@ from hf_padkit.rows.shapes import (
     require_usual_names,
     shapes_of,
     tags_words,
-    unread_columns,
 )
 from hf_padkit.rows.tokenizing import (
     Tokenizer,
@@ -94,7 +105,7 @@ class RowReader:
 
     def read(self, rows: Sequence[object], numbers: Sequence[int]) -> list[Row]:
         """The rows with the model's inputs in place of their raw columns. Encoded rows gain at most a mask."""
-        if not self.columns and _hold_flat_ids(rows) and not _hold_marks_or_nulls(rows):
+        if self.use != "prompt" and not self.columns and _hold_flat_ids(rows) and not _hold_marks_or_nulls(rows):
             return with_masks_on_padding(rows, self.pad_id)  # type: ignore[arg-type]
         results = [self.as_row(row, number) for row, number in zip(rows, numbers, strict=True)]
         results = with_masks_on_padding(results, self.pad_id)
@@ -105,6 +116,7 @@ class RowReader:
             if self.use == "learn" and not ROW_MARKS.isdisjoint(row):
                 self._check_marks(row, shape, numbers[at])
             if shape:
+                self.refuse_unread(row, shape, numbers[at])
                 results[at] = with_listed_images(row, numbers[at], has_processor=self.vision.is_on)
                 groups[shape].append(at)
             elif self._is_speech(row):
@@ -112,12 +124,18 @@ class RowReader:
                 results[at] = self.speech.encoded(self._renamed(row, SHAPE_COLUMNS), numbers[at], transcribe=transcribe)
             elif "input_ids" not in row:
                 raise self._unknown_shape(row, numbers[at])
+            elif self.use == "prompt" and not self.task.feeds_a_decoder:
+                results[at] = without_its_answer(without_branches(row))
         for shape, members in groups.items():
             require_tokenizer(self.tokenizer, f"{self._noun} {numbers[members[0]]}")
             raw = [results[at] for at in members]
             encoded = self._encode(shape, raw, [numbers[at] for at in members])
             self.warn_of_unread_text(raw)
             for at, new in zip(members, encoded, strict=True):
+                if LOSS_WEIGHTS in new and results[at].get(LOSS_WEIGHTS) is not None:
+                    raise PadkitError(
+                        f"Row {numbers[at]} has `{LOSS_WEIGHTS}`, and its messages have weights too. Keep one of them."
+                    )
                 results[at] = self._others(results[at], shape, new) | new
         if self.use == "learn":
             results = [self._without_labels(row) if weighs_nothing(row) else row for row in results]
@@ -213,6 +231,17 @@ class RowReader:
     def _chat_encoder(self) -> ChatEncoder:
         return ChatEncoder(self.tokenizer, self.vision.placeholders if self.vision.is_on else None)
 
+    @cached_property
+    def languages(self) -> Languages:
+        return Languages(self.tokenizer)
+
+    def refuse_unread(self, row: Row, shape: Shape, number: int) -> None:
+        if len(row) > len(shape.columns):
+            reading = Reading(
+                self.form_of(shape), self.use == "learn" and not self.task.masks_tokens, self.languages.are_known
+            )
+            refuse_unread(row, shape, reading, self.columns or {}, f"{self._noun} {number}")
+
     def _check_marks(self, row: Row, shape: Shape | None, number: int) -> None:
         require_row_to_learn(row, number)
         if not self._learns_an_answer(row, shape):
@@ -238,7 +267,7 @@ class RowReader:
         is_causal = self.task.is_causal or (not self.task.known and _labels_its_ids(row))
         if not is_causal or is_single(row.get("input_ids")):
             return row
-        return row | {"labels": [self.ignored] * len(row["input_ids"])}
+        return without_branches(row) | {"labels": [self.ignored] * len(row["input_ids"])}
 
     def _encode(self, shape: Shape, rows: Sequence[Row], numbers: Sequence[int]) -> list[Row]:
         form, tokenizer, names = self.form_of(shape), self.tokenizer, list(shape.columns.values())
@@ -271,7 +300,7 @@ class RowReader:
             return self._encode_chats(shape, rows, numbers, None if scored else ignored)
         names = names[:1] if self.use == "prompt" and shape.form != "text" else names
         texts = [[require_text(row[name], name, at) for row, at in zip(rows, numbers, strict=True)] for name in names]
-        encoded = self._encode_texts(form, texts, ignored)
+        encoded = self._in_their_languages(form, rows, numbers, texts, ignored)
         if self.add_eos and len(texts) == 1:
             if shown:
                 raise PadkitError(f"Row {numbers[shown[0]]} has an image, so write the EOS into its text, not add_eos.")
@@ -282,8 +311,18 @@ class RowReader:
             encoded[at] = self.vision.expanded(encoded[at], text, rows[at][IMAGES], numbers[at]) | targets
         return encoded
 
-    def _encode_texts(self, form: Form, texts: list[list[str]], ignored: int | None) -> list[Row]:
-        tokenizer = self.tokenizer
+    def _in_their_languages(
+        self, form: Form, rows: Sequence[Row], numbers: Sequence[int], texts: list[list[str]], ignored: int | None
+    ) -> list[Row]:
+        if all(LANGUAGE_COLUMNS.isdisjoint(row) for row in rows):
+            return self._encode_texts(self.tokenizer, form, texts, ignored)
+        encoded = list[Row]()
+        for at, (row, number) in enumerate(zip(rows, numbers, strict=True)):
+            tokenizer = self.languages.tokenizer_for(row, number)
+            encoded += self._encode_texts(tokenizer, form, [[part[at]] for part in texts], ignored)
+        return encoded
+
+    def _encode_texts(self, tokenizer: Tokenizer, form: Form, texts: list[list[str]], ignored: int | None) -> list[Row]:
         options: Row = {"return_offsets_mapping": True} if self.offsets and tokenizer.is_fast else {}
         if len(texts) == 1:
             return tokenize_texts(tokenizer, texts[0], **options)
@@ -299,37 +338,63 @@ class RowReader:
         self, shape: Shape, rows: Sequence[Row], numbers: Sequence[int], ignored: int | None
     ) -> list[Row]:
         encoder, vision = self._chat_encoder, self.vision
-        chats = [
-            Conversation.of(shape.parts_of(row), row, at, self.chats) for row, at in zip(rows, numbers, strict=True)
-        ]
+        chats = [self.chat_in(shape, row, number) for row, number in zip(rows, numbers, strict=True)]
         if self.use == "run":
-            is_a_prompt = list(shape.columns) == ["prompt"]
-            chats = [
-                encoder.opened_if_asked(one, is_a_prompt=is_a_prompt, generates=self.task.generates) for one in chats
-            ]
-
-        def is_asked(chat: Conversation) -> bool:
-            return self.use == "prompt" or chat.ending == "open"
-
-        if not vision.is_on:
-            runs = ((asked, list(own)) for asked, own in groupby(chats, is_asked))
-            encoded = (
-                encoder.prompts(own, self.limit) if asked else encoder.whole(own, ignored) for asked, own in runs
+            chats = [encoder.opened_if_asked(chat, generates=self.task.generates) for chat in chats]
+        if vision.is_on:
+            images = [list(row.get(IMAGES) or ()) for row in rows]
+            shown = (chat.showing(len(own), vision.placeholders) for chat, own in zip(chats, images, strict=True))
+            return [self._with_images(chat, own, ignored) for chat, own in zip(shown, images, strict=True)]
+        encoded = list[Row]()
+        for is_asked, run in groupby(chats, self._is_asked):
+            own = list(run)
+            encoded += (
+                encoder.prompts(own, self.limit) if is_asked else starmap(with_branches, encoder.whole(own, ignored))
             )
-            return [row for own in encoded for row in own]
+        return encoded
 
-        def expanded(chat: Conversation, sources: list[object], limit: int | None = None) -> Row:
-            [plain] = encoder.prompts([chat], limit) if is_asked(chat) else encoder.whole([chat], ignored)
-            row = vision.expanded(plain, vision.text_of_a_chat(plain["rendered"]), sources, chat.number)
+    def _is_asked(self, chat: Conversation) -> bool:
+        return self.use == "prompt" or chat.ending == "open"
+
+    def _with_images(self, chat: Conversation, sources: list[object], ignored: int | None) -> Row:
+        def expanded(plain: Row, text: str, count: int = len(sources)) -> Row:
+            return self.vision.expanded(plain, self.vision.text_of_a_chat(text), sources[:count], chat.number)
+
+        if self._is_asked(chat):
+            [plain] = self._chat_encoder.prompts([chat], None)
+            row = expanded(plain, plain["rendered"])
             room = (self.limit or 0) - len(row["input_ids"]) + len(plain["input_ids"])
-            too_long = is_asked(chat) and limit is None and 3 * len(sources) < room < len(plain["input_ids"])
-            return expanded(chat, sources, room) if too_long else row
+            if 3 * len(sources) < room < len(plain["input_ids"]):
+                [plain] = self._chat_encoder.prompts([chat], room)
+                return expanded(plain, plain["rendered"])
+            return row
+        [(plain, branches)] = self._chat_encoder.whole([chat], ignored)
+        if not branches or ignored is None:
+            return expanded(plain, plain["rendered"])
+        # The longest rendering must have a place for every image.
+        counts = [self.vision.placeholders_in(text) for text in (plain["rendered"], *(each.text for each in branches))]
+        counts = [len(sources) if count == max(counts) else count for count in counts]
+        row, expanded_branches = expanded(plain, plain["rendered"], counts[0]), []
+        for branch, count in zip(branches, counts[1:], strict=True):
+            whole = {name: values.tolist() for name, values in branch.after(plain["input_ids"], ignored).items()}
+            if count <= counts[0]:  # otherwise it holds only what follows the last answer, and teaches nothing
+                whole = expanded(whole, branch.text, count)
+                expanded_branches.append(Branch.leaving(row["input_ids"], whole, ignored, images=count))
+        return with_branches(row, expanded_branches)
 
-        chats = [replace(chat, options=vision.template_options | chat.options) for chat in chats]
-        images = [list(row.get(IMAGES) or ()) for row in rows]
-        return [
-            expanded(chat.showing(len(own), vision.placeholders), own) for chat, own in zip(chats, images, strict=True)
-        ]
+    def chat_in(self, shape: Shape, row: Row, number: int) -> Conversation:
+        template = self.vision.template_options.get("chat_template") or getattr(self.tokenizer, "chat_template", "")
+        row = with_listed_images(row, number, has_processor=self.vision.is_on)
+        chat = Conversation.of(shape.parts_of(row), row, number, self.chats, str(template))
+        return replace(chat, options=self.vision.template_options | chat.options) if self.vision.is_on else chat
+
+    def stop_tokens_of(self, row: Row, number: int) -> list[int]:
+        """Return the tokens at which `encode` teaches a model to end its answer to this prompt, if that is a chat."""
+        shape = self.shape_of(row)
+        form = shape and self.form_of(shape)
+        if shape and form == "instruction":
+            return self.stop_tokens_of(self._as_a_prompt(shape.parts_of(row), row, number), number)
+        return self._chat_encoder.stop_tokens(self.chat_in(shape, row, number)) if shape and form == "chat" else []
 
     def _as_a_prompt(self, parts: Row, row: Row, number: int) -> Row:
         """An instruction and its input as a chat, where the model is one for chats, and otherwise as paragraphs."""
@@ -354,6 +419,8 @@ class RowReader:
             ]
             options = {name: row[name] for name in BESIDE_A_CHAT if name in row and name not in ("system", "history")}
             return options | {"messages": chat}
+        if unread := [name for name in ("tools", "functions", "documents") if is_filled(row.get(name))]:
+            raise PadkitError(f"Row {number} has `{unread[0]}`, which only a chat template prints. Remove the column.")
         earlier = [require_text(message["content"], "history", number) for message in history]
         answer_follows = self.task.is_causal or not self.task.known
         return {"prompt": "\n\n".join([*system, *earlier, *texts, *[""] * answer_follows])} | answer

@@ -1,13 +1,12 @@
 """The table of shapes: which columns make a text, a pair, a prompt and its completion, a chat or tagged words."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.fields import TAG_COLUMNS, Row, is_bookkeeping, label_name_in
+from hf_padkit.rows.fields import LOSS_WEIGHTS, TAG_COLUMNS, Row, label_name_in
 from hf_padkit.rows.ragged import is_single
 from hf_padkit.tasks import Task
 
@@ -17,7 +16,7 @@ Form = Literal["text", "completion", "translation", "chat", "words", "instructio
 """The ways to tokenize and label a row."""
 Fit = Callable[[Row, Row, Task], bool]
 
-BESIDE_A_CHAT = ("tools", "documents", "chat_template_kwargs", "system", "history")
+BESIDE_A_CHAT = ("tools", "functions", "documents", "chat_template_kwargs", "system", "history")
 """Columns that a chat template renders with the messages."""
 
 
@@ -90,6 +89,10 @@ def _answered_in(column: str) -> Iterator[Shape]:
     yield shape
 
 
+def _has_a_response(shape: Shape, parts: Row, row: Row, task: Task) -> bool:
+    return "text" not in row and parts["completion"] is not None and bool(shape.fits and shape.fits(parts, row, task))
+
+
 def _instructions(answer: str | None, uses: tuple[Use, ...] = Shape.uses) -> Iterator[Shape]:
     """Alpaca's columns, and Dolly's."""
     for more in ({"input": "input"}, {"input": "context"}, {}):
@@ -114,6 +117,7 @@ SHAPES: tuple[Shape, ...] = (
     Shape("chat", {"messages": "messages"}),
     *_for_inference("prompt"),
     Shape("translation", {"source": "source", "target": "target"}, fits=_target_is_no_class),
+    *(replace(shape, uses=("run",), fits=partial(_has_a_response, shape)) for shape in _answered_in("response")),
     *_for_inference("run"),
     *(
         Shape("words", {"tokens": words, "tags": tags}, fits=_holds_words)
@@ -150,7 +154,17 @@ SHAPES: tuple[Shape, ...] = (
     *(Shape("words", {"tokens": words}, last_resort=True) for words in ("tokens", "words")),
 )
 SHAPE_COLUMNS = frozenset(column for shape in SHAPES for column in shape.columns.values()) - {"labels"}
-_OTHER_COLUMNS = ("label", "labels", "input_ids", "audio", "images", *BESIDE_A_CHAT)
+_OTHER_COLUMNS = (
+    "label",
+    "labels",
+    "input_ids",
+    "audio",
+    "images",
+    "src_lang",
+    "tgt_lang",
+    LOSS_WEIGHTS,
+    *BESIDE_A_CHAT,
+)
 
 
 def shapes_of(row: Row, task: Task, use: Use, named: Mapping[str, str] | None = None) -> Iterator[Shape]:
@@ -191,57 +205,3 @@ def require_usual_names(columns: Mapping[str, str] | None) -> None:
                 f'{{"prompt": {usual if own in SHAPE_COLUMNS else own!r}}}. The keys are '
                 f"{', '.join(sorted({*SHAPE_COLUMNS, *_OTHER_COLUMNS}))}."
             )
-
-
-_ANSWERS = re.compile(
-    r"(.*_)?(answers?|responses?|outputs?|completions?|reply|solution|summary|highlights|target|translation|chosen|"
-    r"rejected|reference|code)(_?(\d|[ab]|text))?"
-)
-_HALVES = re.compile(
-    r"(.*_)?(query|question|prompt|instruction|inputs?|context|passage|document|article|abstract|body|content|text|"
-    r"sentence|premise|hypothesis|problem|system|history|messages|conversations|anchor|positive|negative)(_?(\d|[ab]))?"
-)
-_METADATA = re.compile(
-    r"(.*_)?(url|uri|link|source|origin|path|file|filename|title|name|authors?|date|time|at|lang|language|code|category|"
-    r"topic|subject|domain|type|kind|task|dataset|subset|licen[cs]e|version|model|hash|meta|metadata|tags?|notes?)"
-    r"|(label|class).*"
-)
-
-
-def unread_columns(row: Row, shape: Shape, use: Use) -> Iterator[str]:
-    """The other columns that may well be the row's answer or its other half."""
-    read = {*shape.columns.values(), *(BESIDE_A_CHAT if shape.form in ("chat", "instruction") else ())}
-    if shape.form == "chat" and not any("from" in parts[0] for parts in shape.parts_of(row).values() if is_chat(parts)):
-        read.discard("system")  # only ShareGPT keeps it in a column
-    if shape.form == "chat" or not holds_turns(row.get("history")):
-        read.discard("history")
-    read |= {"text", "sentence"} if shape.form == "words" else set()  # the same words, joined
-    for name in (name for name in row if name not in read and not is_bookkeeping(name)):
-        cell, key = row[name], name.lower()
-        is_answer = bool(_ANSWERS.fullmatch(key)) and not key.endswith("_code")
-        if isinstance(cell, str):
-            prose = len(cell.split()) > 3 or (len(cell) > 12 and not cell.isascii())
-            suspect = (
-                is_answer
-                or (not key.startswith("label") and _HALVES.fullmatch(key))
-                or (prose and not _METADATA.fullmatch(key))
-            )
-            suspect = suspect and not _is_part_of(cell, shape.parts_of(row).values())
-        else:
-            holds_text = isinstance(cell, list | tuple | Mapping) and "'" in repr(cell)
-            suspect = (holds_text and (is_answer or _HALVES.fullmatch(key))) or (
-                key in ("answer", "output") and "prompt" in read
-            )
-        if suspect and not (is_answer and use == "prompt"):
-            yield name
-
-
-def _is_part_of(text: str, cells: Iterable[object]) -> bool:
-    """Whether the text is empty or was read all the same, as a chat's first message that has a column too."""
-    texts = (cell if isinstance(cell, list | tuple) else [cell] for cell in cells)
-    read = (one for held in texts for cell in held for one in (cell.values() if isinstance(cell, Mapping) else [cell]))
-    text = text.strip()
-    # A word or a digit may turn up in any text by chance.
-    return not text or any(
-        isinstance(one, str) and (text == one.strip() or (len(text) > 20 and text in one)) for one in read
-    )

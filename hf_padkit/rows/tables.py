@@ -1,6 +1,6 @@
 """Rows out of whatever holds them: a list, a DataFrame or a dict of columns."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -60,6 +60,14 @@ def aligned_columns(row: Row, *, but: Collection[str]) -> dict[str, list[Cell]]:
         for name, cell in as_long.items()
         if name in _ALIGNED or numbers_in(cell) is not None
     }
+
+
+def texts_in(cell: object) -> Iterator[str]:
+    if isinstance(cell, str):
+        yield cell
+    elif isinstance(cell, Mapping | list | tuple):
+        for item in cell.values() if isinstance(cell, Mapping) else cell:
+            yield from texts_in(item)
 
 
 def _as_in_a_list(cell: Cell) -> object:

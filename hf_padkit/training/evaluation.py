@@ -1,13 +1,16 @@
 """Evaluates in batches of like length, and returns each row once, in input order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import gather_object, send_to_device
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
@@ -23,7 +26,8 @@ from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.models.introspection import config_of
-from hf_padkit.models.patching import patch
+from hf_padkit.models.patching import patch, patch_method
+from hf_padkit.rows.answers import without_its_answer
 from hf_padkit.rows.fields import IGNORED, Row, Rows
 from hf_padkit.rows.ragged import Array
 from hf_padkit.training.engines import can_redo_a_step
@@ -43,6 +47,7 @@ _WINDOW_OF_OTHER_INPUTS = 128
 # Each tensor that a worker hands over holds a file open.
 _MOST_BATCHES_FROM_A_WORKER = 16
 
+_OF_A_PROMPT = ("input_ids", "attention_mask", "labels")
 # These come only in a pass with images, and have no row for each example.
 _OUTPUTS_OF_IMAGES = ("rope_deltas", "image_hidden_states", "image_outputs")
 
@@ -210,6 +215,7 @@ class Evaluation:
         with (
             weighted(trainer, self.setup, trainer.model, one, 1.0),
             patch(trainer.args, **{GPU_COUNT: min(self.args.n_gpu, 1)}),
+            self._generating_from_prompts(one),
         ):
             loss, predictions, labels = trainer.prediction_step(
                 trainer.model, dict(one.inputs), self.loss_only, ignore_keys=self.ignore_keys
@@ -241,6 +247,33 @@ class Evaluation:
             strict=True,
         )
         return [_RowResult(part[0], loss, sharers, items / rows, *part[1:]) for part in parts]
+
+    def _generating_from_prompts(self, batch: Pass) -> AbstractContextManager[None]:
+        """Seq2SeqTrainer would have a causal model go on from the end of each row's answer."""
+        model = self.trainer.model
+        if not (self.generates and self.setup.rules.task.is_causal and "labels" in batch.inputs):
+            return nullcontext()
+
+        def from_prompts(_: object, generate: Callable[..., torch.Tensor], /, **call: Any) -> torch.Tensor:
+            rows = [
+                {name: cell[at] for name, cell in batch.inputs.items() if name in _OF_A_PROMPT}
+                for at in range(len(call["input_ids"]))
+            ]
+            outputs = []
+            for at, row in enumerate(map(without_its_answer, rows)):
+                columns = torch.as_tensor(row.get("attention_mask", [1] * len(row["input_ids"]))).nonzero()[:, 0]
+                shape = call["input_ids"].shape
+                own = {
+                    name: cell[at : at + 1, columns]
+                    for name, cell in call.items()
+                    if getattr(cell, "shape", ()) == shape
+                }
+                own.pop("position_ids", None)
+                outputs.append(generate(**{name: cell for name, cell in (call | own).items() if name != "labels"})[0])
+            filler = self.setup.rules.filler(model.generation_config.pad_token_id)
+            return pad_sequence(outputs, batch_first=True, padding_value=filler)
+
+        return patch_method([model], from_prompts, "generate")
 
     def _target_layout(self, one: Pass) -> Layout | None:
         labels = one.inputs.get("labels", one.inputs.get("decoder_input_ids"))

@@ -91,6 +91,11 @@ def _chosen(trainer: Trainer, plan: StepPlan, needs: Needs, first_examples: Sequ
     # Only the loss through the sparse head can read a tree.
     no_tree = not_sparse or (None if rules.shifts_labels else Obstacle("its tokens see those that follow them"))
     choice = agreed_choice(trainer, needs.without(tree=no_tree))
+    has_trees = any(example.is_a_branch for example in first_examples)
+    if has_trees and needs.share_prefixes == "auto" and needs.training and not choice.strategy.shares_prefixes:
+        within_rows = agreed_choice(trainer, replace(needs, share_prefixes=True).without(tree=no_tree))
+        if within_rows.strategy.shares_prefixes:
+            choice, planner = within_rows, replace(planner, shares_within_rows=True)
     if not choice.strategy.shares_prefixes:
         if needs.share_prefixes is True and needs.training and first_examples:
             raise refusal_to_share(trainer, obstacle_to_sharing(choice))

@@ -9,6 +9,7 @@ from transformers import Trainer
 from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.introspection import core_of, setting_of, unwrap
+from hf_padkit.rows.branches import BRANCH_COLUMNS
 from hf_padkit.rows.fields import Row
 
 _SFT = "trl.trainer.sft_trainer"
@@ -126,7 +127,7 @@ def trls_text_collator(trainer: Trainer) -> Any:
 
 def as_trl_reads(row: Row) -> Row:
     """The columns that TRL's collator looks at."""
-    return {name: row[name] for name in ("input_ids", "labels", "seq_lengths") if name in row}
+    return {name: row[name] for name in ("input_ids", "labels", "seq_lengths", *BRANCH_COLUMNS) if name in row}
 
 
 def without_spent_masks(row: Row, *, completion_only: bool) -> Row:

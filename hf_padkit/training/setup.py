@@ -25,11 +25,12 @@ from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.conditions import facts_of
 from hf_padkit.models.introspection import image_tokens_of
+from hf_padkit.rows.branches import SPANS
 from hf_padkit.rows.fields import Row, Rows
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.training.engines import agreed_choice, as_the_trainer_will_run
 from hf_padkit.training.fitting import fitted, warn_of_inexact_steps, with_safe_widths
-from hf_padkit.training.loading.columns import kept_columns
+from hf_padkit.training.loading.columns import kept_columns, with_class_names
 from hf_padkit.training.loading.loaders import fetch, is_stream
 from hf_padkit.training.loading.row_checks import require_good_rows
 from hf_padkit.training.overrides import (
@@ -128,6 +129,11 @@ def _collation_for(trainer: Trainer) -> tuple[Collation | None, Callable[[Row], 
 
 
 def _plan_for_another_collator(trainer: Trainer, dataset: Rows, *, training: bool) -> tuple[Rows, StepPlan]:
+    if SPANS in (getattr(dataset, "column_names", None) or ()):
+        raise PadkitError(
+            f"The rows are chats with branches, of which {type(trainer.data_collator).__name__} would learn only the "
+            "last. Leave out data_collator, or pass UnifiedCollator."
+        )
     rules = rules_for(trainer.model, (trials.positions, trials.first_label_unused))
     dataset, collate = without_unused_columns(trainer, dataset, "Training" if training else "Evaluation")
     return dataset, StepPlan(ExternalPlanner(collate, rules), usual_reduction(trainer.model, rules))
@@ -154,7 +160,7 @@ def _own_plan(
     # A generation's cache and a decoder's logits grow with the rows, however short their inputs are.
     grows_by_row = not training and (choice.rules.encoder_decoder or getattr(args, "predict_with_generate", False))
     planner = RowPlanner(
-        columns=columns,
+        columns=with_class_names(dataset, collation, columns),
         most_rows=batch_size if grows_by_row else None,
         stock_width=StockWidth(stock.padding_free, stock.pad_to_multiple_of, least),
         neftune=bool(training and trainer.neftune_noise_alpha),

@@ -14,7 +14,7 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import Row
+from hf_padkit.rows.fields import IGNORED, Row
 
 STAYS_WHOLE = dict.fromkeys(
     ("flat_row", "sharing"), Obstacle("its loss is no weighted mean over examples, so each stock batch runs whole")
@@ -45,6 +45,8 @@ class RowPlanner(Planner):
     stock_width: StockWidth = field(default_factory=StockWidth)
     neftune: bool = False
     """NEFTune's noise goes by the width of each row's stock batch."""
+    shares_within_rows: bool = False
+    """Whether only the branches of one chat share tokens. Those may share their dropout too, as its turns do."""
     whole: bool = False
     """Each group of rows is one padded batch, in its own order."""
 
@@ -55,7 +57,17 @@ class RowPlanner(Planner):
     def prepare(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Example]:
         if self.columns:
             rows = [self.columns(dict(row)) if isinstance(row, Mapping) else row for row in rows]
-        return super().prepare(rows, numbers, epoch)
+        examples = super().prepare(rows, numbers, epoch)
+        for example in examples if self.shares_within_rows else ():
+            example.family = example.number + 1
+        return examples
+
+    def passes_over(self, examples: Sequence[Example]) -> list[Pass]:
+        """A branch without labels holds only what follows a chat's last answer. Each row keeps at least one."""
+        is_idle = [example.is_a_branch and (example["labels"] == IGNORED).all() for example in examples]
+        taught = {example.number for example, idle in zip(examples, is_idle, strict=True) if not idle}
+        needed = [each for each, idle in zip(examples, is_idle, strict=True) if not idle or each.number not in taught]
+        return super().passes_over(needed if self.choice.needs.training else examples)
 
     def workload(self, examples: Sequence[Example], numbers: Sequence[int]) -> Workload:
         work = super().workload(examples, numbers)

@@ -15,11 +15,11 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.patching import patch
 from hf_padkit.rows.fields import INPUT_NAMES, Row
 from hf_padkit.training.engines import as_the_trainer_will_run
-from hf_padkit.training.loading.columns import KeptColumns, kept_columns
+from hf_padkit.training.loading.columns import KeptColumns, kept_columns, with_class_names
 from hf_padkit.training.overrides import has_the_mixin, is_sft, without_spent_masks
 
 
-@dataclass(frozen=True)
+@dataclass
 class ColumnFilter:
     """Stands in for Trainer's column remover: the collator sees what it reads, and the model what it takes."""
 
@@ -84,6 +84,8 @@ def with_bound_collator(trainer: Trainer, make_loader: Callable[..., Any], *argu
     def remove_columns(stock: Callable[..., Any], given: Any, *arguments: Any, **options: Any) -> Any:
         if trainer.data_collator is not bound:  # a subclass has swapped in another collator for this loader
             return stock(given, *arguments, **options)
+        if hasattr(given, "features"):
+            bound.row_filter = with_class_names(given, collation, row_filter)
         return columns.of(given) if columns else given
 
     removers = {name: partial(remove_columns, getattr(trainer, name)) for name in COLUMN_REMOVERS}

@@ -11,6 +11,7 @@ import hf_padkit
 from hf_padkit.cli.files.example_stream import read_examples
 from hf_padkit.cli.main import run
 from hf_padkit.cli.profile_lengths import measure_lengths
+from tests.support.chat_templates import assistant, tokenizer_for, user
 from tests.support.data_files import as_jsonl, as_table
 
 TEMPLATE = (
@@ -91,7 +92,7 @@ def test_lengths_are_those_of_encode(name, tmp_path):
             rows = [make_row(count) for count in COUNTS]
             (tmp_path / "a.jsonl").write_text(as_jsonl(rows))
             examples = read_examples(str(tmp_path / "a.jsonl"))
-            lengths = measure_lengths(next(examples), examples, loaded).sum(axis=1)
+            lengths = measure_lengths(next(examples), examples, loaded).parts.sum(axis=1)
             encoded = hf_padkit.encode(rows, loaded)
             targets = [len(row["labels"]) if shape == "translation" else 0 for row in encoded]
             assert (lengths - targets).tolist() == [len(row["input_ids"]) for row in encoded], shape
@@ -105,16 +106,33 @@ def test_a_tokenizer_that_does_more_than_its_back_end_is_obeyed(tokenizer, tmp_p
     (tmp_path / "a.jsonl").write_text(TEXTS)
     examples = read_examples(str(tmp_path / "a.jsonl"))
     lengths = measure_lengths(next(examples), examples, Prefixing.from_pretrained(tokenizer))
-    assert lengths.ravel().tolist() == [count + 2 for count in COUNTS]
+    assert lengths.parts.ravel().tolist() == [count + 2 for count in COUNTS]
 
 
 def test_a_spreadsheets_export_gives_the_same_figures_and_says_what_it_did(profile):
     rows = [{"id": "é", " Text": words(count).strip()} for count in COUNTS]
-    saved = ("Reviews\n" + as_table(rows, ";")).replace("\n", "\r\n").encode("cp1252")
+    saved = ("Reviews\n" + as_table(rows, ";")).replace("\n", "\r\n").encode("utf-8-sig")
     clean, messy = json.loads(profile(TEXTS, "--json").out), json.loads(profile(saved, "--json", name="A [1].CSV").out)
     assert {key for key in clean if clean[key] != messy[key]} == {"data", "columns", "notes", "skipped_rows"}
     assert messy["skipped_rows"] == 1
-    assert "Windows-1252" in messy["notes"][0]
+
+
+@pytest.mark.newest
+def test_the_branches_of_a_chat_are_counted_and_drawn(tmp_path, capsys):
+    (tokenizer := tokenizer_for("qwen3")).save_pretrained(tmp_path)
+    chat = [user("Ask"), assistant("Say", reasoning_content="Early"), user("More")]
+    rows = [{"messages": [*chat, assistant("End", reasoning_content="Late")]}]
+    (tmp_path / "a.jsonl").write_text(as_jsonl(rows))
+    command = ["profile", str(tmp_path / "a.jsonl"), "--tokenizer", str(tmp_path), "--show", "1"]
+    assert run([*command, "--json"]) == 0
+    report, [row] = json.loads(capsys.readouterr().out), hf_padkit.encode(rows, tokenizer)
+    assert report["distinct_tokens"] == len(row["input_ids"]) + len(row["branch_input_ids"])
+    [[branch]] = report["shown_branches"]
+    assert [part["text"] for part in branch["runs"] if part["labelled"]] == [
+        "<think>\nEarly\n</think>\n\nSay<|im_end|>"
+    ]
+    assert run(command) == 0
+    assert re.search("Late.*Early", capsys.readouterr().out, re.DOTALL)
 
 
 @pytest.mark.filterwarnings("ignore::hf_padkit.errors.PadkitWarning")

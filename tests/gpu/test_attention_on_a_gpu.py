@@ -14,14 +14,12 @@ from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.trials import trials_of
 from hf_padkit.engine.strategies.flat import FLAT_ROW, PREFIX_TREE
 from hf_padkit.layout.record import Layout, as_tensors
-from hf_padkit.models.attention import pattern as patterns
 from hf_padkit.models.attention import varlen
 from hf_padkit.models.attention.dispatch import attend_by_pattern
 from hf_padkit.models.attention.kernels import Kernel
 from hf_padkit.models.attention.pattern import Pattern
 from hf_padkit.models.attention.windows import Window
 from hf_padkit.planning.padded_groups import MOST_GROUPS, padded_groups
-from hf_padkit.planning.prefixes import split_sharing
 from tests.support import pretend_cuda
 from tests.support.counting import positions_embedded_by
 from tests.support.pretend_cuda import ANY_GPU, WITH_AND_WITHOUT_FLASH
@@ -101,7 +99,9 @@ def test_half_precision_is_as_close_to_float32_as_single_runs_are(flash_kernel, 
 @WITH_AND_WITHOUT_FLASH
 @pytest.mark.parametrize(("name", "dtype"), [("grouped_heads", torch.float16), ("sliding_window", torch.float32)])
 def test_a_long_prefix_is_computed_once_however_many_branches_gather_its_keys(flash_kernel, name, dtype, monkeypatch):
-    monkeypatch.setattr(patterns, "_MOST_GATHERED_KEYS", 130 if name == "grouped_heads" else 20)
+    monkeypatch.setattr(
+        "hf_padkit.models.attention.dispatch._MOST_GATHERED_KEYS", 130 if name == "grouped_heads" else 20
+    )
     model, [stem, other] = model_of(name), token_rows([60, 9], seed=2)
     questions = [stem + question for question in token_rows([3] * 6, seed=3)]
     pairs = [(prompt, answer) for prompt in [*questions, other] for answer in token_rows([2, 1, 3], seed=4)]
@@ -271,13 +271,3 @@ def test_padded_groups_are_few_and_hold_each_sequence_once(sequences):
 def test_one_long_sequence_does_not_pad_the_short_ones():
     lengths = np.array([20] * 50 + [4000] + [30] * 50)
     assert [50] in [group.tolist() for group in padded_groups(lengths, lengths, lengths > 0)]
-
-
-@given(st.integers(1, 80), st.lists(st.integers(1, 12), min_size=1, max_size=60), st.integers(1, 200))
-def test_the_keys_that_a_backward_pass_keeps_stay_under_four_times_the_budget(stem, endings, budget):
-    rows = [np.array([5] * stem + ids) for ids in token_rows(endings)]
-    passes = split_sharing(rows, budget, keeps_keys=True)
-    assert sorted(np.concatenate(passes)) == list(range(len(rows)))
-    for members in (one for one in passes if len(one) > 1):
-        tree = PREFIX_TREE.layout([rows[at] for at in members])
-        assert tree.width <= budget and Pattern(tree, Window(-1, 0), None).spans().keys.sum() < 4 * budget

@@ -170,7 +170,9 @@ def test_every_entry_point(name, head, tmp_path):
     warnings.simplefilter("ignore")
     subject, errors = Subject(name, head, tmp_path), []
     generates = head in ("causal_lm", "seq2seq") and name != "xlm"  # which loads as a causal LM, and is a masked one
-    for attempt in FOR_LANGUAGE_MODELS * generates + FOR_ALL:
+    # Perceiver gives 2,048 logits whatever the input, so it takes neither these rows' labels nor their mask.
+    for_all = [try_predict, try_explain] if (name, head) == ("perceiver", "masked_lm") else FOR_ALL
+    for attempt in FOR_LANGUAGE_MODELS * generates + for_all:
         try:
             attempt(subject)
         except Exception as error:
@@ -195,6 +197,7 @@ def test_every_entry_point_with_images(family, tmp_path):
     logprobs = torch.cat([result.token_logprobs for result in score(model, processor, rows)])
     assert_close(-logprobs.mean(), loss)
     assert [result.token_ids for result in generate(model, processor, rows, **GREEDY)] == tokens
-    assert_close(model(**UnifiedCollator(processor, model=model)(rows).to("cuda")).loss, loss)
+    if family != "mllama":  # whose rows would see the padding of each other's images, so that the collator refuses
+        assert_close(model(**UnifiedCollator(processor, model=model)(rows).to("cuda")).loss, loss)
     args = pretend_cuda.training_arguments(model, tmp_path)
     assert 0 < steps_of(PadkitTrainer(model, args, train_dataset=rows, processing_class=processor)).norm() < math.inf

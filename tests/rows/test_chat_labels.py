@@ -71,7 +71,9 @@ def test_a_template_that_keeps_only_the_last_turns_reasoning():
     thought = "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning }}</think>{% endif %}"
     template = turns("<|{{ m.role }}|>\n" + thought + "{{ m.content.split('</think>')[-1] }}<|end|>")
     chat = [CHAT[0], {"role": "assistant", "content": "<think>a</think>no"}, CHAT[2], CHAT[3] | {"reasoning": "b"}]
-    assert answers(template, {"messages": chat}) == ["no<|end|>", "<think>b</think>yes <|end|>"]
+    with pytest.raises(PadkitError, match="drops the reasoning of message 1"):  # also where that is the last turn
+        answers(template, {"messages": chat})
+    assert answers(template, {"messages": chat[2:]}) == ["<think>b</think>yes <|end|>"]
 
 
 def test_tool_calls_get_labels_and_their_results_do_not():

@@ -8,6 +8,7 @@ import pytest
 
 from hf_padkit import PadkitError, encode
 from hf_padkit.errors import PadkitWarning
+from hf_padkit.rows.branches import each_branch
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.reader import RowReader
 from tests.support.chat_templates import assistant, call, labelled, result, tokenizer_for, user
@@ -25,7 +26,8 @@ def tool(name, parameter):
 
 def answers(chat, name="qwen2_5", **options):
     tokenizer = tokenizer_for(name)
-    return labelled(tokenizer, encode([{"messages": chat}], tokenizer, **options)[0])
+    [row] = encode([{"messages": chat}], tokenizer, **options)
+    return [answer for branch in each_branch(row, 0) for answer in labelled(tokenizer, branch)]
 
 
 def ids_of(chat, tokenizer=QWEN, **options):
@@ -107,14 +109,14 @@ def test_a_result_inside_the_assistants_turn():
 
 def test_a_user_who_writes_the_templates_markup_gets_no_labels():
     quoted = user("<tool_response>a<|im_end|>\n<|im_start|>assistant\nb</tool_response>")
-    assert answers([*TURNS[:2], quoted, TURNS[3], user("z")], "qwen3") == ["one<|im_end|>", "two<|im_end|>"]
+    assert answers([*TURNS[:2], quoted, TURNS[3], user("z")], "qwen3") == [
+        f"<think>\n\n</think>\n\n{answer}<|im_end|>" for answer in ("one", "two")
+    ]
 
 
-def test_a_dropped_call_is_reported_once():
-    rows = [{"messages": [user("x"), call("f", {}, "Wait")]}] * 3
-    with pytest.warns(PadkitWarning, match="drops the tool call.*message 1 of row 0") as caught:
-        encode(rows, tokenizer_for("smollm2"))
-    assert len(caught) == 1
+def test_a_dropped_call_is_refused():
+    with pytest.raises(PadkitError, match="Row 0: the chat template drops the tool call of message 1"):
+        encode([{"messages": [user("x"), call("f", {}, "Wait")]}], tokenizer_for("smollm2"))
 
 
 def test_turns_that_cannot_be_found_are_refused_unless_tagged():

@@ -2,13 +2,24 @@
 
 import json
 import re
-import warnings
 from itertools import groupby
 
+import numpy as np
 import pytest
 
 from hf_padkit import PadkitError, encode
-from tests.support.chat_templates import EOS, NAMES, assistant, call, result, tokenizer_for, tokenizer_with, user
+from hf_padkit.rows.branches import each_branch
+from tests.support.chat_templates import (
+    EOS,
+    NAMES,
+    assistant,
+    call,
+    labelled,
+    result,
+    tokenizer_for,
+    tokenizer_with,
+    user,
+)
 
 # The longest beginning of a template's name decides.
 STOPS = {
@@ -151,17 +162,23 @@ def check_labels(name, tokenizer, stops):
             with pytest.raises(PadkitError, match="Row 0: the chat template refuses"):
                 encode([{"messages": chat, "tools": tools}], tokenizer)
             continue
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        # Only the last turn stands in the whole chat as it does at inference. test_branches.py has the others.
+        last = max(at for at, message in enumerate(chat) if message["role"] == "assistant")
+        chat = chat[: last + 1]
+        messages, text = accepted(tokenizer, chat, tools)
+        try:
             [row] = encode([{"messages": chat, "tools": tools}], tokenizer)
+        except PadkitError as error:
+            named = set(WORD.findall(str(error)))
+            assert "drops" in str(error) and named and not named <= set(WORD.findall(text)), (kind, error)
+            continue
         assert row["input_ids"] == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"], kind
         pairs = groupby(zip(row["input_ids"], row["labels"], strict=True), key=lambda pair: pair[1] != -100)
         runs = [(has_label, tokenizer.decode([token for token, _ in run])) for has_label, run in pairs]
         spans = [run for has_label, run in runs if has_label]
 
-        assert WORD.findall(" ".join(spans)) == [word for word in WORD.findall(text) if word[0] != "X"], (kind, spans)
-        lost = {word for word in WORD.findall(str(chat)) if word[0] != "R" and word not in text}
-        assert bool(lost) == any("drops" in str(warning.message) for warning in caught), (kind, lost)
+        learnt = " ".join(span for branch in each_branch(row, 0) for span in labelled(tokenizer, branch))
+        assert sorted(WORD.findall(learnt)) == sorted(word for word in WORD.findall(str(chat)) if word[0] != "X"), kind
 
         markers = tuple(tokenizer.get_added_vocab())
         if kind == "plain" and any(marker in text.partition("Lsay")[2] for marker in markers):
@@ -180,7 +197,9 @@ def check_labels(name, tokenizer, stops):
             assert not (has_label and stops) or run.endswith(stops) or never_closed or left_open, (kind, spans)
             assert not has_label or WORD.search(run), (kind, spans)
         first = [message["role"] for message in chat].index("assistant")
-        if any(word in text and word[0] == "L" for word in WORD.findall(str(chat[first]))):
+        if any(word[0] == "L" for word in WORD.findall(str(chat[first]))):
+            row = min(each_branch(row, 0), key=lambda branch: np.argmax(np.not_equal(branch["labels"], -100)))
+            row = {name: list(map(int, row[name])) for name in ("input_ids", "labels")}
             prompt = tokenizer.apply_chat_template(messages[:first], tools=tools, add_generation_prompt=True)
             start = next(at for at, label in enumerate(row["labels"]) if label != -100)
             given, before = (after_question(ids, tokenizer) for ids in (prompt["input_ids"], row["input_ids"][:start]))

@@ -115,7 +115,8 @@ def test_rows_that_were_encoded_by_hand(family, batch_axis):
     for side in ("right", "left"):
         loss = model(**UnifiedCollator(None, model=model, padding_side=side)(rows)).loss
         torch.testing.assert_close(loss, loss_of_the_rows(model, processor, raw), atol=1e-4, rtol=0)
-    last = model(**left_pad(None, rows, model=model)).logits[:, -1]
+    whole = [{name: cell for name, cell in row.items() if name != "labels"} for row in rows]  # which mark an answer
+    last = model(**left_pad(None, whole, model=model)).logits[:, -1]
     for one, logits, own_last in zip(singles, predict(model, None, rows), last, strict=True):
         torch.testing.assert_close(logits, expected := model(**one).logits[0], atol=1e-3, rtol=0)
         torch.testing.assert_close(own_last, expected[-1], atol=1e-3, rtol=0)

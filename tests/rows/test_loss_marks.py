@@ -85,10 +85,10 @@ def test_a_marked_turn_is_not_scored_also_in_sharegpts_form():
         assert TOKENIZER.decode(result.token_ids) == "4<|end|>"
 
 
-@pytest.mark.parametrize("mark", [{"learn": False}, {"reward": -1.0}, {"weight": 0.5}])
+@pytest.mark.parametrize("mark", [{"learn": False}, {"reward": -1.0}, {"weight": "half"}])
 def test_a_key_that_may_be_a_mark_gets_one_warning(mark):
     with pytest.warns(PadkitWarning, match=f"`{next(iter(mark))}`.*row 1") as caught:
-        encode([chat(turn_id=3, name="a"), chat(**mark), chat(**mark)], TOKENIZER)
+        encode([chat(turn_id=3), chat(**mark), chat(**mark)], TOKENIZER)
     assert len(caught) == 1
 
 
@@ -99,7 +99,7 @@ def test_a_key_that_may_be_a_mark_gets_one_warning(mark):
         (chat(content=[{"type": "text", "text": "5", "train": False}]), "`train` marks a part of message 1"),
         (chat(train_detail=[{"begin_offset": 0, "end_offset": 1, "train": False}]), "`train_detail` marks a part"),
         (chat(loss_mask=[0, 1]), "`loss_mask` marks a part"),
-        ([chat()[0], {"role": "bot", "content": "5", "loss": False}], "message 1 is marked"),
+        ([chat()[0], {"role": "critic", "content": "5", "loss": False}], "message 1 is marked"),
         ({"messages": chat(), "loss_mask": [0, 0, 0, 1]}, "`loss_mask` has 4 values"),
         ({"messages": chat(), "train": [False, False, False, True]}, "`train` is a list of marks"),
         ({"messages": chat(), "train": False}, "`train` is False"),

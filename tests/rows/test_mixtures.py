@@ -126,7 +126,7 @@ def test_history_without_a_template_leads_up_to_the_instruction():
 
 def test_the_advice_on_history_beside_a_prompt_can_be_followed():
     row = {"prompt": "13", "response": "15", "history": [["10", "11"]]}
-    with pytest.warns(PadkitWarning, match='never sees `history`.*"instruction"'):
+    with pytest.raises(PadkitError, match=r'never see its `history`.*"instruction"'):
         encode([row], TOKENIZER)
     encoded = encode([row], TOKENIZER, columns={"instruction": "prompt", "output": "response"})
     assert ids_and_labels(encoded) == alone([turns("10", "11", "13", "15")])

@@ -54,10 +54,15 @@ def test_an_answer_by_another_name_is_learnt_and_kept(name, task):
     assert_same_batch(UnifiedCollator(PLAIN, task=task)([row]), UnifiedCollator(PLAIN)(encode([row], PLAIN)))
 
 
-@pytest.mark.parametrize("answer", [4, None, ["4"]])
-def test_an_answer_that_is_no_text_is_not_learnt_and_that_is_said(answer):
+@pytest.mark.parametrize("answer", [4, ["4"]])
+def test_an_answer_that_is_no_text_is_refused(answer):
+    with pytest.raises(PadkitError, match="never see its `answer`"):
+        read_and_learnt({"prompt": "2+2=", "answer": answer}, task="causal_lm")
+
+
+def test_a_missing_answer_is_not_learnt_and_that_is_said():
     with pytest.warns(PadkitWarning, match="never sees `answer`.*columns="):
-        assert read_and_learnt({"prompt": "2+2=", "answer": answer}, task="causal_lm") == ["", "2+2="]
+        assert read_and_learnt({"prompt": "2+2=", "answer": None}, task="causal_lm") == ["", "2+2="]
 
 
 def test_predict_reads_the_prompt_beside_an_answer_and_warns():
@@ -106,7 +111,7 @@ def test_preference_rows_are_refused_where_labels_are_made(more):
         {"summary": "Ships"},
         {"body2": "x"},
         {"remark": "It is a boat with two masts"},
-        {"history": [["a", "b"]]},
+        {"title": "The story of the ketch"},
     ],
 )
 def test_unread_text_is_named_once(other):
@@ -118,7 +123,7 @@ def test_unread_text_is_named_once(other):
 
 
 def test_metadata_raises_no_alarm():
-    metadata = {"id": "a b c d e", "url": "https://a.example/b", "title": "The story of the ketch", "source": "web"}
+    metadata = {"id": "a b c d e", "url": "https://a.example/b", "source": "web"}
     metadata |= {"label_text": "boats", "language_code": "en", "created_at": "1 May 2020, 10:00", "score": 0.5}
     assert encode([{"text": "A ketch", **metadata}], PLAIN)[0].items() >= metadata.items()
 

@@ -84,7 +84,9 @@ class _Trials:
         measure = {"predict": self._predict_gap, "eval_loss": self._eval_loss_gap, "gradient": self._gradient_gap}[part]
         changes |= {"max_steps": 1} if part == "gradient" else {"label_names": list(self.subject.examples[0].labels)}
         rows = self.subject.rows(self.members, labelled=True)
-        if hasattr(core_of(self.subject.model), "prepare_decoder_input_ids_from_labels"):  # the collator's work
+        core = core_of(self.subject.model)
+        can_shift = getattr(core.config, "decoder_start_token_id", None) is not None
+        if can_shift and hasattr(core, "prepare_decoder_input_ids_from_labels"):  # the collator's work
             rows = [{name: cell for name, cell in row.items() if name != "decoder_input_ids"} for row in rows]
         opened = partial(new_trainer, kind, self.subject.model, collator, rows, self.world_size, **changes)
         with training_only(self.subject.model, self.weights):

@@ -3,12 +3,16 @@
 from collections.abc import Iterable, Sequence
 
 from hf_padkit.cli.files.data_source import DataSource, FileRow, listed
+from hf_padkit.rows.branches import BRANCH_COLUMNS
+from hf_padkit.rows.columns.languages import LANGUAGE_COLUMNS
 from hf_padkit.rows.fields import LOSS_MASKS
-from hf_padkit.rows.shapes import SHAPES, shapes_of
+from hf_padkit.rows.shapes import BESIDE_A_CHAT, SHAPES, shapes_of
 from hf_padkit.tasks import UNKNOWN_TASK
 
 _LABELS = ("label", "labels")
-BESIDE_IDS = ("labels", *LOSS_MASKS)
+BESIDE_A_TEXT = (*BESIDE_A_CHAT, *sorted(LANGUAGE_COLUMNS))
+"""The reader of rows takes these into the text, or refuses them."""
+BESIDE_IDS = ("labels", *LOSS_MASKS, *sorted(BRANCH_COLUMNS))
 """These say which of a row's token ids are learnt."""
 
 
@@ -18,6 +22,11 @@ def folded(name: str) -> str:
 
 def has_columns(names: Iterable[str], source: DataSource) -> bool:
     return _wanted(dict.fromkeys(map(folded, names)), source) is not None
+
+
+def has_a_whole_shape(names: Iterable[str], source: DataSource) -> bool:
+    """As `has_columns`, but half of a pair, such as a prompt alone, does not count."""
+    return has_columns([*names, "any other column"], source)
 
 
 def is_example_column(name: str, source: DataSource) -> bool:

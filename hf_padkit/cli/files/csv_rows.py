@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from hf_padkit.cli.files.column_choice import choose_columns, has_columns
+from hf_padkit.cli.files.column_choice import BESIDE_A_TEXT, choose_columns, has_columns
 from hf_padkit.cli.files.data_source import MAX_ROW_SIZE, DataSource, NumberedRows
-from hf_padkit.rows.shapes import BESIDE_A_CHAT
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
@@ -48,7 +47,7 @@ def table_rows(lines: Iterator[str], first_lines: Sequence[str], source: DataSou
     header = find_header(first_lines, source) or _likeliest_header(first_lines)
     names = _cells(first_lines[header.index], header.separator, header.spaced)
     columns = {name: names.index(name) for name in choose_columns(names, source, header.index + 1).values()}
-    columns |= {name: names.index(name) for name in names if name in BESIDE_A_CHAT or source.keeps(name)}
+    columns |= {name: names.index(name) for name in names if name in BESIDE_A_TEXT or source.keeps(name)}
     for number, line in enumerate(islice(lines, header.index + 1), start=1):
         if number <= header.index:
             source.skip(number, "above the header" if line.strip(_SEPARATORS + " ") else "blank")
@@ -77,6 +76,14 @@ def _split_rows(lines: Iterator[str], header: TableHeader, source: DataSource) -
 
     try:
         for cells in csv.reader(remembered(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True):
+            if (
+                len(taken) > 1
+                and header.separator == "\t"
+                and all(line.count("\t") == len(cells) - 1 for line in taken)
+            ):
+                raise csv.Error  # each line is a whole row, so the quotes at both ends belong to two texts
+            if len(taken) > 1 and len(cells) == 1 and not any("quoted cell" in note for note in source.notes):
+                source.notes.append(f"Read lines {number} to {number + len(taken) - 1} as one quoted cell.")
             yield number, cells
             number += len(taken)
             taken.clear()

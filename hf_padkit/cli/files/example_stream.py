@@ -1,4 +1,4 @@
-"""The reader that commands use: any source in, checked examples of one shape out."""
+"""The reader that commands use: any source in, checked examples out."""
 
 import ast
 import json
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hf_padkit.cli.files.column_choice import BESIDE_IDS, choose_columns, folded
+from hf_padkit.cli.files.column_choice import BESIDE_A_TEXT, BESIDE_IDS, choose_columns, folded, has_a_whole_shape
 from hf_padkit.cli.files.data_source import MAX_ROW_SIZE, DataSource, FileRow, NumberedRows, listed
 from hf_padkit.cli.files.file_formats import STANDARD_INPUT, open_rows
 from hf_padkit.cli.terminal import counted_rows, printable
@@ -16,8 +16,8 @@ from hf_padkit.rows.chats.messages import from_sharegpt, is_sharegpt
 from hf_padkit.rows.fields import LABEL_NAMES
 from hf_padkit.rows.media.image_sources import with_listed_images
 from hf_padkit.rows.media.images import IMAGES
-from hf_padkit.rows.shapes import BESIDE_A_CHAT
 
+_MOST_SHAPES = 256
 _WRITTEN_IDS = re.compile(r"[\[(]?[\d,\s]*[\])]?", re.ASCII)
 
 
@@ -32,7 +32,7 @@ def read_examples(
 ) -> "Examples":
     """Streams the examples of a file, a saved dataset, a Hub dataset or standard input ("-").
 
-    All examples of one source have the parts of one shape, under their usual names, or `input_ids`.
+    Each example has the parts of one shape, under their usual names, or `input_ids`.
 
     With `with_label`, they also have `label` if the data does. A chat keeps the columns that its template
     renders. Nothing is read before the first example is asked for. Bad data, or data without any
@@ -53,7 +53,9 @@ class Examples(Iterator[FileRow]):
         self.number = 0
         """The line or row of the latest example, for `source.error`."""
         self._rows = rows
-        self._converters: dict[str, Callable[[object], object]] = {}
+        self._shape: dict[str, str] = {}
+        self._shapes: dict[tuple[str, ...], dict[str, str]] = {}
+        self._holds: dict[str, str] = {}
         self._first_label: object = None
         self._spaced = 0
 
@@ -61,7 +63,7 @@ class Examples(Iterator[FileRow]):
         for self.number, row in self._rows:  # noqa: B020
             if example := self._example(row):
                 return example
-        if not self._converters:
+        if not self.columns:
             raise self.source.error(" ".join(["there are no examples in it.", *self.remarks()]))
         raise StopIteration
 
@@ -79,28 +81,20 @@ class Examples(Iterator[FileRow]):
         if all(map(_is_empty, row.values())):
             self.source.skip(self.number, "blank")
             return None
-        self.columns = self.columns or choose_columns(list(row), self.source, self.number)
-        cells = {
-            field: row[name if name in row else self._respelled(name, row)] for field, name in self.columns.items()
-        }
+        self._choose_columns(row)
+        cells = {field: row[name if name in row else self._respelled(name, row)] for field, name in self._shape.items()}
         content = [cell for field, cell in cells.items() if field not in ("label", "input")]
         if None in content or all(map(_is_empty, content)):
             self.source.skip(self.number, "with an empty text")
             return None
-        if not self._converters:
-            self._settle_shape(cells)
-            return self._example(row)
-        for field, convert in self._converters.items():
-            try:
-                cells[field] = convert(cells[field])
-            except _BadCell as problem:
-                raise self.source.error(f"column '{self.columns[field]}' {problem}.", self.number) from None
+        cells = self._converted(cells)
         if "label" in cells:
             self._check_label(cells["label"])
         if text := cells.get("text"):
             self._spaced += text[0] == " " or text[-1] == " "
-        elif "messages" in cells or "instruction" in cells or isinstance(cells.get("prompt"), list):
-            cells |= {name: row[name] for name in BESIDE_A_CHAT if not _is_empty(row.get(name))}
+        is_a_chat = "messages" in cells or "instruction" in cells or isinstance(cells.get("prompt"), list)
+        if len(row) > len(cells) and "input_ids" not in cells and (is_a_chat or self.source.column is None):
+            cells |= {name: row[name] for name in BESIDE_A_TEXT if not _is_empty(row.get(name))}
         elif "input_ids" in cells and "label" not in cells:
             cells |= {name: row[name] for name in BESIDE_IDS if isinstance(row.get(name), list)}
         for name in filter(self.source.keeps, row.keys() - cells.keys()):
@@ -132,18 +126,33 @@ class Examples(Iterator[FileRow]):
         cause = f"the row has no '{column}', only {listed(list(row))}. Give every row the same columns."
         raise self.source.error(cause, self.number)
 
-    def _settle_shape(self, cells: FileRow) -> None:
-        """A single column of any name may hold texts, chats, token ids or words. The first example tells."""
-        first = cells["text"][0] if isinstance(cells.get("text"), list) else None
-        if isinstance(first, dict | int):
-            held = "messages" if isinstance(first, dict) else "input_ids"
-            self.columns = {held if field == "text" else field: column for field, column in self.columns.items()}
-        self._converters = {field: _CONVERTERS.get(field, _as_text) for field in self.columns}
-        if isinstance(first, str):
-            self.source.notes.append(
-                f"Column '{self.columns['text']}' holds lists of words, which are joined with spaces."
-            )
-            self._converters["text"] = _as_words
+    def _choose_columns(self, row: FileRow) -> None:
+        """Each row has the shape that its filled columns make. One that makes none is held to the row before it."""
+        if (filled := tuple(name for name, cell in row.items() if cell is not None)) not in self._shapes:
+            if len(self._shapes) > _MOST_SHAPES:
+                self._shapes.clear()
+            is_whole = has_a_whole_shape(filled, self.source)
+            self._shapes[filled] = choose_columns(filled, self.source, self.number) if is_whole else {}
+        had_labels = {"label": self._shape["label"]} if "label" in self._shape else {}
+        own = self._shapes[filled] and had_labels | self._shapes[filled]
+        self._shape = own or self._shape or choose_columns(list(row), self.source, self.number)
+
+    def _converted(self, cells: FileRow) -> FileRow:
+        """A single column of any name may hold texts, chats, token ids or words. Its first example tells."""
+        if "text" in cells and (column := self._shape["text"]) not in self._holds:
+            first = cells["text"][0] if isinstance(cells["text"], list) else None
+            self._holds[column] = {dict: "messages", int: "input_ids", str: "words"}.get(type(first), "text")
+            if isinstance(first, str):
+                self.source.notes.append(f"Column '{column}' holds lists of words, which are joined with spaces.")
+        converted = {}
+        for field, cell in cells.items():
+            kind = self._holds[self._shape[field]] if field == "text" else field
+            try:
+                converted[name := field if kind == "words" else kind] = _CONVERTERS.get(kind, _as_text)(cell)
+            except _BadCell as problem:
+                raise self.source.error(f"column '{self._shape[field]}' {problem}.", self.number) from None
+            self.columns.setdefault(name, self._shape[field])
+        return converted
 
 
 class _BadCell(Exception):
@@ -223,10 +232,13 @@ def _as_message(message: object) -> FileRow:
         fields = {key.strip().lower(): value for key, value in message.items() if value is not None}
         if is_sharegpt(fields):
             fields = from_sharegpt(fields)
-        if isinstance(fields.get("role"), str) and ("content" in fields or "tool_calls" in fields):
+        if isinstance(fields.get("role"), str) and fields.keys() & {"content", "tool_calls", "function_call"}:
             content = fields.get("content", "")
             role = fields["role"].strip().lower()
-            return fields | {"role": role, "content": content if isinstance(content, list) else _as_text(content)}
+            return fields | {
+                "role": role,
+                "content": content if isinstance(content, list | dict) else _as_text(content),
+            }
     raise _BadCell(f"holds the message {_shown(message)}. Give each message a 'role' and a 'content'")
 
 
@@ -247,6 +259,7 @@ _CONVERTERS: dict[str, Callable[[object], object]] = {
     "input": lambda value: "" if _is_empty(value) else _as_text(value),
     "answers": _as_written,
     "tokens": lambda value: _as_words(value).split() if isinstance(value, str) else value,
+    "words": _as_words,
     "input_ids": _as_token_ids,
     "label": _as_label,
 }

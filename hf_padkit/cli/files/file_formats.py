@@ -13,15 +13,12 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, TYPE_CHECKING, cast
 
-import chardet
-
-from hf_padkit.cli.files.column_choice import BESIDE_IDS, choose_columns
+from hf_padkit.cli.files.column_choice import BESIDE_A_TEXT, BESIDE_IDS, choose_columns, is_example_column
 from hf_padkit.cli.files.csv_rows import find_header, table_rows
 from hf_padkit.cli.files.data_source import MAX_ROW_SIZE, DataSource, FileRow, NumberedRows, listed
 from hf_padkit.cli.files.json_rows import is_json, json_rows
 from hf_padkit.cli.terminal import one_line
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.shapes import BESIDE_A_CHAT
 
 if TYPE_CHECKING:
     from pyarrow import RecordBatch
@@ -29,8 +26,6 @@ if TYPE_CHECKING:
 STANDARD_INPUT = "-"
 
 _FIRST_BYTES, _CHUNK_BYTES, _BATCH_ROWS = 1 << 20, 1 << 18, 512
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_ENCODINGS = (*_UNICODE, "gb18030", "cp1252", "cp1251", "cp932", "cp949")
 _TEXT, _TABLE, _JSON = "plain text, one example a line", "a table with a header", "JSON"
 _FORMATS = {".csv": _TABLE, ".tsv": _TABLE, ".json": _JSON, ".jsonl": _JSON, ".ndjson": _JSON}
 _FILE_SUFFIXES = {*_FORMATS, ".txt", ".parquet", ".arrow", ".feather", ".gz", ".xlsx", ".zip"}
@@ -94,7 +89,7 @@ def _file_rows(file: IO[bytes], suffix: str, source: DataSource) -> NumberedRows
             raise source.error(f"this is {what}.")
     is_arrow = start.startswith((b"ARROW1\0", _ARROW_STREAM))
     if not (is_arrow or start.startswith(b"PAR1\x15") or suffix == ".parquet"):
-        yield from _text_rows(_decoded(chunks, source.encoding or _detected(start, source), source), suffix, source)
+        yield from _text_rows(_decoded(chunks, source.encoding or "utf-8", source), suffix, source)
         return
     source.check_split()
     with ExitStack() as stack:
@@ -107,17 +102,6 @@ def _file_rows(file: IO[bytes], suffix: str, source: DataSource) -> NumberedRows
         yield from _numbered(rows, source, f"the {'Arrow' if is_arrow else 'Parquet'} file is damaged or incomplete")
 
 
-def _detected(start: bytes, source: DataSource) -> str:
-    guess = chardet.detect(start, max_bytes=_FIRST_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-    if (encoding := guess["encoding"]) is None:
-        raise source.error("this is binary data, not text. If it is text after all, pass --encoding.")
-    if encoding.lower() not in _UNICODE:
-        source.notes.append(
-            f"The text is not UTF-8. Guessed the encoding {encoding}. If that is wrong, pass --encoding."
-        )
-    return "utf-8" if encoding == "ascii" else encoding  # only the start is known to be ASCII
-
-
 def _decoded(chunks: Iterable[bytes], encoding: str, source: DataSource) -> Iterator[str]:
     """Pieces of text, in which every kind of line end is a line feed."""
     line = 1
@@ -125,7 +109,11 @@ def _decoded(chunks: Iterable[bytes], encoding: str, source: DataSource) -> Iter
         "".encode(encoding)  # refuses codecs such as base64, too
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
         for chunk in chain(chunks, [b""]):
-            yield (text := decoder.decode(chunk, final=not chunk))
+            text = decoder.decode(chunk, final=not chunk)
+            if "\0" in text:  # as in UTF-16 without a byte order mark, which is valid UTF-8
+                cause = "byte 0x00 is no text. If the file is not binary, name its encoding with --encoding."
+                raise source.error(cause, line + text.count("\n", 0, text.index("\0")))
+            yield text
             line += text.count("\n")
     except LookupError:
         raise source.error(f"--encoding {encoding} is no text encoding. Use a name such as utf-8 or cp1252.") from None
@@ -220,8 +208,9 @@ def _dataset_rows(folder: Path | None, source: DataSource) -> Iterator[FileRow]:
 
 
 def _needed(names: Sequence[str], source: DataSource) -> list[str]:
-    chosen = choose_columns(names, source).values()
-    return [name for name in names if name in chosen or name in (*BESIDE_A_CHAT, *BESIDE_IDS) or source.keeps(name)]
+    """A table may mix shapes, with nulls in the columns of the others."""
+    read = {*choose_columns(names, source).values(), *BESIDE_A_TEXT, *BESIDE_IDS}
+    return [name for name in names if name in read or is_example_column(name, source) or source.keeps(name)]
 
 
 def _batch_rows(batches: Iterable["RecordBatch"], total: int | None, source: DataSource) -> Iterator[FileRow]:

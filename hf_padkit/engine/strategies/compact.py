@@ -14,7 +14,7 @@ from torch import nn
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.strategies.padded import RIGHT_PADDING, Padded
-from hf_padkit.engine.strategies.sharing import numbers_of_distinct, why_not_to_share
+from hf_padkit.engine.strategies.sharing import numbers_of_distinct, sharing_keys, why_not_to_share
 from hf_padkit.engine.strategies.strategy import PADDING_WAS_ASKED_FOR, Needs, Obstacle, Pass
 from hf_padkit.layout.record import Layout
 from hf_padkit.models.conditions import ModelFacts
@@ -66,6 +66,8 @@ class Compact(Padded):
         sources, targets = (padded.inputs.get(name) for name in ("input_ids", "decoder_input_ids"))
         assert padded.layout is not None and sources is not None
         rows = [ids.numpy() for ids in padded.layout.split(sources.flatten(0, -2))]
+        if any(example.family for example in examples):
+            rows = sharing_keys(examples, has_decoder=False)
         target_rows = None
         if padded.targets is not None and targets is not None:
             target_rows = [ids.numpy() for ids in padded.targets.split(targets)]

@@ -16,7 +16,7 @@ import numpy.typing as npt
 from torch import nn
 
 from hf_padkit.batches.collation import Collation
-from hf_padkit.engine.strategies.sharing import why_not_to_share
+from hf_padkit.engine.strategies.sharing import sharing_keys, why_not_to_share
 from hf_padkit.engine.strategies.strategy import PADDING_WAS_ASKED_FOR, Needs, Obstacle, Pass, Strategy
 from hf_padkit.layout.record import Batch, Layout, as_tensors
 from hf_padkit.models.attention import NAME
@@ -140,7 +140,10 @@ class Flat(Strategy):
         if not self.shares_prefixes:
             return super().lay_out(collation, examples, numbers)
         flat = self.without_sharing.lay_out(collation, examples, numbers)
-        tree = self.layout(ids := [example["input_ids"] for example in examples])
+        tree, ids = (
+            self.layout(sharing_keys(examples, has_decoder=False)),
+            [example["input_ids"] for example in examples],
+        )
         if tree.width == flat.positions and flat.strategy.verdict(collation.rules).safe:
             return flat
         inputs = as_tensors({"input_ids": tree.place(np.concatenate(ids), 0), **self.arguments(collation.rules, tree)})

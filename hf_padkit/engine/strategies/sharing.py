@@ -49,7 +49,10 @@ def numbers_of_distinct(sequences: Sequence[Array]) -> list[int]:
 
 def sharing_keys(examples: Sequence[Example], *, has_decoder: bool) -> list[Ints]:
     """Return a sequence for each example, so that two begin alike as far as the examples' work is the same."""
-    sources = [example["input_ids"] for example in examples]
+    sources = [
+        example["input_ids"] + (example.family << 32) if example.family else example["input_ids"]
+        for example in examples
+    ]
     if not has_decoder:
         return sources
     targets = (np.asarray(one.get("decoder_input_ids", one.get("labels", ())), np.int64).ravel() for one in examples)

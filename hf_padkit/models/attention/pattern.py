@@ -15,9 +15,6 @@ from hf_padkit.planning.budget import Ints
 
 _Plan = TypeVar("_Plan")
 
-# One call of attention on a GPU gathers about this many keys for the branches of a tree.
-_MOST_GATHERED_KEYS = 1 << 17
-
 
 @dataclass(frozen=True)
 class Spans:
@@ -66,12 +63,11 @@ class Pattern:
         edges = np.append(0, np.cumsum(self._new_tokens))
         return slice(int(edges[self.examples.start]), int(edges[self.examples.stop]))
 
-    @cached_property
-    def parts(self) -> "list[Pattern]":
-        """Runs of a tree's branches that attend in turn, since each branch needs a copy of its ancestors' keys."""
-        if not self.is_a_tree or (spans := self.spans()).keys.sum() <= _MOST_GATHERED_KEYS:
+    def parts(self, most_keys: int) -> "list[Pattern]":
+        """Return runs of a tree's branches that attend in turn, since each needs a copy of its ancestors' keys."""
+        if not self.is_a_tree or (spans := self.spans()).keys.sum() <= most_keys:
             return [self]
-        part_of = (np.cumsum(spans.keys) - spans.keys) // _MOST_GATHERED_KEYS
+        part_of = (np.cumsum(spans.keys) - spans.keys) // most_keys
         firsts = np.flatnonzero(self._new_tokens)[np.unique(part_of, return_index=True)[1]]
         edges = [*firsts.tolist(), len(self.layout.lengths)]
         return [Pattern(self.layout, self.window or self.rule, self.device, slice(*pair)) for pair in pairwise(edges)]

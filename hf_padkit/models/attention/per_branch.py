@@ -33,10 +33,16 @@ def attend_per_branch(
 
     def with_ancestors(states: torch.Tensor) -> Iterator[torch.Tensor]:
         # One gather and one split: the backward pass of each would otherwise fill a tensor as long as the row.
-        parts = zip(states.index_select(2, ancestors).split(counts, 2), states.split(sizes, 2), strict=True)
+        parts = zip(
+            states.index_select(2, ancestors).split(counts, 2),
+            states[:, :, pattern.columns].split(sizes, 2),
+            strict=True,
+        )
         return (torch.cat([before, own], 2) if before.shape[2] else own for before, own in parts)
 
-    pieces = zip(branches, query.split(sizes, 2), with_ancestors(key), with_ancestors(value), strict=True)
+    pieces = zip(
+        branches, query[:, :, pattern.columns].split(sizes, 2), with_ancestors(key), with_ancestors(value), strict=True
+    )
     outputs = [
         attend_in_window(attention, q, k, v, one.rule)
         if isinstance(one.rule, Window)
@@ -49,14 +55,15 @@ def attend_per_branch(
 def _branches_of(pattern: Pattern) -> list[Branches]:
     tree, device = pattern.layout, pattern.device
     assert tree.shared is not None
-    own = tree.lengths - tree.shared
+    own, attending = np.zeros_like(tree.lengths), pattern.examples or slice(None)
+    own[attending] = (tree.lengths - tree.shared)[attending]
     groups: list[list[int]] = []
     for example in np.flatnonzero(own).tolist():
         if groups and own[groups[-1]].sum() + own[example] <= _TOKENS_PER_CALL:
             groups[-1].append(example)
         else:
             groups.append([example])
-    branches, start = [], 0
+    branches, start = [], pattern.columns.start or 0
     for group in groups:
         first, size = tree.offsets[group[0]], int(own[group].sum())
         ancestors = torch.as_tensor(tree.slots[first : first + tree.shared[group[0]]], device=device)

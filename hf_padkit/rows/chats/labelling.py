@@ -4,21 +4,24 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.rows.answers import token_row
+from hf_padkit.rows.branches import Branch
+from hf_padkit.rows.chats.branching import Branching, Rendering
 from hf_padkit.rows.chats.marks import MarkedChat
 from hf_padkit.rows.chats.markup import Markup
 from hf_padkit.rows.chats.messages import ANSWER_ROLES, SYSTEM_ROLES, function_of, parsed
+from hf_padkit.rows.chats.omissions import Omissions
 from hf_padkit.rows.chats.templates import Conversation
-from hf_padkit.rows.chats.turns import RenderedChat, Span, tagged_answers
-from hf_padkit.rows.columns.loss_marks import doubts_about, is_marked_off, require_whole_turn
+from hf_padkit.rows.chats.turns import Span
+from hf_padkit.rows.columns.loss_marks import doubts_about, is_marked_off, require_whole_turn, weight_of
 from hf_padkit.rows.cutting import Cut
-from hf_padkit.rows.fields import Row
+from hf_padkit.rows.fields import LOSS_WEIGHTS, Row
 from hf_padkit.rows.tokenizing import BatchEncoding, Frame, Tokenizer, tokenize
 
 # Rows may bring options of their own, each set of which is learnt anew.
@@ -38,28 +41,81 @@ class ChatEncoder:
         """What it remembers must not change the key of a Dataset's cache."""
         return type(self), (self._tokenizer, self._placeholders)
 
-    def whole(self, chats: Sequence[Conversation], ignored: int | None) -> list[Row]:
-        """Without `ignored`, the rows get no labels."""
-        texts, answers = [], []
+    def whole(self, chats: Sequence[Conversation], ignored: int | None) -> list[tuple[Row, list[Branch]]]:
+        """Return each chat's row and its other branches. Without `ignored`, there are no labels and no branches."""
+        fitted, renderings = [], list[list[Rendering]]()
         for given in chats:
             markup = self._markup(given)
             chat, text = markup.fitted(given)
-            texts.append(text)
-            if ignored is not None:
+            fitted.append(chat)
+            if ignored is None:
+                self._marked(chat, text, markup, only_to_check=True)
+                renderings.append([Rendering(text, list)])
+            else:
                 self._check_marks(given)
-                answers.append(self._answers(chat, text, markup))
-            elif not _is_plain(chat):
-                self._marked(chat, text, markup)
-        encoded = self._tokenize(texts)
-        if ignored is None:
-            return [self._row(ids, None, text) for ids, text in zip(encoded["input_ids"], texts, strict=True)]
-        results = []
-        for at, ids in enumerate(encoded["input_ids"]):
-            labels = [ignored] * len(ids)
-            for start, end in self._token_spans(encoded, at, texts[at], answers[at]):
-                labels[start:end] = ids[start:end]
-            results.append(self._row(ids, labels, texts[at]))
+                renderings.append(Branching(chat, text, self._marked(chat, text, markup), markup).renderings())
+        encoded, results = self._tokenize([own[0].text for own in renderings]), []
+        for at, (chat, (main, *others)) in enumerate(zip(fitted, renderings, strict=True)):
+            row = self._labelled(chat, encoded, at, main, 0, ignored)
+            results.append((row, [] if ignored is None else self._branches(chat, encoded, at, main, others, ignored)))
         return results
+
+    def _labelled(
+        self,
+        chat: Conversation,
+        encoded: BatchEncoding,
+        at: int,
+        rendering: Rendering,
+        skipped: int,
+        ignored: int | None,
+    ) -> Row:
+        """`encoded` holds the rendering without its first `skipped` characters."""
+        ids, text = encoded["input_ids"][at], rendering.text[skipped:]
+        if ignored is None:
+            return self._row(ids, None, text)
+        labels, weights, learnt = [ignored] * len(ids), [1.0] * len(ids), rendering.learnt
+        spans = self._token_spans(encoded, at, text, [(start - skipped, end - skipped) for start, end, _ in learnt])
+        for (start, end), answer in zip(spans, learnt, strict=True):
+            labels[start:end] = ids[start:end]
+            weights[start:end] = [weight_of(chat.messages[answer.turn])] * (end - start)
+        has_weights = any(weight_of(chat.messages[turn]) != 1 for turn in chat.learnt)
+        return self._row(ids, labels, text) | ({LOSS_WEIGHTS: list(map(float, weights))} if has_weights else {})
+
+    def _branches(
+        self,
+        chat: Conversation,
+        encoded: BatchEncoding,
+        at: int,
+        main: Rendering,
+        others: list[Rendering],
+        ignored: int,
+    ) -> list[Branch]:
+        """Tokenizing begins anew at each added token, so a branch is tokenized from the last one that it shares."""
+        if not others:
+            return []
+        ids, restarts, offsets = encoded["input_ids"][at], np.arange(0), np.zeros((0, 2), np.int64)
+        if encoded.is_fast and self._placeholders is None:
+            restarts = np.flatnonzero(np.isin(ids, self._added_ids))
+            offsets = np.array(encoded.encodings[at].offsets)[restarts]
+        skips = []
+        for other in others:
+            shared = min([_shared_length(main.text, other.text), *(answer.start for answer in other.learnt)])
+            last = int(offsets[:, 1].searchsorted(shared, "right")) - 1
+            skips.append((int(restarts[last]), int(offsets[last, 0])) if last >= 0 else (0, 0))
+        tails = self._tokenize([other.text[characters:] for other, (_, characters) in zip(others, skips, strict=True)])
+        return [
+            Branch.leaving(
+                ids, self._labelled(chat, tails, place, other, characters, ignored), ignored, skipped=tokens
+            ).rendered_as(other.text if self._placeholders is not None else "")
+            for place, (other, (tokens, characters)) in enumerate(zip(others, skips, strict=True))
+        ]
+
+    @cached_property
+    def _added_ids(self) -> list[int]:
+        return list(self._tokenizer.added_tokens_decoder)
+
+    def stop_tokens(self, chat: Conversation) -> list[int]:
+        return self._markup(chat).stop_tokens
 
     def prompts(self, chats: Sequence[Conversation], limit: int | None) -> list[Row]:
         """Each chat as far as its answer. One that is cut to `limit` keeps its generation prompt."""
@@ -67,7 +123,7 @@ class ChatEncoder:
         encoded, results = self._tokenize([text for _, text in prompts]), []
         for at, ((chat, text), ids) in enumerate(zip(prompts, encoded["input_ids"], strict=True)):
             too_long = limit is not None and len(ids) > limit
-            marked = self._marked(chat, text, self._markup(chat)) if too_long or not _is_plain(chat) else None
+            marked = self._marked(chat, text, self._markup(chat), only_to_check=not too_long)
             if limit is not None and too_long:
                 tails = [(start, len(text)) for start in self._cue_starts(chat, text, marked)]
                 ids = self._cut(ids, [start for start, _ in self._token_spans(encoded, at, text, tails)], limit, chat)
@@ -93,38 +149,20 @@ class ChatEncoder:
             self._markups[key] = Markup(self._tokenizer, chat.options, next(iter(self._placeholders or ()), ""))
         return self._markups[key]
 
-    def _marked(self, chat: Conversation, text: str, markup: Markup) -> MarkedChat | None:
-        """Also warns of what the text lacks."""
+    def _marked(
+        self, chat: Conversation, text: str, markup: Markup, *, only_to_check: bool = False
+    ) -> MarkedChat | None:
+        """Refuse a chat of which the text lacks something."""
+        if only_to_check and _is_plainly_whole(chat, text):
+            return None
         marked = MarkedChat.of(chat.messages, text, partial(markup.attempt, ending=chat.ending, options=chat.options))
-        for piece in marked.dropped() if marked else ():
-            role = chat.messages[piece.turn]["role"]
-            self._warn(
-                f"The chat template drops the {piece.kind} of a message with the role `{role}`",
-                f"message {piece.turn} of row {chat.number}",
-                "The model never sees it. Use a template that prints it, or move it to where this one does.",
-            )
+        Omissions(chat, text, marked, markup).refuse_any()
         for message in chat.messages:
             for call in message.get("tool_calls", ()):
                 if isinstance(parsed(function_of(call)["arguments"]), str):
                     cause = "A tool call's arguments are a text that is no JSON object"
                     self._warn(cause, f"row {chat.number}", "The template gets that text. Repair it.")
         return marked
-
-    def _answers(self, chat: Conversation, text: str, markup: Markup) -> list[Span]:
-        marked = self._marked(chat, text, markup)
-        if not chat.answers:
-            return tagged_answers(chat, text, markup) or []
-        try:
-            if marked is None:
-                raise PadkitError("the assistant's turns cannot be found with certainty in the rendered chat")
-            return RenderedChat(chat, text, marked, markup).answers(set(chat.learnt))
-        except PadkitError as error:
-            if (tagged := tagged_answers(chat, text, markup)) is not None:
-                return tagged
-            raise PadkitError(
-                f"Row {chat.number}: {error}. Put {{% generation %}} tags around the template's assistant turns, or "
-                "give the row `input_ids` and `labels`."
-            ) from error
 
     def _check_marks(self, chat: Conversation) -> None:
         for turn in chat.learnt:
@@ -139,17 +177,11 @@ class ChatEncoder:
                     "and `labels`."
                 )
 
-    def opened_if_asked(self, chat: Conversation, *, is_a_prompt: bool, generates: bool) -> Conversation:
-        """Decides whether a chat that is run without labels ends with the generation prompt."""
+    def opened_if_asked(self, chat: Conversation, *, generates: bool) -> Conversation:
+        """Decide whether a chat that is run without labels ends with the generation prompt."""
         asked = chat.settings.add_generation_prompt
-        if asked is None and generates and chat.messages[-1]["role"] not in ANSWER_ROLES:
-            asked = is_a_prompt
-            if not asked:
-                self._warn(
-                    "A chat gets no generation prompt, so its last logits do not predict the assistant's answer",
-                    f"input {chat.number}",
-                    "Pass add_generation_prompt=True if they should, or False if not.",
-                )
+        if asked is None:
+            asked = generates and chat.messages[-1]["role"] not in ANSWER_ROLES
         return replace(chat, ending="open") if asked else chat
 
     def _prompt(self, chat: Conversation) -> Conversation:
@@ -209,12 +241,15 @@ class ChatEncoder:
         return [(_shared_length(before, ids), len(through)) for before, through in pairs]
 
 
-def _is_plain(chat: Conversation) -> bool:
-    """Every template prints such a chat whole."""
-    return all(len(message) == 2 and message["role"] in ("user", "assistant") for message in chat.messages)
+def _is_plainly_whole(chat: Conversation, text: str) -> bool:
+    """Tell the usual case without rendering the chat again."""
+    return not chat.options.keys() & {"tools", "documents"} and all(
+        len(message) == 2 and message["role"] in ("user", "assistant") and str(message["content"]).strip() in text
+        for message in chat.messages
+    )
 
 
-def _shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     """The length of the longest common beginning."""
     sizes = range(1, min(len(one), len(other)) + 1)
     return bisect_left(sizes, True, key=lambda size: one[:size] != other[:size])

@@ -1,6 +1,6 @@
 """Finds where a template puts each piece of each message, by rendering the chat with marks around the pieces.
 
-Searching for a content would fail where the user quotes it or the template rewrites it, and rendering turn by turn
+Searching for a content would fail where the user quotes it or the template rewrites it, and comparing turn by turn
 fails where a template treats the last turn in its own way. The marks are trusted only if taking them out again gives
 the very text of the chat.
 """
@@ -18,7 +18,7 @@ Kind = Literal["text", "reasoning", "tool call", "tool result", "blank"]
 # Digits, which no template escapes, trims or changes the case of. A mark goes on with its piece and its side.
 _STEM = "58209749445923078164"
 _MARK = re.compile(_STEM + r"(\d{6})[01]")
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _INLINE_REASONING = re.compile(r"(\s*(?:<think>)?)(.*)(</think>)(.*)", re.DOTALL)
 
 
@@ -30,6 +30,7 @@ class Piece(NamedTuple):
     turn: int
     kind: Kind
     by_model: bool
+    text: str = ""
 
 
 class Place(NamedTuple):
@@ -62,11 +63,13 @@ class MarkedChat:
                     return marked
         return None
 
-    def dropped(self) -> list[Piece]:
-        """What the template leaves out, except reasoning that another turn follows."""
-        found, last = {place.piece for place in self.places}, len(self.messages) - 1
-        missing = (piece for number, piece in enumerate(self.pieces) if number not in found and piece.kind != "blank")
-        return [piece for piece in missing if piece.kind != "reasoning" or piece.turn == last]
+    def dropped(self) -> list[tuple[int, Piece]]:
+        """Return what the template leaves out, each piece with its number."""
+        found = {place.piece for place in self.places}
+        return [(at, piece) for at, piece in enumerate(self.pieces) if at not in found and piece.kind != "blank"]
+
+    def ends_of_turns(self) -> dict[int, int]:
+        return {self.pieces[place.piece].turn: place.end for place in self.places}
 
     def after(self, place: Place, rendered: str | None) -> str | None:
         """What follows a piece in another rendering of the marked messages, up to the next piece."""
@@ -106,7 +109,7 @@ class MarkedChat:
         if not own.by_model:
             return marked
         thoughts: dict[str, str] = {}  # the same reasoning may stand under several names
-        for name in _REASONING_FIELDS:
+        for name in REASONING_FIELDS:
             if isinstance(thought := message.get(name), str):
                 marked[name] = thoughts[thought] = thoughts.get(thought) or self._reasoning(thought, turn)
         if calls := message.get("tool_calls"):
@@ -158,5 +161,5 @@ class MarkedChat:
         if self.inside:
             start = end = end if piece.by_model else (start + end) // 2
         number = len(self.pieces)
-        self.pieces.append(piece)
+        self.pieces.append(piece._replace(text=text))
         return f"{text[:start]}{mark(number)}{text[start:end]}{mark(number, 1)}{text[end:]}"

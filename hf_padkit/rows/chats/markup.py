@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -15,6 +16,7 @@ from hf_padkit.rows.tokenizing import Tokenizer, require_text
 
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 _ROLE_NAME = re.compile("assistant|model|bot", re.IGNORECASE)
+_THOUGHTS = ("reasoning_content", "thinking", "reasoning")
 _QUESTION, _ANSWER, _NEXT = mark(0), mark(1), mark(2)
 
 
@@ -111,10 +113,41 @@ class Markup:
         return re.compile("|".join(map(re.escape, filter(None, stops))) or "(?!)")
 
     @cached_property
+    def stop_tokens(self) -> list[int]:
+        """The tokens at which a plain answer is taught to end, where each is a single token."""
+        added = self.tokenizer.get_added_vocab()
+        with suppress(PadkitError):
+            return sorted(token for text, token in added.items() if self.stop.fullmatch(text))
+        return []
+
+    @cached_property
     def _unit(self) -> re.Pattern[str]:
         return re.compile(self.marker.pattern + r"|\w+|.", re.DOTALL)
 
     def _render(self, messages: Chat, ending: Ending, options: Row) -> str:
+        """A last answer follows its prompt as that is at inference."""
+        text = self._apply(messages, ending, options)
+        is_answered = ending != "open" and len(messages) > 2 and messages[-1]["role"] in ANSWER_ROLES
+        if is_answered and messages[0]["role"] == "system" and self._prints_the_system_in_prompts_alone:
+            without = self._apply(messages[1:-1], "open", options)
+            if text.startswith(without):
+                return self._apply(messages[:-1], "open", options) + text[len(without) :]
+        return text
+
+    @cached_property
+    def _prints_the_system_in_prompts_alone(self) -> bool:
+        """Mistral's templates put it into the question that ends a chat, and so drop it once that has an answer."""
+        chat = [
+            {"role": role, "content": text}
+            for role, text in (("system", _NEXT), ("user", _QUESTION), ("assistant", _ANSWER))
+        ]
+        try:
+            prompt, answered = self._apply(chat[:2], "open", self.options), self._apply(chat, "closed", self.options)
+        except Exception:
+            return False
+        return _NEXT in prompt and _NEXT not in answered
+
+    def _apply(self, messages: Chat, ending: Ending, options: Row) -> str:
         flags = {"add_generation_prompt": ending == "open", "continue_final_message": ending == "continued"}
         text: str = self.tokenizer.apply_chat_template(list(messages), tokenize=False, **flags, **options)
         return text
@@ -155,7 +188,21 @@ class Markup:
         asks = self._in_form({"role": "assistant", "content": "", "tool_calls": [call]})
         return [question, asks, message | {"name": "look", "tool_call_id": call["id"]}]
 
+    @cached_property
+    def _reasoning_field(self) -> str | None:
+        """The key under which the template looks for a thought."""
+        question, answer = self._chat_with("assistant", "Yes")
+        chats = ((name, [question, self._with_its_content(answer) | {name: _ANSWER}]) for name in _THOUGHTS)
+        return next((name for name, chat in chats if _ANSWER in self._probe(chat)), None)
+
     def _in_form(self, message: Row) -> Row:
+        message = self._with_its_content(message)
+        given = [name for name in _THOUGHTS if message.get(name)]
+        if given and (wanted := self._reasoning_field) and wanted not in given:
+            return {name: cell for name, cell in message.items() if name != given[0]} | {wanted: message[given[0]]}
+        return message
+
+    def _with_its_content(self, message: Row) -> Row:
         content = message.get("content")
         if isinstance(content, str) and self._reads(message["role"]) == (False, True):
             return message | {"content": [{"type": "text", "text": content}]}

@@ -1,6 +1,7 @@
 """Reads messages as OpenAI's format, ShareGPT and Arrow deliver them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,20 @@ Chat = Sequence[Row]
 ANSWER_ROLES = ("assistant", "model")
 SYSTEM_ROLES = ("system", "developer")
 
+USUAL_ROLES = ("user", "tool", *ANSWER_ROLES, *SYSTEM_ROLES)
+
 _SPEAKERS = {
     "user": ("human", "prompter"),
     "assistant": ("gpt", "chatgpt", "bot", "model", "ai", "bard", "bing"),
-    "tool": ("observation", "function", "function_response", "function_result", "tool_response", "tool_result"),
+    "tool": (
+        "observation",
+        "function",
+        "function_response",
+        "function_result",
+        "tool_response",
+        "tool_result",
+        "ipython",
+    ),
     "function_call": ("tool_call", "tool_calls"),
 }
 _ROLE_OF = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
@@ -38,27 +49,69 @@ def from_sharegpt(message: Row) -> Row:
     """
     if not is_sharegpt(message) or message.get("value") is None:
         return message
-    speaker = message["from"].strip().lower().replace("-", "_")
-    role, value = _ROLE_OF.get(speaker, speaker), message["value"]
     others = {key: cell for key, cell in message.items() if key not in ("from", "value")}
+    return _spoken_by(message["from"], message["value"], others)
+
+
+def _with_usual_role(message: Row, template: str) -> Row:
+    """Read another name of a role as the usual one, unless the template itself asks for that name."""
+    role = message.get("role")
+    if (
+        not isinstance(role, str)
+        or role in USUAL_ROLES
+        or _plain_name(role) not in (*_ROLE_OF, *_SPEAKERS, *USUAL_ROLES)
+    ):
+        return message
+    if re.search(rf"""role['"\] ]*(==|!=|in|not in)[ (\[]*(['"]\w+['"], *)*['"]{re.escape(role)}['"]""", template):
+        return message
+    if message.get("tool_calls"):
+        return message | {"role": "assistant"}
+    return _spoken_by(role, message.get("content"), message)
+
+
+def _plain_name(speaker: str) -> str:
+    return speaker.strip().lower().replace("-", "_")
+
+
+def _spoken_by(speaker: str, value: object, others: Row) -> Row:
+    role = _ROLE_OF.get(_plain_name(speaker), _plain_name(speaker))
     if role != "function_call":
         return others | {"role": role, "content": value}
     found = parsed(value)
     calls: list[Any] = found if isinstance(found, list) else [found]
     if not calls or not all(isinstance(call, dict) and function_of(call).get("name") for call in calls):
         raise PadkitError(f"the function call is {value!r:.60}. Write it as JSON, with a `name` and `arguments`")
-    calls = [call if "function" in call else {"type": "function", "function": call} for call in calls]
-    return others | {"role": "assistant", "content": "", "tool_calls": calls}
+    return others | {"role": "assistant", "content": "", "tool_calls": list(map(as_a_tool, calls))}
 
 
-def read_message(message: object, turn: int, number: int) -> Row:
+def as_a_tool(record: Any) -> Any:
+    """Wrap a function or its call of OpenAI's older format."""
+    return {"type": "function", "function": record} if isinstance(record, dict) and "function" not in record else record
+
+
+def read_messages(given: Sequence[object], number: int, template: str = "") -> list[Row]:
+    """A message whose role says that it is a call joins the assistant's turn before it."""
+    messages: list[Row] = []
+    for turn, raw in enumerate(given):
+        message = read_message(raw, turn, number, template)
+        is_a_call = isinstance(raw, dict) and _ROLE_OF.get(_plain_name(str(raw.get("role")))) == "function_call"
+        if is_a_call and message["role"] == "assistant" and messages and messages[-1]["role"] == "assistant":
+            before = messages.pop()
+            message |= before | {"tool_calls": [*before.get("tool_calls", ()), *message["tool_calls"]]}
+        messages.append(message)
+    return messages
+
+
+def read_message(message: object, turn: int, number: int, template: str = "") -> Row:
     """A checked message. Its content is None, a text or a list of parts, or data where a tool gave it."""
     try:
-        fields = from_sharegpt(message) if isinstance(message, dict) else {}
+        fields = _with_usual_role(from_sharegpt(message), template) if isinstance(message, dict) else {}
         # Templates test for a key's presence.
         fields = {key: value for key, value in fields.items() if value is not None or key == "content"}
         if "tool_calls" in fields:
             fields["tool_calls"] = records(fields["tool_calls"], "`tool_calls`")
+        if calls := records(fields.pop("function_call", None), "`function_call`"):
+            fields["tool_calls"] = [*fields.get("tool_calls", ()), *map(as_a_tool, calls)]
         content, role = fields.get("content"), fields.get("role")
         if isinstance(content, list) and (role in (*ANSWER_ROLES, *SYSTEM_ROLES, "user") or is_parts(content)):
             fields["content"] = [_text_part(part) for part in content]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.chats.marks import MarkedChat, Place
@@ -17,8 +18,33 @@ Span = tuple[int, int]
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
+class Answer(NamedTuple):
+    """Characters that the model must write."""
+
+    start: int
+    end: int
+    turn: int
+
+
+def answers_in(chat: Conversation, text: str, marked: MarkedChat | None, markup: Markup) -> list[Answer]:
+    """Return the spans of the chat's learnt turns."""
+    if not chat.answers:
+        return _tagged_answers(chat, text, markup) or []
+    try:
+        if marked is None:
+            raise PadkitError("the assistant's turns cannot be found with certainty in the rendered chat")
+        return _RenderedChat(chat, text, marked, markup).answers(set(chat.learnt))
+    except PadkitError as error:
+        if (tagged := _tagged_answers(chat, text, markup)) is not None:
+            return tagged
+        raise PadkitError(
+            f"Row {chat.number}: {error}. Put {{% generation %}} tags around the template's assistant turns, or "
+            "give the row `input_ids` and `labels`."
+        ) from error
+
+
 @dataclass
-class RenderedChat:
+class _RenderedChat:
     """The places of the messages are known. What is left is to share out the template's own text between them."""
 
     chat: Conversation
@@ -27,11 +53,11 @@ class RenderedChat:
     markup: Markup
     _prompted: dict[tuple[str, str], int] = field(default_factory=dict)
 
-    def answers(self, turns: Collection[int]) -> list[Span]:
+    def answers(self, turns: Collection[int]) -> list[Answer]:
         """A turn has two spans where the template puts a tool's result inside it."""
         places, pieces = self.marked.places, self.marked.pieces
         owners = [pieces[place.piece].turn if pieces[place.piece].by_model else None for place in places]
-        spans: list[Span] = []
+        spans: list[Answer] = []
         for turn, group in groupby(range(len(places)), owners.__getitem__):
             if turn is not None and turn in turns:
                 run = list(group)
@@ -41,7 +67,7 @@ class RenderedChat:
                     )
                 start = self._start(turn, places[run[0] - 1] if run[0] else None, places[run[0]])
                 bound = places[run[-1] + 1].start if run[-1] + 1 < len(places) else len(self.text)
-                spans.append((start, self._end(turn, places[run[-1]], bound)))
+                spans.append(Answer(start, self._end(turn, places[run[-1]], bound), turn))
         return spans
 
     def _may_hide_result(self, turn: int, run: list[Place]) -> bool:
@@ -113,7 +139,7 @@ class RenderedChat:
         return self.marked.after(place, self.markup.attempt([*earlier, last], ending, self.chat.options))
 
 
-def tagged_answers(chat: Conversation, text: str, markup: Markup) -> list[Span] | None:
+def _tagged_answers(chat: Conversation, text: str, markup: Markup) -> list[Answer] | None:
     """The last resort: the spans in the template's generation tags, if they hold nothing of another role."""
     options = {**markup.tokenizer.special_tokens_map, **chat.options}
     template = markup.tokenizer.get_chat_template(options.pop("chat_template", None), options.get("tools"))
@@ -130,10 +156,11 @@ def tagged_answers(chat: Conversation, text: str, markup: Markup) -> list[Span] 
     if chat.answers:
         if len(spans) != len(chat.answers) or any(message["role"] == "tool" for message in messages):
             return None
-        spans = [span for turn, span in zip(chat.answers, spans, strict=True) if turn in chat.learnt]
-    elif chat.prompt_length or chat.settings.train_on == "last":  # the template has its own name for the assistant
-        spans = spans[-1:]
-    return [_with_end_token(text, span, markup) for span in spans]
+        pairs = zip(chat.answers, spans, strict=True)
+        return [Answer(*_with_end_token(text, span, markup), turn) for turn, span in pairs if turn in chat.learnt]
+    # The template has its own name for the assistant, so the turns are not known.
+    is_last_alone = chat.prompt_length or chat.settings.train_on == "last"
+    return [Answer(*_with_end_token(text, span, markup), -1) for span in (spans[-1:] if is_last_alone else spans)]
 
 
 def _with_end_token(text: str, span: Span, markup: Markup) -> Span:

@@ -1,6 +1,8 @@
 """Marks that say "do not learn this", on a turn, a row or a token. Each is honoured or refused."""
 
+import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from numbers import Real
 
 import numpy as np
@@ -13,7 +15,7 @@ from hf_padkit.rows.ragged import Cell, Ragged, is_single
 # Each mark with the value that takes the labels off.
 _SWITCHES = dict.fromkeys(("loss", "train", "training", "trainable", "loss_mask"), 0) | {"masked": 1}
 _WEIGHTS = dict.fromkeys(("weight", "loss_weight"), 0)
-_ON_A_TURN = _SWITCHES | _WEIGHTS | {"step_loss_mask": 0, "loss_scale": 0}
+MARKS_ON_A_TURN = _SWITCHES | _WEIGHTS | {"step_loss_mask": 0, "loss_scale": 0}
 _VERDICTS = ("label", "kto_tag")
 _WORDS = {"false": 0, "no": 0, "0": 0, "true": 1, "yes": 1, "1": 1}
 
@@ -22,15 +24,27 @@ ROW_MARKS = frozenset({*_SWITCHES, *_WEIGHTS, *_VERDICTS})
 
 
 def is_marked_off(message: Row) -> bool:
-    return _first_off(message, _ON_A_TURN) is not None
+    return _first_off(message, MARKS_ON_A_TURN) is not None or weight_of(message) == 0
+
+
+def weight_of(message: Row) -> float:
+    weights = (_weight_in(name, cell) for name, cell in message.items())
+    return math.prod(weight for weight in weights if weight is not None)
+
+
+def _weight_in(name: str, cell: Cell) -> float | None:
+    """A table's cell may hold the number as text."""
+    with suppress(TypeError, ValueError):
+        return float(cell) if name in (*_WEIGHTS, "loss_scale", "loss_mask") else None
+    return None
 
 
 def require_whole_turn(message: Row, turn: int, number: int) -> None:
     """Refuses marks on a part of an answer, since a turn is learnt whole or not at all."""
     content = message.get("content")
     parts = [*(content if isinstance(content, list) else ()), *message.get("tool_calls", ())]
-    found = [_first_off(part, _ON_A_TURN) for part in parts if isinstance(part, Mapping)]
-    found += [name for name in (*_ON_A_TURN, "train_detail") if _listed(message.get(name))]
+    found = [_first_off(part, MARKS_ON_A_TURN) for part in parts if isinstance(part, Mapping)]
+    found += [name for name in (*MARKS_ON_A_TURN, "train_detail") if _listed(message.get(name))]
     if name := next(filter(None, found), None):
         raise PadkitError(
             f"Row {number}: `{name}` marks a part of message {turn}, and padkit learns a turn whole or not at all. "
@@ -41,10 +55,10 @@ def require_whole_turn(message: Row, turn: int, number: int) -> None:
 def doubts_about(message: Row) -> Iterator[tuple[str, str]]:
     """Gives a cause and advice for each key of a learnt turn that may have been meant to take its labels off."""
     for name, cell in message.items():
-        if name in _ON_A_TURN and _number_in(cell) not in (0, 1):
-            advice = f"The turn is learnt in full. Give {_ON_A_TURN[name]} to the turns that are to get no labels."
+        if name in MARKS_ON_A_TURN and _number_in(cell) not in (0, 1) and _weight_in(name, cell) is None:
+            advice = f"The turn is learnt in full. Give {MARKS_ON_A_TURN[name]} to the turns that are to get no labels."
             yield f"A message's `{name}` is neither 0 nor 1", advice
-        elif name not in _ON_A_TURN and isinstance(cell, Real) and not is_bookkeeping(name):
+        elif name not in MARKS_ON_A_TURN and isinstance(cell, Real) and not is_bookkeeping(name):
             advice = "The turn is learnt all the same. If the key says otherwise, use `weight: 0`. If not, remove it."
             yield f"An assistant's message has the key `{name}`, which padkit does not know", advice
 

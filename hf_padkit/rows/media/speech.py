@@ -86,7 +86,7 @@ class Speech:
                 else f'Resample it, in a Dataset with dataset.cast_column("audio", Audio(sampling_rate={wanted})).'
             )
             raise PadkitError(f"Row {number}: `audio` is sampled at {rate} Hz, but the model takes {wanted}. {fix}")
-        samples = np.squeeze(as_array(audio, "audio", number)).astype(np.float32)
+        samples = _as_floats(audio, number)
         if samples.ndim != 1 or samples.size == 0:
             raise PadkitError(
                 f"Row {number}: `audio` has the shape {list(samples.shape)}. Give it one channel of sound."
@@ -125,6 +125,20 @@ class Speech:
                 "transcripts first, for example with text.upper()."
             )
         return ids
+
+
+def _as_floats(audio: Cell, number: int) -> Array:
+    """Scale whole numbers as a sound file does. A list or an Arrow column has lost their size, which is usually 16."""
+    samples = np.squeeze(as_array(audio, "audio", number))
+    if samples.dtype.kind not in "iu" or not samples.size:
+        return samples.astype(np.float32)
+    kind = str(getattr(audio, "dtype", "")).removeprefix("torch.")
+    scale, middle = {"uint8": (2**7, 2**7), "int8": (2**7, 0), "int32": (2**31, 0)}.get(kind, (2**15, 0))
+    if np.abs(samples - middle).max() > scale:
+        raise PadkitError(
+            f"Row {number}: `audio` holds whole numbers of over 16 bits. Scale it to floats from -1 to 1."
+        )
+    return ((samples.astype(np.float64) - middle) / scale).astype(np.float32)
 
 
 def _read_file(path: str | PathLike[str], number: int) -> tuple[Array, int]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hf_padkit.errors import PadkitError, describe
-from hf_padkit.rows.fields import IGNORED, Row
+from hf_padkit.rows.fields import IGNORED, LOSS_WEIGHTS, Row
 from hf_padkit.rows.head import Head
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS, opened, with_listed_images
 from hf_padkit.rows.media.images import CROSS_MASK, IMAGES, TOKEN_TYPES, Images, has_pixels, is_image_field
@@ -95,9 +95,12 @@ class Vision:
         end = text_part(self.processor).eos_token or ""
         return Text(prompt + completion + ("" if completion.rstrip().endswith(end) else end))
 
+    def placeholders_in(self, text: str) -> int:
+        return next(filter(None, map(text.count, self.placeholders)), 0)
+
     def expanded(self, plain: Row, text: Text, sources: Sequence[object], number: int) -> Row:
         """`plain` is the row as the tokenizer alone reads this text, with one token for each image."""
-        count = next(filter(None, map(text.prompt.count, self.placeholders)), 0)
+        count = self.placeholders_in(text.prompt)
         if self.placeholders and count != len(sources) and (count or not self.takes_a_suffix):
             raise PadkitError(
                 f"Row {number} has {len(sources)} images, but its text has {count} of the placeholder "
@@ -110,6 +113,11 @@ class Vision:
             row["labels"] = np.where(output["token_type_ids"][0], ids, self.ignored).tolist()
         elif "labels" in plain:
             row["labels"] = self._labels_among(ids, plain, number)
+        if LOSS_WEIGHTS in plain:
+            weights = np.ones(len(ids))
+            learnt = np.asarray(plain[LOSS_WEIGHTS])[np.not_equal(plain["labels"], self.ignored)]
+            weights[np.not_equal(row["labels"], self.ignored)] = learnt
+            row[LOSS_WEIGHTS] = weights.tolist()
         if sources:
             row |= {name: output[name][0].tolist() for name in TOKEN_TYPES if name in output}
             row[IMAGES] = self._images(output, text, sources, number)

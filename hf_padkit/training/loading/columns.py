@@ -1,6 +1,8 @@
 """Which columns stay under `remove_unused_columns`: those that the model takes, and those that the collator reads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import datasets
@@ -9,21 +11,27 @@ from transformers import Trainer
 from hf_padkit.batches.collation import Collation
 from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.compat.trainer_internals import columns_taken_by
+from hf_padkit.rows.branches import BRANCH_COLUMNS
 from hf_padkit.rows.columns.loss_marks import ROW_MARKS
 from hf_padkit.rows.fields import (
     ADAPTER_COLUMN,
     INPUT_NAMES,
     LABEL_NAMES,
+    LABEL_ORDER,
     LOSS_MASKS,
     SHIFT_LABELS,
     SPAN_FIELDS,
     TAG_COLUMNS,
+    Row,
 )
 from hf_padkit.rows.media.image_sources import IMAGE_COLUMNS
 from hf_padkit.training.weighting import LAYOUT_FIELDS
 
 _READ_BY_THE_COLLATOR = {*INPUT_NAMES, *LABEL_NAMES, *LOSS_MASKS, *SPAN_FIELDS, *TAG_COLUMNS, "special_tokens_mask"}
-_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS, *ROW_MARKS}
+_READ_BY_THE_COLLATOR |= {*IMAGE_COLUMNS, ADAPTER_COLUMN, *PACKING_COLUMNS, *ROW_MARKS, *BRANCH_COLUMNS}
+_READ_BY_THE_COLLATOR |= {LABEL_ORDER}
+
+RowFilter = Callable[[Row], Row]
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,20 @@ class KeptColumns:
             return dataset
         kept = self.for_the_collator.union(also)
         return dataset.remove_columns([name for name in dataset.column_names if name not in kept])
+
+
+def with_class_names(dataset: Any, collation: Collation, row_filter: RowFilter | None) -> RowFilter | None:
+    """Return a filter that also gives each row the names of a ClassLabel column, by which the model's are found."""
+    features = getattr(dataset, "features", None) or {}
+    columns = [(collation.columns or {}).get(name, name) for name in (*LABEL_NAMES, *TAG_COLUMNS)]
+    kind = next((features[column] for column in columns if column in features), None)
+    if not (names := getattr(getattr(kind, "feature", kind), "names", None)):
+        return row_filter
+    return partial(_with_names, names, row_filter)
+
+
+def _with_names(names: list[str], row_filter: RowFilter | None, row: Row) -> Row:
+    return {LABEL_ORDER: names} | (row_filter(row) if row_filter else row)
 
 
 def kept_columns(trainer: Trainer, collation: Collation) -> KeptColumns | None:

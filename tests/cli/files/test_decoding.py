@@ -1,4 +1,5 @@
 import codecs
+import re
 
 import pytest
 
@@ -10,56 +11,37 @@ FILLER = "plain line\n" * 30_000
 
 @pytest.mark.parametrize(("name", "content"), [("a.csv", as_table(ROWS)), ("a.jsonl", as_jsonl(ROWS))])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030"])
 def test_encodings_and_line_ends_change_nothing(name, content, line_end, encoding, tmp_path):
-    assert texts_of(tmp_path, name, content.replace("\n", line_end).encode(encoding)) == TEXTS
-
-
-@pytest.mark.parametrize(("name", "write"), [("a.csv", as_table), ("a.jsonl", as_jsonl)])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-def test_a_chinese_file_keeps_its_accents(name, write, line_end, mark, tmp_path):
-    content = mark + write([*ROWS, ROWS[0] | {"text": CHINESE}]).replace("\n", line_end)
-    assert texts_of(tmp_path, name, content.encode("gb18030")) == [*TEXTS, CHINESE]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [CHINESE, "你好", "這是一個很好的問題，我們來看看。", "用Python写 😀", "iPhone手机", "现代中医学者多将前庭性偏"],
-)
-def test_chinese_is_guessed_and_the_guess_is_stated(text, tmp_path):
-    examples, [remark] = read(tmp_path, "a.txt", text.encode("gb18030"))
-    assert examples == [{"text": text}]
-    assert "GB18030" in remark
-    assert "--encoding" in remark
-
-
-@pytest.mark.parametrize("text", ["Größe", "informação", "déjeuner", "it’s", "Müller Straße", "5 €"])
-def test_western_text_is_not_taken_for_chinese(text, tmp_path):
-    examples, [remark] = read(tmp_path, "a.txt", (text + "\n").encode("cp1252"))
-    assert examples == [{"text": text}]
-    assert "Windows-1252" in remark
+    saved, named = content.replace("\n", line_end).encode(encoding), None if encoding == "utf-8-sig" else encoding
+    assert texts_of(tmp_path, name, saved, encoding=named) == TEXTS
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
+        ("Café", "cp1252"),
+        ("Příliš žluťoučký", "cp1250"),
         ("Сегодня хорошая погода", "cp1251"),
+        (CHINESE, "gb18030"),
+        ("這是一個很好的問題", "big5"),
         ("今日はいい天気ですね", "shift_jis"),
-        ("오늘은 날씨가 좋아서 우리는 공원에 산책을 하러 갔습니다." * 3, "euc_kr"),
     ],
 )
-def test_other_scripts_are_guessed_or_named(text, encoding, tmp_path):
-    content = f"first\n{text}".encode(encoding)
-    examples, [remark] = read(tmp_path, "a.txt", content)
-    assert examples == [{"text": "first"}, {"text": text}]
-    assert "--encoding" in remark
+def test_another_encoding_is_never_guessed(text, encoding, tmp_path):
+    content = f"first\n{text}\n".encode(encoding)
+    assert re.search("line 2: byte 0x.*--encoding", refusal(tmp_path, "a.txt", content))
     assert read(tmp_path, "a.txt", content, encoding=encoding) == ([{"text": "first"}, {"text": text}], [])
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("café", "cp1252"), (CHINESE, "utf-8")])
-def test_the_first_accent_may_come_late(text, encoding, tmp_path):
-    assert texts_of(tmp_path, "a.txt", (FILLER + text).encode(encoding))[-1] == text
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_utf16_is_refused_even_where_it_is_valid_utf8(encoding, tmp_path):
+    assert re.search("line 1: byte 0x.*--encoding", refusal(tmp_path, "a.txt", "first\nlast".encode(encoding)))
+
+
+def test_a_log_with_colour_codes_is_text(tmp_path):
+    lines = ["\x1b[31mfailed\x1b[0m", "\x1b[1;32mpassed\x1b[0m"] * 20
+    assert texts_of(tmp_path, "a.log", "\n".join(lines)) == lines
 
 
 def test_characters_and_line_ends_may_straddle_reads(tmp_path):
@@ -74,16 +56,10 @@ def test_a_file_that_begins_with_a_megabyte_of_ascii_is_utf8(tmp_path):
     assert texts_of(tmp_path, "a.txt", content.encode("cp1252"), encoding="cp1252")[-1] == "café"
 
 
-@pytest.mark.parametrize(("filler", "encoding"), [("", "utf-8"), (FILLER * 5, None)], ids=["early", "late"])
-def test_damaged_utf8_is_refused_at_its_line(filler, encoding, tmp_path):
-    message = refusal(tmp_path, "a.txt", f"café crème\n{filler}".encode() + b"caf\xe9 noir\n", encoding=encoding)
+@pytest.mark.parametrize("filler", ["", FILLER * 5], ids=["early", "late"])
+def test_damaged_utf8_is_refused_at_its_line(filler, tmp_path):
+    message = refusal(tmp_path, "a.txt", f"café crème\n{filler}".encode() + b"caf\xe9 noir\n")
     assert f"line {filler.count(chr(10)) + 2}: byte 0xE9" in message
-
-
-def test_utf8_that_is_damaged_early_is_never_misread_in_silence(tmp_path):
-    _, [remark] = read(tmp_path, "a.txt", "café crème\n".encode() + b"caf\xe9 noir\n")
-    assert "not UTF-8" in remark
-    assert "--encoding" in remark
 
 
 def test_a_named_encoding_drops_the_mark_and_must_exist(tmp_path):

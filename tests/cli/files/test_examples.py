@@ -71,7 +71,19 @@ def test_prose_is_not_taken_for_a_table_or_json(lines, tmp_path):
 
 
 def test_a_spreadsheets_unicode_text_is_a_table(tmp_path):
-    assert texts_of(tmp_path, "a.txt", as_table(ROWS, "\t").encode("utf-16")) == TEXTS
+    assert texts_of(tmp_path, "a.txt", as_table(ROWS, "\t").encode("utf-16"), encoding="utf-16") == TEXTS
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_row_has_its_own_shape(order, tmp_path):
+    rows = [{"instruction": "a", "output": "b"}, {"instruction": "c", "input": "d", "output": "e"}]
+    rows += [{"text": "f"}, {"text": "g", "text_pair": "h"}]
+    assert read(tmp_path, "a.jsonl", as_jsonl(rows[::order]))[0] == rows[::order]
+
+
+def test_quotes_that_belong_to_two_texts_join_no_rows(tmp_path):
+    texts = ["one", '"two', "three", 'four"', "five"]
+    assert texts_of(tmp_path, "a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)) == texts
 
 
 @pytest.mark.parametrize(
@@ -97,7 +109,7 @@ def test_a_spreadsheets_unicode_text_is_a_table(tmp_path):
         ({"chosen": CHAT}, "chosen", {"messages": CHAT}),
         ({"Prompt": "a", "answer": "b"}, None, {"prompt": "a", "completion": "b"}),
         ({"premise": "a", "hypothesis": "b"}, None, {"text": "a", "text_pair": "b"}),
-        ({"instruction": "a", "input": None, "output": "b"}, None, {"instruction": "a", "input": "", "output": "b"}),
+        ({"instruction": "a", "input": None, "output": "b"}, None, {"instruction": "a", "output": "b"}),
         ({"ids": [4, 5]}, "ids", {"input_ids": [4, 5]}),
     ],
 )
@@ -182,7 +194,7 @@ def test_labels_in_a_table_are_numbers_or_names(tmp_path):
         ("a.json", b"[]", "no examples"),
         ("a.json", b"{}", "no examples"),
         ("a.csv", b"PK\x03\x04...", "Excel workbook"),
-        ("a.txt", bytes(range(256)), "binary data"),
+        ("a.txt", bytes(range(256)), "not valid utf-8"),
         ("a.parquet", FILES["parquet"][:-20], "damaged or incomplete"),
         ("a.csv.gz", gzip.compress(FILES["csv"])[:-20], "gzip data is damaged"),
         ("a.txt", b"```text\na\n```", "code fence"),
