@@ -17,8 +17,23 @@ TaskName = Literal[
 ]
 LabelKind = Literal["causal", "tags", "targets", "example", "span"]
 """The row's own next tokens, one for each token, a sequence of their own, one for the row, or two positions."""
-Reduction = Literal["labels", "shifted labels", "rows", "sum"]
-"""What a loss is a mean over. "sum" is no mean at all."""
+Reduction = Literal[
+    "labels",
+    "shifted labels",
+    "rows",
+    "sum",
+    "all labels",
+    "all shifted labels",
+    "all rows",
+    "label weights",
+    "shifted label weights",
+    "row weights",
+]
+"""What a loss is a mean over. "sum" is no mean at all.
+
+Where there are `loss_weights`, the first three count what has a weight other than 0. A loss of the user's may count
+all of them instead, or add up their weights.
+"""
 
 
 @dataclass(frozen=True)

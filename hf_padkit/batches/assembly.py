@@ -8,7 +8,7 @@ import numpy as np
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch, Layout
 from hf_padkit.rows.field_table import FieldTable
-from hf_padkit.rows.fields import SPAN_FIELDS
+from hf_padkit.rows.fields import LOSS_WEIGHTS, SPAN_FIELDS
 from hf_padkit.rows.head import DecoderShift
 
 
@@ -36,6 +36,8 @@ class Assembly:
                 for name, value in batch.items()
             }
         batch |= table.fixed
+        if layout.kind == "flat" and LOSS_WEIGHTS in table.fixed:  # the examples have no rows of their own here
+            batch[LOSS_WEIGHTS] = layout.place(table.fixed[LOSS_WEIGHTS].repeat(table.lengths), 0)
         for name in SPAN_FIELDS:
             if name in batch:
                 positions = batch[name]

@@ -29,6 +29,7 @@ from hf_padkit.rows.fields import (
     LABEL_NAMES,
     LABEL_ORDER,
     LOSS_MASKS,
+    LOSS_WEIGHTS,
     SHIFT_LABELS,
     SPAN_FIELDS,
     Row,
@@ -49,7 +50,7 @@ Side = Literal["right", "left"]
 
 _UNDER_A_TRAINER = "If a function of yours wraps the collator, give its Trainer remove_unused_columns=False."
 _IMAGE_NAMES = frozenset({*IMAGE_COLUMNS, "pixel_values", "image_patches", "pixel_values_videos"})
-_ONLY_FOR_LABELS = {*SPAN_FIELDS, *LOSS_MASKS, "special_tokens_mask", "loss_weights", SHIFT_LABELS}
+_ONLY_FOR_LABELS = {*SPAN_FIELDS, *LOSS_MASKS, "special_tokens_mask", LOSS_WEIGHTS, SHIFT_LABELS}
 
 
 class LayoutRule(Protocol):
@@ -127,7 +128,7 @@ class Collation:
         A packed row gives an example for each of its documents.
         """
         numbers = range(len(rows)) if numbers is None else numbers
-        read = self.reader.read(rows, numbers) if len(rows) else []
+        read: Sequence[Row] = self.reader.read(rows, numbers) if len(rows) else []
         trees = {number for row, number in zip(read, numbers, strict=True) if has_branches(row)}
         read, seeds, numbers, places = self._unpacked(read, seeds, numbers)
         # Apart, so that a row of text gets none of the fields that a batch with images would need of it.

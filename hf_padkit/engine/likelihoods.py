@@ -17,7 +17,8 @@ from hf_padkit.models.introspection import device_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.sparse_head import Projection, Result, read_logits
 from hf_padkit.planning.budget import Ints
-from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.fields import IGNORED, LOSS_WEIGHTS
+from hf_padkit.rows.ragged import Array
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,29 @@ class Targets:
     positions: Ints
     counts: Ints
     """How many each example has."""
+    weights: Array | None = None
 
     @classmethod
-    def of(cls, one: Pass, *, shifted: bool) -> "Targets":
-        layout, labels = one.targets or one.layout, one.inputs["labels"].cpu().numpy().ravel()
+    def of(cls, one: Pass, *, shifted: bool, skips_weightless: bool = False) -> "Targets":
+        layout = one.targets or one.layout
         assert layout is not None
-        # A prefix tree keeps the labels of every example, since they differ where its tokens do not.
-        labels = labels if layout.shared is not None else labels[layout.slots]
+
+        def end_to_end(name: str) -> Array:
+            values: Array = one.inputs[name].cpu().numpy()
+            if values.ndim == 1:
+                return values.repeat(layout.lengths)
+            # A prefix tree keeps the labels of every example, since they differ where its tokens do not.
+            return values.ravel() if layout.shared is not None else values.ravel()[layout.slots]
+
+        labels, weights = end_to_end("labels"), end_to_end(LOSS_WEIGHTS) if LOSS_WEIGHTS in one.inputs else None
         scored = labels != IGNORED
         if shifted:
             scored[layout.offsets] = False
+        if skips_weightless and weights is not None:
+            scored &= weights != 0
         counts = np.add.reduceat(scored, layout.offsets, dtype=np.int64)
-        return cls(labels[scored], layout.slots[np.flatnonzero(scored) - shifted], counts)
+        positions = layout.slots[np.flatnonzero(scored) - shifted]
+        return cls(labels[scored], positions, counts, None if weights is None else weights[scored])
 
     def among(self, outputs: int, one: Pass) -> "Targets":
         """Moves the positions past any outputs that the model puts before each row, as it does for virtual tokens."""
@@ -87,21 +99,31 @@ def read_label_logits(
     """Call `read_logits` on a labelled pass, without the model's own loss wherever the model can do without labels."""
     if rules.encoder_decoder and "decoder_input_ids" not in one.inputs:
         # Only its `forward` knows how labels become the decoder's input, as in M2M100. Its loss then needs all logits.
-        return read_logits(model, rules, as_tensors(one.inputs, device_of(model)), read, sparse=False)
+        inputs = _without_labels(model, one) | as_tensors({"labels": one.inputs["labels"]}, device_of(model))
+        return read_logits(model, rules, inputs, read, sparse=False)
     return read_logits(model, rules, _without_labels(model, one), read, sparse=sparse)
 
 
 def mean_loss(
-    model: nn.Module, rules: ModelRules, one: Pass, smoothing: float = 0, caller: nn.Module | None = None
+    model: nn.Module,
+    rules: ModelRules,
+    one: Pass,
+    smoothing: float = 0,
+    caller: nn.Module | None = None,
+    guesses: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The cross-entropy over a pass's labels, through the sparse head. It is 0 where there are none."""
-    targets = Targets.of(one, shifted=rules.shifts_labels)
+    """Return the weighted cross-entropy over a pass's labels, through the sparse head, or 0 where there are none.
+
+    `guesses`, in the shape of the labels, is filled with the likeliest token at each position that scores one.
+    """
+    targets = Targets.of(one, shifted=rules.shifts_labels, skips_weightless=guesses is None)
+    count = len(targets.tokens) if targets.weights is None else np.count_nonzero(targets.weights)
 
     def read(head: Projection, states: torch.Tensor) -> torch.Tensor:
         loss: torch.Tensor = _LossWithItsGradient.apply(  # type: ignore[no-untyped-call]
-            head, targets, smoothing, torch.is_grad_enabled(), states, *head.weights
+            head, targets, smoothing, guesses, torch.is_grad_enabled(), states, *head.weights
         )
-        return loss / max(1, len(targets.tokens))
+        return loss / max(1, int(count))
 
     return read_logits(model, rules, _without_labels(model, one), read, sparse=True, caller=caller)
 
@@ -115,19 +137,24 @@ class _LossWithItsGradient(torch.autograd.Function):
         head: Projection,
         targets: Targets,
         smoothing: float,
+        guesses: torch.Tensor | None,
         learns: bool,
         states: torch.Tensor,
         *weights: torch.Tensor,
     ) -> torch.Tensor:
         total = torch.zeros((), device=states.device)
         gradients: list[torch.Tensor | None] = [torch.zeros_like(states) if learns else None, *[None] * len(weights)]
-        for positions, _, places, tokens in targets.chunks(head.rows_at_a_time, states.device):
+        factors = None if targets.weights is None else torch.as_tensor(targets.weights, device=states.device)
+        for positions, numbers, places, tokens in targets.chunks(head.rows_at_a_time, states.device):
             with torch.set_grad_enabled(learns):
                 chunk = states[positions].detach().requires_grad_(learns)
                 logprobs = head.logits_of(chunk).log_softmax(-1)
-                loss = -logprobs[places, tokens].sum()
+                losses = -logprobs[places, tokens]
                 if smoothing:
-                    loss = loss * (1 - smoothing) - logprobs.mean(-1)[places].sum() * smoothing
+                    losses = losses * (1 - smoothing) - logprobs.mean(-1)[places] * smoothing
+                loss = (losses if factors is None else losses * factors[numbers]).sum()
+            if guesses is not None:
+                guesses.view(-1)[positions.to(guesses.device)] = logprobs.argmax(-1).to(guesses.device)
             total += loss.detach()
             if gradients[0] is not None:
                 with without_gradient_hooks(weights):  # they get the whole gradient, once, in the backward pass
@@ -145,8 +172,9 @@ class _LossWithItsGradient(torch.autograd.Function):
             one.mul_(upstream.to(one.device)).to(dtype)
             for one, dtype in zip(vars(ctx).pop("gradients"), ctx.dtypes, strict=True)
         )
-        return None, None, None, None, *scaled
+        return None, None, None, None, None, *scaled
 
 
 def _without_labels(model: nn.Module, one: Pass) -> dict[str, object]:
-    return as_tensors({name: value for name, value in one.inputs.items() if name != "labels"}, device_of(model))
+    inputs = {name: value for name, value in one.inputs.items() if name not in ("labels", LOSS_WEIGHTS)}
+    return as_tensors(inputs, device_of(model))

@@ -222,7 +222,7 @@ class Planner:
 
 def _largest_tree(examples: Sequence[Example], sequences: Sequence[Ints]) -> tuple[int, int]:
     """Return the most distinct tokens and the most padded positions that the branches of one chat have."""
-    trees = defaultdict(list)
+    trees: dict[int, list[Ints]] = defaultdict(list)
     for example, sequence in zip(examples, sequences, strict=True):
         trees[example.number] += [sequence] * example.is_a_branch
     distinct = (distinct_tokens(own) for own in trees.values())

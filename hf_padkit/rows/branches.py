@@ -61,7 +61,7 @@ class Branch:
 
 
 def has_branches(row: Row) -> bool:
-    return not is_single(spans := row.get(SPANS)) and len(spans) > 1
+    return not is_single(row.get(SPANS)) and len(row[SPANS]) > 1
 
 
 def without_branches(row: Row) -> Row:

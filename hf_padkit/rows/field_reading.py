@@ -11,13 +11,24 @@ from hf_padkit.rows.field_table import FieldTable
 from hf_padkit.rows.fields import (
     INPUT_NAMES,
     LOSS_MASKS,
+    LOSS_WEIGHTS,
     PER_TOKEN_FIELDS,
     SPAN_FIELDS,
     TARGET_FIELDS,
     Row,
     is_bookkeeping,
 )
-from hf_padkit.rows.ragged import Array, Cell, Ragged, is_nested, is_single, numbers_in, read_ragged, read_stacked
+from hf_padkit.rows.ragged import (
+    Array,
+    Cell,
+    Ragged,
+    as_array,
+    is_nested,
+    is_single,
+    numbers_in,
+    read_ragged,
+    read_stacked,
+)
 
 
 def cells_of(rows: Sequence[Row], name: str, numbers: Sequence[int]) -> list[Cell]:
@@ -61,6 +72,8 @@ def read_fields(
             table.targets[name] = read_ragged(cells_of(rows, name, numbers), name, numbers)
         elif name in SPAN_FIELDS:
             table.fixed[name] = _read_positions(table, cells_of(rows, name, numbers), name)
+        elif name == LOSS_WEIGHTS:
+            _read_loss_weights(table, rows)
         elif name in LOSS_MASKS:
             _read_loss_mask(table, rows, name)
         elif name in own or name in PER_TOKEN_FIELDS:
@@ -167,14 +180,37 @@ def _read_loss_mask(table: FieldTable, rows: Sequence[Row], name: str) -> None:
     along = "labels" if "labels" in table.targets else table.input_name
     is_flag = is_single(next(row[name] for row in rows if name in row))
     cells = [row[name] if name in row else 1 if is_flag else np.ones(np.shape(row[along]), np.int64) for row in rows]
+    for cell, number in zip(cells, table.row_numbers, strict=True):
+        _require_finite(cell, name, number)
     _read_named_field(table, cells, name)
+
+
+def _read_loss_weights(table: FieldTable, rows: Sequence[Row]) -> None:
+    """A row that brings none weighs 1. In a Dataset, `encode` gives such a row an empty list."""
+    given = {}
+    for at, (row, number) in enumerate(zip(rows, table.row_numbers, strict=True)):
+        if (cell := row.get(LOSS_WEIGHTS)) is not None and (is_single(cell) or len(cell)):
+            given[at] = _require_finite(cell, LOSS_WEIGHTS, number).astype(np.float32)
+    cells = [given.get(at, np.ones((), np.float32)) for at in range(len(rows))]
+    if any(cell.ndim for cell in cells):
+        lengths = table.targets["labels"].lengths if "labels" in table.targets else table.lengths
+        cells = [cell if cell.ndim else cell.repeat(length) for cell, length in zip(cells, lengths, strict=False)]
+    if given:
+        _read_named_field(table, cells, LOSS_WEIGHTS)
+
+
+def _require_finite(cell: Cell, name: str, number: int) -> Array:
+    values = as_array(cell, name, number)
+    if values.dtype.kind == "f" and not (is_finite := np.abs(values) <= np.finfo(np.float32).max).all():
+        raise PadkitError(f"Row {number}: `{name}` holds {values[~is_finite][0]}. Give it finite numbers.")
+    return values
 
 
 def _read_named_field(table: FieldTable, cells: Sequence[Cell], name: str) -> None:
     numbers = table.row_numbers
     if is_single(cells[0]):
         table.fixed[name] = read_stacked(cells, name, numbers)
-    elif "labels" in table.targets and name not in PER_TOKEN_FIELDS - {"loss_weights", "loss_mask"}:
+    elif "labels" in table.targets and name not in PER_TOKEN_FIELDS - {LOSS_WEIGHTS, "loss_mask"}:
         field = read_ragged(cells, name, numbers)
         for_loss = name in PER_TOKEN_FIELDS
         if same_lengths(field, table.targets["labels"]) and (for_loss or not same_lengths(field, table)):

@@ -1,6 +1,6 @@
 """Checked rows, held field by field, so that every step works on the whole batch at once."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -39,6 +39,8 @@ class Example(Row):
     """Whether it is one of the branches of a chat."""
     family: int = 0
     """Only examples of one family may share their beginnings."""
+    unread: Collection[str] = ()
+    """The fields that never reach the model, and so have no part in its states."""
     kept: range | None = None
     """Only these tokens of a window get their results from it."""
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from hf_padkit.errors import PadkitError
-from hf_padkit.rows.columns.loss_marks import apply_loss_masks
+from hf_padkit.rows.columns.loss_marks import apply_loss_masks, require_weights_for_labels
 from hf_padkit.rows.columns.padding import ignore_closing_pads
 from hf_padkit.rows.field_reading import cells_of, require_aligned, require_integers, same_lengths
 from hf_padkit.rows.field_table import FieldTable
-from hf_padkit.rows.fields import IGNORED, LABEL_ORDER, SHIFT_LABELS, Row, label_name_in
+from hf_padkit.rows.fields import IGNORED, LABEL_ORDER, LOSS_WEIGHTS, SHIFT_LABELS, Row, label_name_in
 from hf_padkit.rows.head import Head
 from hf_padkit.rows.ragged import Array, Cell, Ragged, is_single, numbers_in, read_ragged, read_stacked
 from hf_padkit.tasks import LabelKind, Task
@@ -92,6 +92,8 @@ class Labeller:
             table.labels = "causal"
             tokens["labels"] = np.where(tokens.get("attention_mask", 1), tokens["input_ids"], self.ignored)
         given = tokens["labels"].copy() if SHIFT_LABELS in tokens and "labels" in tokens else None
+        if self.task.known:
+            require_weights_for_labels(table, LOSS_WEIGHTS)
         apply_loss_masks(table, self.ignored, labels_follow=self.task.masks_tokens)
         if table.labels == "causal" and (images := next(filter(None, table.images), None)):
             tokens["labels"][np.isin(tokens["input_ids"], images.token_ids)] = self.ignored

@@ -14,20 +14,21 @@ from hf_padkit.layout.record import Batch
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Ints
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import IGNORED, SPAN_FIELDS, TARGET_FIELDS, Row
+from hf_padkit.rows.fields import IGNORED, LOSS_WEIGHTS, SPAN_FIELDS, TARGET_FIELDS, Row
 from hf_padkit.training.loading.loaders import Step
+from hf_padkit.training.overrides import has_router_loss
 from hf_padkit.training.run_plan import Setup
 from hf_padkit.training.savings import refusal_to_share
 from hf_padkit.training.setup import SAMPLE_ROWS, plan_for_collated_rows
 from hf_padkit.training.step_planners import RowPlanner
 
 _ORDINARY_FIELDS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "labels"}
-_ORDINARY_FIELDS |= {*SPAN_FIELDS, *TARGET_FIELDS}
+_ORDINARY_FIELDS |= {*SPAN_FIELDS, *TARGET_FIELDS, LOSS_WEIGHTS}
 
 
 def regrouped(trainer: Trainer, setup: Setup, step: Step) -> Step:
     """Gives the step with padkit's own passes in the place of another collator's batches, as far as that is exact."""
-    if setup.source is None or not step.passes or (setup.has_seen_a_step and not setup.planner.regroups):
+    if setup.source is None or not step.passes or (setup.has_seen_a_step and setup.planner is setup.source):
         return step
     read = [rows_in(one.inputs, len(one.numbers), setup.rules) for one in step.passes]
     if not setup.has_seen_a_step:
@@ -40,6 +41,8 @@ def regrouped(trainer: Trainer, setup: Setup, step: Step) -> Step:
         if isinstance(rows, Obstacle):
             _say_why_not(trainer, rows)
             as_given.append(one)
+        elif planner.whole:
+            as_given += planner.as_one_batch(planner.prepare(rows, one.numbers))
         else:
             examples += planner.prepare(rows, one.numbers)
         parts = [name for name in ("input_ids", "labels")[: 1 + setup.rules.encoder_decoder] if name in one.inputs]
@@ -55,7 +58,7 @@ def _fit(trainer: Trainer, setup: Setup, batches: list[list[Row] | Obstacle], nu
         batches, numbers = gather_object([(batches, numbers) if trainer.args.process_index == 0 else None])[0]
     if obstacle := next((batch for batch in batches if isinstance(batch, Obstacle)), None):
         _say_why_not(trainer, obstacle)
-    elif setup.reduction:
+    elif setup.reduction and (not setup.plan.stays_whole or has_router_loss(trainer)):
         rows: list[object] = [row for batch in batches if isinstance(batch, list) for row in batch]
         setup.plan = plan_for_collated_rows(trainer, setup.plan, rows[:SAMPLE_ROWS], numbers[:SAMPLE_ROWS])
     elif trainer.share_prefixes is True:
@@ -131,4 +134,5 @@ def _use_of_the_padding(arrays: Batch, found: Unbatched, rules: ModelRules) -> O
 def _without_padded_targets(row: Row) -> Row:
     """Nothing before a decoder's last label depends on what follows it."""
     length = len(np.trim_zeros(row["labels"] != IGNORED, "b")) or 1
-    return row | {name: row[name][:length] for name in ("labels", *TARGET_FIELDS) if name in row}
+    names = [name for name in ("labels", *TARGET_FIELDS, LOSS_WEIGHTS) if np.ndim(row.get(name, 0))]
+    return row | {name: row[name][:length] for name in names}

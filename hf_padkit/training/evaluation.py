@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import gather_object, send_to_device
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
-from transformers import Trainer
+from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from hf_padkit.compat.torch_internals import tree_flatten, tree_map, tree_map_only
@@ -34,12 +34,13 @@ from hf_padkit.training.engines import can_redo_a_step
 from hf_padkit.training.loading.loaders import Step, fetch, is_stream, unchanged, worker_options
 from hf_padkit.training.loading.schedule import ProcessGroup, batched
 from hf_padkit.training.metrics import ComputeMetrics
-from hf_padkit.training.overrides import is_sft
+from hf_padkit.training.overrides import is_sft, overrides_of
 from hf_padkit.training.run_plan import Setup
+from hf_padkit.training.setup import Reads
 from hf_padkit.training.sft_metrics import metrics_over_labels
 from hf_padkit.training.step_planners import RowPlanner, StepPlanner
-from hf_padkit.training.stepping import run_audited, weighted
-from hf_padkit.training.weighting import items_per_row
+from hf_padkit.training.stepping import calls_in, run_audited, weighted
+from hf_padkit.training.weighted_labels import items_per_row
 
 # Rows that one process holds and sorts at a time.
 _WINDOW_OF_TEXT = 4096
@@ -102,6 +103,21 @@ class _Windows(Dataset[_Window]):
         return _Window(len(numbers), Step(passes, share.idle), batch)
 
 
+def what_is_read(trainer: Trainer, *, loss_only: bool, returns_rows: bool) -> Reads:
+    """padkit's metrics need only the likeliest tokens of a language model, which the sparse head can give."""
+    if loss_only:
+        return "loss"
+    has_our_metrics = isinstance(trainer.compute_metrics, ComputeMetrics) and not trainer.preprocess_logits_for_metrics
+    generates = getattr(trainer.args, "predict_with_generate", False)
+    is_a_plain_step = not overrides_of(trainer, "prediction_step") or isinstance(trainer, Seq2SeqTrainer)
+    return "guesses" if has_our_metrics and is_a_plain_step and not (generates or returns_rows) else "logits"
+
+
+def _likeliest_tokens(outputs: Any, _labels: object) -> Any:
+    logits = outputs[0] if isinstance(outputs, tuple) else outputs
+    return logits.argmax(-1) if logits.is_floating_point() else logits
+
+
 class Evaluation:
     def __init__(
         self, trainer: Trainer, setup: Setup, *, loss_only: bool, ignore_keys: list[str] | None, returns_rows: bool
@@ -119,7 +135,7 @@ class Evaluation:
             self.compute_metrics = self.compute_metrics.knowing(trainer.model, tokenizer, generated=self.generates)
             scores_a_vocabulary = setup.rules.task.scores == "vocabulary" and not self.generates
             if self.preprocess is None and scores_a_vocabulary and not returns_rows:
-                self.preprocess = lambda logits, _: (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)
+                self.preprocess = _likeliest_tokens
 
     def run(self, prefix: str) -> EvalLoopOutput:
         with metrics_over_labels(self.trainer, "eval", self.setup, self._done):
@@ -212,8 +228,9 @@ class Evaluation:
 
     def _read(self, one: Pass) -> list[_RowResult]:
         trainer, rules, rows = self.trainer, self.setup.rules, len(one.numbers)
+        calls = calls_in(trainer, self.setup, one)
         with (
-            weighted(trainer, self.setup, trainer.model, one, 1.0),
+            weighted(calls, self.setup, trainer.model, one, 1.0, with_guesses=not self.loss_only),
             patch(trainer.args, **{GPU_COUNT: min(self.args.n_gpu, 1)}),
             self._generating_from_prompts(one),
         ):

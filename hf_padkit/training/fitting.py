@@ -24,13 +24,24 @@ from hf_padkit.rows.fields import ADAPTER_COLUMN
 from hf_padkit.rows.media.images import IMAGES
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.engines import agreed_choice, agreed_rules
-from hf_padkit.training.loss_probe import Finding, collated_batches, made_batches, measure_loss, sparse_loss_agrees
+from hf_padkit.training.loss_probe import (
+    Batches,
+    Finding,
+    collated_batches,
+    keeps_the_loss,
+    loss_heeds_the_count,
+    made_batches,
+    measure_loss,
+    sparse_loss_agrees,
+)
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_router_loss, has_users_loss
 from hf_padkit.training.run_plan import StepPlan
-from hf_padkit.training.savings import refusal_to_share
+from hf_padkit.training.savings import refusal_of_flat_rows, refusal_to_share
 from hf_padkit.training.step_planners import STAYS_WHOLE, ExternalPlanner, RowPlanner, StepPlanner
 
 _WIDTHS_OF_A_COMPILED_MODEL = 32
+_ROUTER_SEES_EVERY_TOKEN = Obstacle("its router's auxiliary loss must see every token")
+_ANOTHER_LOSS = Obstacle("its loss would not be that of the padded batch")
 
 
 @dataclass(frozen=True)
@@ -38,10 +49,11 @@ class _Loss:
     """What the trial of a loss has shown."""
 
     reduction: Reduction | None
-    """What it is a mean over, or None where each stock batch must run whole."""
+    """What it is a mean over, or None where each batch counts alike."""
     finding: Finding | None = None
     ruled_out: Mapping[str, Obstacle] = field(default_factory=dict)
     """The traits of the strategies under which it would be another loss."""
+    stays_whole: bool = False
 
 
 def fitted(trainer: Trainer, plan: StepPlan, rows: list[object], numbers: list[int], *, training: bool) -> StepPlan:
@@ -50,7 +62,7 @@ def fitted(trainer: Trainer, plan: StepPlan, rows: list[object], numbers: list[i
         loss = (
             _Loss(plan.reduction) if has_library_loss(trainer) else _tried_loss(trainer, plan, rows, numbers, training)
         )
-        plan = replace(plan, reduction=loss.reduction)
+        plan = replace(plan, reduction=loss.reduction, stays_whole=loss.stays_whole)
     else:
         examples = planner.prepare(rows, numbers)
         if training:
@@ -58,13 +70,31 @@ def fitted(trainer: Trainer, plan: StepPlan, rows: list[object], numbers: list[i
         plan = replace(plan, not_sparse=plan.not_sparse or _why_not_sparse(trainer, planner, examples, training))
         # A loss that has proved to be the mean over its labels adds up.
         is_proved = not plan.not_sparse and fit_a_flat_row(examples)
-        loss = _Loss(plan.reduction) if is_proved else _tried_loss(trainer, plan, rows, numbers, training)
+        if is_routed := training and has_router_loss(trainer) and not has_users_loss(trainer):
+            loss = _Loss(plan.reduction, ruled_out={"tree": _ROUTER_SEES_EVERY_TOKEN}, stays_whole=True)
+        else:
+            loss = _Loss(plan.reduction) if is_proved else _tried_loss(trainer, plan, rows, numbers, training)
         needs = replace(planner.choice.needs, share_prefixes=trainer.share_prefixes).without(**loss.ruled_out)
         if examples:
             needs = replace(needs, shared_fraction=needs_of(examples, needs, planner.rules).shared_fraction)
-        plan = _chosen(trainer, replace(plan, reduction=loss.reduction), needs, examples)
-    if loss.reduction is None and training:
+        plan = _chosen(trainer, replace(plan, reduction=loss.reduction, stays_whole=loss.stays_whole), needs, examples)
+        if loss.stays_whole:
+            plan = _keeping_the_loss(trainer, plan, examples, insists=is_routed and needs.padding_free is True)
+    if loss.stays_whole and loss.finding and training:
         _say_why_batches_stay_whole(trainer, plan.planner, loss.finding)
+    return plan
+
+
+def _keeping_the_loss(trainer: Trainer, plan: StepPlan, examples: Sequence[Example], *, insists: bool) -> StepPlan:
+    """Return the plan with the fastest strategy under which a whole batch has the loss that it has when padded."""
+    planner = plan.planner
+    assert isinstance(planner, RowPlanner)
+    choice = planner.choice
+    if choice.strategy.skips_padding and not keeps_the_loss(trainer, planner, examples):
+        needs = choice.needs.without(**{choice.strategy.name: _ANOTHER_LOSS})
+        return _keeping_the_loss(trainer, _chosen(trainer, plan, needs, examples), examples, insists=insists)
+    if insists and choice.strategy.kind != "flat":
+        raise refusal_of_flat_rows(choice)
     return plan
 
 
@@ -76,7 +106,7 @@ def chosen_again(trainer: Trainer, plan: StepPlan) -> StepPlan:
 
 def _chosen(trainer: Trainer, plan: StepPlan, needs: Needs, first_examples: Sequence[Example] = ()) -> StepPlan:
     """Choose the strategy, and measure all that a DataLoader worker may need to choose for each step's rows."""
-    planner, stays_whole = plan.planner, plan.reduction is None
+    planner, stays_whole = plan.planner, plan.stays_whole
     assert isinstance(planner, RowPlanner)
     # A model that has been sharded since is measured afresh. A loss may count on the side that the collator pads.
     also = [trials.first_label_unused, *[sparse_head] * (not plan.not_sparse)]
@@ -90,6 +120,7 @@ def _chosen(trainer: Trainer, plan: StepPlan, needs: Needs, first_examples: Sequ
     not_sparse = plan.not_sparse or (None if rules.sparse_head.safe else Obstacle(rules.sparse_head.reason))
     # Only the loss through the sparse head can read a tree.
     no_tree = not_sparse or (None if rules.shifts_labels else Obstacle("its tokens see those that follow them"))
+    no_tree = needs.ruled_out.get("tree") or (_ROUTER_SEES_EVERY_TOKEN if has_router_loss(trainer) else no_tree)
     choice = agreed_choice(trainer, needs.without(tree=no_tree))
     has_trees = any(example.is_a_branch for example in first_examples)
     if has_trees and needs.share_prefixes == "auto" and needs.training and not choice.strategy.shares_prefixes:
@@ -101,7 +132,10 @@ def _chosen(trainer: Trainer, plan: StepPlan, needs: Needs, first_examples: Sequ
             raise refusal_to_share(trainer, obstacle_to_sharing(choice))
         choice = unshared.without(sharing=obstacle_to_sharing(choice))
     planner = replace(planner, collation=with_safe_widths(planner.collation, unshared)).with_choice(choice)
-    return replace(plan, planner=planner.keeping_batches() if stays_whole else planner, not_sparse=not_sparse)
+    if stays_whole:
+        keeps_its_side = planner.collation.side == "left" and has_users_loss(trainer)
+        planner = planner.keeping_batches(padded=keeps_its_side or not needs.training)
+    return replace(plan, planner=planner, not_sparse=not_sparse)
 
 
 def with_safe_widths(collation: Collation, choice: StrategyChoice) -> Collation:
@@ -139,20 +173,22 @@ def _tried_loss(trainer: Trainer, plan: StepPlan, rows: list[object], numbers: l
         rows, numbers = gather_object([(rows, numbers) if trainer.args.process_index == 0 else None])[0]
     planner, measure = plan.planner, partial(measure_loss, trainer, training=training)
     if isinstance(planner, ExternalPlanner):
-        return _loss_from(trainer, plan, measure(planner.rules, collated_batches(planner, rows, planner.rules)))
+        batches = collated_batches(planner, rows, planner.rules)
+        return _loss_from(trainer, plan, measure(planner.rules, batches), batches)
     examples = planner.prepare(rows, numbers)
     no_flat_row = None if fit_a_flat_row(examples) else NEEDS_ITS_OWN_ROW
     if not _has_a_loss_to_try(trainer, planner, examples[0], training):
         return _Loss(plan.reduction, ruled_out={"flat_row": no_flat_row} if no_flat_row else {})
     is_flat = planner.choice.strategy.kind == "flat"
     if is_flat and not no_flat_row:
-        finding = measure(planner.rules, made_batches(planner, examples))
+        finding = measure(planner.rules, batches := made_batches(planner, examples))
         if finding != "does not add up" and (finding != "unmeasured" or has_library_loss(trainer)):
-            return _loss_from(trainer, plan, finding)
+            return _loss_from(trainer, plan, finding, batches)
         no_flat_row = Obstacle("its loss on a flat row is not that of the padded batch")
     ruled_out = {"flat_row": no_flat_row} if is_flat and no_flat_row else {}
     padded = planner.with_choice(agreed_choice(trainer, planner.choice.needs.without(**ruled_out)))
-    loss = _loss_from(trainer, replace(plan, planner=padded), measure(padded.rules, made_batches(padded, examples)))
+    batches = made_batches(padded, examples)
+    loss = _loss_from(trainer, replace(plan, planner=padded), measure(padded.rules, batches), batches)
     return replace(loss, ruled_out=ruled_out | dict(loss.ruled_out))
 
 
@@ -164,7 +200,7 @@ def _has_a_loss_to_try(trainer: Trainer, planner: RowPlanner, example: Example, 
     return bool(has_loss) and not is_known and (is_users or "padding" not in planner.choice.needs.ruled_out)
 
 
-def _loss_from(trainer: Trainer, plan: StepPlan, finding: Finding) -> _Loss:
+def _loss_from(trainer: Trainer, plan: StepPlan, finding: Finding, batches: Batches) -> _Loss:
     """Say what a finding means. A library's loss is weighted as usual even where it does not quite add up."""
     rules: ModelRules = plan.planner.rules
     if finding != "unmeasured" and finding != "does not add up":
@@ -181,7 +217,10 @@ def _loss_from(trainer: Trainer, plan: StepPlan, finding: Finding) -> _Loss:
         return usual
     if has_router_loss(trainer) and not has_users_loss(trainer):
         return usual
-    return _Loss(None, finding, STAYS_WHOLE)
+    # The stock Trainer has such a loss divide by the labels of the whole step, and adds the batches up.
+    gets_the_count = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+    goes_by_labels = gets_the_count and loss_heeds_the_count(trainer, rules, batches)
+    return _Loss(plan.reduction if goes_by_labels else None, finding, STAYS_WHOLE, stays_whole=True)
 
 
 def _say_why_batches_stay_whole(trainer: Trainer, planner: StepPlanner, finding: Finding | None) -> None:
@@ -190,8 +229,8 @@ def _say_why_batches_stay_whole(trainer: Trainer, planner: StepPlanner, finding:
     if finding == "does not add up":
         cause = "on a batch is no weighted mean of its losses on the batch's parts"
     message = (
-        f"The loss of {rules.name} {cause}, so a step cannot be regrouped. Each stock batch runs whole and padded, "
-        "which is slower, and the step is the mean over those batches."
+        f"The loss of {rules.name} {cause}, so a step cannot be regrouped. Each stock batch runs whole, which is "
+        "slower, and is weighted as by the stock Trainer."
     )
     if isinstance(planner, RowPlanner) and (rules.length_faults or not (rules.right.safe or rules.left.safe)):
         message += " As under the stock Trainer, a row's batch mates can then change this model's results."

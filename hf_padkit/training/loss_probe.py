@@ -27,22 +27,17 @@ from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.patching import Interceptor, TorchFunction, patch
 from hf_padkit.models.state_holders import undoing_changes
 from hf_padkit.rows.field_table import Example, FieldTable
-from hf_padkit.rows.fields import IGNORED, INPUT_NAMES
+from hf_padkit.rows.fields import IGNORED, INPUT_NAMES, LOSS_WEIGHTS
 from hf_padkit.rows.media.images import TOKEN_TYPES, is_image_field
 from hf_padkit.rows.ragged import Array, Ragged
 from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.tasks import Reduction
+from hf_padkit.training.loading.columns import LAYOUT_FIELDS
+from hf_padkit.training.model_calls import ModelCalls
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_users_loss, overrides_of
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner
-from hf_padkit.training.weighting import (
-    LAYOUT_FIELDS,
-    items_per_row,
-    loss_of_one_pass,
-    row_count,
-    sparse_loss_of,
-    takes_the_sparse_loss,
-    usual_reduction,
-)
+from hf_padkit.training.weighted_labels import items_per_row, row_count, usual_reduction
+from hf_padkit.training.weighting import loss_of_one_pass, sparse_loss_of, takes_the_sparse_loss
 
 Finding = Reduction | Literal["does not add up", "unmeasured"]
 Batches = Callable[[int | None], list[Pass]]
@@ -74,6 +69,20 @@ def sparse_loss_agrees(trainer: Trainer, rules: ModelRules, batches: Batches, *,
     with suppress(Exception):  # this is measured anew for each run, so a passing error costs only that run
         return run_probe(trainer.model, rules, trial.sparse_loss_agrees)
     return False
+
+
+def keeps_the_loss(trainer: Trainer, planner: RowPlanner, examples: Sequence[Example]) -> bool:
+    """Return whether one pass by the planner's strategy has the loss of the padded batch, on every process."""
+    batches, agrees = made_batches(planner, examples), False
+
+    def padded_and_not(classes: int | None) -> list[Pass]:
+        padded = batches(classes)[0]
+        return [padded, planner.lay_out(padded.examples, [0], planner.choice.strategy)]
+
+    with suppress(CannotRunError, PassingError):
+        trial = _Trial(trainer, planner.rules, padded_and_not, True, late=False)
+        agrees = run_probe(trainer.model, planner.rules, trial.both_agree)
+    return all(gather_object([agrees])) if trainer.args.world_size > 1 else agrees
 
 
 def loss_heeds_the_count(trainer: Trainer, rules: ModelRules, batches: Batches) -> bool:
@@ -126,9 +135,9 @@ class _Trial:
             return "unmeasured"
         # A flat row is one row, so only a loss that counts labels can mean the same there.
         flat = any(one.strategy.kind == "flat" for one in parts)
-        for reduction in (one for one in (usual, *get_args(Reduction)) if not flat or "labels" in one):
+        for reduction in (one for one in (usual, *get_args(Reduction)) if not flat or "label" in one):
             items = torch.stack([items_per_row(one.inputs, reduction).sum() for one in parts])
-            shares = torch.ones(len(items)) if reduction == "sum" else items / items.sum().clamp(min=1)
+            shares = torch.ones(len(items)) if reduction == "sum" else items / (float(items.sum()) or 1)
             if expected.agrees([losses @ shares]):
                 return reduction
         return "does not add up"
@@ -139,6 +148,14 @@ class _Trial:
             return False
         expected = probe.inputs.reference(lambda: self._losses(probe, [one]), probe.rounding, least_size=True)
         return expected.agrees(self._losses(probe, [one], sparse=True))
+
+    def both_agree(self, probe: Probe) -> bool:
+        first, second = self.batches(None)
+        expected = probe.inputs.reference(lambda: self._losses(probe, [first]), probe.rounding)
+        losses = probe.inputs.reference(lambda: self._losses(probe, [second]), probe.rounding).results
+        if self.trainer.args.world_size > 1:  # a further pass on some processes alone might hang in a collective
+            expected.perturbed = None
+        return expected.agrees(losses)
 
     def heeds_the_count(self, probe: Probe) -> bool:
         whole = self.batches(None)[:1]
@@ -169,8 +186,8 @@ class _Trial:
             batch = dict(send_to_device(one.inputs, device_of(model)))
             if overrides_of(trainer, PRIVATE_HOOKS.inputs):
                 batch = getattr(trainer, PRIVATE_HOOKS.inputs)(batch)
-            with loss_of_one_pass(trainer, self.rules, model, one.inputs, repeats) as compute_loss:
-                compute = sparse_loss_of(trainer, self.rules, one) if sparse else compute_loss
+            calls = ModelCalls(trainer, self.rules, one.inputs, one.token_maps)
+            with loss_of_one_pass(calls, model, repeats, sparse_loss_of(calls, one) if sparse else None) as compute:
                 return torch.tensor(float(compute(model, batch)))
 
         with ExitStack() as stack:
@@ -312,6 +329,9 @@ def _vary(rows: Sequence[Batch], classes: int | None, rules: ModelRules) -> None
         for name in row.keys() - {*INPUT_NAMES, "attention_mask", "labels"}:
             if getattr(row[name], "dtype", np.dtype(int)).kind == "f":
                 row[name] = row[name] * row[name].dtype.type(1 - number % 5 / 8)
+        if LOSS_WEIGHTS in row:  # some are 0, and none is negative, in case the loss divides by their sum
+            places = np.arange(np.size(row[LOSS_WEIGHTS])).reshape(np.shape(row[LOSS_WEIGHTS]))
+            row[LOSS_WEIGHTS] = np.array((places + number + 1) % 4 * (1 + number / 4), np.float32)
         if "labels" not in row:
             continue
         labels: Array = np.array(row["labels"])

@@ -10,7 +10,7 @@ from hf_padkit.compat.trainer_internals import PRIVATE_HOOKS
 from hf_padkit.errors import PadkitError
 from hf_padkit.models.introspection import core_of, setting_of, unwrap
 from hf_padkit.rows.branches import BRANCH_COLUMNS
-from hf_padkit.rows.fields import Row
+from hf_padkit.rows.fields import LOSS_WEIGHTS, Row
 
 _SFT = "trl.trainer.sft_trainer"
 
@@ -33,8 +33,12 @@ def has_own_loss(trainer: Trainer) -> bool:
 
 def has_users_loss(trainer: Trainer) -> bool:
     """As `has_own_loss`, but SFTTrainer's does not count."""
-    methods = _loss_methods(trainer)
-    return trainer.compute_loss_func is not None or any(getattr(one, "__module__", None) != _SFT for one in methods)
+    return trainer.compute_loss_func is not None or has_users_compute_loss(trainer)
+
+
+def has_users_compute_loss(trainer: Trainer) -> bool:
+    """Whether a loss of the user's is handed the whole batch."""
+    return any(getattr(method, "__module__", None) != _SFT for method in _loss_methods(trainer))
 
 
 def loss_reads_the_process_count(trainer: Trainer) -> bool:
@@ -126,8 +130,9 @@ def trls_text_collator(trainer: Trainer) -> Any:
 
 
 def as_trl_reads(row: Row) -> Row:
-    """The columns that TRL's collator looks at."""
-    return {name: row[name] for name in ("input_ids", "labels", "seq_lengths", *BRANCH_COLUMNS) if name in row}
+    """Return the columns that TRL's collator looks at, and those that it would lose."""
+    names = ("input_ids", "labels", "seq_lengths", LOSS_WEIGHTS, *BRANCH_COLUMNS)
+    return {name: row[name] for name in names if name in row}
 
 
 def without_spent_masks(row: Row, *, completion_only: bool) -> Row:

@@ -25,8 +25,9 @@ from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.tolerance import Results
 from hf_padkit.planning.prefixes import shared_lengths
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import Rows
+from hf_padkit.rows.fields import LOSS_WEIGHTS, Rows
 from hf_padkit.tasks import Reduction
+from hf_padkit.training.loading.columns import unread_among
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StepPlanner
 
 OWN_COLLATOR = Obstacle(
@@ -40,9 +41,11 @@ _ABRIDGED_TOKENS = 8
 class StepPlan:
     planner: StepPlanner
     reduction: Reduction | None
-    """What the loss is a mean over. None where it does not add up: each stock batch then runs whole."""
+    """What the loss is a mean over. None where each pass counts alike."""
     not_sparse: Obstacle | None = OWN_COLLATOR
     """Why the loss needs all logits, or None where it comes through the sparse head."""
+    stays_whole: bool = False
+    """Whether each stock batch must be one pass, since its loss does not add up over its parts."""
     given_up: frozenset[str] = frozenset()
     """The names of the strategies that an audit has ruled out during the run."""
     most_positions: int | None = None
@@ -84,15 +87,21 @@ class Setup:
         """Plan again what has since been ruled out, for DataLoader workers go on with their first planner."""
         planner, plan = self.planner, self.plan
 
+        def is_too_large(batch: Pass) -> bool:
+            return len(batch.examples) > 1 and batch.slots > (plan.most_positions or np.inf)
+
         def is_stale(batch: Pass) -> bool:
             lacks_its_loss = "tree" in batch.strategy.traits and plan.not_sparse is not None
-            is_too_large = len(batch.examples) > 1 and batch.slots > (plan.most_positions or np.inf)
-            return batch.strategy.name in plan.given_up or lacks_its_loss or is_too_large
+            return batch.strategy.name in plan.given_up or lacks_its_loss or is_too_large(batch)
 
         if not isinstance(planner, RowPlanner) or not (stale := list(filter(is_stale, passes))):
             return passes
-        examples = [example for batch in stale for example in batch.examples]
-        return [*(batch for batch in passes if not is_stale(batch)), *planner.passes_over(examples)]
+        whole = [batch for batch in stale if planner.whole and not is_too_large(batch)]
+        examples = [
+            example for batch in stale if not planner.whole or is_too_large(batch) for example in batch.examples
+        ]
+        again = [own for batch in whole for own in planner.as_one_batch(batch.examples)]
+        return [*(batch for batch in passes if not is_stale(batch)), *again, *planner.passes_over(examples)]
 
     def shrink(self, most_positions: int) -> None:
         if isinstance(planner := self.planner, RowPlanner):
@@ -127,7 +136,7 @@ class RowsAgain(Rerun[Any]):
         return self.is_sparse
 
     def alone(self, batch: Pass, place: int, *, sparse: bool) -> torch.Tensor:
-        single = self.planner.single_pass(batch.examples[place], batch.numbers[place])
+        single = self._for_the_model(self.planner.single_pass(batch.examples[place], batch.numbers[place]))
         sparse = self.is_sparse and (sparse or not logits_fit(self.rules, single))
         return sampled_outputs(self.model, self.rules, single, sparse=sparse, caller=self.caller)[0]
 
@@ -152,4 +161,9 @@ class RowsAgain(Rerun[Any]):
         return Sample(batch, places, ids_of([short[place] for place in places]), list(range(len(short))), True)
 
     def _lay_out(self, examples: Sequence[Example], like: Pass) -> Pass:
-        return self.planner.lay_out(examples, numbers_of(examples), like.strategy)
+        return self._for_the_model(self.planner.lay_out(examples, numbers_of(examples), like.strategy))
+
+    def _for_the_model(self, batch: Pass) -> Pass:
+        unread = unread_among(batch.inputs, self.planner.model_fields)
+        unread |= {LOSS_WEIGHTS} - self.planner.collation.head.arguments
+        return replace(batch, inputs={name: value for name, value in batch.inputs.items() if name not in unread})

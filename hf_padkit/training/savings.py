@@ -9,13 +9,13 @@ from transformers import Trainer
 from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.torch_internals import output_hooks_of
 from hf_padkit.compat.trainer_internals import generation_options_of
+from hf_padkit.engine.choice import StrategyChoice, obstacle_to_skipping_padding
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle
 from hf_padkit.errors import PadkitError
-from hf_padkit.models.introspection import core_of, input_name_of, is_encoder_decoder, setting_of, task_of
+from hf_padkit.models.introspection import core_of, input_name_of, is_encoder_decoder, task_of
 from hf_padkit.models.sparse_head import head_module_of
 from hf_padkit.training.overrides import (
     has_own_loss,
-    has_router_loss,
     has_stock_forward,
     has_users_loss,
     overrides_of,
@@ -70,8 +70,8 @@ def _why_not_compact(trainer: Trainer, *, training: bool) -> Obstacle | None:
     steps = overrides_of(trainer, "training_step" if training else "prediction_step")
     if trainer.args.n_gpu > 1 and training:
         return Obstacle("DataParallel splits a batch by rows", "Start one process for each GPU with accelerate launch.")
-    if has_users_loss(trainer) or any(package_of(step) not in ("transformers", "trl") for step in steps):
-        return Obstacle("a loss or a step of your own may call the model with other batches", "Use unpad for that.")
+    if any(package_of(step) not in ("transformers", "trl") for step in steps):
+        return Obstacle("a step of your own may call the model with other batches", "Use unpad for that.")
     generates = not training and getattr(trainer.args, "predict_with_generate", False)
     return Obstacle("stock generate makes batches of its own") if generates else None
 
@@ -96,8 +96,6 @@ def model_needs_full_logits(model: nn.Module) -> Obstacle | None:
         return Obstacle("it is no language model")
     if not has_stock_forward(model):
         return Obstacle("its loss is not that of Transformers")
-    if setting_of(model, "output_router_logits"):
-        return Obstacle("it has an auxiliary loss", "Set output_router_logits=False.")
     if any(map(_is_external, hooks)):
         return Obstacle("a hook of your own may read the logits", "Remove the hook.")
     if any(weight.dtype == torch.float16 for weight in model.parameters()):
@@ -116,7 +114,6 @@ def trainer_needs_full_logits(trainer: Trainer, *, training: bool) -> Obstacle |
     head_has_parts = head is not None and any(True for _ in head.children())
     causes = {
         Obstacle("its loss is not that of Transformers"): has_own_loss(trainer),
-        Obstacle("it has an auxiliary loss"): has_router_loss(trainer),
         Obstacle("a step of your own may read the logits"): any(map(_is_external, steps)),
         _FLOAT16: trainer.accelerator.mixed_precision == "fp16",
         Obstacle("DataParallel runs replicas of it"): trainer.args.n_gpu > 1,
@@ -125,6 +122,11 @@ def trainer_needs_full_logits(trainer: Trainer, *, training: bool) -> Obstacle |
         Obstacle("ZeRO-3 shards the parts of its head"): zero and zero.zero_stage == 3 and head_has_parts,
     }
     return model_needs_full_logits(trainer.model) or next((cause for cause, holds in causes.items() if holds), None)
+
+
+def refusal_of_flat_rows(choice: StrategyChoice) -> PadkitError:
+    reason = obstacle_to_skipping_padding(choice).reason
+    return PadkitError(f'{choice.rules.name} cannot be trained padding-free: {reason}. Use padding_free="auto".')
 
 
 def refusal_to_share(trainer: Trainer, obstacle: Obstacle) -> PadkitError:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from transformers import Trainer
@@ -12,10 +13,11 @@ from hf_padkit.batches.collation import Collation
 from hf_padkit.collator.unified import collation_of
 from hf_padkit.compat.trainer_internals import (
     PRIVATE_HOOKS,
+    columns_taken_by,
     train_batch_size_of,
     without_unused_columns,
 )
-from hf_padkit.engine.choice import StrategyChoice, obstacle_to_skipping_padding
+from hf_padkit.engine.choice import StrategyChoice
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.trials import sparse_head
@@ -26,11 +28,11 @@ from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.models.conditions import facts_of
 from hf_padkit.models.introspection import image_tokens_of
 from hf_padkit.rows.branches import SPANS
-from hf_padkit.rows.fields import Row, Rows
+from hf_padkit.rows.fields import LOSS_WEIGHTS, Row, Rows
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
 from hf_padkit.training.engines import agreed_choice, as_the_trainer_will_run
 from hf_padkit.training.fitting import fitted, warn_of_inexact_steps, with_safe_widths
-from hf_padkit.training.loading.columns import kept_columns, with_class_names
+from hf_padkit.training.loading.columns import fields_for_the_model, kept_columns, with_class_names
 from hf_padkit.training.loading.loaders import fetch, is_stream
 from hf_padkit.training.loading.row_checks import require_good_rows
 from hf_padkit.training.overrides import (
@@ -38,6 +40,7 @@ from hf_padkit.training.overrides import (
     has_batch_norm,
     has_library_loss,
     has_router_loss,
+    has_users_compute_loss,
     is_sft,
     overrides_of,
     trls_text_collator,
@@ -46,13 +49,17 @@ from hf_padkit.training.overrides import (
 from hf_padkit.training.run_plan import Setup, StepPlan
 from hf_padkit.training.savings import (
     needs_of_trainer,
+    refusal_of_flat_rows,
     trainer_needs_full_logits,
 )
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StockWidth
-from hf_padkit.training.weighting import usual_reduction
+from hf_padkit.training.weighted_labels import usual_reduction
 
 SAMPLE_ROWS = 16
 _METRICS_READ_LOGITS = Obstacle("its metrics need all logits")
+_METRICS_READ_ROWS = Obstacle("its metrics need a row for each example")
+Reads = Literal["loss", "guesses", "logits"]
+"""What an evaluation takes from the model. Guesses are the likeliest tokens wherever there is a label."""
 
 
 def refuse_what_cannot_work(trainer: Trainer) -> None:
@@ -73,7 +80,7 @@ def refuse_what_cannot_work(trainer: Trainer) -> None:
         )
 
 
-def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: bool = False) -> Setup:
+def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads: Reads = "loss") -> Setup:
     """Plan how these rows run. For a stream, the plan is finished only once its first rows arrive."""
     if training:
         _warn_of_inexact_losses(trainer)
@@ -82,7 +89,7 @@ def set_up(trainer: Trainer, dataset: Rows, *, training: bool, reads_logits: boo
         if collation is None:
             rows, plan = _plan_for_another_collator(trainer, dataset, training=training)
         else:
-            rows, plan = _own_plan(trainer, dataset, collation, columns, training=training, reads_logits=reads_logits)
+            rows, plan = _own_plan(trainer, dataset, collation, columns, training=training, reads=reads)
     setup = Setup(rows, plan, sees_images=bool(image_tokens_of(trainer.model)))
     if training:
         setup.source = plan.planner if isinstance(plan.planner, ExternalPlanner) else None
@@ -134,6 +141,13 @@ def _plan_for_another_collator(trainer: Trainer, dataset: Rows, *, training: boo
             f"The rows are chats with branches, of which {type(trainer.data_collator).__name__} would learn only the "
             "last. Leave out data_collator, or pass UnifiedCollator."
         )
+    first = dataset[0] if isinstance(dataset, list) and dataset and isinstance(dataset[0], dict) else ()
+    is_removed = trainer.args.remove_unused_columns and LOSS_WEIGHTS not in columns_taken_by(trainer)
+    if is_removed and LOSS_WEIGHTS in (getattr(dataset, "column_names", None) or first):
+        raise PadkitError(
+            f"The rows have `{LOSS_WEIGHTS}`, which would not reach {type(trainer.data_collator).__name__}. Leave out "
+            "data_collator, or pass UnifiedCollator."
+        )
     rules = rules_for(trainer.model, (trials.positions, trials.first_label_unused))
     dataset, collate = without_unused_columns(trainer, dataset, "Training" if training else "Evaluation")
     return dataset, StepPlan(ExternalPlanner(collate, rules), usual_reduction(trainer.model, rules))
@@ -146,10 +160,11 @@ def _own_plan(
     columns: Callable[[Row], Row] | None,
     *,
     training: bool,
-    reads_logits: bool = False,
+    reads: Reads = "loss",
 ) -> tuple[Rows, StepPlan]:
-    not_sparse = _METRICS_READ_LOGITS if reads_logits else trainer_needs_full_logits(trainer, training=training)
+    not_sparse = _METRICS_READ_LOGITS if reads == "logits" else trainer_needs_full_logits(trainer, training=training)
     args, choice = trainer.args, _candidate(trainer, collation, training=training, may_be_sparse=not not_sparse)
+    choice = choice.without(tree=_METRICS_READ_ROWS) if reads == "guesses" else choice
     collation, stock = collation.bound_to(trainer.model, choice.rules), trls_text_collator(trainer) or collation
     least = (collation.cut_at or 0) if collation.padding == "max_length" else 0
     if kept := kept_columns(trainer, collation):
@@ -159,6 +174,9 @@ def _own_plan(
     size = pass_size_for(trainer.model, choice.rules, args.device)
     # A generation's cache and a decoder's logits grow with the rows, however short their inputs are.
     grows_by_row = not training and (choice.rules.encoder_decoder or getattr(args, "predict_with_generate", False))
+    model_fields = fields_for_the_model(trainer, collation)
+    has_own_step = overrides_of(trainer, "training_step" if training else "prediction_step")
+    keeps_every_field = has_users_compute_loss(trainer) or (not kept and (has_own_step or collation.head.image_tokens))
     planner = RowPlanner(
         columns=with_class_names(dataset, collation, columns),
         most_rows=batch_size if grows_by_row else None,
@@ -169,7 +187,8 @@ def _own_plan(
         pass_size=replace(size, tokens=size.tokens * max(1, args.n_gpu)) if training else size,
         batch_size=batch_size,
         max_batch_tokens=(trainer.most_positions if training else None) or trainer.max_batch_tokens,
-        fields=kept.for_the_model if kept else None,
+        fields=None if keeps_every_field else model_fields,
+        model_fields=model_fields,
         seed=args.seed if collation.seed is None else collation.seed,
     )
     return dataset, StepPlan(planner, usual_reduction(trainer.model, choice.rules), not_sparse)
@@ -184,8 +203,7 @@ def _candidate(trainer: Trainer, collation: Collation, *, training: bool, may_be
     also = [trials.first_label_unused, *trials.PADDING * ("padding" in needs.ruled_out)]
     choice = agreed_choice(trainer, needs, also + [sparse_head] * may_be_sparse)
     if insists and choice.strategy.kind != "flat":
-        reason = obstacle_to_skipping_padding(choice).reason
-        raise PadkitError(f'{choice.rules.name} cannot be trained padding-free: {reason}. Use padding_free="auto".')
+        raise refusal_of_flat_rows(choice)
     return choice
 
 
@@ -195,15 +213,12 @@ def plan_for_collated_rows(trainer: Trainer, plan: StepPlan, rows: list[object],
         own = _own_plan(trainer, None, Collation(), None, training=True)[1]
         assert isinstance(own.planner, RowPlanner)
         widths = StockWidth(multiple=getattr(trainer.data_collator, "pad_to_multiple_of", None))
-        own = replace(own, planner=replace(own.planner, stock_width=widths, fields=None), reduction=plan.reduction)
+        own = replace(own, planner=replace(own.planner, stock_width=widths, fields=None, model_fields=None))
+        own = replace(own, reduction=plan.reduction)
         own = fitted(trainer, own, rows, numbers, training=True)
-    return own if own.planner.regroups else plan
+    return own if own.planner.regroups or has_router_loss(trainer) else plan
 
 
 def _warn_of_inexact_losses(trainer: Trainer) -> None:
-    if has_router_loss(trainer):
-        warn_of_inexact_steps(
-            "The router's auxiliary loss is computed for each pass and weighted like the pass's labels"
-        )
     if has_batch_norm(trainer.model):
         warn_of_inexact_steps("Batch normalisation takes its statistics from each pass")

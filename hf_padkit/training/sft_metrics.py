@@ -11,7 +11,7 @@ from hf_padkit.compat.trainer_internals import figures_of_batches
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.training.overrides import is_sft
 from hf_padkit.training.run_plan import Setup
-from hf_padkit.training.weighting import items_per_row
+from hf_padkit.training.weighted_labels import items_per_row
 
 _MEANS_OVER_LABELS = ("mean_token_accuracy", "entropy")
 
@@ -31,7 +31,7 @@ def metrics_over_labels(trainer: Trainer, mode: str, setup: Setup, passes: Seque
                 del figures[name]  # SFTTrainer would divide by its length
     if not any(added.values()):
         return
-    labels = np.array([int(items_per_row(one.inputs, setup.reduction or "labels").sum()) for one in passes])
+    labels = np.array([float(items_per_row(one.inputs, setup.reduction or "labels").sum()) for one in passes])
     # SFTTrainer gathers each pass's figures from all processes, which run their passes in lockstep.
     labels = np.sum(gather_object([labels]), 0) if trainer.args.world_size > 1 else labels
     for name, values in added.items():

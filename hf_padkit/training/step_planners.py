@@ -15,9 +15,10 @@ from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import IGNORED, Row
+from hf_padkit.training.loading.columns import unread_among
 
 STAYS_WHOLE = dict.fromkeys(
-    ("flat_row", "sharing"), Obstacle("its loss is no weighted mean over examples, so each stock batch runs whole")
+    ("flat_row", "tree"), Obstacle("its loss is no weighted mean over examples, so each stock batch runs whole")
 )
 
 
@@ -48,11 +49,18 @@ class RowPlanner(Planner):
     shares_within_rows: bool = False
     """Whether only the branches of one chat share tokens. Those may share their dropout too, as its turns do."""
     whole: bool = False
-    """Each group of rows is one padded batch, in its own order."""
+    """Whether each group of rows is one pass, in its own order."""
+    model_fields: frozenset[str] | None = None
+    """The fields that the model may read. None stands for any."""
 
     @property
     def regroups(self) -> bool:
         return not self.whole
+
+    @property
+    def pads_whole_batches(self) -> bool:
+        """Whether its passes are the stock Trainer's own, so that an audit would have nothing to fall back on."""
+        return self.whole and not self.choice.strategy.skips_padding
 
     def prepare(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Example]:
         if self.columns:
@@ -60,6 +68,8 @@ class RowPlanner(Planner):
         examples = super().prepare(rows, numbers, epoch)
         for example in examples if self.shares_within_rows else ():
             example.family = example.number + 1
+        for example in examples:
+            example.unread = unread_among(example, self.model_fields)
         return examples
 
     def passes_over(self, examples: Sequence[Example]) -> list[Pass]:
@@ -76,8 +86,16 @@ class RowPlanner(Planner):
     def passes(self, rows: Sequence[object], numbers: Sequence[int], epoch: int = 0) -> list[Pass]:
         if not self.whole:
             return super().passes(rows, numbers, epoch)
-        examples, wanted = self.prepare(rows, numbers, epoch), self.collation.side
-        numbers = numbers_of(examples)
+        return self.as_one_batch(self.prepare(rows, numbers, epoch))
+
+    def as_one_batch(self, examples: Sequence[Example]) -> list[Pass]:
+        """Return one pass, unless these examples are being evaluated and would change each other's results."""
+        numbers, wanted = numbers_of(examples), self.collation.side
+        if self.choice.strategy.skips_padding:
+            _, strategies = self._strategies_for(examples)
+            classes = self._classes(examples, strategies, self.collation.lengths(examples))
+            if strategies[0].skips_padding and (classes is None or not np.ptp(classes)):
+                return [self.lay_out(examples, numbers, strategies[0])]
         side: Any = wanted if self.rules.verdict(wanted).safe else self.rules.padded_kind()
         if self.choice.needs.traceable:  # predictions must not suffer from padding, whatever the loss needs
             on_that_side = self.with_choice(self.choice.with_needs(side=side, padding_free=False))
@@ -86,9 +104,11 @@ class RowPlanner(Planner):
                 return list(work.passes())
         return [self.lay_out(examples, list(numbers), padding_on(side))]
 
-    def keeping_batches(self) -> "RowPlanner":
-        choice = self.choice.with_needs(side=None).without(**STAYS_WHOLE)
-        return replace(self, choice=choice, whole=True, neftune=False)
+    def keeping_batches(self, *, padded: bool = True) -> "RowPlanner":
+        choice = self.choice.with_needs(side=None)
+        if padded:
+            choice = choice.without(**dict.fromkeys(("flat_row", "sharing", "compact"), STAYS_WHOLE["tree"]))
+        return replace(self, choice=choice, whole=True, neftune=self.neftune and choice.strategy.kind == "flat")
 
 
 @dataclass(frozen=True)

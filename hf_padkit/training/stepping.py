@@ -28,16 +28,13 @@ from hf_padkit.training.engines import Ranks, as_the_trainer_will_run, can_redo_
 from hf_padkit.training.fitting import chosen_again
 from hf_padkit.training.loading.loaders import Step
 from hf_padkit.training.loading.schedule import is_one_ranks
-from hf_padkit.training.overrides import has_own_loss, overrides_of
+from hf_padkit.training.model_calls import ModelCalls
+from hf_padkit.training.overrides import has_own_loss, has_router_loss, is_sft, overrides_of
 from hf_padkit.training.run_plan import RowsAgain, Setup
 from hf_padkit.training.sft_metrics import metrics_over_labels
 from hf_padkit.training.step_planners import RowPlanner
-from hf_padkit.training.weighting import (
-    items_per_row,
-    sparse_loss_of,
-    takes_the_sparse_loss,
-    weighted_loss,
-)
+from hf_padkit.training.weighted_labels import items_per_row
+from hf_padkit.training.weighting import sparse_loss_of, takes_the_sparse_loss, weighted_loss
 
 
 @dataclass
@@ -48,6 +45,8 @@ class _Tally:
     computed_positions: int = 0
     stock_positions: int = 0
     seconds: float = 0
+    aux_loss: float = 0
+    routed_passes: int = 0
 
     def logs(self) -> dict[str, float]:
         if not (self.slots and self.seconds):
@@ -56,7 +55,7 @@ class _Tally:
             "padding_fraction": 1 - self.real_tokens / self.slots,
             "real_tokens_per_second": self.real_tokens / self.seconds,
             "positions_saved": 1 - self.computed_positions / self.stock_positions,
-        }
+        } | ({"aux_loss": self.aux_loss / self.routed_passes} if self.routed_passes else {})
 
 
 class Throughput(TrainerCallback):  # type: ignore[misc]
@@ -74,6 +73,11 @@ class Throughput(TrainerCallback):  # type: ignore[misc]
             tally.slots += slots
             tally.computed_positions += computed_positions
             tally.stock_positions += stock_positions
+
+    def count_aux_losses(self, losses: Sequence[float]) -> None:
+        for tally in (self._recent, self._whole_run):
+            tally.aux_loss += sum(losses)
+            tally.routed_passes += len(losses)
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self._recent, self._whole_run = _Tally(), _Tally()
@@ -122,6 +126,9 @@ def run_step(
         for outcome in run_audited(trainer, setup, model, step, work.in_order, work.backward, halve):
             parts = [*parts, outcome[1]] if outcome else []
     throughput.count(*work.tally)
+    if has_router_loss(trainer) and not is_sft(trainer):  # which logs it itself
+        losses = torch.stack(work.aux_losses).tolist() if work.aux_losses else []
+        throughput.count_aux_losses(gather_object(losses) if trainer.args.world_size > 1 else losses)
     return sum(parts, torch.zeros((), device=trainer.args.device))
 
 
@@ -143,7 +150,7 @@ def run_audited(
     peers, attempts = Ranks(trainer) if trainer.args.world_size > 1 else None, count()
 
     def make_plan() -> Plan[Result]:
-        if not isinstance(setup.planner, RowPlanner) or not setup.planner.regroups:
+        if not isinstance(setup.planner, RowPlanner) or setup.planner.pads_whole_batches:
             return Plan(Runner(trainer.model, setup.rules), in_order(step), readout)
         with as_the_trainer_will_run(trainer):
             setup.audit = setup.audit or Audit(trainer.model)
@@ -180,6 +187,7 @@ class _StepWork:
     model: nn.Module
     has_own_step: bool
     started: list[Pass] = field(default_factory=list)
+    aux_losses: list[torch.Tensor] = field(default_factory=list)
 
     def in_order(self, step: Step) -> Iterator[Pass]:
         """Count the step's items on all processes, and yield this one's passes."""
@@ -192,20 +200,24 @@ class _StepWork:
         if lockstep and not counts.any():  # no row has a label, and the step still needs a backward pass
             work, counts = idle, np.array(gather_object([counts_by_kind(idle)]))
         passes = in_lockstep(work, counts, work or idle) if lockstep else work or idle
-        self._pass_count = len(passes)
+        self._pass_count, self._passes_of_all = len(passes), int(counts.sum())
         yield from passes
 
     def backward(self, batch: Pass) -> torch.Tensor:
         trainer, setup, divisor = self.trainer, self.setup, self._engine.divisor
         self.started.append(batch)
         share = 0 if batch.idle else 1 if setup.reduction == "sum" else _items_in(batch, setup) / self._total
+        # The processes' gradients are averaged, so each must be that many times its share.
+        scale, calls = trainer.accelerator.num_processes * divisor, calls_in(trainer, setup, batch)
+        router_share = 0 if batch.idle else 1 / self._passes_of_all
         with (
             self._engine.around_pass(last=len(self.started) == self._pass_count),
             _stock_noise(trainer, batch, self._widths),
-            # The processes' gradients are averaged, so each must be that many times its share.
-            weighted(trainer, setup, self.model, batch, share * trainer.accelerator.num_processes * divisor),
+            weighted(calls, setup, self.model, batch, share * scale, router_share * scale),
         ):
             loss = self.training_step(self.model, dict(batch.inputs), None).div(divisor)
+        if calls.aux_loss is not None and not batch.idle:
+            self.aux_losses.append(calls.aux_loss.detach().float().mean())
         # The mean over no labels is NaN, which would hide the other batches' losses.
         return loss if items_per_row(batch.inputs, setup.reduction or "labels").any() else loss.nan_to_num()
 
@@ -213,16 +225,23 @@ class _StepWork:
         """Have the whole step done again in smaller passes, since the failed one may have added to the gradient."""
         self.trainer.model.zero_grad()
         self.started.clear()
+        self.aux_losses.clear()
         self.trainer.most_positions = most = too_large.slots // 2
         self.setup.shrink(most)
         message = f"A pass ran out of memory. The step is done again, in passes of {most:,} positions."
-        warnings.warn(f"{message} Pass that as max_batch_tokens to start with it.", PadkitWarning, stacklevel=2)
+        advice = "Pass that as max_batch_tokens to start with it."
+        if self.setup.plan.stays_whole:
+            advice = (
+                "That splits batches whose loss is no mean over examples, such as a router's, so the gradient is no "
+                "longer the stock Trainer's. Lower the batch size to keep them whole."
+            )
+        warnings.warn(f"{message} {advice}", PadkitWarning, stacklevel=2)
         raise PlanAgainError
 
 
 def _count_step(
     trainer: Trainer, setup: Setup, step: Step, work: Sequence[Pass]
-) -> tuple[int, Ints, tuple[int, int, int, int]]:
+) -> tuple[float, Ints, tuple[int, int, int, int]]:
     """Gives the items of all processes and each one's `counts_by_kind`, from one exchange that also serves the logs."""
     sums = [
         sum(_items_in(one, setup) for one in work),
@@ -231,15 +250,18 @@ def _count_step(
         sum(one.positions for one in work),
         sum(one.positions for one in step.passes if not step.idle),
     ]
-    figures = torch.tensor([[*sums, *counts_by_kind(work), *_longest_in_stock_batches(step).ravel()]])
+    figures = torch.tensor(
+        [[*sums, *counts_by_kind(work), *_longest_in_stock_batches(step).ravel()]], dtype=torch.float64
+    )
     if trainer.accelerator.num_processes > 1:
         # A sampler for one rank tells of this process's batches alone, and their number may differ.
         own_batches = is_one_ranks(trainer.batch_sampler) or overrides_of(trainer, PRIVATE_HOOKS.train_sampler)
         if own_batches:
-            figures[0, 4] = _stock_positions(setup, step, figures[0, 7:].numpy()) or sums[4]
+            figures[0, 4] = _stock_positions(setup, step, figures[0, 7:].long().numpy()) or sums[4]
             figures = figures[:, :7]
         figures = trainer.accelerator.gather(figures.to(trainer.args.device)).cpu()
-    items, real_tokens, slots, computed, as_given = figures[:, :5].sum(0).tolist()
+    items, figures = float(figures[:, 0].sum()), figures.long()
+    real_tokens, slots, computed, as_given = figures[:, 1:5].sum(0).tolist()
     stock = _stock_positions(setup, step, figures[:, 7:].numpy().max(0))
     return items, figures[:, 5:7].numpy(), (real_tokens, slots, computed, stock or as_given)
 
@@ -268,17 +290,28 @@ def _stock_positions(setup: Setup, step: Step, longest: Ints) -> int:
     )
 
 
-def _items_in(one: Pass, setup: Setup) -> int:
-    return int(items_per_row(one.inputs, setup.reduction).sum()) if setup.reduction else 1
+def _items_in(one: Pass, setup: Setup) -> float:
+    return float(items_per_row(one.inputs, setup.reduction).sum()) if setup.reduction else 1
+
+
+def calls_in(trainer: Trainer, setup: Setup, batch: Pass) -> ModelCalls:
+    return ModelCalls(trainer, setup.rules, batch.inputs, batch.token_maps)
 
 
 def weighted(
-    trainer: Trainer, setup: Setup, model: nn.Module, one: Pass, weight: float
+    calls: ModelCalls,
+    setup: Setup,
+    model: nn.Module,
+    batch: Pass,
+    weight: float,
+    router_weight: float | None = None,
+    *,
+    with_guesses: bool = False,
 ) -> AbstractContextManager[None]:
     """Weight the loss of this pass, which goes through the sparse head where the plan allows."""
-    is_sparse = not setup.plan.not_sparse and takes_the_sparse_loss(one)
-    sparse_loss = sparse_loss_of(trainer, setup.rules, one) if is_sparse else None
-    return weighted_loss(trainer, setup.rules, setup.reduction, model, one.inputs, weight, stand_in=sparse_loss)
+    is_sparse = not setup.plan.not_sparse and takes_the_sparse_loss(batch)
+    sparse_loss = sparse_loss_of(calls, batch, with_guesses=with_guesses) if is_sparse else None
+    return weighted_loss(calls, setup.reduction, model, weight, router_weight, sparse_loss)
 
 
 @contextmanager

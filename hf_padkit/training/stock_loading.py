@@ -31,7 +31,7 @@ class ColumnFilter:
     def __call__(self, rows: Sequence[Any]) -> Batch:
         rows = [self._shown(row) if isinstance(row, Mapping) else row for row in rows]
         batch = self.data_collator(rows)
-        if self.columns:
+        if self.columns and not self.columns.keeps_numbers:
             brought = {name for row in rows if isinstance(row, Mapping) for name in row}
             for name in (brought - self.columns.for_the_model) & batch.keys():
                 del batch[name]
@@ -46,7 +46,7 @@ class ColumnFilter:
     def _shown(self, row: Mapping[str, object]) -> Row:
         shown = self.row_filter(dict(row)) if self.row_filter else dict(row)
         is_encoded = any(shown.get(name) is not None for name in INPUT_NAMES)
-        if self.columns and is_encoded:
+        if self.columns and is_encoded and not self.columns.keeps_numbers:
             return {name: cell for name, cell in shown.items() if name in self.columns.for_the_collator}
         return shown
 

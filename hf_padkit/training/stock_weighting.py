@@ -21,20 +21,22 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.introspection import input_name_of
 from hf_padkit.models.model_rules import ModelRules
-from hf_padkit.models.patching import patch
+from hf_padkit.models.patching import patch, unpatched
 from hf_padkit.tasks import Reduction
 from hf_padkit.training.engines import agreed_rules, as_the_trainer_will_run, engine_of
 from hf_padkit.training.held_models import SavedPositions, is_under_unpad
 from hf_padkit.training.loss_probe import batches_like, loss_heeds_the_count, measure_loss
-from hf_padkit.training.overrides import has_library_loss, loss_reads_the_process_count, method_that_needs_stock_steps
-from hf_padkit.training.stock_loading import collator_in
-from hf_padkit.training.weighting import (
-    items_per_row,
-    loss_on_real_tokens,
-    row_count,
-    usual_reduction,
-    weighted_loss,
+from hf_padkit.training.model_calls import ModelCalls
+from hf_padkit.training.overrides import (
+    has_library_loss,
+    has_router_loss,
+    has_users_loss,
+    loss_reads_the_process_count,
+    method_that_needs_stock_steps,
 )
+from hf_padkit.training.stock_loading import collator_in
+from hf_padkit.training.weighted_labels import items_per_row, row_count, usual_reduction
+from hf_padkit.training.weighting import loss_as_stock_weights_it, weighted_loss
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,16 @@ class _Weighting:
     why_stock: str | None = None
     """Why the loss keeps the weight that the stock Trainer gives it."""
 
-    def items_in(self, batch: Batch) -> int:
-        return int(items_per_row(batch, self.reduction).sum()) if self.reduction else 1
+    def items_in(self, batch: Batch) -> float:
+        return float(items_per_row(batch, self.reduction).sum()) if self.reduction else 1
 
-    def applied(self, trainer: Trainer, model: nn.Module, batch: Batch, weight: float) -> AbstractContextManager[None]:
+    def applied(
+        self, trainer: Trainer, model: nn.Module, batch: Batch, weight: float, router_weight: float | None = None
+    ) -> AbstractContextManager[None]:
+        calls = ModelCalls(trainer, self.rules, dict(batch), why_unweighted=self.why_stock)
         if self.why_stock:
-            return loss_on_real_tokens(trainer.model, self.rules, batch)
-        return weighted_loss(trainer, self.rules, self.reduction, model, batch, weight)
+            return loss_as_stock_weights_it(calls, model)
+        return weighted_loss(calls, self.reduction, model, weight, router_weight)
 
     def in_words(self) -> str:
         if self.why_stock:
@@ -60,7 +65,7 @@ class _Weighting:
             return "the loss is no mean over examples, so a step is the mean over its batches"
         if self.reduction == "sum":
             return "the losses of a step's batches are added up"
-        return f"each batch's loss is weighted by its share of the {'rows' if self.reduction == 'rows' else 'labels'}"
+        return f"each batch's loss is weighted by its share of the {'rows' if 'row' in self.reduction else 'labels'}"
 
 
 @dataclass
@@ -73,8 +78,8 @@ class _Record:
     """The identity of the model, which `model_init` replaces, and the loss function."""
     weightings: dict[bool, _Weighting] = field(default_factory=dict)
     """For training (True) and for evaluation."""
-    step_items: dict[int, int] = field(default_factory=dict)
-    """The items of all processes in the running step, under that step's number."""
+    step_items: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """The items of all processes in the running step and the batches of this one, under that step's number."""
     has_logged: bool = False
     saved_positions: SavedPositions = field(default_factory=SavedPositions)
 
@@ -106,8 +111,9 @@ def count_step(trainer: Trainer, batches: Sequence[Any]) -> None:
     weighting = _weighting_of(trainer, batches[0], training=True)
     items = sum(map(weighting.items_in, batches))
     if trainer.accelerator.num_processes > 1:
-        items = int(trainer.accelerator.gather(torch.tensor([items], device=trainer.args.device)).sum())
-    record.step_items = {trainer.state.global_step: items}
+        own = torch.tensor([items], dtype=torch.float64, device=trainer.args.device)
+        items = float(trainer.accelerator.gather(own).sum())
+    record.step_items = {trainer.state.global_step: (items, len(batches))}
 
 
 def weighted_step(trainer: Trainer, model: nn.Module, batch: Batch, step: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -120,13 +126,15 @@ def weighted_step(trainer: Trainer, model: nn.Module, batch: Batch, step: Callab
 def _weighted_step(
     trainer: Trainer, record: _Record, model: nn.Module, batch: Batch, step: Callable[[], torch.Tensor]
 ) -> torch.Tensor:
-    if (total := record.step_items.get(trainer.state.global_step)) is None:
+    if trainer.state.global_step not in record.step_items:
         return step()
+    total, batch_count = record.step_items[trainer.state.global_step]
     weighting, divisor = record.weightings[True], engine_of(trainer, model).divisor
     items = weighting.items_in(batch)
-    share = 1 if weighting.reduction == "sum" else items / max(total, 1)
+    share = 1 if weighting.reduction == "sum" else items / (total or 1)
     # The processes' gradients are averaged, so each must be that many times its share.
-    with weighting.applied(trainer, model, batch, share * trainer.accelerator.num_processes * divisor):
+    weight = share * trainer.accelerator.num_processes * divisor
+    with weighting.applied(trainer, model, batch, weight, router_weight=divisor / batch_count):
         loss = step()
     if weighting.why_stock:
         return loss
@@ -143,7 +151,7 @@ def weighted_evaluation(
     metric_key_prefix: str = "eval",
 ) -> EvalLoopOutput:
     """Run the stock `evaluation_loop`, and report the loss of all rows as one batch."""
-    prediction_step, scored = trainer.prediction_step, list[tuple[float, int]]()
+    prediction_step, scored = trainer.prediction_step, list[tuple[float, float]]()
 
     def weighted_prediction(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> Any:
         if not _is_weighted(trainer, inputs):
@@ -175,9 +183,9 @@ def weighted_evaluation(
     return output
 
 
-def _mean_and_weight(loss: float, batch: Batch, reduction: Reduction | None) -> tuple[float, int]:
+def _mean_and_weight(loss: float, batch: Batch, reduction: Reduction | None) -> tuple[float, float]:
     """A sum is reported for one row. As in the stock Trainer, a loss that does not add up counts once for each row."""
-    items = int(items_per_row(batch, reduction or "labels").sum())
+    items = float(items_per_row(batch, reduction or "labels").sum())
     if reduction is None:
         return loss, row_count(batch) if items else 0
     return loss / items if reduction == "sum" else loss, items
@@ -224,7 +232,7 @@ def _without_repeats(trainer: Trainer, loader: Any, batch: Batch) -> Batch | Non
 
 
 def record_of(trainer: Trainer) -> _Record:
-    subject = (id(trainer.model), trainer.compute_loss_func)
+    subject = (id(trainer.model), unpatched(trainer, "compute_loss_func"))
     record: _Record | None = getattr(trainer, "padkit_weighting", None)
     if record is None or record.state is not trainer.state or record.subject != subject:
         record = trainer.padkit_weighting = _Record(trainer.state, subject)
@@ -266,7 +274,7 @@ def _measured(trainer: Trainer, batch: Batch, *, training: bool) -> _Weighting:
             f"The loss of {rules.name} takes its softmax over the padding too, and padkit cannot keep the padding out "
             "of it. Use PadkitTrainer, which batches rows of equal length for this model."
         )
-    if is_known:
+    if is_known or (has_router_loss(trainer) and not has_users_loss(trainer)):
         return usual
     if found == "unmeasured":
         return _Weighting(rules, why_stock="it could not be measured on a few short rows")

@@ -24,7 +24,7 @@ from hf_padkit.rows.shapes import usual_columns
 from hf_padkit.rows.tables import holds_columns, is_a_table, listed_rows
 from hf_padkit.training.collated_rows import regrouped
 from hf_padkit.training.engines import allow_wrapping
-from hf_padkit.training.evaluation import Evaluation
+from hf_padkit.training.evaluation import Evaluation, what_is_read
 from hf_padkit.training.loading.loaders import EvaluationLoader, IndexedLoader, Step, StreamLoader, TrainingLoader
 from hf_padkit.training.loading.ordering import OrderMark, groups_by_length, training_loader
 from hf_padkit.training.overrides import (
@@ -208,13 +208,9 @@ class PadkitTrainerMixin(_MixesInto):  # type: ignore[misc, valid-type]
         readied = super().evaluation_loop([], description, True, ignore_keys, metric_key_prefix)
         self.callback_handler.eval_dataloader = dataloader
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        output = Evaluation(
-            self,
-            set_up(self, dataloader.dataset, training=False, reads_logits=not loss_only),
-            loss_only=loss_only,
-            ignore_keys=ignore_keys,
-            returns_rows=description == "Prediction",
-        ).run(metric_key_prefix)
+        asked = {"loss_only": loss_only, "returns_rows": description == "Prediction"}
+        setup = set_up(self, dataloader.dataset, training=False, reads=what_is_read(self, **asked))
+        output = Evaluation(self, setup, ignore_keys=ignore_keys, **asked).run(metric_key_prefix)
         output.metrics.update(readied.metrics)
         return output
 

@@ -1,4 +1,4 @@
-"""What a pass's loss is a mean over, which decides its weight in the step."""
+"""Has a Trainer compute the mean loss of one pass, times the pass's weight in the step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,42 +7,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Trainer
 
 from hf_padkit.engine.likelihoods import mean_loss
 from hf_padkit.engine.strategies.strategy import AS_GIVEN, Pass
 from hf_padkit.layout.record import Batch
-from hf_padkit.models.introspection import device_of, image_tokens_of, setting_of
+from hf_padkit.models.introspection import device_of, image_tokens_of
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.patching import patch, patch_method
-from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.fields import LOSS_WEIGHTS
 from hf_padkit.rows.media.images import TOKEN_TYPES, is_image_field
 from hf_padkit.tasks import Reduction
+from hf_padkit.training.loading.columns import LAYOUT_FIELDS
+from hf_padkit.training.model_calls import ModelCalls
+from hf_padkit.training.weighted_labels import items_per_row, usual_reduction
 
-LAYOUT_FIELDS = {"attention_mask", "position_ids", "use_cache", "seq_idx"}
-LAYOUT_FIELDS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
-_FIELDS_OF_A_PLAIN_LOSS = LAYOUT_FIELDS | {"input_ids", "token_type_ids", "labels"}
+_FIELDS_OF_A_PLAIN_LOSS = LAYOUT_FIELDS | {"input_ids", "token_type_ids", "labels", LOSS_WEIGHTS}
 _FIELDS_OF_A_PLAIN_LOSS |= {"decoder_input_ids", "decoder_attention_mask"}
-
-
-def usual_reduction(model: nn.Module, rules: ModelRules) -> Reduction:
-    if rules.task.loss_over == "rows" and setting_of(model, "ctc_loss_reduction") == "sum":
-        return "sum"
-    return "labels" if rules.task.is_causal and not rules.shifts_labels else rules.task.loss_over
-
-
-def row_count(batch: Batch) -> int:
-    return next((len(value) for value in batch.values() if getattr(value, "ndim", 0) > 0), 1)
-
-
-def items_per_row(batch: Batch, reduction: Reduction) -> torch.Tensor:
-    """How many terms each row of the batch adds to the loss."""
-    labels = batch.get("shift_labels", batch.get("labels"))
-    if reduction in ("rows", "sum") or not isinstance(labels, torch.Tensor) or labels.ndim == 0:
-        return torch.ones(row_count(batch), dtype=torch.int64)
-    if reduction == "shifted labels" and "shift_labels" not in batch:
-        labels = labels[..., 1:]
-    return (labels != IGNORED).unsqueeze(-1).flatten(1).sum(1)
 
 
 def mean_over_replicas(losses: torch.Tensor, items: torch.Tensor, replicas: int, reduction: Reduction) -> torch.Tensor:
@@ -50,35 +30,55 @@ def mean_over_replicas(losses: torch.Tensor, items: torch.Tensor, replicas: int,
     if reduction == "sum":
         return losses.sum()
     counts = torch.stack([chunk.sum() for chunk in items.chunk(replicas)]).to(losses.device)
-    return (torch.where(counts > 0, losses, 0) * counts).sum() / counts.sum().clamp(min=1)
+    return (torch.where(counts > 0, losses, 0) * counts).sum() / counts.sum().clamp(min=1e-30)
 
 
 @contextmanager
 def weighted_loss(
-    trainer: Trainer,
-    rules: ModelRules,
+    calls: ModelCalls,
     reduction: Reduction | None,
     model: nn.Module,
-    batch: Batch,
     weight: float,
+    router_weight: float | None = None,
     stand_in: Callable[..., Any] | None = None,
 ) -> Iterator[None]:
-    """Make `trainer.compute_loss` return the batch's own mean loss times `weight`, whoever has overridden it."""
+    """Make `trainer.compute_loss` return the batch's own mean loss times `weight`, whoever has overridden it.
+
+    A router's loss belongs to the batch as a whole, and so may have another weight than the labels.
+    """
     replicas = replicas_of(model)
 
     def compute_weighted_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
-        result = (stand_in or compute_loss)(model, inputs, *arguments, **options)
+        result = compute_loss(model, inputs, *arguments, **options)
         loss = result[0] if isinstance(result, tuple) else result
         if loss.ndim and replicas > 1 and reduction:
-            loss = mean_over_replicas(loss, items_per_row(batch, reduction), replicas, reduction)
+            loss = mean_over_replicas(loss, items_per_row(calls.batch, reduction), replicas, reduction)
         loss = loss * weight
+        if router_weight not in (None, weight) and (term := calls.router_term) is not None:
+            loss = loss + term.to(loss.device) * (router_weight - weight)
         if _waits_for_a_vision_tower(model):
             loss = loss + sum(part.flatten()[:0].sum() for part in model.parameters() if part.requires_grad)
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     with (
-        loss_of_one_pass(trainer, rules, model, batch) as compute_loss,
-        patch(trainer, compute_loss=compute_weighted_loss),
+        loss_of_one_pass(calls, model, stand_in=stand_in) as compute_loss,
+        patch(calls.trainer, compute_loss=compute_weighted_loss),
+    ):
+        yield
+
+
+@contextmanager
+def loss_as_stock_weights_it(calls: ModelCalls, model: nn.Module) -> Iterator[None]:
+    """Leave the batch's weight in the step to the Trainer."""
+    trainer, compute_loss = calls.trainer, calls.trainer.compute_loss
+
+    def compute_own_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
+        return calls.loss(lambda inputs: compute_loss(model, inputs, *arguments, **options), inputs)
+
+    with (
+        calls.active(model),
+        patch(trainer, compute_loss=compute_own_loss),
+        loss_on_real_tokens(trainer.model, calls.rules, calls.batch),
     ):
         yield
 
@@ -91,10 +91,11 @@ def _waits_for_a_vision_tower(model: nn.Module) -> bool:
 
 @contextmanager
 def loss_of_one_pass(
-    trainer: Trainer, rules: ModelRules, model: nn.Module, batch: Batch, repeats: int = 1
+    calls: ModelCalls, model: nn.Module, repeats: int = 1, stand_in: Callable[..., Any] | None = None
 ) -> Iterator[Callable[..., Any]]:
     """Yield `trainer.compute_loss` as it would run were this batch, `repeats` times, a whole step on one process."""
-    compute_loss = trainer.compute_loss
+    trainer, rules, batch = calls.trainer, calls.rules, calls.batch
+    compute_loss = stand_in or trainer.compute_loss
     labels = items_per_row(batch, usual_reduction(trainer.model, rules)).sum().clamp(min=1) * repeats
     # Told the pass's own count, a loss that divides by it and one that ignores it both give the mean.
     count: int | torch.Tensor | None = None
@@ -105,9 +106,11 @@ def loss_of_one_pass(
 
     def compute_own_loss(model: nn.Module, inputs: Batch, *arguments: object, **options: object) -> object:
         with patch(trainer.args, gradient_accumulation_steps=repeats):  # for a loss that divides by it itself
-            return compute_loss(model, inputs, *arguments[:1], **options | {"num_items_in_batch": count})
+            options |= {"num_items_in_batch": count}
+            return calls.loss(lambda inputs: compute_loss(model, inputs, *arguments[:1], **options), inputs)
 
     with (
+        calls.active(model),
         patch(trainer, current_gradient_accumulation_steps=repeats),
         patch(trainer.args, average_tokens_across_devices=False),
         loss_on_real_tokens(trainer.model, rules, batch),
@@ -125,13 +128,17 @@ def takes_the_sparse_loss(one: Pass) -> bool:
     )
 
 
-def sparse_loss_of(trainer: Trainer, rules: ModelRules, one: Pass) -> Callable[..., Any]:
-    """Stands in for `trainer.compute_loss` on this pass, where nobody reads the logits."""
+def sparse_loss_of(calls: ModelCalls, one: Pass, *, with_guesses: bool = False) -> Callable[..., Any]:
+    """Return what stands in for `trainer.compute_loss` on this pass. Its only "logits" are the likeliest tokens."""
+    trainer = calls.trainer
 
     def compute_loss(model: nn.Module, inputs: Batch, return_outputs: bool = False, **_: object) -> object:
         smoothing = trainer.label_smoother.epsilon if trainer.label_smoother else 0
-        loss = mean_loss(trainer.model, rules, replace(one, inputs=inputs), smoothing, caller=model)
-        return (loss, {"loss": loss}) if return_outputs else loss
+        guesses = torch.zeros_like(inputs["labels"]) if with_guesses else None
+        loss = mean_loss(trainer.model, calls.rules, replace(one, inputs=inputs), smoothing, model, guesses)
+        if (term := calls.router_term) is not None:
+            loss = loss + term.to(loss.device)
+        return (loss, {"loss": loss} | ({"logits": guesses} if with_guesses else {})) if return_outputs else loss
 
     return compute_loss
 

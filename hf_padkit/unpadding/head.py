@@ -77,7 +77,7 @@ class PaddedHeadCall:
         mask, labels = call.get("decoder_attention_mask"), call.get("labels")
         if mask is None and labels is not None and self.batch.follows_padding.any():
             mask = labels != IGNORED
-        if getattr(mask, "ndim", 0) == 2 and not uses_a_cache(call) and (mask.any(1) & (mask[:, 0] == 0)).any():
+        if mask is not None and mask.ndim == 2 and not uses_a_cache(call) and (mask.any(1) & (mask[:, 0] == 0)).any():
             raise PadkitError(
                 f"The targets of this batch are padded on the left, so the decoder of {self.plan.head_rules.name} "
                 'would read that padding. Set the tokenizer\'s padding_side to "right".'

@@ -34,7 +34,7 @@ from hf_padkit.models.patching import patch
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.planning.splitting import split_cheapest
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.fields import IGNORED, LOSS_WEIGHTS
 from hf_padkit.rows.ragged import Array
 
 # Each branch has a copy of the cache, so the copies of a stage hold at most this many times the usual positions.
@@ -83,6 +83,9 @@ class CachedPrefixes(Strategy):
             inputs["labels"] = np.concatenate([example["labels"] for example in examples])[None]
             if collation.rules and collation.rules.shifts_labels:
                 tree.hide_first_labels(inputs["labels"], IGNORED)  # or they would count towards the pass's weight
+        if any(LOSS_WEIGHTS in example for example in examples):
+            weights = [np.broadcast_to(example.get(LOSS_WEIGHTS, 1), len(example["input_ids"])) for example in examples]
+            inputs[LOSS_WEIGHTS] = np.concatenate(weights, dtype=np.float32)[None]
         return replace(self.bare_pass(tree), numbers=numbers, inputs=as_tensors(inputs))
 
     @contextmanager

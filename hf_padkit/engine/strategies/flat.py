@@ -29,6 +29,7 @@ from hf_padkit.models.running_pass import running_with
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import alphabetical_order, shared_lengths
 from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.fields import LOSS_WEIGHTS
 from hf_padkit.rows.ragged import Array
 
 # CUDA gathers each branch's keys. Other accelerators launch a kernel for each branch, so the positions must halve.
@@ -147,7 +148,7 @@ class Flat(Strategy):
         if tree.width == flat.positions and flat.strategy.verdict(collation.rules).safe:
             return flat
         inputs = as_tensors({"input_ids": tree.place(np.concatenate(ids), 0), **self.arguments(collation.rules, tree)})
-        labels = {"labels": flat.inputs["labels"]} if "labels" in flat.inputs else {}
+        labels = {name: flat.inputs[name] for name in ("labels", LOSS_WEIGHTS) if name in flat.inputs}
         return replace(flat, positions=tree.width, inputs=inputs | labels, layout=tree, strategy=self)
 
     @contextmanager

@@ -9,12 +9,12 @@ from hf_padkit.models.conditions import ModelFacts
 from hf_padkit.planning.budget import Ints
 from hf_padkit.planning.prefixes import shared_fraction
 from hf_padkit.rows.field_table import Example
-from hf_padkit.rows.fields import LOSS_MASKS
+from hf_padkit.rows.fields import LOSS_MASKS, LOSS_WEIGHTS
 from hf_padkit.rows.ragged import Array
 
 # So few shared tokens pay neither for sharing nor for its trial.
 _SHARED_BY_CHANCE = 4
-_IDS_ALONE = {"input_ids", "labels", "decoder_input_ids", *LOSS_MASKS}
+_IDS_ALONE = {"input_ids", "labels", "decoder_input_ids", LOSS_WEIGHTS, *LOSS_MASKS}
 
 
 def why_not_to_share(facts: ModelFacts, needs: Needs, least_shared: float) -> Obstacle | None:
@@ -62,7 +62,7 @@ def sharing_keys(examples: Sequence[Example], *, has_decoder: bool) -> list[Ints
 
 def shareable_fraction(examples: Sequence[Example], *, has_decoder: bool, however_few: bool = False) -> float:
     """Return the fraction of tokens that sharing would save. Tokens are equal only where nothing but ids is given."""
-    if not all(example.keys() <= _IDS_ALONE and not example.schema.choices for example in examples):
+    if not all(example.keys() - example.unread <= _IDS_ALONE and not example.schema.choices for example in examples):
         return 0
     return fraction_worth_sharing(sharing_keys(examples, has_decoder=has_decoder), however_few=however_few)
 

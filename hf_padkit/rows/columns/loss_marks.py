@@ -9,7 +9,7 @@ import numpy as np
 
 from hf_padkit.errors import PadkitError
 from hf_padkit.rows.field_table import FieldTable
-from hf_padkit.rows.fields import IGNORED, LOSS_MASKS, SPENT_MASKS, Row, is_bookkeeping
+from hf_padkit.rows.fields import IGNORED, LOSS_MASKS, LOSS_WEIGHTS, SPAN_FIELDS, SPENT_MASKS, Row, is_bookkeeping
 from hf_padkit.rows.ragged import Cell, Ragged, is_single
 
 # Each mark with the value that takes the labels off.
@@ -106,6 +106,8 @@ def apply_loss_masks(table: FieldTable, ignored: int, *, labels_follow: bool) ->
     """Takes the labels off masked tokens. `labels_follow` says that the collator is yet to choose them."""
     tokens, targets = table.tokens, table.targets
     for name in LOSS_MASKS:
+        if _weigh_by_fractions(table, name) and (name in targets or labels_follow):
+            continue
         if name in targets:
             # A decoder reads its labels as its input, so taking one off would change what follows it.
             labelled = ~np.isin(targets["labels"].values, (ignored, IGNORED))
@@ -120,12 +122,42 @@ def apply_loss_masks(table: FieldTable, ignored: int, *, labels_follow: bool) ->
             )
 
 
+def _weigh_by_fractions(table: FieldTable, name: str) -> bool:
+    """Multiply the weights by a mask that holds other numbers than 0 and 1, and return whether this is one."""
+    fields = table.fixed | table.tokens | {own: field.values for own, field in table.targets.items()}
+    if (mask := fields.get(name)) is None or mask.dtype.kind != "f" or np.isin(mask, (0, 1)).all():
+        return False
+    require_weights_for_labels(table, name)
+    factors = {own: fields[own] for own in (name, LOSS_WEIGHTS) if own in fields}
+    if factors.keys() <= table.fixed.keys():
+        table.fixed[LOSS_WEIGHTS] = math.prod(factors.values())  # type: ignore[assignment]
+        return True
+    lengths = table.targets["labels"].lengths if "labels" in table.targets else table.lengths
+    weights = np.prod([values.repeat(lengths) if own in table.fixed else values for own, values in factors.items()], 0)
+    table.fixed.pop(LOSS_WEIGHTS, None)
+    if "labels" in table.targets:
+        table.targets[LOSS_WEIGHTS] = Ragged(weights, lengths)
+    else:
+        table.tokens[LOSS_WEIGHTS] = weights
+    return True
+
+
+def require_weights_for_labels(table: FieldTable, name: str) -> None:
+    """Refuse weights that run along the input's tokens where the labels do not."""
+    if name in table.tokens and (table.labels in ("targets", "example") or SPAN_FIELDS[0] in table.fixed):
+        each = "one for each token of `labels`, or " * (table.labels == "targets")
+        raise PadkitError(
+            f"Row {table.numbers[0]}: `{name}` has a value for each token of the input, which has no labels of its "
+            f"own. Give it {each}one number for the row."
+        )
+
+
 def _refuse_any(masked: Ragged, name: str, table: FieldTable) -> None:
     if masked.values.any():
         raise PadkitError(
             f"Row {table.numbers[masked.row_of(masked.values.argmax())]}: `{name}` holds a 0, but it can only take "
             "labels off the tokens of `input_ids`, and the row has none there. Give it `labels` with -100 for what is "
-            "not to be learnt, or rename the column to `loss_weights` for a loss of your own."
+            "not to be learnt, or rename the column to `loss_weights`."
         )
 
 
