@@ -10,6 +10,7 @@ from benchmarks.harness import Settings, import_padkit_from, use_threads
 
 NAMES = ["collator", "sampler", "attention", "training", "generation", "prediction", "rnn", "profiling", "checker"]
 NAMES += ["savings", "scoring", "unpadding", "trainers", "vision", "hybrids", "jobs", "first_calls"]
+NAMES += ["reasoning", "losses", "prefix_cache"]
 
 
 def main() -> None:

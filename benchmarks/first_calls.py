@@ -23,7 +23,7 @@ from transformers import (
 )
 
 from benchmarks import hybrids
-from benchmarks.harness import Settings, now, padded_batch, print_figure, quiet_arguments, race
+from benchmarks.harness import Settings, now, padded_batch, print_figure, print_ratios, quiet_arguments, race
 from hf_padkit import PadkitTrainer, generate, predict, score, unpad
 
 GPT2, MINILM = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -32,7 +32,7 @@ SHORT_INPUTS = [list(range(first, first + length)) for first, length in ((1100, 
 
 
 def run(settings: Settings) -> None:
-    for part in (passes, later_score, training_step, hybrid_calls):
+    for part in (passes, later_score, smallest_calls, training_step):
         part(settings)
 
 
@@ -145,10 +145,20 @@ def training_step(settings: Settings) -> None:
     print_figure("over a later one", first / statistics.median(later), at_most=1.25)
 
 
-def hybrid_calls(settings: Settings) -> None:
-    """`savings` and `vision` print this ratio for the other rows of the manual that have both times."""
-    for contest in hybrids.contests(settings):
-        first, later = (race({"padkit": contest.ways["padkit"]}, 1, warm=True)["padkit"] for _ in range(2))
-        print(f"\n{contest.title}")
-        print_figure("seconds of the first call", first)
-        print_figure("over a later one", first / later, at_most=2)
+def smallest_calls(settings: Settings) -> None:
+    """Show what a first call adds, and from which size on a later one beats the stock padded call."""
+    model, tokenizer = settings.model(AutoModelForCausalLM, GPT2), AutoTokenizer.from_pretrained(GPT2)
+    rows = tokenizer(settings.texts("sst2_dev.jsonl")[:8])["input_ids"]
+
+    @torch.no_grad()
+    def stock(rows: list[list[int]]) -> None:
+        batch = padded_batch(rows, model.device)
+        model(**batch, use_cache=False).logits[:, :-1].log_softmax(-1).gather(2, batch["input_ids"][:, 1:, None])
+
+    stock(rows)
+    first, later = (race({"": partial(score, model, None, rows)}, 1, warm=True)[""] for _ in range(2))
+    print("\nA first score of 8 SST-2 sentences with distilgpt2")
+    print_figure("seconds more than a later one", first - later)
+    for count in (1, 2, 8):
+        ways = {"padkit": partial(score, model, None, rows[:count]), "stock": partial(stock, rows[:count])}
+        print_ratios(f"A later score of {count}", race(ways, 3 * settings.repeats), {})

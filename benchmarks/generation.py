@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -19,7 +20,7 @@ from benchmarks.harness import Settings, print_figure, print_ratios, race
 from hf_padkit import generate
 
 TARGETS = {"arrival order": 3, "sorted by length": 1.3}
-NEW_TOKENS = 48
+NEW_TOKENS = 32
 
 Tokens = list[list[int]]
 
@@ -28,13 +29,13 @@ def run(settings: Settings) -> None:
     texts = settings.texts("dolly_5k.jsonl")
     name = "distilbert/distilgpt2"
     tokenizer = AutoTokenizer.from_pretrained(name)
-    prompts = tokenizer(texts[: 1024 if settings.on_gpu else 64], truncation=True, max_length=400)["input_ids"]
+    prompts = tokenizer(texts[: 1024 if settings.on_gpu else 32], truncation=True, max_length=200)["input_ids"]
     _compare(settings, name, prompts, [*tokenizer.encode("."), tokenizer.eos_token_id], 1.25)
     _samples(settings, name, tokenizer(" ".join(texts[:200]), verbose=False)["input_ids"])
     translation(settings)
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = AutoTokenizer.from_pretrained(name)
-    chats = [[{"role": "user", "content": text[:1500]}] for text in texts[: 512 if settings.on_gpu else 32]]
+    chats = [[{"role": "user", "content": text[:800]}] for text in texts[: 512 if settings.on_gpu else 16]]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     _compare(settings, name, prompts, [tokenizer.eos_token_id], 2.1)
 
@@ -44,12 +45,16 @@ def _compare(settings: Settings, name: str, prompts: Tokens, ends: list[int], ta
     if settings.random_weights:  # such a model writes no full stops, so one token in 16 ends a row
         ends = list(range(0, model.config.vocab_size, 16))
     options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": ends, "pad_token_id": ends[-1]}
-    in_batches = partial(_in_batches, model, prompts, options, 128 if settings.on_gpu else 16)
+    in_batches = partial(_in_batches, model, prompts, options, 128 if settings.on_gpu else 8)
+    # Its manager persists, and keeps its own attention on the model. Shared blocks would remember the run before.
+    by_generate_batch = partial(
+        continuously, deepcopy(model), options=options, on_gpu=settings.on_gpu, allow_block_sharing=False
+    )
     ways = {
         "padkit": lambda: [result.token_ids for result in generate(model, None, prompts, **options)],
         "arrival order": partial(in_batches, list(range(len(prompts)))),
         "sorted by length": partial(in_batches, sorted(range(len(prompts)), key=lambda index: len(prompts[index]))),
-        "generate_batch": partial(_continuously, model, prompts, options, settings.on_gpu),
+        "generate_batch": partial(by_generate_batch, prompts),
     }
     if name.endswith("gpt2"):  # whose prompts share nothing
         ways["bitwise=True"] = lambda: generate(model, None, prompts, bitwise=True, **options)
@@ -58,7 +63,7 @@ def _compare(settings: Settings, name: str, prompts: Tokens, ends: list[int], ta
     if "bitwise=True" in ways:  # and each size of a product, when it first comes up
         ways["bitwise=True"]()
     _in_batches(model, few, brief, 2, [0, 1])
-    _continuously(model, few, brief, settings.on_gpu)
+    by_generate_batch(few)
     tokens: dict[str, Tokens] = {}
 
     def keeping_tokens(way: str) -> None:
@@ -93,7 +98,7 @@ def _share_of_products(call: Callable[[], object]) -> float:
 
 
 def _samples(settings: Settings, name: str, ids: list[int]) -> None:
-    model, prompts = settings.model(AutoModelForCausalLM, name), [ids[at : at + 300] for at in range(0, 1200, 300)]
+    model, prompts = settings.model(AutoModelForCausalLM, name), [ids[at : at + 200] for at in range(0, 400, 200)]
     options = {"do_sample": True, "num_return_sequences": 8, "pad_token_id": 0, "eos_token_id": None}
 
     def ways(prompts: Tokens, count: int) -> dict[str, Callable[[], object]]:
@@ -105,7 +110,7 @@ def _samples(settings: Settings, name: str, ids: list[int]) -> None:
 
     race(ways([ids[:4], ids[4:8]], 2), 1, warm=True)
     seconds = race(ways(prompts, 32), settings.repeats, warm=True)
-    print_ratios("8 samples of 32 tokens for each of 4 prompts of 300", seconds, {"num_return_sequences": 3.5})
+    print_ratios("8 samples of 32 tokens for each of 2 prompts of 200", seconds, {"num_return_sequences": 3.5})
 
 
 def translation(settings: Settings) -> None:
@@ -136,10 +141,10 @@ def _in_batches(model: Any, prompts: Tokens, options: dict[str, Any], size: int,
     return [results[index] for index in range(len(prompts))]
 
 
-def _continuously(model: Any, prompts: Tokens, options: dict[str, Any], on_gpu: bool) -> Tokens:
+def continuously(model: Any, prompts: Tokens, options: dict[str, Any], on_gpu: bool, **changes: Any) -> Tokens:
     sizes = {"num_blocks": 1024, "max_batch_tokens": 4096} if on_gpu else {"num_blocks": 400, "max_batch_tokens": 512}
-    tuned = ContinuousBatchingConfig(page_size=32, **sizes)
+    tuned = ContinuousBatchingConfig(page_size=32, **sizes, **changes)
     outputs = model.generate_batch(
-        prompts, GenerationConfig(**options), continuous_batching_config=tuned, progress_bar=False
+        prompts, GenerationConfig(**options), continuous_batching_config=tuned, persistent_manager=True
     )
     return [output.generated_tokens for output in outputs.values()]

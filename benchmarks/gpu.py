@@ -18,11 +18,11 @@ import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer
+from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer, TrainingArguments
 
 from benchmarks import prediction
 from benchmarks.harness import Settings, race
-from benchmarks.savings import training_seconds
+from benchmarks.savings import steps_of
 from hf_padkit import PadkitTrainer, generate, predict, score, unpad
 
 NAMES = ("training", "generation", "prediction", "scoring", "sharing", "unpadding")
@@ -70,7 +70,7 @@ class Benchmarks:
         self._compare(title, partial(timed, Unpadded, padding), peers)
 
     def generation(self) -> None:
-        from benchmarks.generation import _continuously, _in_batches
+        from benchmarks.generation import _in_batches, continuously
 
         # A random model with tied weights repeats its last token. It writes no EOS, so one token in 32 ends a row.
         model = self._llama("Llama-3.2-1B", half=True, tied=False)
@@ -81,7 +81,7 @@ class Benchmarks:
         peers = {
             "batches of 128": partial(in_batches, numbers),
             "batches of 128, sorted": partial(in_batches, sorted(numbers, key=lambda at: len(prompts[at]))),
-            "`generate_batch`": partial(_continuously, model, prompts, options, self.settings.on_gpu),
+            "`generate_batch`": partial(continuously, model, prompts, options, self.settings.on_gpu),
         }
         title = f"`generate`: Llama-3.2-1B, {len(prompts)} prompts, up to {most} tokens"
         self._race(title, partial(generate, model, None, prompts, **options), peers)
@@ -126,8 +126,9 @@ class Benchmarks:
     ) -> float:
         """The first epoch is not timed, since some kernels prepare themselves for each new shape."""
         size, accumulation = (2, 2) if self.small else (size, accumulation)
-        epoch = partial(training_seconds, self.settings, model, rows, kind, collator, size, accumulation, *order)
-        return epoch(warm_up=not self.small)
+        arguments = partial(TrainingArguments, train_sampling_strategy=order[0] if order else "random")
+        epoch = steps_of(self.settings, model, rows, kind, collator, size, accumulation, arguments)
+        return race({"": epoch}, 1, warm=self.small)[""]
 
     def _race(self, title: str, ours: Callable[[], object], peers: Mapping[str, Callable[[], object]]) -> None:
         def timed(call: Callable[[], object]) -> Timed:

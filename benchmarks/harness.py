@@ -71,8 +71,17 @@ def quiet_arguments(settings: Settings, folder: str, kind: Callable[..., Any] | 
     return (kind or TrainingArguments)(folder, **quiet | usual | changes)
 
 
-def race(contenders: Mapping[str, Callable[[], object]], repeats: int, *, warm: bool = False) -> dict[str, float]:
-    """Median seconds of each contender. They take turns, so that drift in the machine hits all alike.
+class Seconds(float):
+    """The median of some runs, which it also holds."""
+
+    def __new__(cls, runs: list[float]) -> "Seconds":
+        median = super().__new__(cls, statistics.median(runs))
+        median.runs = runs
+        return median
+
+
+def race(contenders: Mapping[str, Callable[[], object]], repeats: int, *, warm: bool = False) -> dict[str, Seconds]:
+    """Time the contenders in turns, so that drift in the machine hits all alike. One may return its own `Seconds`.
 
     Each first runs once untimed, unless the caller has made them `warm` on a small input.
     """
@@ -81,10 +90,9 @@ def race(contenders: Mapping[str, Callable[[], object]], repeats: int, *, warm: 
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, run in contenders.items():
-            start = now()
-            run()
-            seconds[name].append(now() - start)
-    return {name: statistics.median(times) for name, times in seconds.items()}
+            start, result = now(), run()
+            seconds[name].append(result if isinstance(result, Seconds) else now() - start)
+    return {name: Seconds(times) for name, times in seconds.items()}
 
 
 def peak_bytes(call: Callable[[], object]) -> int:
@@ -102,14 +110,17 @@ def peak_bytes(call: Callable[[], object]) -> int:
     return int(torch.tensor([size for _, size in changes]).cumsum(0).max())
 
 
-def print_ratios(title: str, seconds: Mapping[str, float], targets: Mapping[str, float], ours: str = "padkit") -> None:
-    """Prints how many times faster `ours` was than each peer, and whether that meets the peer's target."""
+def print_ratios(
+    title: str, seconds: Mapping[str, Seconds], targets: Mapping[str, float], ours: str = "padkit"
+) -> None:
+    """Print how many times as fast as each peer `ours` was: the median over the turns, and their range."""
     print(f"\n{title}\n  {ours:<38}{seconds[ours]:>10.4g} s")
-    for name, time_taken in seconds.items():
+    for name, theirs in seconds.items():
         if name != ours:
-            ratio = time_taken / seconds[ours]
+            ratios = [peer / own for peer, own in zip(theirs.runs, seconds[ours].runs, strict=True)]
+            ratio, spread = statistics.median(ratios), f"({min(ratios):.2f} to {max(ratios):.2f})"
             verdict = f"  target {targets[name]:g}: {_verdict(ratio >= targets[name])}" if name in targets else ""
-            print(f"  {name:<38}{time_taken:>10.4g} s {ratio:>8.2f}x{verdict}", flush=True)
+            print(f"  {name:<38}{theirs:>10.4g} s {ratio:>8.2f} {spread}{verdict}", flush=True)
 
 
 def print_figure(name: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
@@ -51,7 +52,7 @@ def few_shot_scoring(settings: Settings, name: str) -> Contest:
     model, rows = hybrid_model(settings, name), settings.rows("gsm8k_test.jsonl")[:15]
     texts = [(f"Question: {row.get('prompt') or row['text']}\nAnswer:", row.get("completion", " So.")) for row in rows]
     texts.sort(key=lambda pair: -len(pair[0] + pair[1]))
-    texts = texts[2:] + texts[:2]  # shots of these lengths make the work about 8,000 tokens
+    texts = texts[::-1]  # the shortest are the shots
     shots = "".join(f"{question} {answer}\n\n" for question, answer in texts[:3])
     contexts, answers = (
         token_ids([shots + question for question, _ in texts[3:6]]),
@@ -70,8 +71,17 @@ def few_shot_scoring(settings: Settings, name: str) -> Contest:
         return results
 
     ways = {"padkit": lambda: [one.logprob for one in score(model, None, pairs)], "each alone": stock}
+    if find_spec("lm_eval"):
+        ways["HFLM, batches of 4"] = partial(_by_hflm, model, pairs, 4)  # with batches of 1 it runs each alone
     tokens = sum(len(context) + len(answer) for context, answer in pairs)
     return Contest(f"Scoring 4 answers to 3 questions after 3 shots with {name}: {tokens} tokens", ways, 6)
+
+
+def _by_hflm(model: Any, pairs: list[tuple[list[int], list[int]]], batch_size: int) -> list[float]:
+    from lm_eval.models.huggingface import HFLM
+
+    lm = HFLM(model, tokenizer=AutoTokenizer.from_pretrained("distilbert/distilgpt2"), batch_size=batch_size)
+    return [logprob for logprob, _ in lm._loglikelihood_tokens([(None, *pair) for pair in pairs], disable_tqdm=True)]
 
 
 def preference_pairs(settings: Settings, name: str, target: float) -> Contest | None:
@@ -81,7 +91,7 @@ def preference_pairs(settings: Settings, name: str, target: float) -> Contest | 
         return None
     prompts = token_ids([" ".join(message["content"] for message in chat) for chat in chats[:3]])
     replies = token_ids([chat[-2]["content"] for chat in chats[:4]])
-    rows = [prompt[:400] + reply for prompt, pair in zip(prompts, pairwise(replies), strict=True) for reply in pair]
+    rows = [prompt[:200] + reply for prompt, pair in zip(prompts, pairwise(replies), strict=True) for reply in pair]
     batch = padded_batch(rows, torch.device(settings.device))
     ids = batch["input_ids"]
     batch["labels"] = ids.masked_fill(ids == 0, -100)
@@ -100,16 +110,16 @@ def preference_pairs(settings: Settings, name: str, target: float) -> Contest | 
 def generation(settings: Settings) -> Contest:
     model, texts = hybrid_model(settings, "LFM2"), settings.texts("dolly_5k.jsonl")
     [system] = token_ids([" ".join(texts[-50:])])
-    prompts = [system[:300] + ids[:400] for ids in token_ids(texts[:32])]
-    limits = [4 + 44 * (number * 13 % 32) // 31 for number in range(len(prompts))]
+    prompts = [system[:300] + ids[:200] for ids in token_ids(texts[:16])]
+    limits = [4 + 28 * (number * 13 % 16) // 15 for number in range(len(prompts))]
     rows = [{"input_ids": ids, "max_new_tokens": most} for ids, most in zip(prompts, limits, strict=True)]
     options = {"max_new_tokens": NEW_TOKENS, "eos_token_id": [0], "pad_token_id": 0}
     by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     ways: dict[str, Callable[[], list[Any]]] = {
         "padkit": lambda: [one.token_ids[0] for one in generate(model, None, rows, **options)],
-        "sorted by length": lambda: [one[0] for one in _in_batches(model, prompts, options, 16, by_length)],
+        "sorted by length": lambda: [one[0] for one in _in_batches(model, prompts, options, 8, by_length)],
     }
-    return Contest("Generating with LFM2: 32 prompts behind a system prompt, 4 to 48 new tokens", ways, 2)
+    return Contest("Generating with LFM2: 16 prompts behind a system prompt, 4 to 32 new tokens", ways, 2)
 
 
 def _compare(settings: Settings, contest: Contest) -> None:
@@ -119,8 +129,9 @@ def _compare(settings: Settings, contest: Contest) -> None:
     first_call = now() - start
     kept = {name: lambda name=name: results.update({name: ways[name]()}) for name in ways}
     seconds = race(kept, settings.repeats, warm=True)
-    torch.testing.assert_close(*results.values(), rtol=1e-4, atol=0)
-    print_ratios(contest.title, seconds, {list(ways)[1]: contest.target})
+    for result in results.values():
+        torch.testing.assert_close(results["padkit"], result, rtol=1e-4, atol=0)
+    print_ratios(contest.title, seconds, {min(list(ways)[1:], key=seconds.__getitem__): contest.target})
     print_figure("padkit's first call, in seconds", first_call)
     print_figure("its first call over a later one", first_call / seconds["padkit"], at_most=2)
 

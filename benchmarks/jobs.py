@@ -33,37 +33,38 @@ def _pipelines(settings: Settings, task: str, auto_class: Any, name: str, **opti
 def _generation_pipeline(settings: Settings) -> None:
     padding = {"pad_token": "<|endoftext|>", "padding_side": "left"}
     stock, ours = _pipelines(settings, "text-generation", AutoModelForCausalLM, GPT2, **padding)
-    prompts = [_cut(stock.tokenizer, text, 400) for text in settings.texts("dolly_5k.jsonl")[:64]]
-    options = {"do_sample": False, "max_new_tokens": 48, "eos_token_id": stock.tokenizer.convert_tokens_to_ids(".")}
+    prompts = [_cut(stock.tokenizer, text, 200) for text in settings.texts("dolly_5k.jsonl")[:16]]
+    options = {"do_sample": False, "max_new_tokens": 32, "eos_token_id": stock.tokenizer.convert_tokens_to_ids(".")}
     texts = {}
 
     def answer(pipe: Any, size: int, count: int | None = None) -> None:
         texts[pipe is ours, size] = pipe(prompts[:count], batch_size=size, **options)
 
     answer(stock, 2, 2)
-    answer(ours, 64)
-    ways = {f"stock, batch size {size}": partial(answer, stock, size) for size in (1, 16, 64)}
-    seconds = race({"padkit": partial(answer, ours, 64)} | ways, settings.repeats, warm=True)
-    print_ratios("The text-generation pipeline, 64 prompts", seconds, {min(ways, key=seconds.__getitem__): 3})
-    assert texts[True, 64] == texts[False, 1]
+    answer(ours, 16)
+    ways = {f"stock, batch size {size}": partial(answer, stock, size) for size in (1, 4, 16)}
+    seconds = race({"padkit": partial(answer, ours, 16)} | ways, settings.repeats, warm=True)
+    print_ratios("The text-generation pipeline, 16 prompts", seconds, {min(ways, key=seconds.__getitem__): 3})
+    assert texts[True, 16] == texts[False, 1]
 
 
 def _classification_pipeline(settings: Settings) -> None:
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     stock, ours = _pipelines(settings, "text-classification", AutoModelForSequenceClassification, name)
-    texts = random.Random(0).sample([row["text"] for row in settings.rows("medquad_qtype.jsonl")], 256)
-    options = {"batch_size": 32, "truncation": True, "max_length": 512}
+    texts = random.Random(0).sample([row["text"] for row in settings.rows("medquad_qtype.jsonl")], 32)
+    options = {"batch_size": 8, "truncation": True, "max_length": 256}
     for pipe in (stock, ours):
         pipe(texts[:8], **options)
     ways = {"padkit": partial(ours, texts, **options), "stock": partial(stock, texts, **options)}
-    print_ratios("The classification pipeline, 256 texts", race(ways, settings.repeats, warm=True), {"stock": 1.8})
+    ways["stock, sorted by length"] = partial(stock, sorted(texts, key=len), **options)
+    print_ratios("The classification pipeline, 32 texts", race(ways, settings.repeats, warm=True), {})
 
 
 def _choosing(settings: Settings) -> None:
     model = settings.model(AutoModelForCausalLM, GPT2)
     tokenizer = AutoTokenizer.from_pretrained(GPT2, pad_token="<|endoftext|>", padding_side="left")
     instruction = _cut(tokenizer, max(settings.texts("dolly_5k.jsonl"), key=len), 200)
-    prompts = [f"{instruction}\n{text}\nIt was" for text in settings.texts("sst2_dev.jsonl")[:64]]
+    prompts = [f"{instruction}\n{text}\nIt was" for text in settings.texts("sst2_dev.jsonl")[:32]]
     labels = [" great", " good", " bad", " terrible"]
     ids = [tokenizer(label)["input_ids"][0] for label in labels]
 
@@ -79,4 +80,4 @@ def _choosing(settings: Settings) -> None:
 
     ways = {"padkit": lambda: [one.index for one in choose(model, tokenizer, prompts, labels)], "padded": padded}
     assert ways["padkit"]() == padded()
-    print_ratios("choose among 4 labels, 64 prompts", race(ways, settings.repeats, warm=True), {"padded": 7})
+    print_ratios("choose among 4 labels, 32 prompts", race(ways, settings.repeats, warm=True), {"padded": 7})

@@ -13,7 +13,7 @@ from hf_padkit import predict
 def run(settings: Settings) -> None:
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer, model = AutoTokenizer.from_pretrained(name), settings.model(AutoModel, name)
-    texts = settings.texts("medquad_qtype.jsonl")[: None if settings.on_gpu else 256]
+    texts = settings.texts("medquad_qtype.jsonl")[: None if settings.on_gpu else 96]
     in_batches = partial(_in_batches, model, tokenizer, texts)
     ways = {
         "padkit": lambda: torch.stack(

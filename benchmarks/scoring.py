@@ -16,8 +16,8 @@ MODEL = "distilbert/distilgpt2"
 SHOTS, ANSWERS = 5, 4
 QUESTION_WORDS, ANSWER_WORDS, TEXT_WORDS = 18, 3, 60
 # For one CPU thread. A GPU gets 16 times as many.
-WITH_THE_SAME_SHOTS, WITH_OTHER_SHOTS, TEXTS = 12, 4, 16
-BATCH_SIZES, GPU_BATCH_SIZES = (1, 4, 16), (16, 64)
+WITH_THE_SAME_SHOTS, WITH_OTHER_SHOTS, TEXTS = 8, 2, 16
+BATCH_SIZES, GPU_BATCH_SIZES = (1, 8), (16, 64)
 VOCABULARY, ROWS, LENGTHS = 150_000, 8, (64, 512)
 
 Pair = tuple[str, str]
@@ -27,7 +27,7 @@ def run(settings: Settings) -> None:
     try:
         import lm_eval  # noqa: F401
     except ImportError:
-        print("\nscore beside HFLM: skipped, as it needs hf-padkit[lm-eval]")
+        print("\nscore beside HFLM: skipped, as it needs the extra lm-eval")
     else:
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         _beside_hflm(settings)
@@ -52,8 +52,7 @@ def _beside_hflm(settings: Settings) -> None:
         return [(context, answer()) for context in contexts for _ in range(ANSWERS)]
 
     compare = partial(_compare, model, tokenizer)
-    # HFLM takes so long over the questions on a CPU that one run of each is steady enough.
-    repeats = settings.repeats if settings.on_gpu else 1
+    repeats = settings.repeats
     pairs = choices([shots() + question() for _ in range(WITH_OTHER_SHOTS * scale)])
     best = compare(f"{len(pairs)} answers, {SHOTS} other shots for each question", pairs, sizes, repeats, 3.5)
     # To HFLM this is the same work, so its best batch size is too.

@@ -39,15 +39,16 @@ def dpo(settings: Settings) -> None:
     if len(chats) < 4:
         return print("\nA DPO step: skipped, since the rows have no `messages`")
     random.Random(0).shuffle(chats)
+    chats = [[message | {"content": message["content"][:600]} for message in chat] for chat in chats]
     # The tutor's first reply is preferred to that of another dialogue.
-    pairs = [{"prompt": chat[:1], "chosen": chat[1:2], "rejected": other[1:2]} for chat, other in pairwise(chats[:4])]
+    pairs = [{"prompt": chat[:1], "chosen": chat[1:2], "rejected": other[1:2]} for chat, other in pairwise(chats[:3])]
 
     def trainer(arguments: Callable[..., Any]) -> Trainer:
         model, data = settings.model(AutoModelForCausalLM, SMOL), Dataset.from_list(pairs)
         tokenizer = AutoTokenizer.from_pretrained(SMOL)
         return DPOTrainer(model, deepcopy(model), arguments(DPOConfig), train_dataset=data, processing_class=tokenizer)
 
-    return _race(settings, "DPO: SmolLM2-135M, 3 MathDial pairs", trainer, 3, {ROW_BY_ROW: _row_by_row(3)})
+    return _race(settings, "DPO: SmolLM2-135M, 2 MathDial pairs", trainer, 2, {ROW_BY_ROW: _row_by_row(2)})
 
 
 def grpo(settings: Settings) -> None:
@@ -57,14 +58,14 @@ def grpo(settings: Settings) -> None:
         return [float(len(text)) for text in completions]
 
     def trainer(arguments: Callable[..., Any]) -> Trainer:
-        args, tokenizer = arguments(GRPOConfig, num_generations=8, max_completion_length=32), _tokenizer()
-        data = _prompts(settings, (200, 120))
+        args, tokenizer = arguments(GRPOConfig, num_generations=4, max_completion_length=16), _tokenizer()
+        data = _prompts(settings, (100, 60))
         return GRPOTrainer(settings.model(AutoModelForCausalLM, SMOL), reward, args, data, processing_class=tokenizer)
 
     paged = {"page_size": 32, "num_blocks": 400, "max_batch_tokens": 512}
     continuous = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": paged}
-    title = "GRPO: SmolLM2-135M, prompts of 200 and 120 tokens with 8 completions of 32"
-    _race(settings, title, trainer, 16, {"continuous batching": continuous})
+    title = "GRPO: SmolLM2-135M, prompts of 100 and 60 tokens with 4 completions of 16"
+    _race(settings, title, trainer, 8, {"continuous batching": continuous})
 
 
 def distillation(settings: Settings) -> None:
@@ -73,12 +74,12 @@ def distillation(settings: Settings) -> None:
     def trainer(arguments: Callable[..., Any]) -> Trainer:
         model, args = (
             settings.model(AutoModelForCausalLM, SMOL),
-            arguments(DistillationConfig, max_completion_length=32),
+            arguments(DistillationConfig, max_completion_length=16),
         )
-        data = _prompts(settings, (200, 20, 60, 120))
+        data = _prompts(settings, (120, 20, 40, 60))
         return DistillationTrainer(model, deepcopy(model), args, data, processing_class=_tokenizer())
 
-    _race(settings, "Distillation: SmolLM2-135M, 4 prompts of 20 to 200 tokens with completions of 32", trainer, 4, {})
+    _race(settings, "Distillation: SmolLM2-135M, 4 prompts of 20 to 120 tokens with completions of 16", trainer, 4, {})
 
 
 def sentences(settings: Settings) -> None:

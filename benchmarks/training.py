@@ -35,7 +35,7 @@ def run(settings: Settings) -> None:
         tokenizer, model = AutoTokenizer.from_pretrained(name), settings.model(AutoModelForCausalLM, name)
         _language_model(settings, "SmolLM2-135M", model, tokenizer, _encode(tokenizer, texts[:1024], 1024), 32, 4)
     else:  # `savings` trains the pretrained models
-        ids = [[token % 4095 + 1 for token in row] for row in _encode(gpt2, texts[:256], 1024)]
+        ids = [[token % 4095 + 1 for token in row] for row in _encode(gpt2, texts[:96], 1024)]
         _language_model(settings, "Llama, 2 layers of width 256", small_llama(settings), gpt2, ids, 8, 4)
     _classifier(settings)
 
@@ -95,15 +95,20 @@ def _classifier(settings: Settings) -> None:
         print("\nTraining a classifier: skipped, since the rows have no integer `label`")
         return
     name, batch_size = "sentence-transformers/all-MiniLM-L6-v2", 64 if settings.on_gpu else 8
-    rows = rows if settings.on_gpu else rows[:: max(1, len(rows) // 64)][:64]
+    rows = rows if settings.on_gpu else rows[:: max(1, len(rows) // 32)][:32]
     labels = [row["label"] for row in rows]
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = settings.model(AutoModelForSequenceClassification, name, num_labels=max(labels) + 1)
-    data = Dataset.from_dict({"input_ids": _encode(tokenizer, [row["text"] for row in rows], 512), "labels": labels})
+    data = Dataset.from_dict(
+        {
+            "input_ids": _encode(tokenizer, [row["text"] for row in rows], 512 if settings.on_gpu else 256),
+            "labels": labels,
+        }
+    )
     train = partial(
         _train, settings, model=model, data=data, per_device_train_batch_size=batch_size, gradient_accumulation_steps=4
     )
     contenders = _contenders(train, DataCollatorWithPadding(tokenizer))
     contenders["default"](data=data.select(range(2)))
-    seconds = race(contenders, settings.repeats if settings.on_gpu else 1, warm=True)
+    seconds = race(contenders, settings.repeats, warm=True)
     print_ratios(f"Training a MiniLM classifier: {len(rows)} rows, batch {batch_size} x 4", seconds, {})

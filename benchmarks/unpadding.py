@@ -31,7 +31,8 @@ def _stock_trainer(settings: Settings, options: dict[str, Any], name: str, targe
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     texts = [row.get("text") or f"{row['prompt']}\n{row['completion']}" for row in settings.rows("dolly_5k.jsonl")]
     random.Random(0).shuffle(texts)
-    ids = tokenizer(texts[:800], truncation=True, max_length=1024)["input_ids"]
+    limit = 1024 if settings.on_gpu else 256
+    ids = tokenizer(texts[:800], truncation=True, max_length=limit)["input_ids"]
     batches = [ids[first : first + 8] for first in range(0, len(ids), 8)]
     # One batch stands for all, from those whose share of padding is nearest to theirs. A CPU takes the smallest.
     share = sum(map(len, ids)) / sum(map(_positions, batches))
@@ -43,7 +44,7 @@ def _stock_trainer(settings: Settings, options: dict[str, Any], name: str, targe
         model = settings.model(AutoModelForCausalLM, name)
         return Trainer(model, TrainingArguments(**options), DataCollatorForSeq2Seq(tokenizer), data)
 
-    title = f"A Trainer step of {name.split('/')[1]} on Dolly, cut at 1,024, {1 - share:.0%} padding"
+    title = f"A Trainer step of {name.split('/')[1]} on Dolly, cut at {limit:,}, {1 - share:.0%} padding"
     _race_steps(settings, title, trainer, target)
 
 
@@ -67,7 +68,7 @@ def _race_steps(settings: Settings, title: str, build: Callable[[], Trainer], ta
     sizes = f"{len(mask)} rows of {mask.shape[1]} positions, {int(mask.sum())} tokens"
     print_ratios(
         f"{title}\n  timed on one batch: {sizes}",
-        race(steps, settings.repeats if settings.on_gpu else 1, warm=True),
+        race(steps, settings.repeats, warm=True),
         {"padded": target},
     )
 

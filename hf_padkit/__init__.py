@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from hf_padkit.collator.pad_token import ensure_pad_token
     from hf_padkit.collator.unified import UnifiedCollator
     from hf_padkit.engine.explanation import Explanation
+    from hf_padkit.engine.prefix_cache import PrefixCache
     from hf_padkit.explaining import explain
     from hf_padkit.generation.generating import Generation, generate, generate_iter
     from hf_padkit.generation.left_padding import left_pad, position_ids_from_mask
-    from hf_padkit.inference.choosing import Choice, choose
+    from hf_padkit.inference.choosing import Choice, choose, choose_iter
     from hf_padkit.inference.prediction import predict, predict_iter
     from hf_padkit.inference.scoring import Score, score, score_iter
     from hf_padkit.layout.pooling import pool
@@ -42,12 +43,14 @@ __all__ = [
     "PadkitTrainer",
     "PadkitTrainerMixin",
     "PadkitWarning",
+    "PrefixCache",
     "Report",
     "Score",
     "UnifiedCollator",
     "assert_consistent",
     "check_consistency",
     "choose",
+    "choose_iter",
     "encode",
     "ensure_pad_token",
     "explain",
@@ -74,6 +77,8 @@ _HOMES = {
     "score_iter": "inference.scoring",
     "Choice": "inference.choosing",
     "choose": "inference.choosing",
+    "choose_iter": "inference.choosing",
+    "PrefixCache": "engine.prefix_cache",
     "predict_iter": "inference.prediction",
     "score": "inference.scoring",
     "Generation": "generation.generating",

@@ -39,3 +39,8 @@ def ran_out_of_memory(error: BaseException) -> bool:
     # torch's own error is told by its name, so that this module loads without torch.
     is_named = any(kind.__name__ in ("OutOfMemoryError", "MemoryError") for kind in type(error).__mro__)
     return is_named or any(part in str(error) for part in words)
+
+
+def how_to_install(extra: str) -> str:
+    """padkit is on no package index, where its name might fetch a stranger's package."""
+    return f'In your clone of hf_padkit, run: pip install ".[{extra}]"'

@@ -11,7 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import StoppingCriteriaList
 
 from hf_padkit.batches.collation import Collation
-from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.engine.kept_scoring import kept_prefixes
+from hf_padkit.engine.prefix_cache import PrefixCache
+from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.errors import PadkitError, PadkitWarning, how_to_install
 from hf_padkit.generation.choosing.criteria import HostCriterion
 from hf_padkit.generation.generating import Generation, generate
 from hf_padkit.inference.inputs import without_length_limit
@@ -20,16 +23,17 @@ from hf_padkit.inference.streaming import all_results
 from hf_padkit.models.conditions import can_run_alone
 from hf_padkit.models.introspection import is_encoder_decoder, unwrap
 from hf_padkit.planning.budget import require_whole_number
-from hf_padkit.rows.fields import IGNORED
+from hf_padkit.rows.fields import IGNORED, Row
 
 try:
     from lm_eval.api.instance import Instance
+    from lm_eval.api.registry import register_model
     from lm_eval.models.huggingface import HFLM
     from lm_eval.models.utils_hf import stop_sequences_criteria
 except ModuleNotFoundError as error:
     if (error.name or "").partition(".")[0] != "lm_eval":
         raise
-    raise ImportError('hf_padkit.harness needs lm-eval. Install it with: pip install "hf-padkit[lm-eval]"') from error
+    raise ImportError(f"This needs lm-eval. {how_to_install('lm-eval')}") from error
 
 __all__ = ["PadkitLM"]
 
@@ -40,6 +44,7 @@ _TokenRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 _REQUESTS_AT_A_TIME = 2048
 
 
+@register_model("padkit")
 class PadkitLM(HFLM):  # type: ignore[misc]
     """lm-eval's `HFLM` with the same arguments. It gives what `HFLM` gives at batch size 1, in padkit's batches.
 
@@ -63,6 +68,7 @@ class PadkitLM(HFLM):  # type: ignore[misc]
         if max_batch_tokens is not None:
             require_whole_number("max_batch_tokens", max_batch_tokens, least=1)
         self.max_batch_tokens = max_batch_tokens
+        self.prefix_cache = PrefixCache()
         self._handing_over: int | None = None
         super().__init__(*arguments, **options)
 
@@ -141,8 +147,8 @@ class PadkitLM(HFLM):  # type: ignore[misc]
         model = unwrap(self.model)
         with self._precision():
             collation = without_length_limit(Collation(tokenizer=None).bound_to(model, scoring_rules(model)))
-            work = Scoring(model=model, collation=collation, max_batch_tokens=self.max_batch_tokens, without_last=True)
-            scores = all_results(work, rows)
+            options: Row = {"max_batch_tokens": self.max_batch_tokens, "prefix_cache": self._cache_if_usable()}
+            scores = all_results(Scoring(model=model, collation=collation, without_last=True, **options), rows)
         return [(one.logprob, one.is_greedy) for one in scores]
 
     def _model_generate(self, context: torch.Tensor, max_length: int, stop: list[str], **options: Any) -> object:
@@ -183,6 +189,7 @@ class PadkitLM(HFLM):  # type: ignore[misc]
                 None,
                 [prompt.tolist() for prompt in prompts],
                 max_batch_tokens=self.max_batch_tokens,
+                prefix_cache=self._cache_if_usable(),
                 stopping_criteria=StoppingCriteriaList([criterion]),
                 pad_token_id=tokenizer.pad_token_id,
                 use_cache=True,
@@ -198,6 +205,13 @@ class PadkitLM(HFLM):  # type: ignore[misc]
         ids = prompt[None]
         output = super()._model_generate(ids, len(prompt) + most, stop, attention_mask=torch.ones_like(ids), **options)
         return list(output[0, len(prompt) if self.backend == "causal" else 0 :].tolist())
+
+    def _cache_if_usable(self) -> PrefixCache | None:
+        """The user has asked for no cache, and so gets no warning where the model can have none."""
+        model = unwrap(self.model)
+        if self.backend != "causal" or rules_for(model, ()).length_faults:
+            return None
+        return self.prefix_cache if rules_for(model, [kept_prefixes]).verdict(kept_prefixes.name).safe else None
 
     def _model_fits(self) -> bool:
         adds_tokens = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)

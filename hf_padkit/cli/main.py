@@ -11,6 +11,7 @@ import typer
 
 from hf_padkit import __version__
 from hf_padkit.cli.check_command import check_consistency
+from hf_padkit.cli.lm_eval_command import lm_eval
 from hf_padkit.cli.profile_command import profile
 from hf_padkit.cli.terminal import one_line, tell
 from hf_padkit.errors import PadkitError
@@ -24,6 +25,8 @@ PIPE_CLOSED = 141
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command("check-consistency")(check_consistency)
 app.command("profile")(profile)
+_PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+app.command("lm-eval", context_settings=_PASSED_ON)(lm_eval)
 
 
 def _print_version(wanted: bool) -> None:

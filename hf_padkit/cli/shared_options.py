@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hf_padkit.errors import PadkitError
+from hf_padkit.errors import PadkitError, how_to_install
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
@@ -16,7 +16,7 @@ def _drawable(path: Path | None) -> Path | None:
     if path is None:
         return None
     if find_spec("matplotlib") is None:
-        raise PadkitError("--plot needs matplotlib. Install it with: pip install 'hf-padkit[plot]'")
+        raise PadkitError(f"--plot needs matplotlib. {how_to_install('plot')}")
     if path.suffix.lower() not in PICTURE_SUFFIXES:
         raise PadkitError(f"--plot {path}: end the name with one of {', '.join(PICTURE_SUFFIXES)}.")
     if not path.parent.is_dir():

@@ -113,6 +113,6 @@ def forget_last_sequence(module: torch.nn.Module) -> None:
             attributes.update(dict.fromkeys(states))
 
 
-def flag_for_hidden_states(layer: int) -> bool | list[int]:
-    """Gives the value of `output_hidden_states` that keeps just this layer's. Older versions keep those of all."""
-    return [layer] if hasattr(output_capturing, "selected_hidden_states") else True
+def flag_for_hidden_states(layers: list[int]) -> bool | list[int]:
+    """Gives the value of `output_hidden_states` that keeps just these layers'. Older versions keep those of all."""
+    return layers if hasattr(output_capturing, "selected_hidden_states") else True

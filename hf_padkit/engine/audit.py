@@ -146,17 +146,30 @@ class Audit:
         self._key = hash(conditions_key(unwrap(self.model)) if key is None else key)
         self._distrusts = self._every_call and bool(users_hooks_in(self.model))
         self._audited: set[Strategy] = set()
+        self._has_reused = False
         vars(self).pop("rounding", None)
 
     @cached_property
     def rounding(self) -> float:
         return rounding_as_it_runs(self.model, conditions_of(self.model).autocast)
 
-    def accepts(self, batch: Pass, result: Result, rerun: Rerun[Result]) -> bool:
-        """Audit a pass that has run, if one is due. False means that something was given up."""
+    def accepts(self, batch: Pass, result: Result, rerun: Rerun[Result], reused: Array | None = None) -> bool:
+        """Audit a pass that has run, if one is due. False means that something was given up.
+
+        `reused` is the longest prefix that it has got from a `PrefixCache`.
+        """
         if not rerun.can_differ(batch := rerun.checked_part(batch, result)) or running_pass().is_a_check:
             return True
-        sample = self.sample(batch, rerun, runs_each=1)
+        going_on: list[int] = []
+        if reused is not None and len(reused):
+            batch = replace(batch, positions=max(1, batch.positions - len(reused)))
+            going_on = [
+                at for at, ids in enumerate(rerun.sequences(batch)) if np.array_equal(ids[: len(reused)], reused)
+            ]
+            if not self._has_reused:  # a hook may act otherwise than when the prefix was computed
+                self._has_reused = True
+                self._audited.discard(batch.strategy)
+        sample = self.sample(batch, rerun, runs_each=1, favoured=going_on[:1])
         if sample and (fault := self._fault_in(sample, rerun, Peers(), [result])):
             self._give_up(fault, rerun)
             return False
@@ -186,7 +199,9 @@ class Audit:
             self._count(batch, rerun)
         return True
 
-    def sample(self, batch: Pass, rerun: Rerun[Result], *, runs_each: int) -> Sample | None:
+    def sample(
+        self, batch: Pass, rerun: Rerun[Result], *, runs_each: int, favoured: Sequence[int] = ()
+    ) -> Sample | None:
         """Return the examples to rerun if an audit is due. `runs_each` says how often the audit would compute each."""
         history, suspects = self._history(batch.strategy), self._suspects_in(batch, rerun)
         is_first = not history.audits or (len(batch.numbers) > 1 and not history.has_seen_neighbours)
@@ -196,7 +211,7 @@ class Audit:
             batch,
             partial(rerun.sequences, batch),
             history,
-            suspects,
+            suspects or favoured,
             is_urgent=is_urgent,
             runs_each=runs_each,
             is_coarse=lambda: self.rounding > 1e-6,

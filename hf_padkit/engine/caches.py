@@ -22,6 +22,7 @@ from hf_padkit.compat.transformers_internals import (
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import uploaded
 from hf_padkit.models.introspection import config_of, device_of, setting_of, weights_of
+from hf_padkit.planning.budget import Ints
 
 # Columns are added this many at a time. Most rows end long before a generous `max_new_tokens`.
 _ROOM = 128
@@ -113,6 +114,12 @@ class CachedRow:
     row: int
     end: int
     length: int
+    slots: Ints | None = None
+    """In a `CachePool`, the columns of its tokens, which lie anywhere. `row` is then that of its recurrent states."""
+
+    @property
+    def columns(self) -> Ints:
+        return np.arange(self.end - self.length, self.end) if self.slots is None else self.slots
 
 
 @dataclass(frozen=True)
@@ -201,21 +208,84 @@ class JointCache(Cache):  # type: ignore[misc]
     def _copy_in(self, rows: dict[int, CachedRow]) -> None:
         """The rows, by their places here, are all of one cache."""
         sources, ends, lengths = np.array([(row.row, row.end, row.length) for row in rows.values()]).T
-        width = int(lengths.max())
+        width, first = int(lengths.max()), next(iter(rows.values()))
         # The padding repeats a row's first token, which is sure to be finite.
-        columns = _index_of(ends[:, None] - np.minimum(np.arange(width, 0, -1), lengths[:, None]))
+        columns = _index_of([row.columns[np.arange(row.length - width, row.length).clip(0)] for row in rows.values()])
         here, there = _index_of(list(rows)), _index_of(sources)
-        for index, source in enumerate(next(iter(rows.values())).cache.layers):
+        sources, rows_of_keys = (sources, there) if first.slots is None else (0 * sources, _index_of(0 * sources))
+        for index, source in enumerate(first.cache.layers):
             layer = self.layers[index]
             if index in self._storage:
-                if source.keys.shape[0] <= sources.max() or source.keys.shape[2] < ends.max():  # fatal on a GPU
-                    raise PadkitError("Its cache does not hold a key for each token.")
+                _require_keys(source, sources.max(), ends.max() - 1)
                 for ours, theirs in ((layer.keys, source.keys), (layer.values, source.values)):
-                    copied = theirs[there(ours.device)[:, None], :, columns(ours.device)]
+                    copied = theirs[rows_of_keys(ours.device)[:, None], :, columns(ours.device)]
                     ours[here(ours.device), :, self.width - width :] = copied.transpose(1, 2)
             for ours, theirs in zip(_states_in(layer), _states_in(source), strict=True):
                 common = slice(min(ours.shape[1], theirs.shape[1]))  # compressed keys grow with the row
                 ours[here(ours.device), common] = theirs[there(ours.device), common]
+
+
+class CachePool(Cache):  # type: ignore[misc]
+    """Room for single tokens' keys and values in the columns of one row, and for recurrent states row by row."""
+
+    def __init__(self, like: Cache) -> None:
+        with torch.inference_mode(False):
+            super().__init__(layers=[_blank_layer(layer, 0, 0) for layer in like.layers])
+            self._with_keys = [at for at, layer in enumerate(self.layers) if getattr(layer, "keys", None) is not None]
+            for layer in (self.layers[at] for at in self._with_keys):
+                layer.keys, layer.values = (old.new_zeros(1, old.shape[1], 0, old.shape[3]) for old in _keys_in(layer))
+        keys = (states for at in self._with_keys for states in _keys_in(self.layers[at]))
+        self.token_bytes = sum(states.shape[1] * states.shape[3] * states.element_size() for states in keys)
+        states = (state for layer in self.layers for state in _states_in(layer))
+        self.state_bytes = sum(state.shape[1:].numel() * state.element_size() for state in states)
+        self._columns = self._rows = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._columns * self.token_bytes + self._rows * self.state_bytes
+
+    def grow(self, columns: int, most_columns: int, rows: int, most_rows: int) -> None:
+        """Make room for at least so many, and by half for more, so that the pool is seldom copied."""
+        more_columns = min(most_columns, columns * 3 // 2) - self._columns if columns > self._columns else 0
+        more_rows = min(most_rows, rows * 3 // 2) - self._rows if rows > self._rows else 0
+        self._columns, self._rows = self._columns + more_columns, self._rows + more_rows
+        with torch.inference_mode(False), torch.no_grad():
+            for layer in (self.layers[at] for at in self._with_keys if more_columns):
+                layer.keys, layer.values = (_longer(old, 2, more_columns) for old in _keys_in(layer))
+            for table in (table for layer in self.layers for table in recurrent_states_of(layer) if more_rows):
+                table.update({key: _longer(old, 0, more_rows) for key, old in table.items() if old is not None})
+
+    def copy_keys(self, cache: Cache, rows: Ints, columns: Ints, slots: Ints) -> None:
+        index = _index_of([rows, columns, slots])
+        for at in self._with_keys:
+            _require_keys(cache.layers[at], rows.max(), columns.max())
+            for ours, theirs in zip(_keys_in(self.layers[at]), _keys_in(cache.layers[at]), strict=True):
+                own_rows, own_columns, own_slots = index(ours.device)
+                ours[0].index_copy_(1, own_slots, theirs[own_rows, :, own_columns].transpose(0, 1))
+
+    def copy_states(self, cache: Cache, rows: Ints, places: Ints) -> None:
+        index = _index_of([rows, places])
+        for layer, source in zip(self.layers, cache.layers, strict=True):
+            for ours, theirs in zip(_states_in(layer), _states_in(source), strict=True):
+                if ours.shape[1:] != theirs.shape[1:] or len(theirs) <= rows.max():
+                    raise PadkitError("Its recurrent states grow with the row.")
+                own_rows, own_places = index(ours.device)
+                ours[own_places] = theirs[own_rows].to(ours.dtype)
+
+
+def _longer(values: torch.Tensor, axis: int, more: int) -> torch.Tensor:
+    longer = values.new_empty(*values.shape[:axis], values.shape[axis] + more, *values.shape[axis + 1 :])
+    longer.narrow(axis, 0, values.shape[axis]).copy_(values)
+    return longer
+
+
+def _require_keys(layer: Any, row: int, column: int) -> None:
+    if layer.keys.shape[0] <= row or layer.keys.shape[2] <= column:  # indexing it would be fatal on a GPU
+        raise PadkitError("Its cache does not hold a key for each token.")
+
+
+def _keys_in(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return layer.keys, layer.values
 
 
 def recurrent_bytes_of(cache: Cache) -> int:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_padkit.compat.torch_internals import without_gradient_hooks
 from hf_padkit.engine.strategies.strategy import Pass
+from hf_padkit.engine.token_figures import TokenFigures
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import as_tensors
 from hf_padkit.models.introspection import device_of
@@ -74,14 +75,14 @@ class Targets:
 
 
 def label_logprobs(
-    model: nn.Module, rules: ModelRules, one: Pass, targets: Targets
+    model: nn.Module, rules: ModelRules, one: Pass, targets: Targets, figures: TokenFigures
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each label, its log-probability and whether it is the likeliest token."""
+    """Return for each label its row of `figures`, and whether it is the likeliest token."""
 
     def read(head: Projection, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         def of_chunk(chunk: torch.Tensor, places: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
             logits = head.logits_of(chunk)
-            return logits.log_softmax(-1)[places, tokens], logits.argmax(-1)[places] == tokens
+            return figures.of(logits.log_softmax(-1), tokens, places), logits.argmax(-1)[places] == tokens
 
         parts = []
         for positions, numbers, *labels in targets.among(len(states), one).chunks(head.rows_at_a_time, states.device):

@@ -11,16 +11,17 @@ import numpy as np
 from torch import nn
 
 from hf_padkit.batches.collation import Collation
-from hf_padkit.engine.choice import StrategyChoice, choose_strategy
+from hf_padkit.engine.choice import Candidates, StrategyChoice, choose_strategy
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import ImageTrial, measure_with_images
 from hf_padkit.engine.probe.session import Trial
 from hf_padkit.engine.probe.trials import same_bits_trial, sparse_head
 from hf_padkit.engine.processes import digest_of
+from hf_padkit.engine.strategies.cached_prefixes import CACHED_PER_POSITION
 from hf_padkit.engine.strategies.flat import fit_a_flat_row
 from hf_padkit.engine.strategies.padded import SINGLE_EXAMPLES
 from hf_padkit.engine.strategies.pass_size import PassSize, pass_size_for
-from hf_padkit.engine.strategies.sharing import shareable_fraction, sharing_keys
+from hf_padkit.engine.strategies.sharing import hold_ids_alone, shareable_fraction, sharing_keys
 from hf_padkit.engine.strategies.strategy import Needs, Obstacle, Pass, Strategy, ids_of
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.layout.record import Batch
@@ -102,6 +103,8 @@ class Planner:
     fields: frozenset[str] | None = None
     """Only these fields may reach the model. None lets all through."""
     seed: int = 0
+    is_settled: bool = False
+    """Whether the choice holds for any examples, so that none is made for each workload."""
 
     @property
     def rules(self) -> ModelRules:
@@ -173,6 +176,8 @@ class Planner:
     def _strategies_for(self, examples: Sequence[Example]) -> tuple[Strategy, list[Strategy]]:
         """Gives the strategy that the budget goes by, and the strategy of each example."""
         has_images = [IMAGES in example for example in examples]
+        if self.is_settled:
+            return self.choice.strategy, [self.choice.strategy] * len(examples)
         if self.choice.needs.bitwise:
             # An example's strategy must not depend on the other examples.
             main = self.choice.strategy
@@ -277,8 +282,12 @@ def inference_planner(
     requires_grad: bool = False,
     share_prefixes: bool | Literal["auto"] = "auto",
     reads_few_logits: bool = False,
+    preferred: Candidates | None = None,
 ) -> Planner:
-    """Find the fastest safe way to run these examples. It tries on the model only what they could use."""
+    """Find the fastest safe way to run these examples. It tries on the model only what they could use.
+
+    `preferred` holds a strategy of the caller's own, which is taken if it is safe.
+    """
     assert collation.rules is not None
     has_images, lengths = any(IMAGES in example for example in examples), collation.lengths(examples)
     is_small = len(examples) == 1 and not examples[0].schema.choices and lengths.sum() <= _NOT_WORTH_A_TRIAL
@@ -291,6 +300,17 @@ def inference_planner(
     else:
         needs = Needs(traceable=True, gradients=requires_grad, share_prefixes=share_prefixes)
         needs = needs_of(examples, needs, collation.rules)
+        if preferred and not requires_grad and hold_ids_alone(examples):
+            choice = choose_strategy(model, needs, also=[sparse_head], among={**preferred, SINGLE_EXAMPLES: ()})
+            if choice.strategy in preferred:
+                size = pass_size_for(model, choice.rules)
+                # Most of a pass's tokens may be kept already, and its stages have a budget of their own.
+                most = max_batch_tokens or size.tokens * (CACHED_PER_POSITION if choice.rules.sparse_head.safe else 1)
+                planner = Planner(
+                    collation=collation, choice=choice, pass_size=size, max_batch_tokens=most, is_settled=True
+                )
+                return planner.with_choice(choice)
+            warn_of_an_unused_cache(choice.rules, next(iter(choice.obstacles.values())).reason)
         if is_small:
             needs = needs.without(**dict.fromkeys(("flat_row", "sharing", "padding", "equal"), _NEEDS_NO_LAYOUT))
         choice = choose_strategy(model, needs, also=also)
@@ -315,6 +335,10 @@ def _bitwise_choice(model: nn.Module, also: Sequence[Trial], *, requires_grad: b
         return choice
     warn_one_at_a_time(choice.rules, cause)
     return replace(choice, strategy=SINGLE_EXAMPLES)
+
+
+def warn_of_an_unused_cache(rules: ModelRules, cause: str) -> None:
+    warnings.warn(f"prefix_cache saves nothing on {rules.name}, since {cause}.", PadkitWarning, stacklevel=2)
 
 
 def warn_one_at_a_time(rules: ModelRules, cause: str) -> None:

@@ -12,13 +12,14 @@ from transformers import PreTrainedModel
 
 from hf_padkit.compat.torch_internals import eagerly
 from hf_padkit.engine.audit import Audit, Peers, Rerun
+from hf_padkit.engine.prefix_store import PrefixStore
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.errors import PadkitError, ran_out_of_memory
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
 from hf_padkit.models.image_reuse import ImageReuse
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.restoring import evaluating
-from hf_padkit.models.running_pass import reading_the_model_once
+from hf_padkit.models.running_pass import reading_the_model_once, running_with
 from hf_padkit.models.state import lock_of
 
 Result = TypeVar("Result")
@@ -34,6 +35,8 @@ class Runner:
     """Whether each pass runs in eval mode without gradients. Between passes, the model is as its owner left it."""
     bitwise: bool = False
     images: ImageReuse | None = None
+    prefixes: PrefixStore | None = None
+    """A store with the user's `PrefixCache` behind it."""
     _too_large: float = np.inf
 
     def run(
@@ -47,7 +50,7 @@ class Runner:
                 except (RuntimeError, MemoryError) as error:
                     if halve is None or not ran_out_of_memory(error):
                         raise
-                    if len(batch.numbers) == 1:
+                    if not (self.prefixes and self.prefixes.give_way()) and len(batch.numbers) == 1:
                         raise too_large_even_alone(batch) from error
                 else:
                     yield from () if batch.idle else [(batch, result)]
@@ -65,6 +68,9 @@ class Runner:
                 stack.enter_context(reading_the_model_once())
                 stack.enter_context(lock_of(self.model))
                 stack.enter_context(evaluating(self.model))
+            if self.prefixes:
+                self.prefixes.longest_reused = np.arange(0)
+                stack.enter_context(running_with(prefixes=self.prefixes))
             stack.enter_context(batch.strategy.active(self.model, self.rules, batch))
             if self.images:
                 stack.enter_context(self.images.active())
@@ -113,7 +119,10 @@ def _audited_passes(plan: Plan[Result]) -> Iterator[tuple[Pass, Result]]:
     if audit and rerun and first is not None and not audit.accepts_in_advance(first, rerun, plan.peers):
         raise PlanAgainError
     for batch, result in plan.runner.run(plan.passes, plan.readout, plan.halve):
-        if audit and rerun and first is None and not audit.accepts(batch, result, rerun):
+        reused = prefixes.longest_reused if (prefixes := plan.runner.prefixes) else None
+        if audit and rerun and first is None and not audit.accepts(batch, result, rerun, reused):
+            if prefixes:
+                prefixes.distrust()
             raise PlanAgainError
         yield batch, result
 

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, overload
@@ -16,20 +16,23 @@ from torch import nn
 from hf_padkit.batches.collation import Collation
 from hf_padkit.compat.pickling import pickled_as_part_of
 from hf_padkit.engine.audit import Audit
+from hf_padkit.engine.prefix_cache import PrefixCache, bind
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.runner import Plan, run_plans
+from hf_padkit.engine.token_figures import TokenFigures
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.generation.adapters import ADAPTER_NAMES, AdapterSwitch, require_adapter
 from hf_padkit.generation.decoding import Step
-from hf_padkit.generation.jobs import Job
+from hf_padkit.generation.jobs import Figures, Job
 from hf_padkit.generation.options import Options, RowWithOptions
 from hf_padkit.generation.requests import STOCK_NEW_TOKENS, Request
 from hf_padkit.generation.router import Router
-from hf_padkit.inference.inputs import prepare_inputs, require_sizes
+from hf_padkit.inference.inputs import checked_model, prepare_inputs, require_sizes
+from hf_padkit.inference.results import Record
 from hf_padkit.inference.streaming import Errors, all_results, streamed_results
 from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.introspection import head_of, input_name_of, is_encoder_decoder, task_of, unwrap
+from hf_padkit.models.introspection import head_of, input_name_of, is_encoder_decoder, task_of
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import INPUT_NAMES, Row
@@ -40,7 +43,7 @@ from hf_padkit.rows.tokenizing import Tokenizer, text_part
 
 @pickled_as_part_of("hf_padkit")
 @dataclass(frozen=True)
-class Generation:
+class Generation(Record):
     """What one prompt got.
 
     Attributes:
@@ -48,6 +51,8 @@ class Generation:
         token_ids: The new tokens, with the EOS if there was one.
         finish_reason: "eos" for an end token, "stop" for a stop string or criterion, or "length".
         logprobs: With `logprobs=True`, the model's own log-probability of each token, before any processor.
+        top_token_ids, top_logprobs: With `top_logprobs=k`, the model's own `k` likeliest tokens at each step.
+        entropies: With `entropies=True`, the entropy in nats of the model's own distribution at each step.
 
     Example:
         >>> [result] = generate(model, tokenizer, ["The baker opened the"], max_new_tokens=2)
@@ -59,6 +64,9 @@ class Generation:
     token_ids: list[int]
     finish_reason: Literal["eos", "stop", "length"]
     logprobs: list[float] | None = None
+    top_token_ids: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
+    entropies: list[float] | None = None
 
 
 Result = Generation | list[Generation]
@@ -92,6 +100,9 @@ def generate(
     chat_template_kwargs: Mapping[str, object] | None = None,
     logprobs: bool = False,
     bitwise: bool = False,
+    prefix_cache: PrefixCache | None = None,
+    top_logprobs: int | None = None,
+    entropies: bool = False,
     **generate_kwargs: Any,
 ) -> list[Any]:
     """Continues each prompt as `model.generate` would continue it alone.
@@ -109,7 +120,8 @@ def generate(
         columns: Your own name for each usual column, as in `{"prompt": "question"}`.
         continue_final_message: Continues a chat's last message, which must be the assistant's.
         chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
-        logprobs: Fills in each result's `logprobs`.
+        logprobs, top_logprobs, entropies: Fill in the fields of those names. `top_logprobs` says how many.
+        prefix_cache: A `PrefixCache`, from which each prompt goes on, and which then keeps it with its new tokens.
         bitwise: Makes each result the same to the last bit in any batch, also in half precision.
         **generate_kwargs: The options of `model.generate`. `adapter_names` has a PEFT adapter's name for each prompt.
 
@@ -126,8 +138,11 @@ def generate(
     """
     chats = ChatSettings(continue_final_message=continue_final_message, template_kwargs=chat_template_kwargs)
     collation = Collation(tokenizer=tokenizer, use="prompt", columns=columns, chats=chats)
-    settings = max_batch_tokens, seed, truncation, max_input_length, logprobs, bitwise
-    return all_results(Generating(unwrap(model), collation, generate_kwargs, *settings), prompts, accelerator)
+    figures = TokenFigures(logprobs, top_logprobs, entropies)
+    settings = max_batch_tokens, seed, truncation, max_input_length, figures, bitwise, prefix_cache
+    return all_results(
+        Generating(checked_model(model, tokenizer), collation, generate_kwargs, *settings), prompts, accelerator
+    )
 
 
 def generate_iter(
@@ -147,6 +162,9 @@ def generate_iter(
     chat_template_kwargs: Mapping[str, object] | None = None,
     logprobs: bool = False,
     bitwise: bool = False,
+    prefix_cache: PrefixCache | None = None,
+    top_logprobs: int | None = None,
+    entropies: bool = False,
     **generate_kwargs: Any,
 ) -> Iterator[tuple[int, Any]]:
     """As `generate`, but hands over each result as soon as it is finished, and reads the prompts a few thousand ahead.
@@ -154,7 +172,7 @@ def generate_iter(
     Args:
         model, tokenizer, prompts, max_batch_tokens, seed, accelerator, truncation: As for `generate`.
         max_input_length, columns, continue_final_message, chat_template_kwargs: As for `generate`.
-        logprobs, bitwise, **generate_kwargs: As for `generate`.
+        logprobs, top_logprobs, entropies, prefix_cache, bitwise, **generate_kwargs: As for `generate`.
         skip: The indices of prompts that are done already. The others keep their indices and their seeded samples.
         errors: With "yield", a prompt that cannot be read or generated gives a `PadkitError` in place of its result.
 
@@ -172,8 +190,9 @@ def generate_iter(
     """
     chats = ChatSettings(continue_final_message=continue_final_message, template_kwargs=chat_template_kwargs)
     collation = Collation(tokenizer=tokenizer, use="prompt", columns=columns, chats=chats)
-    settings = max_batch_tokens, seed, truncation, max_input_length, logprobs, bitwise
-    work = Generating(unwrap(model), collation, generate_kwargs, *settings)
+    figures = TokenFigures(logprobs, top_logprobs, entropies)
+    settings = max_batch_tokens, seed, truncation, max_input_length, figures, bitwise, prefix_cache
+    work = Generating(checked_model(model, tokenizer), collation, generate_kwargs, *settings)
     return streamed_results(work, prompts, accelerator, skip, errors)
 
 
@@ -193,14 +212,17 @@ class Generating:
     seed: Any = None
     truncation: bool = False
     max_input_length: int | None = None
-    logprobs: bool = False
+    figures: TokenFigures = field(default_factory=TokenFigures)
     bitwise: bool = False
+    prefix_cache: PrefixCache | None = None
 
     def __post_init__(self) -> None:
         self.tokenizer = text_part(self.collation.tokenizer)
         self.adapters = self.given.pop(ADAPTER_NAMES, None)
         self.options = Options(self.model, self.tokenizer, self.given)
         require_sizes(max_batch_tokens=self.max_batch_tokens, max_input_length=self.max_input_length)
+        bind(self.prefix_cache, self.model)
+        self.figures.require_a_vocabulary_of(head_of(self.model).label_count or 0)
         self.reads_text = input_name_of(self.model) == "input_ids"
         if input_name_of(self.model) not in INPUT_NAMES:
             raise PadkitError(f"generate takes text or sound, but this model reads {input_name_of(self.model)}.")
@@ -316,7 +338,7 @@ class Generating:
         # Reading the prompts needs the model's limits, which a single run shows. Each route asks for its own trials.
         rules = rules_for(self.model, [trials.runs_alone])
         collation = self.collation.bound_to(self.model, rules)
-        return Router(self.model, rules, collation, self.max_batch_tokens, self.bitwise)
+        return Router(self.model, rules, collation, self.max_batch_tokens, self.bitwise, self.prefix_cache)
 
     def _requests(self, rows: dict[int, RowWithOptions], router: Router) -> list[Request]:
         needs_room = self.truncation and not router.rules.encoder_decoder
@@ -338,7 +360,7 @@ class Generating:
 
     def _request(self, number: int, row: RowWithOptions, example: Example) -> Request:
         prompt, seed = example["input_ids"].tolist() if self.reads_text else [], self._seed_of(number, row.options)
-        return Request(number, prompt, row.options, row.max_new_tokens, _extras_of(example), seed, self.logprobs)
+        return Request(number, prompt, row.options, row.max_new_tokens, _extras_of(example), seed, self.figures)
 
     def _seed_of(self, number: int, options: Options) -> int | None:
         if self.seed is None and options["do_sample"]:
@@ -353,10 +375,10 @@ class Generating:
 
     def result_of(self, job: Job, goes_on_a_text: bool) -> Result:
         before = job.request.prompt if goes_on_a_text else []
-        samples = [self._generation(job, before, *sample) for sample in zip(job.tokens, job.logprobs, strict=True)]
+        samples = [self._generation(job, before, *sample) for sample in zip(job.tokens, job.figures, strict=True)]
         return samples if job.request.options.samples > 1 else samples[0]
 
-    def _generation(self, job: Job, before: list[int], tokens: list[int], logprobs: list[float]) -> Generation:
+    def _generation(self, job: Job, before: list[int], tokens: list[int], figures: Figures) -> Generation:
         request, reason = job.request, "length" if len(tokens) >= job.request.max_new_tokens else "stop"
         reason = "eos" if tokens and tokens[-1] in request.options.end_tokens else reason
         if reason == "length" and request.max_new_tokens < request.allowed and not self.warned:
@@ -371,7 +393,10 @@ class Generating:
         is_a_templates_stop = reason == "eos" and tokens[-1] not in self.options.end_tokens
         words = tokens[:-1] if is_a_templates_stop else tokens  # such a token need not be marked as special
         text = None if self.tokenizer is None else _added_text(self.tokenizer, before, words)
-        return Generation(text, tokens, reason, logprobs if self.logprobs else None)  # type: ignore[arg-type]
+        asked = self.figures.fields_of(torch.tensor(figures)) if figures else {}
+        asked = {name: values.tolist() for name, values in asked.items()}
+        asked |= {"logprobs": [row[0] for row in figures]} if self.figures.logprobs else {}
+        return Generation(text, tokens, reason, **asked)  # type: ignore[arg-type]
 
 
 def _added_text(tokenizer: Tokenizer, before: list[int], tokens: list[int]) -> str:

@@ -11,6 +11,9 @@ from hf_padkit.generation.requests import Request
 from hf_padkit.generation.user_state import Changes
 from hf_padkit.planning.budget import Ints
 
+Figures = list[list[float]]
+"""A row of `TokenFigures` for each token, or none where nothing was asked for."""
+
 
 class Job:
     """A row for each sample of one prompt. Its processors and criteria never see padding or another prompt."""
@@ -20,7 +23,7 @@ class Job:
         self.rows = list(range(samples))
         """The samples that are still computed. None is left once the job has ended."""
         self.tokens: list[list[int]] = [[] for _ in self.rows]
-        self.logprobs: list[list[float]] = [[] for _ in self.rows]
+        self.figures: list[Figures] = [[] for _ in self.rows]
         self.first_logits: torch.Tensor | None = None
         """The model's own float32 logits for the first new token, until the loop hands them to the audit."""
         self.error: Exception | None = None
@@ -56,17 +59,17 @@ class Job:
                 raise
             self.error = error
 
-    def end_with(self, tokens: list[list[int]], logprobs: list[list[float]]) -> None:
-        self.tokens, self.logprobs, self.rows = tokens, logprobs, []
+    def end_with(self, tokens: list[list[int]], figures: list[Figures]) -> None:
+        self.tokens, self.figures, self.rows = tokens, figures, []
 
-    def append(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+    def append(self, tokens: Sequence[int], figures: Figures) -> None:
         self.steps += 1
         self.ids = np.concatenate([self.ids, self.ids[:, -1:]], 1)
         self.ids[self.rows, -1] = tokens
         for place, row in enumerate(self.rows):
             if row in self._open:
                 self.tokens[row].append(tokens[place])
-                self.logprobs[row] += logprobs[place : place + 1]
+                self.figures[row] += figures[place : place + 1]
 
     def drop_finished_rows(self, stopped: Sequence[bool]) -> None:
         """`stopped` says for each running sample whether a criterion has ended it."""

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+import transformers
 from torch import nn
 from transformers import EosTokenCriteria, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.modeling_outputs import BaseModelOutput
 
+from hf_padkit.engine.token_figures import TokenFigures
 from hf_padkit.errors import PadkitError
 from hf_padkit.generation.options import Options
 from hf_padkit.layout.record import Batch
@@ -22,6 +24,14 @@ from hf_padkit.rows.media.images import IMAGES
 STOCK_NEW_TOKENS = 20
 # After its start token, a speech model's decoder may be given the language, the task and whether to mark times.
 _MOST_TASK_TOKENS = 3
+_BLIND_TO_THE_LENGTH = {
+    transformers.TemperatureLogitsWarper,
+    transformers.TopKLogitsWarper,
+    transformers.TopPLogitsWarper,
+    transformers.MinPLogitsWarper,
+    transformers.RepetitionPenaltyLogitsProcessor,
+    transformers.SuppressTokensLogitsProcessor,
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class Request:
     extras: Row = field(default_factory=dict)
     """The whole example, where that holds more than ids."""
     seed: int | None = None
-    logprobs: bool = False
+    figures: TokenFigures = field(default_factory=TokenFigures)
     start: list[int] = field(default_factory=list)
     """The tokens that the decoder begins from: the prompt, or the start token of an encoder-decoder model."""
     allowed: int = 0
@@ -86,11 +96,16 @@ def captured(model: PreTrainedModel, rules: ModelRules, requests: Sequence[Reque
     known: dict[Hashable, Batch] = {}
     with ExitStack() as stack:
         for request in requests:
-            key = request.options, request.row_limit, len(request.prompt)
-            if key not in known or _reads_the_prompt(request.options):
-                known[key] = _capture(model, rules, request)
-            start: Batch = {} if rules.encoder_decoder else {"start": request.prompt}
-            results.append(replace(request, **known[key] | start))
+            group = request.options, request.row_limit
+            fields = known.get(group) or known.get((group, len(request.prompt)))
+            if fields is None or _reads_the_prompt(request.options):
+                fields = _capture(model, rules, request)
+                known[group if _suit_any_length(request, fields["processors"]) else (group, len(request.prompt))] = (
+                    fields
+                )
+            start = fields["start"] if rules.encoder_decoder else request.prompt
+            own: Batch = {"start": start, "max_new_tokens": rules.max_new_tokens(len(start), fields["allowed"])}
+            results.append(replace(request, **fields | own))
             if len(results) == 1:
                 stack.enter_context(quietly())  # its remarks on the options have been heard once
     return results
@@ -106,10 +121,9 @@ def _capture(model: PreTrainedModel, rules: ModelRules, request: Request) -> Bat
     ) -> Batch:
         start = input_ids[0].tolist()
         allowed = (stopping_criteria.max_length or others["generation_config"].max_length) - len(start)
-        limits = {"allowed": allowed, "max_new_tokens": rules.max_new_tokens(len(start), allowed)}
         ends = (each.eos_token_id.tolist() for each in stopping_criteria if type(each) is EosTokenCriteria)
         steps = {"processors": logits_processor, "criteria": stopping_criteria}
-        return {"start": start, "end_tokens": frozenset().union(*ends), **steps, **limits}
+        return {"start": start, "end_tokens": frozenset().union(*ends), "allowed": allowed, **steps}
 
     ids = torch.tensor([request.prompt], device=device_of(model))
     inputs: Batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -120,6 +134,12 @@ def _capture(model: PreTrainedModel, rules: ModelRules, request: Request) -> Bat
     except ValueError as error:
         raise PadkitError(f"Prompt {request.number} cannot be generated with these options: {error}") from error
     return fields
+
+
+def _suit_any_length(request: Request, processors: LogitsProcessorList) -> bool:
+    """One capture then serves all prompts, which spares a GPU some launches and waits for each length."""
+    counts_new_tokens = bool(request.row_limit or request.options["max_new_tokens"])
+    return counts_new_tokens and all(type(processor) in _BLIND_TO_THE_LENGTH for processor in processors)
 
 
 def _reads_the_prompt(options: Options) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,6 +10,10 @@ from torch import nn
 from transformers import LogitsProcessorList
 
 from hf_padkit.engine.caches import cache_kind_of
+from hf_padkit.engine.kept_scoring import why_nothing_can_be_kept
+from hf_padkit.engine.prefill import COMPACT_PREFILL, SHARED_PREFILL, SHARED_TOKEN_BY_TOKEN
+from hf_padkit.engine.prefix_cache import PrefixCache
+from hf_padkit.engine.prefix_store import PrefixStore
 from hf_padkit.engine.probe.image_trials import ImageTrial
 from hf_padkit.engine.probe.session import Probe, Trial, has_own_kernel, trial
 from hf_padkit.engine.probe.trials import sparse_head
@@ -19,7 +23,6 @@ from hf_padkit.generation.jobs import Job
 from hf_padkit.generation.options import GREEDY_TO_THE_END, Options
 from hf_padkit.generation.requests import Request, captured
 from hf_padkit.generation.routes.padded import PaddedBatch
-from hf_padkit.generation.routes.prefill import COMPACT_PREFILL, SHARED_PREFILL, SHARED_TOKEN_BY_TOKEN
 from hf_padkit.generation.routes.ragged import RaggedBatch
 from hf_padkit.generation.routes.stock import OneAtATime, StockLoop
 from hf_padkit.models.batch_invariance import batch_invariant_kernels
@@ -65,6 +68,8 @@ class Scenario:
     """Further prompts, which are all checked."""
     narrows_windows: bool = False
     """Whether the model's sliding windows are made so small that tiny prompts outgrow them."""
+    has_a_history: bool = False
+    """Whether the beginning of each prompt has been generated from before, into a `PrefixCache`."""
     also: tuple[Trial, ...] = ()
     """The trials of savings that the route makes where they pass."""
 
@@ -74,6 +79,8 @@ class Scenario:
     def verdict(self, probe: Probe) -> Verdict:
         for saving in self.also:
             probe.verdict(saving)
+        if self.has_a_history and not (verdict := why_nothing_can_be_kept(probe.model)).safe:
+            return verdict
         with ExitStack() as stack:
             if self.narrows_windows and not _narrow_windows(probe, stack):
                 return Verdict("unknown", "its sliding windows could not be narrowed for the trial")
@@ -81,6 +88,9 @@ class Scenario:
             # A saving of the prefill is switched on by a safe verdict of its own name.
             runner = Runner(probe.model, probe.rules.with_verdicts({self.name: Verdict()}))
             alone = probe.inputs.reference(partial(script.scores_alone, OneAtATime(runner)), probe.rounding)
+            if self.has_a_history:
+                runner = replace(runner, prefixes=PrefixStore(PrefixCache(), worth_a_snapshot=1))
+                script.generate_the_beginnings(self.route(runner))
             if alone.agrees(script.scores_together(self.route(runner))):
                 return Verdict()
         return Verdict("examples_leak", "a batch gets other scores")
@@ -89,6 +99,7 @@ class Scenario:
 _sharing_everything = partial(PaddedBatch, pass_cost=0)
 _TWO_SAMPLES = (Prompt(12, is_checked=True),)
 _WITHOUT_A_STATE = (Prompt(5), Prompt(1, is_checked=True), Prompt(2, is_checked=True))
+_GOING_ON = (Prompt(14), Prompt(11, is_checked=True), Prompt(7, shared=4))
 _EQUAL = (Prompt(7, ends_early=True), Prompt(7, is_checked=True), Prompt(7))
 
 ragged = Scenario("ragged_decoding", RaggedBatch, also=(sparse_head,)).as_trial()
@@ -100,6 +111,7 @@ windows_in_the_mask = Scenario("windows_in_the_mask", PaddedBatch, narrows_windo
 compact_prefill = Scenario(COMPACT_PREFILL, PaddedBatch, _AMONG_OTHERS[:3], steps=1).as_trial()
 shared_prefill = Scenario(SHARED_PREFILL, _sharing_everything, _FORKING, steps=2).as_trial()
 shared_token_by_token = Scenario(SHARED_TOKEN_BY_TOKEN, _sharing_everything, _FORKING, steps=2).as_trial()
+kept = Scenario("kept_decoding", _sharing_everything, _GOING_ON, steps=2, has_a_history=True).as_trial()
 stock_padded = Scenario("stock_padded_decoding", StockLoop).as_trial()
 stock_equal = Scenario("stock_equal_decoding", StockLoop, _EQUAL).as_trial()
 
@@ -186,6 +198,14 @@ class _Script:
 
     def scores_together(self, route: Route) -> Results:
         return self._scores(route, range(len(self.prompts)))
+
+    def generate_the_beginnings(self, route: Route) -> None:
+        """Have the first two prompts generated as far as a few tokens before their ends."""
+        whole, scripted = self.prompts, self.new_tokens
+        for prompt, ids, _ in whole[:2]:
+            self.prompts, self.new_tokens = [(replace(prompt, is_checked=True), ids[:-6], None)], ids[-6:]
+            self._scores(route, [0])
+        self.prompts, self.new_tokens = whole, scripted
 
     def _scores(self, route: Route, numbers: Sequence[int]) -> Results:
         """Decode these prompts, and return the scores of the checked ones at each step."""

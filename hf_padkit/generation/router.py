@@ -14,7 +14,9 @@ from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.audit import Audit
 from hf_padkit.engine.caches import cache_kind_of
 from hf_padkit.engine.choice import StrategyChoice, choose_strategy
-from hf_padkit.engine.planner import reuse_of_images, warn_one_at_a_time
+from hf_padkit.engine.planner import reuse_of_images, warn_of_an_unused_cache, warn_one_at_a_time
+from hf_padkit.engine.prefix_cache import PrefixCache
+from hf_padkit.engine.prefix_store import PrefixStore
 from hf_padkit.engine.probe import trials
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.image_trials import ImageTrial
@@ -49,6 +51,7 @@ class Decoding(Strategy):
     basis: Strategy = AS_GIVEN
     trials: tuple[Trial, ...] = ()
     measure_savings: Callable[[nn.Module, ModelRules, Sequence[Request]], ModelRules] | None = None
+    keeps_prefixes: bool = False
 
     def obstacle(self, facts: ModelFacts, rules: ModelRules, needs: Needs) -> Obstacle | None:
         if not self.basis.applies(facts, needs):
@@ -82,6 +85,7 @@ RAGGED = Decoding("ragged generation", "flat", "prompts in one padding-free row"
 PADDED = Decoding(
     "padded generation", "left", "prompts in one padded batch", True, PaddedBatch, measure_savings=_with_prefill_savings
 )
+KEPT = replace(PADDED, name="kept generation", description="prompts that go on from a PrefixCache", keeps_prefixes=True)
 STOCK_PADDED = Decoding("stock padded generation", "left", "a padded batch in Transformers' own loop", route=StockLoop)
 STOCK_EQUAL = Decoding(
     "stock equal generation", "left", "a batch in Transformers' own loop", route=partial(StockLoop, batches="equal")
@@ -101,7 +105,7 @@ class Routes:
         obstacle = None if self._kind else Obstacle("its cache holds more than keys, values and recurrent states")
         if is_activated_by_tokens(model):
             obstacle = Obstacle("its activated LoRA needs PEFT's own generate")
-        ruled_out = dict.fromkeys((RAGGED.name, PADDED.name), obstacle)
+        ruled_out = dict.fromkeys((RAGGED.name, PADDED.name, KEPT.name), obstacle)
         self._needs = Needs(decoding=True, bitwise=bitwise).without(**ruled_out)
         self.choose = cache(self._choose)
 
@@ -124,6 +128,9 @@ class Routes:
         if request and request.max_length > self._window:
             needed.append(scenarios.windows_in_the_mask)
         return [PADDED.after(*needed)]
+
+    def kept(self, request: Request) -> list[Decoding]:
+        return [] if self._has_encoder else [KEPT.after(*self.padded(request)[0].trials, scenarios.kept)]
 
     def stock_padded(self) -> list[Decoding]:
         sides = [trials.right, trials.left] if self._has_encoder else [trials.left]
@@ -155,9 +162,11 @@ class Router:
     collation: Collation
     max_batch_tokens: int | None
     bitwise: bool
+    prefix_cache: PrefixCache | None = None
 
     def __post_init__(self) -> None:
         self._say_why = cache(partial(warn_one_at_a_time, self.rules))
+        self._say_why_unkept = cache(partial(warn_of_an_unused_cache, self.rules))
         self._has_activated_adapter = is_activated_by_tokens(self.model)
         self._first_fault = min((fault.threshold for fault in self.rules.length_faults), default=np.inf)
 
@@ -179,6 +188,7 @@ class Router:
         shown: list[Any] = [each.extras for each in requests for _ in range(each.rows) if IMAGES in each.extras]
         images = None if self.bitwise else reuse_of_images(model, self.collation, shown)
         runner = Runner(model, rules, infers=True, bitwise=self.bitwise and strategy.basis.skips_padding, images=images)
+        runner.prefixes = PrefixStore(self.prefix_cache) if strategy.keeps_prefixes else None
         route = strategy.route(runner, self.max_batch_tokens)
         max_new_tokens = max(request.max_new_tokens for request in requests)
         groups: dict[Hashable, list[Request]] = defaultdict(list)
@@ -202,9 +212,17 @@ class Router:
                 return [ONE_AT_A_TIME]
             if request.extras:
                 return for_images()
-            return self._for_text(routes, request) if several else [STOCK_SINGLE]
+            return self._kept(routes, request) + (self._for_text(routes, request) if several else [STOCK_SINGLE])
 
         return list(map(candidates_for, requests))
+
+    def _kept(self, routes: Routes, request: Request) -> list[Decoding]:
+        if self.prefix_cache is None or request.options.needs_stock_loop or request.max_length > self._first_fault:
+            return []
+        if (kept := routes.kept(request)) and not (obstacle := routes.obstacle_to(kept)):
+            return kept
+        self._say_why_unkept(obstacle.reason if kept and obstacle else "it has an encoder")
+        return []
 
     def _for_text(self, routes: Routes, request: Request) -> list[Decoding]:
         stock = [*routes.stock_padded(), STOCK_EQUAL, STOCK_SINGLE]

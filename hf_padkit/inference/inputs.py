@@ -11,12 +11,26 @@ from torch import nn
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.errors import PadkitError, PadkitWarning
-from hf_padkit.models.introspection import setting_of
+from hf_padkit.models.introspection import setting_of, unwrap
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.columns.padding import pad_only_id
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.ragged import is_single, numbers_in
 from hf_padkit.rows.tokenizing import Tokenizer, length_limit
+
+
+def checked_model(model: object, tokenizer: object, *, keep_compiled: bool = False) -> nn.Module:
+    """Return the model without the wrappers that distribute it, or say what the first two arguments should be."""
+    if not isinstance(model, nn.Module):
+        fix = "Pass the model first, and then its tokenizer." if isinstance(tokenizer, nn.Module) else None
+        fix = fix or "Load it first, as with AutoModelForCausalLM.from_pretrained(name)."
+        raise PadkitError(f"The model is {model if isinstance(model, str) else type(model).__name__!r:.60}. {fix}")
+    if isinstance(tokenizer, str | list | tuple | nn.Module):
+        raise PadkitError(
+            f"The tokenizer is a {type(tokenizer).__name__}. Pass AutoTokenizer.from_pretrained(name), or None for ids."
+        )
+    plain: nn.Module = unwrap(model, keep_compiled=keep_compiled)
+    return plain
 
 
 def prepare_inputs(

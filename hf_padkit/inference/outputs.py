@@ -28,7 +28,8 @@ class Outputs(Readout[torch.Tensor]):
 
     output: Output
     pooling: Pooling | None
-    layer: int | None = None
+    layer: int | Sequence[int] | None = None
+    """Several layers are stacked on the axis before the last."""
 
     @property
     def uses_sparse_head(self) -> bool:
@@ -110,21 +111,24 @@ class Outputs(Readout[torch.Tensor]):
         return introspection.main_output(outputs)
 
     def _states(self, module: nn.Module, inputs: Batch) -> torch.Tensor:
-        layer = -1 if self.layer is None else self.layer
-        # A model that counts its layers in its own way may keep another one than was asked for.
-        for flag in (flag_for_hidden_states(layer), True):
+        wanted = list(self.layer) if isinstance(self.layer, Sequence) else [-1 if self.layer is None else self.layer]
+        # A model that counts its layers in its own way may keep other ones than were asked for.
+        for flag in (flag_for_hidden_states(wanted), True):
             with keeping_hooks(module):  # those by which Transformers collects the states cannot be pickled
                 outputs = module(**inputs, output_hidden_states=flag)
             if not (layers := outputs.get("hidden_states") or outputs.get("decoder_hidden_states")):
                 raise PadkitError('The model returns no hidden states. Use output="logits", or pass its base model.')
-            if not -len(layers) <= layer < len(layers):
+            if missing := [layer for layer in wanted if not -len(layers) <= layer < len(layers)]:
                 raise PadkitError(
-                    f"layer is {layer}, but {self.rules.name} has {len(layers)} hidden states. Use 0 to "
+                    f"layer is {missing[0]}, but {self.rules.name} has {len(layers)} hidden states. Use 0 to "
                     f"{len(layers) - 1}, or count back from -1."
                 )
-            if (states := layers[layer]) is not None:
+            if all(layers[layer] is not None for layer in wanted):
                 break
-        return cast(torch.Tensor, states)
+        states = [cast(torch.Tensor, layers[layer]) for layer in wanted]
+        if len({own.shape for own in states}) > 1:
+            raise PadkitError(f"The layers {wanted} of {self.rules.name} differ in size. Ask for one at a time.")
+        return torch.stack([own.to(states[0]) for own in states], -2) if isinstance(self.layer, Sequence) else states[0]
 
 
 def _kept(pieces: Sequence[torch.Tensor], batch: Pass) -> list[torch.Tensor]:

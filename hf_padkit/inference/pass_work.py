@@ -11,6 +11,8 @@ from torch import nn
 from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.audit import Audit, Rerun, logits_fit
 from hf_padkit.engine.planner import Planner, reuse_of_images
+from hf_padkit.engine.prefix_cache import PrefixCache
+from hf_padkit.engine.prefix_store import PrefixStore
 from hf_padkit.engine.runner import Plan, Runner, run_plans
 from hf_padkit.engine.strategies.strategy import Pass
 from hf_padkit.models.conditions import is_sharded
@@ -61,6 +63,7 @@ class PassWork(ABC, Generic[Part, Result]):
     max_batch_tokens: int | None = None
     truncation: bool = False
     max_input_length: int | None = None
+    prefix_cache: PrefixCache | None = None
     _audit: Audit | None = field(default=None, init=False)
 
     @abstractmethod
@@ -105,7 +108,8 @@ class PassWork(ABC, Generic[Part, Result]):
         work = planner.workload(examples, range(len(examples)))
         images = None if self.bitwise else reuse_of_images(self.model, planner.collation, examples)
         bitwise = self.bitwise and choice.strategy.batches
-        runner = Runner(self.model, choice.rules, infers=True, bitwise=bitwise, images=images)
+        prefixes = PrefixStore(self.prefix_cache) if planner.is_settled else None
+        runner = Runner(self.model, choice.rules, infers=True, bitwise=bitwise, images=images, prefixes=prefixes)
         if self._audit:
             self._audit.look_at_the_model()
         # Every pass of a sharded model is a collective, and the other processes may have other inputs.

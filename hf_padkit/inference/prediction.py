@@ -6,6 +6,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import nn
@@ -13,19 +14,29 @@ from torch import nn
 from hf_padkit.batches.collation import Collation
 from hf_padkit.engine.planner import inference_planner
 from hf_padkit.engine.probe.cache import rules_for
+from hf_padkit.engine.probe.inputs import ProbeInputs
 from hf_padkit.engine.probe.trials import causal, runs_alone
 from hf_padkit.errors import PadkitError
-from hf_padkit.inference.inputs import by_input, prepare_inputs, require_sizes, window_size, without_length_limit
+from hf_padkit.inference.inputs import (
+    by_input,
+    checked_model,
+    prepare_inputs,
+    require_sizes,
+    window_size,
+    without_length_limit,
+)
 from hf_padkit.inference.outputs import Output, Outputs
 from hf_padkit.inference.pass_work import PassWork, Prepared
 from hf_padkit.inference.streaming import Errors, all_results, streamed_results
 from hf_padkit.inference.windowing import Windowing, pooled_over_windows
 from hf_padkit.layout.pooling import Pooling, checked_pooling
-from hf_padkit.models.introspection import unwrap
+from hf_padkit.models.introspection import setting_of
 from hf_padkit.models.model_rules import ModelRules
+from hf_padkit.models.running_pass import running_with
 from hf_padkit.planning.budget import require_whole_number
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.field_table import Example
+from hf_padkit.rows.ragged import is_single
 from hf_padkit.rows.tokenizing import Tokenizer
 
 _MOST_TOKENS_AWAITING_THEIR_INPUT = 16384
@@ -46,7 +57,7 @@ def predict(
     max_input_length: int | None = None,
     columns: Mapping[str, str] | None = None,
     overlap: int | None = None,
-    layer: int | None = None,
+    layer: int | Sequence[int] | None = None,
     add_generation_prompt: bool | None = None,
     chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> list[torch.Tensor]:
@@ -70,9 +81,9 @@ def predict(
             or has the most context in a causal model. A classifier's result is the mean over the windows. Each
             window holds the whole first text of a pair.
         layer: With `output="hidden_states"`, an index into Transformers' `hidden_states`: 0 for the embeddings, -1
-            for the last layer.
+            for the last layer. A list takes them all in one pass, and adds a first axis for the layers.
         add_generation_prompt: Opens the assistant's turn after each chat, so that the last logits predict the
-            answer. By default only a chat under `prompt` gets it.
+            answer. By default a chat gets it unless it ends in an answer.
         chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
 
     Returns:
@@ -88,7 +99,7 @@ def predict(
     """
     chats = ChatSettings(template_kwargs=chat_template_kwargs, add_generation_prompt=add_generation_prompt)
     work = Prediction(
-        model=_plain_model(model, bitwise),
+        model=_plain_model(model, tokenizer, bitwise),
         collation=Collation(tokenizer=tokenizer, use="run", columns=columns, chats=chats),
         output=output,
         pooling=pooling,
@@ -120,7 +131,7 @@ def predict_iter(
     max_input_length: int | None = None,
     columns: Mapping[str, str] | None = None,
     overlap: int | None = None,
-    layer: int | None = None,
+    layer: int | Sequence[int] | None = None,
     add_generation_prompt: bool | None = None,
     chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> Iterator[tuple[int, Any]]:
@@ -148,7 +159,7 @@ def predict_iter(
     """
     chats = ChatSettings(template_kwargs=chat_template_kwargs, add_generation_prompt=add_generation_prompt)
     work = Prediction(
-        model=_plain_model(model, bitwise),
+        model=_plain_model(model, tokenizer, bitwise),
         collation=Collation(tokenizer=tokenizer, use="run", columns=columns, chats=chats),
         output=output,
         pooling=pooling,
@@ -163,14 +174,13 @@ def predict_iter(
     return streamed_results(work, inputs, accelerator, skip, errors)
 
 
-def _plain_model(model: nn.Module, bitwise: bool) -> nn.Module:
+def _plain_model(model: nn.Module, tokenizer: Tokenizer, bitwise: bool) -> nn.Module:
     if type(model).__module__.startswith(("sentence_transformers.", "transformers.pipelines.")):
         raise PadkitError(
             f"predict takes a Transformers model, and this is a {type(model).__name__}. Call hf_padkit.unpad on it "
             "and go on using it as before, which keeps its own pooling and its cut of long texts."
         )
-    plain: nn.Module = unwrap(model, keep_compiled=not bitwise)
-    return plain
+    return checked_model(model, tokenizer, keep_compiled=not bitwise)
 
 
 @dataclass(kw_only=True)
@@ -179,7 +189,7 @@ class Prediction(PassWork[torch.Tensor, torch.Tensor]):
     pooling: Pooling | None = None
     normalize: bool = False
     overlap: int | None = None
-    layer: int | None = None
+    layer: int | Sequence[int] | None = None
     share_prefixes: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
@@ -190,11 +200,14 @@ class Prediction(PassWork[torch.Tensor, torch.Tensor]):
         if self.overlap is not None:
             require_whole_number("overlap", self.overlap, least=0)
         if self.layer is not None:
-            if isinstance(self.layer, bool) or not isinstance(self.layer, Integral) or self.output != "hidden_states":
+            layers: list[Any] = [self.layer] if is_single(self.layer) else list(self.layer)  # type: ignore[arg-type]
+            are_whole = all(isinstance(layer, Integral) and not isinstance(layer, bool) for layer in layers)
+            if not (layers and are_whole) or self.output != "hidden_states":
                 raise PadkitError(
-                    f'layer is {self.layer!r:.60}. It takes one whole number, and goes with output="hidden_states".'
+                    f"layer is {self.layer!r:.60}. It takes a whole number or a list of them, and goes with "
+                    'output="hidden_states".'
                 )
-            self.layer = int(self.layer)
+            self.layer = int(layers[0]) if is_single(self.layer) else tuple(map(int, layers))
 
     def begin(self, total: int | None) -> None:
         rules = rules_for(self.model, [runs_alone])
@@ -206,6 +219,16 @@ class Prediction(PassWork[torch.Tensor, torch.Tensor]):
                 'pass output="hidden_states".'
             )
         self._windowing = None if self.overlap is None else self._new_windowing(rules, self.overlap)
+        if self.layer is not None and rules.input_name == "input_ids":
+            self._require_the_layers(rules)
+
+    def _require_the_layers(self, rules: ModelRules) -> None:
+        """Where the config suggests that a layer is missing, only a pass can tell. No input is to blame."""
+        count = setting_of(self.model, "num_hidden_layers") or 0
+        if not all(-count - 1 <= layer <= count for layer in np.ravel(self.layer)):  # type: ignore[arg-type]
+            [example] = self.collation.prepare([{"input_ids": ProbeInputs(self.model).example(3)}])
+            with running_with(is_a_check=True):
+                list(self.results({0: Prepared([example], partial(self._joined, [example]))}, streams=False))
 
     def ready(self, rows: dict[int, object]) -> dict[int, Prepared[torch.Tensor, torch.Tensor]]:
         collation = without_length_limit(self.collation) if self._windowing else self.collation
@@ -273,4 +296,5 @@ class Prediction(PassWork[torch.Tensor, torch.Tensor]):
             result = pooled_over_windows(parts, examples, self.pooling or "mean")
         else:
             result = torch.cat(parts)
+        result = result.movedim(-2, 0).contiguous() if isinstance(self.layer, tuple) else result
         return nn.functional.normalize(result.float(), dim=-1).to(result.dtype) if self.normalize else result

@@ -1,7 +1,8 @@
 """`score` and `score_iter`: the log-likelihood of continuations, answers and whole texts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -13,14 +14,18 @@ from torch import nn
 from hf_padkit.batches.collation import Collation
 from hf_padkit.batches.packing import PACKING_COLUMNS
 from hf_padkit.compat.pickling import pickled_as_part_of
+from hf_padkit.engine.kept_scoring import KEPT_SCORING, kept_prefixes
 from hf_padkit.engine.likelihoods import Targets, label_logprobs, read_label_logits
 from hf_padkit.engine.planner import inference_planner
+from hf_padkit.engine.prefix_cache import PrefixCache, bind
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.engine.probe.trials import runs_alone
 from hf_padkit.engine.strategies.strategy import Pass
+from hf_padkit.engine.token_figures import TokenFigures
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.inputs import (
     by_input,
+    checked_model,
     prepare_inputs,
     require_sizes,
     warn_of_unmasked_padding,
@@ -28,9 +33,9 @@ from hf_padkit.inference.inputs import (
     without_length_limit,
 )
 from hf_padkit.inference.pass_work import PassWork, Prepared, Readout, Result
+from hf_padkit.inference.results import Record
 from hf_padkit.inference.streaming import Errors, all_results, streamed_results
 from hf_padkit.models.conditions import is_sharded
-from hf_padkit.models.introspection import unwrap
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.models.sparse_head import Projection
 from hf_padkit.rows.branches import BRANCH_COLUMNS
@@ -48,7 +53,7 @@ from hf_padkit.rows.windows.spans import windows_over
 
 @pickled_as_part_of("hf_padkit")
 @dataclass(frozen=True, eq=False)
-class Score:
+class Score(Record):
     """How likely a model finds the scored tokens of one input.
 
     Attributes:
@@ -56,6 +61,8 @@ class Score:
         token_logprobs: A float32 tensor with the log-probability of each of `token_ids`.
         token_ids: The scored tokens.
         is_greedy: Whether each of them is the likeliest token at its place.
+        top_token_ids, top_logprobs: With `top_logprobs=k`, the likeliest tokens at each place, as `[tokens, k]`.
+        entropies: With `entropies=True`, the entropy in nats at each place.
 
     Example:
         >>> [result] = score(model, tokenizer, [("The baker opened the", " door")])
@@ -67,6 +74,9 @@ class Score:
     token_logprobs: torch.Tensor
     token_ids: list[int]
     is_greedy: bool
+    top_token_ids: torch.Tensor | None = None
+    top_logprobs: torch.Tensor | None = None
+    entropies: torch.Tensor | None = None
 
 
 def score(
@@ -84,6 +94,9 @@ def score(
     columns: Mapping[str, str] | None = None,
     train_on: Literal["all", "last"] = "all",
     chat_template_kwargs: Mapping[str, object] | None = None,
+    prefix_cache: PrefixCache | None = None,
+    top_logprobs: int | None = None,
+    entropies: bool = False,
 ) -> list[Score]:
     """One `Score` for each input, in order. Beginnings that inputs share are computed once.
 
@@ -100,6 +113,8 @@ def score(
         requires_grad: `token_logprobs` keep their graph, and stay on the model's device.
         truncation: Cuts inputs that are too long. A pair loses the beginning of its context.
         train_on: Which of the assistant's turns in a chat are scored: "all" or "last".
+        prefix_cache: A `PrefixCache`, which serves and keeps the tokens before the scored ones.
+        top_logprobs, entropies: Also gives this many of the likeliest tokens, and the entropy, at each scored token.
         bitwise, max_batch_tokens, accelerator, max_input_length, columns, chat_template_kwargs: As for `predict`.
 
     Returns:
@@ -114,9 +129,10 @@ def score(
         True
     """
     _require_one_process_for_gradients(model, accelerator, requires_grad)
+    _refuse_a_lone_pair(inputs)
     chats = ChatSettings(train_on, template_kwargs=chat_template_kwargs)
     work = Scoring(
-        model=unwrap(model, keep_compiled=not bitwise),
+        model=checked_model(model, tokenizer, keep_compiled=not bitwise),
         collation=Collation(tokenizer=tokenizer, columns=columns, chats=chats),
         stride=stride,
         requires_grad=requires_grad,
@@ -124,6 +140,8 @@ def score(
         max_batch_tokens=max_batch_tokens,
         truncation=truncation,
         max_input_length=max_input_length,
+        prefix_cache=prefix_cache,
+        figures=TokenFigures(True, top_logprobs, entropies),
     )
     return all_results(work, inputs, accelerator)
 
@@ -145,12 +163,16 @@ def score_iter(
     columns: Mapping[str, str] | None = None,
     train_on: Literal["all", "last"] = "all",
     chat_template_kwargs: Mapping[str, object] | None = None,
+    prefix_cache: PrefixCache | None = None,
+    top_logprobs: int | None = None,
+    entropies: bool = False,
 ) -> Iterator[tuple[int, Any]]:
     """As `score`, but hands over each result as soon as it is finished, and reads the inputs a few thousand ahead.
 
     Args:
         model, tokenizer, inputs, stride, requires_grad, bitwise, max_batch_tokens, accelerator: As for `score`.
         truncation, max_input_length, columns, train_on, chat_template_kwargs: As for `score`.
+        prefix_cache, top_logprobs, entropies: As for `score`.
         skip, errors: As for `predict_iter`.
 
     Returns:
@@ -164,9 +186,10 @@ def score_iter(
         True
     """
     _require_one_process_for_gradients(model, accelerator, requires_grad)
+    _refuse_a_lone_pair(inputs)
     chats = ChatSettings(train_on, template_kwargs=chat_template_kwargs)
     work = Scoring(
-        model=unwrap(model, keep_compiled=not bitwise),
+        model=checked_model(model, tokenizer, keep_compiled=not bitwise),
         collation=Collation(tokenizer=tokenizer, columns=columns, chats=chats),
         stride=stride,
         requires_grad=requires_grad,
@@ -174,6 +197,8 @@ def score_iter(
         max_batch_tokens=max_batch_tokens,
         truncation=truncation,
         max_input_length=max_input_length,
+        prefix_cache=prefix_cache,
+        figures=TokenFigures(True, top_logprobs, entropies),
     )
     return streamed_results(work, inputs, accelerator, skip, errors)
 
@@ -189,8 +214,20 @@ def scoring_rules(model: nn.Module) -> ModelRules:
     return rules
 
 
+def _refuse_a_lone_pair(inputs: object) -> None:
+    if isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[1], str):
+        raise PadkitError(
+            "This is one pair of a context and its continuation. Pass a list of inputs, even for one: [(context, "
+            "continuation)]. For two separate texts, pass them in a list."
+        )
+
+
 def _require_one_process_for_gradients(model: nn.Module, accelerator: Accelerator | None, requires_grad: bool) -> None:
-    if requires_grad and (accelerator or is_sharded(model) or isinstance(model, nn.parallel.DistributedDataParallel)):
+    if (
+        requires_grad
+        and isinstance(model, nn.Module)
+        and (accelerator or is_sharded(model) or isinstance(model, nn.parallel.DistributedDataParallel))
+    ):
         raise PadkitError(
             "With requires_grad=True, the processes would not share their gradients. Pass the plain model, without "
             "accelerator=, and average the gradients yourself."
@@ -205,6 +242,7 @@ class Scorer(PassWork[Score, Result]):
     requires_grad: bool = False
     without_last: bool = False
     """A decoder-only model never reads an example's last token, even if it could look ahead."""
+    figures: TokenFigures = field(default_factory=partial(TokenFigures, True))
 
     def begin(self, total: int | None) -> None:
         require_sizes(
@@ -214,6 +252,8 @@ class Scorer(PassWork[Score, Result]):
             self.collation = self.collation.bound_to(self.model, scoring_rules(self.model))
         rules = self.collation.rules
         assert rules is not None
+        bind(self.prefix_cache, self.model)
+        self.figures.require_a_vocabulary_of(rules.logit_count)
         limit = min(filter(None, (self.max_input_length, rules.hard_limit)), default=None)
         prompt_reader = replace(self.collation.reader, use="prompt")
         self.continuations = ContinuationEncoder(prompt_reader, limit if self.truncation and not self.stride else None)
@@ -237,7 +277,9 @@ class Scorer(PassWork[Score, Result]):
         return [_windows_of(one, self._window, self.stride) if self.stride else [one] for one in examples]
 
     def readout_for(self, examples: Sequence[Example]) -> tuple[Readout[Score], Sequence[Example]]:
-        options = {"bitwise": self.bitwise, "requires_grad": self.requires_grad, "reads_few_logits": True}
+        options: Row = {"bitwise": self.bitwise, "requires_grad": self.requires_grad, "reads_few_logits": True}
+        if self.prefix_cache is not None:
+            options["preferred"] = {KEPT_SCORING: [kept_prefixes]}
         planner = inference_planner(self.model, self.collation, examples, self.max_batch_tokens, **options)
         rules = planner.rules
         if not rules.encoder_decoder:
@@ -245,13 +287,18 @@ class Scorer(PassWork[Score, Result]):
             spares_last = self.without_last or (planner.choice.strategy.shares_prefixes and not rules.length_faults)
             examples = [_shifted(one, spares_last) for one in examples]
             planner = replace(planner, collation=replace(planner.collation, rules=replace(rules, shifts_labels=False)))
-        return _Scores(self.model, planner, self.requires_grad), examples
+        return _Scores(self.model, planner, self.requires_grad, self.figures), examples
 
 
 class Scoring(Scorer[Score]):
     def ready(self, rows: dict[int, object]) -> dict[int, Prepared[Score, Score]]:
         windows = self.windows_of(self._labelled(rows), list(rows))
         return {number: Prepared(own, _joined) for number, own in by_input(chain.from_iterable(windows)).items()}
+
+    def results(self, ready: dict[int, Prepared[Score, Score]], *, streams: bool) -> Iterator[tuple[int, Score] | None]:
+        """A stream's reader may call `backward` on each result, which would free a graph that others share."""
+        for some in [dict([item]) for item in ready.items()] if streams and self.requires_grad else [ready]:
+            yield from super().results(some, streams=streams)
 
     def _labelled(self, rows: dict[int, Any]) -> list[object]:
         """Gives inputs of every form as rows with `labels`, and with no column that the model does not take."""
@@ -275,6 +322,7 @@ class _Scores(Readout[Score]):
     """Reads out a `Score` for each example. Their labels sit at the positions that score them."""
 
     requires_grad: bool
+    figures: TokenFigures
 
     @property
     def uses_sparse_head(self) -> bool:
@@ -283,10 +331,13 @@ class _Scores(Readout[Score]):
     def __call__(self, one: Pass) -> list[Score]:
         targets = Targets.of(one, shifted=False)
         with torch.set_grad_enabled(self.requires_grad):
-            logprobs, likeliest = label_logprobs(self.model, self.rules, one, targets)
+            logprobs, likeliest = label_logprobs(self.model, self.rules, one, targets, self.figures)
             each = (logprobs if self.requires_grad else logprobs.cpu()).split(counts := targets.counts.tolist())
             parts = zip(each, torch.tensor(targets.tokens).split(counts), likeliest.cpu().split(counts), strict=True)
-            return [_score(own.clone(), tokens.tolist(), bool(greedy.all())) for own, tokens, greedy in parts]
+            return [
+                _score(own[:, 0].clone(), tokens.tolist(), bool(greedy.all()), **self.figures.fields_of(own))
+                for own, tokens, greedy in parts
+            ]
 
     def outputs_of(self, single: Pass, *, sparse: bool) -> torch.Tensor:
         """Gives the logits that score the last labels, as many as one chunk holds."""
@@ -313,15 +364,17 @@ def _shifted(example: Example, spares_last: bool) -> Example:
     return shifted
 
 
-def _score(logprobs: torch.Tensor, tokens: list[int], is_greedy: bool) -> Score:
-    return Score(float(logprobs.detach().cpu().sum(dtype=torch.float64)), logprobs, tokens, is_greedy)
+def _score(logprobs: torch.Tensor, tokens: list[int], is_greedy: bool, **figures: torch.Tensor) -> Score:
+    return Score(float(logprobs.detach().cpu().sum(dtype=torch.float64)), logprobs, tokens, is_greedy, **figures)
 
 
 def _joined(parts: list[Score]) -> Score:
     if len(parts) == 1:
         return parts[0]
     logprobs, tokens = torch.cat([part.token_logprobs for part in parts]), [t for part in parts for t in part.token_ids]
-    return _score(logprobs, tokens, all(part.is_greedy for part in parts))
+    names = parts[0].keys() & {"top_token_ids", "top_logprobs", "entropies"}
+    figures = {name: torch.cat([part[name] for part in parts]) for name in names}
+    return _score(logprobs, tokens, all(part.is_greedy for part in parts), **figures)
 
 
 def _is_a_pair(row: object) -> bool:

@@ -15,7 +15,7 @@ from hf_padkit.engine.processes import own_share, progress_bar, shared_inputs
 from hf_padkit.errors import PadkitError
 from hf_padkit.inference.gathering import gathered_in_rounds
 from hf_padkit.models.running_pass import reading_the_model_once
-from hf_padkit.rows.tables import holds_columns, listed_rows
+from hf_padkit.rows.tables import holds_columns, listed_rows, refuse_batches
 
 Ready = TypeVar("Ready")
 Result = TypeVar("Result")
@@ -83,6 +83,7 @@ def streamed_results(
     if errors not in get_args(Errors):
         raise PadkitError(f'errors is {errors!r:.60}. Use "raise", or "yield" to get an error in a result\'s place.')
     skipped = _indices(skip)
+    refuse_batches(inputs)
     if isinstance(inputs, str) or holds_columns(inputs):
         inputs = listed_rows(inputs)
     total = len(inputs) if isinstance(inputs, Sized) else None
@@ -150,16 +151,27 @@ class _Run(Generic[Ready, Result]):
         is_small = self._processes == 1 and not self.work.reads_media
         size = _INPUTS_AT_A_TIME if is_small else _INPUTS_FOR_EACH_PROCESS * self._processes
         while True:
-            chunk, refused = dict(islice(left, size)), dict[int, PadkitError]()
-            if not shared_inputs(list(chunk.values()), self.accelerator, list(chunk)):
+            chunk: dict[int, object] = {}
+            try:
+                chunk.update(islice(left, size))
+            except Exception:  # the source has failed, and what it gave before is not lost
+                yield from self._of_one_chunk(chunk)
+                raise
+            yield from self._of_one_chunk(chunk)
+            if not chunk:
                 return
-            groups = self._readable(chunk, refused)
-            if len(groups) > 1:
-                with suppress(Exception):  # inputs that are each fine may still not go together
-                    groups = [self.work.ready({at: row for at, row in chunk.items() if at not in refused})]
-            yield from refused.items()
-            for ready in groups:
-                yield from self.results(ready)
+
+    def _of_one_chunk(self, chunk: dict[int, object]) -> Iterator[tuple[int, Result | _Failure | PadkitError]]:
+        if not shared_inputs(list(chunk.values()), self.accelerator, list(chunk)):
+            return
+        refused: dict[int, PadkitError] = {}
+        groups = self._readable(chunk, refused)
+        if len(groups) > 1:
+            with suppress(Exception):  # inputs that are each fine may still not go together
+                groups = [self.work.ready({at: row for at, row in chunk.items() if at not in refused})]
+        yield from refused.items()
+        for ready in groups:
+            yield from self.results(ready)
 
     def _readable(self, rows: dict[int, object], refused: dict[int, PadkitError]) -> list[dict[int, Ready]]:
         """Halves the rows until those that cannot be read stand alone."""
@@ -226,6 +238,14 @@ def _caused_by(original: Exception | None, message: str) -> PadkitError:
 
 def _indices(skip: Iterable[int]) -> Container[int]:
     try:
-        return skip if isinstance(skip, range) else {number.__index__() for number in skip}
+        return skip if isinstance(skip, range) else set(map(_index, skip))
     except (TypeError, AttributeError):
-        raise PadkitError(f"skip is {skip!r:.60}. Give it the indices of inputs, such as range(100).") from None
+        raise PadkitError(
+            f"skip is {skip!r:.60}. Give it the indices of inputs, such as range(100), or np.flatnonzero(mask)."
+        ) from None
+
+
+def _index(number: Any) -> int:
+    if isinstance(number, bool) or "bool" in str(getattr(number, "dtype", "")):
+        raise TypeError
+    return int(number.__index__())

@@ -1,14 +1,16 @@
 """What must stay the same for a model's verdicts to hold: its modules, weights' types, adapters, hooks and configs."""
 
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter
 from types import MethodType
 from weakref import ref
 
+import torch
 from torch import nn
 
 from hf_padkit.compat.accelerate_internals import is_partitioned
-from hf_padkit.compat.torch_internals import global_hooks, hooked_among, hooks_of, output_hooks_of
+from hf_padkit.compat.torch_internals import global_hooks, hooked_among, hooks_of, output_hooks_of, without_interceptors
 from hf_padkit.compat.transformers_internals import ADAPTER_SWITCHES
 from hf_padkit.models.introspection import configs_of, modules_of, token_embedding_of, weights_of
 from hf_padkit.models.patching import unpatched
@@ -50,6 +52,40 @@ def fingerprint_of(model: nn.Module) -> Fingerprint:
         tuple(map(_kind_of, weights_of(model))),
         repr(adapters),
         repr([(name, value) for name, value in settings if name not in _IRRELEVANT_SETTINGS]),
+    )
+
+
+@read_once
+def checksum_of(model: nn.Module) -> Hashable | None:
+    """Return what changes with any weight, buffer or adapter's scale, or None where a weight cannot be read.
+
+    It reads every bit, since writing to `.data` leaves no other trace. That takes as long as a step of decoding.
+    """
+    sums: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+    try:
+        with torch.no_grad(), without_interceptors():
+            for values in _plain_tensors([*weights_of(model), *model.buffers()]):
+                sums[values.device].append(_as_whole_numbers(values).sum())
+            totals = tuple(total for own in sums.values() for total in torch.stack(own).tolist())
+    except (RuntimeError, TypeError):
+        return None
+    return totals, repr([table["scaling"] for table in map(vars, modules_of(model)) if "scaling" in table])
+
+
+def _plain_tensors(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    for tensor in tensors:
+        if hasattr(tensor, "__tensor_flatten__"):  # a quantised weight
+            yield from _plain_tensors(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        elif not tensor.is_meta and tensor.numel():
+            yield tensor.detach()
+
+
+def _as_whole_numbers(values: torch.Tensor) -> torch.Tensor:
+    """Adding up 64 bits at a time needs no conversion, and so runs at the speed of the memory."""
+    raw = values.reshape(-1).view(torch.uint8)
+    kinds = (torch.int64, torch.int32, torch.int16, torch.uint8)
+    return raw.view(
+        next(kind for kind in kinds if not (len(raw) % kind.itemsize or raw.storage_offset() % kind.itemsize))
     )
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from hf_padkit.layout.record import Layout
 
 if TYPE_CHECKING:
+    from hf_padkit.engine.prefix_store import PrefixStore
     from hf_padkit.models.attention.own_caches import DecodingStep
     from hf_padkit.models.batch_invariance import BatchInvariantKernels
     from hf_padkit.models.conditions import Placement
@@ -36,6 +37,8 @@ class RunningPass:
     """The generators that stand in for torch's own."""
     tree: Layout | None = None
     """The prefix tree that the pass is."""
+    prefixes: "PrefixStore | None" = None
+    """The store from which the pass's examples may go on."""
     step: "DecodingStep | None" = None
     """The step of decoding that the pass is, in one flat row."""
     bitwise: "BatchInvariantKernels | None" = None

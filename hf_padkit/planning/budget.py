@@ -75,3 +75,5 @@ def work(widths: Ints) -> NDArray[np.float64]:
 def require_whole_number(name: str, value: object, *, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise PadkitError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+    if int(value) >= 2**62:
+        raise PadkitError(f"{name} is {value!r}, which is too large to count with. Pass a smaller number.")

@@ -27,9 +27,18 @@ def is_a_table(data: object, names: Collection[str]) -> bool:
     return any(not holds_columns(column) and len(column) and not isinstance(column[0], Mapping) for column in arrays)
 
 
+def refuse_batches(data: object) -> None:
+    """The rows of a batch would be read as the parts of one row."""
+    if getattr(data, "batch_sampler", None) is not None and hasattr(data, "collate_fn"):
+        raise PadkitError(
+            "This is a DataLoader, which gives batches. Pass its rows, loader.dataset: padkit batches them."
+        )
+
+
 def listed_rows(data: Cell) -> list[object]:
     if isinstance(data, str):
         raise PadkitError("This is one string. Pass a list of rows, even for one: [text].")
+    refuse_batches(data)
     if not holds_columns(data):
         return list(data)
     if not isinstance(data, Mapping):

@@ -73,6 +73,7 @@ class ModelCalls:
         )
         self._reads: list[object] = []
         self._loss_uses: list[object] = []
+        self._refusal: PadkitError | None = None
         self._has_applied = self._were_passed = self._is_inside = False
 
     @property
@@ -112,13 +113,23 @@ class ModelCalls:
         if uses_ours and self._reads:  # it has read them only after the model's loss had got them
             return compute(inputs)
         if not (uses_ours or self._reads):
-            raise PadkitError(
+            raise self._refusal or PadkitError(
                 f"The rows have `{LOSS_WEIGHTS}`, which your loss never reads. Apply inputs[{LOSS_WEIGHTS!r}] in "
                 f"compute_loss, give compute_loss_func an argument {LOSS_WEIGHTS}, or remove the weights."
             )
         return result
 
-    def weighted(self, outputs: Batch, smoothing: float = 0) -> torch.Tensor:
+    def weighted(self, outputs: Batch, smoothing: float = 0) -> torch.Tensor | None:
+        """Return the weighted loss. A loss of the user's may yet read the weights, so a refusal waits for that."""
+        try:
+            return self._weighted(outputs, smoothing)
+        except PadkitError as refusal:
+            if not self._is_users:
+                raise
+            self._refusal = refusal
+            return None
+
+    def _weighted(self, outputs: Batch, smoothing: float) -> torch.Tensor:
         _refuse_weights(self.why_unweighted)
         is_mixed = self.trainer.accelerator.mixed_precision != "no"
         loss = weighted_mean(
@@ -137,7 +148,7 @@ class ModelCalls:
         self._were_passed = LOSS_WEIGHTS in kwargs
         has_labels = any(kwargs.get(name) is not None for name in ("labels", SPAN_FIELDS[0]))
         weights_the_loss = self.should_weight and has_labels
-        left_out = self._kept_back | ({_COUNT} if weights_the_loss else set())
+        left_out = self._kept_back | ({_COUNT} if weights_the_loss and not self.why_unweighted else set())
         inputs = {name: value for name, value in kwargs.items() if name not in left_out}
         is_own = self._is_users and self.token_maps and self._are_the_batchs(args, inputs)
         with (
@@ -152,8 +163,8 @@ class ModelCalls:
             with_weighted_logprobs(outputs, self.batch)
             self._has_applied = True
             self._loss_uses.append(self.trainer)
-        elif weights_the_loss:
-            outputs["loss"] = self.weighted(outputs)
+        elif weights_the_loss and (loss := self.weighted(outputs)) is not None:
+            outputs["loss"] = loss
         return outputs
 
     def _are_the_batchs(self, args: tuple[Any, ...], inputs: Batch) -> bool:
@@ -186,9 +197,8 @@ class _Smoother:
         return float(self.stock.epsilon)
 
     def __call__(self, outputs: Batch, labels: torch.Tensor, **options: Any) -> Any:
-        if self.calls.should_weight:
-            return self.calls.weighted(outputs, self.epsilon)
-        return self.stock(outputs, labels, **options)
+        loss = self.calls.weighted(outputs, self.epsilon) if self.calls.should_weight else None
+        return self.stock(outputs, labels, **options) if loss is None else loss
 
 
 def _refuse_weights(cause: str | None) -> None:

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from hf_padkit.batches.collation import Collation
 from hf_padkit.batches.unbatching import Mask, Unbatched, as_array
+from hf_padkit.engine.prefix_cache import PrefixCache
 from hf_padkit.errors import PadkitError, PadkitWarning
 from hf_padkit.generation.choosing.processors import SAME_FOR_ANY_PADDING
 from hf_padkit.generation.generating import Generating
@@ -42,14 +43,14 @@ class EngineCall(Generating):
     """The options of a call of `model.generate`, and the way to each sample's tokens after the padded prompt."""
 
     @classmethod
-    def of(cls, model: PreTrainedModel, options: Batch) -> "EngineCall":
+    def of(cls, model: PreTrainedModel, options: Batch, prefix_cache: PrefixCache | None = None) -> "EngineCall":
         options = dict(options)
         tokenizer = options.pop("tokenizer", None)
         if name := refused_option_in(options):
             raise UnservedCallError(f"it passes {name}")
         if names := [name for name, value in options.items() if torch.is_tensor(value) and value.ndim > 1]:
             raise UnservedCallError(f"it passes {names[0]}")
-        call = cls(model, Collation(tokenizer=tokenizer, use="prompt"), options)
+        call = cls(model, Collation(tokenizer=tokenizer, use="prompt"), options, prefix_cache=prefix_cache)
         if "return_dict_in_generate" in call.options.unreturned_outputs:
             raise UnservedCallError("the model's generation_config sets return_dict_in_generate")
         if call.options.one_at_a_time:
@@ -86,6 +87,7 @@ class GenerateServer:
 
     model: PreTrainedModel
     uses_the_engine: bool
+    prefix_cache: PrefixCache | None = None
     _warned: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -95,7 +97,7 @@ class GenerateServer:
 
     def __call__(self, generate: Callable[..., object], call: Batch) -> object:
         prompts = prompts_in(self.model, call)
-        if not self.uses_the_engine or _is_a_single_run(self.model, call, prompts):
+        if not self.uses_the_engine or (self.prefix_cache is None and _is_a_single_run(self.model, call, prompts)):
             return StockGenerate(self.model, generate, call).run(prompts)
         try:
             return self._from_the_engine(dict(call), prompts)
@@ -122,7 +124,7 @@ class GenerateServer:
             raise UnservedCallError("it passes no token ids with a mask of their shape")
         for name in ("inputs", "input_ids", "attention_mask", "position_ids", "labels"):
             options.pop(name, None)
-        call = EngineCall.of(self.model, options)
+        call = EngineCall.of(self.model, options, self.prefix_cache)
         if positions is not None and not _count_the_real_tokens(as_array(positions), prompts.real):
             raise UnservedCallError("it passes position_ids of its own")
         return call.padded(ids, call.samples([prompt.tolist() for prompt in prompts.split(as_array(ids))]))

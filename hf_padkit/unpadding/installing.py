@@ -10,6 +10,7 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel, Trainer
 
 from hf_padkit.batches.unbatching import unbatch
+from hf_padkit.engine.prefix_cache import PrefixCache, bind
 from hf_padkit.engine.strategies.strategy import Wish
 from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
@@ -50,6 +51,7 @@ def unpad(
     *,
     share_prefixes: bool | Literal["auto"] = "auto",
     generate: bool | None = None,
+    prefix_cache: PrefixCache | None = None,
 ) -> UnpadHandle:
     """From now on, the model runs padded batches without their padding, and each row gets what it gets alone.
 
@@ -61,6 +63,7 @@ def unpad(
             It concerns forward passes, and generation always decides by itself.
         generate: Sends `model.generate` through padkit's engine, which is the default unless a trainer uses vLLM.
             With False, and where the engine cannot serve a call, Transformers' own loop runs it.
+        prefix_cache: A `PrefixCache` for the calls of `model.generate`. In a trainer it serves the trainer's `model`.
 
     Returns:
         A handle. Its `remove()` restores the model, and so does the end of a `with` block.
@@ -80,13 +83,36 @@ def unpad(
         raise PadkitError(f'share_prefixes is {share_prefixes!r}. Use "auto", True or False.')
     if generate not in (None, True, False):
         raise PadkitError(f"generate is {generate!r:.60}. Use True, False or None.")
+    cached = None if prefix_cache is None else _model_for_a_cache(model, generate)
+    if cached is not None:
+        bind(prefix_cache, cached)
     if is_a_pipeline(model):
-        server = PipelineServer(model, share_prefixes, generate is not False)
+        server = PipelineServer(model, share_prefixes, generate is not False, prefix_cache)
         is_on = bool(handlers_on(model, "get_iterator"))
         return UnpadHandle([] if is_on else [LastingPatch(model, server, "get_iterator").remove])
     if isinstance(model, Trainer):
-        return _unpad_trainer(model, share_prefixes, generate)
-    return _unpad_modules(model, [model] if isinstance(model, nn.Module) else [], share_prefixes, generate)
+        handle = _unpad_trainer(model, share_prefixes, generate)
+    else:
+        handle = _unpad_modules(model, [model] if isinstance(model, nn.Module) else [], share_prefixes, generate)
+    for server in _servers_of(cached) if cached is not None else ():
+        handle._undo.append(partial(setattr, server, "prefix_cache", server.prefix_cache))
+        server.prefix_cache = prefix_cache
+    return handle
+
+
+def _model_for_a_cache(owner: object, generate: bool | None) -> PreTrainedModel:
+    module = owner if isinstance(owner, nn.Module) else getattr(owner, "model", None)
+    models = (
+        [model for model in text_models_in(module) if model.can_generate()] if isinstance(module, nn.Module) else []
+    )
+    if len(models) != 1 or generate is False:
+        cause = "generate is False" if generate is False else f"there are {len(models)} here"
+        raise PadkitError(f"prefix_cache serves one model that generates, and {cause}. Leave it out.")
+    return models[0]
+
+
+def _servers_of(model: PreTrainedModel) -> list[GenerateServer]:
+    return [handler for handler in handlers_on(model, "generate") if isinstance(handler, GenerateServer)]
 
 
 def _unpad_trainer(trainer: Trainer, share_prefixes: Wish, generate: bool | None) -> UnpadHandle:
@@ -145,8 +171,7 @@ def _install(unpadder: Unpadder) -> list[Callable[[], object]]:
 
 def _serve_generate(model: PreTrainedModel, generate: bool | None) -> list[Callable[[], object]]:
     """A later `unpad` changes how the model generates only if it says so."""
-    servers = [handler for handler in handlers_on(model, "generate") if isinstance(handler, GenerateServer)]
-    if not servers:
+    if not (servers := _servers_of(model)):
         return [LastingPatch(model, GenerateServer(model, generate is not False), "generate").remove]
     before = servers[0].uses_the_engine
     servers[0].uses_the_engine = before if generate is None else generate

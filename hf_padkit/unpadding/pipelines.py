@@ -16,6 +16,7 @@ from torch import nn
 from transformers.utils import ModelOutput
 
 from hf_padkit.batches.collation import Collation
+from hf_padkit.engine.prefix_cache import PrefixCache
 from hf_padkit.errors import PadkitError, PadkitWarning, describe
 from hf_padkit.inference.prediction import Prediction
 from hf_padkit.inference.streaming import all_results
@@ -78,6 +79,7 @@ class PipelineServer:
     pipe: Any
     share_prefixes: bool | Literal["auto"]
     generates: bool
+    prefix_cache: PrefixCache | None = None
     _warned: set[str] = field(default_factory=set)
     _reads_one_output: bool | None = None
 
@@ -161,7 +163,8 @@ class PipelineServer:
         options = {
             name: value for name, value in calls[0].options.items() if name not in ("input_ids", "attention_mask")
         }
-        engine, rows = EngineCall.of(unwrap(self.pipe.model), options), [call.options["input_ids"] for call in calls]
+        engine = EngineCall.of(unwrap(self.pipe.model), options, self.prefix_cache)
+        rows = [call.options["input_ids"] for call in calls]
         samples = engine.samples([ids[0].tolist() for ids in rows])
         return [engine.padded(ids, [own]) for ids, own in zip(rows, samples, strict=True)]
 

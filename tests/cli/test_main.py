@@ -110,3 +110,10 @@ def test_an_ascii_terminal_gets_a_report(tmp_path):
     done = subprocess.run([*PADKIT, "profile", tmp_path / "données.jsonl"], capture_output=True, env=environment)
     assert done.returncode == 0
     assert b"####" in done.stdout
+
+
+def test_without_lm_eval_its_command_says_how_to_install_it(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "hf_padkit.harness", raising=False)
+    monkeypatch.setitem(sys.modules, "lm_eval.api.instance", None)
+    assert run(["lm-eval", "--tasks", "piqa"]) == 2
+    assert 'pip install ".[lm-eval]"' in capsys.readouterr().err

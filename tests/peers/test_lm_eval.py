@@ -8,6 +8,7 @@ import json
 import random
 import sys
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from lm_eval.tasks import TaskManager
 from tokenizers.processors import TemplateProcessing
 
 from hf_padkit import PadkitError, PadkitWarning, harness
+from hf_padkit.cli.main import run
 from hf_padkit.harness import PadkitLM
 from tests.support.checker_trial import word_tokenizer
 from tests.support.zoo import tiny_model
@@ -146,7 +148,7 @@ def test_a_cut_warns_and_an_empty_continuation_raises():
     assert lm.loglikelihood([]) == lm.loglikelihood_rolling([]) == lm.generate_until([]) == []
 
 
-def test_a_local_task_gets_the_scores_of_hflm(tmp_path):
+def write_a_task(tmp_path):
     rows = [{"q": text(3 + n), "choices": [text(k, n) for k in (1, 2, 3)], "gold": n % 3} for n in range(6)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     task = {
@@ -161,6 +163,44 @@ def test_a_local_task_gets_the_scores_of_hflm(tmp_path):
         "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
     }
     (tmp_path / "letters.yaml").write_text(json.dumps(task))
+
+
+@pytest.mark.parametrize("named", [[], ["--model", "hf"], ["--model=padkit"]])
+def test_the_command_line_gives_what_lm_evals_own_does(tmp_path, monkeypatch, named):
+    from lm_eval.__main__ import cli_evaluate
+
+    write_a_task(tmp_path)
+    for part in (tiny_model("llama"), word_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    words = f"--model_args pretrained={tmp_path}/model --tasks {tmp_path}/letters.yaml --device cpu --num_fewshot 2 -s"
+    monkeypatch.setattr(sys, "argv", ["lm_eval", "--model", "hf", *words.split(), "-o", str(tmp_path / "theirs")])
+    cli_evaluate()
+    monkeypatch.setattr(
+        PadkitLM,
+        "_loglikelihood_tokens",
+        spy := create_autospec(PadkitLM._loglikelihood_tokens, side_effect=PadkitLM._loglikelihood_tokens),
+    )
+    assert run(["lm-eval", *named, *words.split(), "-o", str(tmp_path / "ours")]) == 0 and spy.called
+
+    def logprobs(folder):
+        [file] = (tmp_path / folder).rglob("samples_*.jsonl")
+        return [
+            [float(each[0]) for each in json.loads(line)["filtered_resps"]] for line in file.read_text().splitlines()
+        ]
+
+    assert len(logprobs("ours")) == 6
+    torch.testing.assert_close(logprobs("ours"), logprobs("theirs"), atol=2e-4, rtol=0)
+
+
+def test_a_run_keeps_its_beginnings_from_call_to_call():
+    lm = PadkitLM(pretrained=tiny_model("llama"), tokenizer=word_tokenizer())
+    ask(lm, "loglikelihood", [(text(20), " a")])
+    ask(lm, "generate_until", [(text(20) + " b", {"until": ["z"], "max_gen_toks": 2})])
+    assert lm.prefix_cache.reused_tokens >= 20
+
+
+def test_a_local_task_gets_the_scores_of_hflm(tmp_path):
+    write_a_task(tmp_path)
     model, results = tiny_model("llama"), []
     for lm_class in (HFLM, PadkitLM):
         manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
@@ -191,5 +231,5 @@ def test_hflm_has_the_private_names_that_are_overridden():
 def test_without_lm_eval_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "hf_padkit.harness")
     monkeypatch.setitem(sys.modules, "lm_eval.api.instance", None)
-    with pytest.raises(ImportError, match=r"hf-padkit\[lm-eval\]"):
+    with pytest.raises(ImportError, match=r'install "\.\[lm-eval\]"'):
         importlib.import_module("hf_padkit.harness")

@@ -77,6 +77,7 @@ class Generating(PadkitTrainerMixin, Seq2SeqTrainer):
 @pytest.mark.parametrize("name", ["seq2seq", "gpt2"])
 def test_predict_with_generate(tmp_path, name):
     model, rows = problem(name, pad_token_id=0)
+    rows = [row | {"labels": row["input_ids"]} for row in rows] if name == "gpt2" else rows  # texts without an answer
     args = arguments(tmp_path, Seq2SeqTrainingArguments, predict_with_generate=True)
     metrics = make_compute_metrics(texts := Texts(), tokenizer=Numerals())
     output = Generating(model, args, compute_metrics=metrics).predict(rows, max_new_tokens=5, repetition_penalty=1.5)

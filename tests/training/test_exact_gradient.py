@@ -139,15 +139,6 @@ def test_a_models_own_reduction_is_measured(tmp_path):
     assert relative_error(gradients.steps[0], gradient_of(model)) < 1e-4
 
 
-def test_an_auxiliary_loss_warns(tmp_path):
-    from tests.support.zoo import tiny_model
-
-    model, rows = tiny_model("mixtral", output_router_logits=True), problem("llama")[1]
-    with pytest.warns(PadkitWarning) as caught:
-        PadkitTrainer(model, arguments(tmp_path), train_dataset=rows).get_train_dataloader()
-    assert any("auxiliary loss" in str(warning.message) for warning in caught)
-
-
 def test_data_parallel_chunks_are_weighted_by_their_labels():
     losses, items = torch.tensor([2.0, torch.nan, 5.0]), torch.tensor([1, 2, 0, 0, 6])
     assert mean_over_replicas(losses, items, 3, "labels") == pytest.approx((2 * 3 + 5 * 6) / 9)

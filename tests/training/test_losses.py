@@ -105,7 +105,7 @@ def test_whole_batches_are_averaged(tmp_path):
             classifier(class_weighted, "function", kind, arguments(tmp_path, per_device_train_batch_size=5, **changes))
         )
 
-    with pytest.warns(PadkitWarning, match="the mean over those batches"):
+    with pytest.warns(PadkitWarning, match="Each stock batch runs whole"):
         ours = step(PadkitTrainer, gradient_accumulation_steps=3)
     assert relative_error(ours, step(Trainer, gradient_accumulation_steps=1).view(3, -1).mean(0)) < 1e-4
 

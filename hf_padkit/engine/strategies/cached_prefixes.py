@@ -38,7 +38,7 @@ from hf_padkit.rows.fields import IGNORED, LOSS_WEIGHTS
 from hf_padkit.rows.ragged import Array
 
 # Each branch has a copy of the cache, so the copies of a stage hold at most this many times the usual positions.
-_CACHED_PER_POSITION = 8
+CACHED_PER_POSITION = 8
 _LEAST_SHARED, _LEAST_SHARED_TOKENS = 0.2, 96
 # The model works these out from its cache.
 _DERIVED_ARGUMENTS = ("attention_mask", "position_ids", "cache_position", "use_cache", "return_dict")
@@ -94,13 +94,13 @@ class CachedPrefixes(Strategy):
         assert batch.layout is not None
         # A fork takes a pass of its own, and one for its branches.
         fork_cost = 1 if self.at_every_fork else 2 * size.pass_cost
-        stages = _Stages(model, rules, batch.layout, backbone.forward, size, fork_cost)
+        stages = Stages(model, rules, batch.layout, backbone.forward, size, fork_cost)
         with super().active(model, rules, batch), patch(backbone, forward=stages.run):
             yield
 
 
 @dataclass
-class _Stages:
+class Stages:
     """The backbone's passes for one tree. An example is named by its columns, which are equal where it shares."""
 
     model: nn.Module
@@ -119,17 +119,24 @@ class _Stages:
         self._options = {
             name: value for name, value in call.items() if value is not None and name not in _DERIVED_ARGUMENTS
         }
+        self.run_stages()
+        outputs: ModelOutput = self._outputs
+        return outputs.to_tuple() if call.get("return_dict") is False else outputs
+
+    def call(self, columns: Ints, arguments: Batch) -> ModelOutput:
+        inputs = {self._name: self._inputs[uploaded(columns, self._inputs.device)]}
+        return self.forward(**inputs, **self._options | arguments, return_dict=True)
+
+    def run_stages(self) -> None:
         examples = np.split(self.tree.slots, self.tree.offsets[1:])
         for past, places in PrefixStore().branches(examples, self._extended, lambda _: self.fork_cost):
             start = past.length if past else 0
             rests = [examples[place][start:] for place in places if len(examples[place]) > start]
-            most_rows = max(1, _CACHED_PER_POSITION * self.size.tokens // start) if start else None
+            most_rows = max(1, CACHED_PER_POSITION * self.size.tokens // start) if start else None
             budget = Budget(most_rows, max(self.size.tokens, self.tree.width))
             for group in split_cheapest([len(rest) for rest in rests], budget, pass_cost=self.size.pass_cost):
                 rows = [rests[at] for at in group]
                 self._stage(rows, JointCache([past] * len(rows), max(map(len, rows))) if past else None)
-        outputs: ModelOutput = self._outputs
-        return outputs.to_tuple() if call.get("return_dict") is False else outputs
 
     def _extended(self, columns: Ints, past: CachedRow | None) -> CachedRow:
         if (kind := cache_kind_of(self.model)) is None:
@@ -141,20 +148,19 @@ class _Stages:
     def _stage(self, columns: list[Ints], cache: Cache | None) -> None:
         """Run these columns of the tree as rows. Padding comes last, where no real token sees it."""
         layout = RIGHT_PADDING.layout(columns)
-        inputs = {self._name: self._inputs[uploaded(layout.place(np.concatenate(columns), 0), self._inputs.device)]}
         caching = {"use_cache": False} if cache is None else {"use_cache": True, CACHE_ARGUMENT: cache}
         # What the rows of a stage still have in common is left to the token-wise modules.
         strategy = COMPACT_SHARING if self.rules.verdict(COMPACT_SHARING.name).safe else RIGHT_PADDING
         batch = strategy.bare_pass(layout, columns, self.rules)
         with batch.strategy.active(self.model, self.rules, batch):
-            outputs = self.forward(**inputs, **self._options, **caching, return_dict=True)
-        without_cache = {name: value for name, value in outputs.items() if not isinstance(value, Cache)}
-        self._keep(type(outputs)(**without_cache), layout, columns)
+            outputs = self.call(layout.place(np.concatenate(columns), 0), caching)
+        self.keep(outputs, layout, columns)
 
-    def _keep(self, outputs: ModelOutput, layout: Layout, columns: list[Ints]) -> None:
+    def keep(self, outputs: ModelOutput, layout: Layout, columns: list[Ints]) -> None:
         def room_for(states: torch.Tensor) -> torch.Tensor:
-            return states.new_empty(1, self.tree.width, *states.shape[2:])
+            return states.new_zeros(1, self.tree.width, *states.shape[2:])
 
+        outputs = type(outputs)(**{name: value for name, value in outputs.items() if not isinstance(value, Cache)})
         self._outputs = self._outputs or tree_map_only(torch.Tensor, room_for, outputs)
         for whole, part in zip(tree_leaves(self._outputs), tree_leaves(outputs), strict=True):
             if isinstance(part, torch.Tensor):

@@ -60,9 +60,14 @@ def sharing_keys(examples: Sequence[Example], *, has_decoder: bool) -> list[Ints
     return [np.append(np.full(len(source), number), target) for source, number, target in parts]
 
 
+def hold_ids_alone(examples: Sequence[Example]) -> bool:
+    """Tokens are equal only where the model is given nothing but their ids."""
+    return all(example.keys() - example.unread <= _IDS_ALONE and not example.schema.choices for example in examples)
+
+
 def shareable_fraction(examples: Sequence[Example], *, has_decoder: bool, however_few: bool = False) -> float:
-    """Return the fraction of tokens that sharing would save. Tokens are equal only where nothing but ids is given."""
-    if not all(example.keys() - example.unread <= _IDS_ALONE and not example.schema.choices for example in examples):
+    """Return the fraction of tokens that sharing would save."""
+    if not hold_ids_alone(examples):
         return 0
     return fraction_worth_sharing(sharing_keys(examples, has_decoder=has_decoder), however_few=however_few)
 

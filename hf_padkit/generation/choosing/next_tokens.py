@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
@@ -26,13 +27,13 @@ def advance(jobs: Sequence[Job], logits: torch.Tensor) -> None:
         places = places_of(jobs)
         logits = logits[uploaded([row for job in ordered for row in places[job]], logits.device)]
     choices = [_choose(group, rows) for group, rows in zip(groups, logits.split(sizes), strict=True)]
-    tokens, logprobs = (_read(parts) for parts in zip(*choices, strict=True))
+    tokens, figures = (_read(parts) for parts in zip(*choices, strict=True))
     places = places_of(ordered)
     for job, place in places.items():
         chosen = tokens[place.start : place.stop]
         if _NO_TOKEN in chosen:
             job.error = job.error or RuntimeError("The scores to sample from hold NaN, or every token is ruled out.")
-        job.append([max(0, int(token)) for token in chosen], logprobs[place.start : place.stop])
+        job.append([max(0, int(token)) for token in chosen], figures[place.start : place.stop])
     stopped = stopped_rows(ordered).tolist()
     for job, place in places.items():
         job.drop_finished_rows(stopped[place.start : place.stop])
@@ -54,12 +55,12 @@ def groups_of_equal_options(jobs: Sequence[Job]) -> list[list[Job]]:
 
 
 def _choose(jobs: Sequence[Job], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Return the tokens, and their log-probabilities if those were asked for."""
+    """Return the tokens, and their figures if any were asked for."""
     request = jobs[0].request
-    logprobs = logits.log_softmax(-1) if request.logprobs else None
+    logprobs = logits.log_softmax(-1) if request.figures else None
     scores = processed(jobs, logits)
     tokens = _sample(jobs, scores.softmax(-1)) if request.options["do_sample"] else scores.argmax(-1)
-    return tokens, None if logprobs is None else logprobs.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+    return tokens, None if logprobs is None else request.figures.of(logprobs, tokens.clamp(min=0))
 
 
 def _sample(jobs: Sequence[Job], probabilities: torch.Tensor) -> torch.Tensor:
@@ -75,6 +76,6 @@ def _sample(jobs: Sequence[Job], probabilities: torch.Tensor) -> torch.Tensor:
     return probabilities.div_(noise).argmax(-1).masked_fill_(is_broken, _NO_TOKEN)
 
 
-def _read(parts: Sequence[torch.Tensor | None]) -> list[float]:
+def _read(parts: Sequence[torch.Tensor | None]) -> list[Any]:
     tensors = [part for part in parts if part is not None]
     return torch.cat(tensors).tolist() if tensors else []

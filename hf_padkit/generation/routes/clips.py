@@ -46,7 +46,7 @@ def can_share_a_batch(model: PreTrainedModel, request: Request) -> bool:
         options.arguments.keys() <= _SHARED_BY_A_BATCH
         and not any(options[name] for name in (*_WITH_FALLBACKS, "do_sample", "cache_implementation"))
         and not isinstance(options["language"], list | tuple)
-        and not request.logprobs
+        and not request.figures
         and request.rows == 1
         and request.extras["input_features"].shape[-1] == frames_of(model)
     )
@@ -55,7 +55,7 @@ def can_share_a_batch(model: PreTrainedModel, request: Request) -> bool:
 class OneClipAtATime(OneAtATime):
     def step(self, jobs: Sequence[Job]) -> None:
         [job], model, last_tokens = jobs, self.runner.model, list[int]()
-        if (request := job.request).logprobs:
+        if (request := job.request).figures:
             return super().step(jobs)
 
         def note_the_last_tokens(input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:

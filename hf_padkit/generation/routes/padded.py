@@ -1,6 +1,6 @@
 """The route for a GPU, recurrent layers and encoder-decoders: one padded batch, which finished samples leave."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from transformers.utils import ModelOutput
 
 from hf_padkit.compat.transformers_internals import CACHE_ARGUMENT
 from hf_padkit.engine.caches import CachedRow, FinishedRows, JointCache, cache_bytes_on, recurrent_bytes_of
+from hf_padkit.engine.prefill import Prefill, run_prefill
 from hf_padkit.engine.runner import Runner
 from hf_padkit.engine.strategies.padded import RIGHT_PADDING
 from hf_padkit.engine.strategies.pass_size import pass_size_for
@@ -18,7 +19,6 @@ from hf_padkit.generation.choosing.next_tokens import advance
 from hf_padkit.generation.decoding import Route
 from hf_padkit.generation.jobs import Job
 from hf_padkit.generation.requests import Request
-from hf_padkit.generation.routes.prefill import Prefill, run_prefill
 from hf_padkit.layout.record import Layout, uploaded
 from hf_padkit.models.introspection import core_of, device_of
 from hf_padkit.models.running_pass import running_with
@@ -74,6 +74,8 @@ class PaddedBatch(Route):
         order = uploaded([places[sample] for sample in _samples_of(jobs)], logits.device)
         advance(jobs, logits[order].to(jobs[0].device, torch.float32))
         stays = [row in job.rows for job, row in self._samples]
+        if isinstance(self._rows, _DecoderRows):
+            self._rows.keep({place: sample for place, sample in enumerate(self._samples) if not stays[place]})
         if not any(stays):
             self.forget()
         elif not all(stays):
@@ -117,6 +119,11 @@ class _DecoderRows:
         self._width += 1
         mask = Layout.of("left", lengths).real
         return self._prefill.forward(self._cache, _last_tokens(samples), mask, lengths[:, None] - 1)
+
+    def keep(self, finished: Mapping[int, Sample]) -> None:
+        """Offer the store the samples at these places. The model has read all their tokens but the last."""
+        rows = [CachedRow(self._cache, place, self._width, job.length - 1) for place, (job, _) in finished.items()]
+        self._prefill.keep([job.ids[row, :-1] for job, row in finished.values()], rows)
 
     def drop(self, finished: FinishedRows, samples: Sequence[Sample]) -> None:
         was, self._width = self._width, max(job.length for job, _ in samples) - 1

@@ -21,7 +21,7 @@ from hf_padkit.generation.choosing.criteria import stopped_rows
 from hf_padkit.generation.choosing.next_tokens import advance, groups_of_equal_options
 from hf_padkit.generation.choosing.processors import processed
 from hf_padkit.generation.decoding import Route
-from hf_padkit.generation.jobs import Job, places_of
+from hf_padkit.generation.jobs import Figures, Job, places_of
 from hf_padkit.generation.options import Options
 from hf_padkit.generation.requests import Request
 from hf_padkit.layout.record import Batch, Layout, as_tensors, uploaded
@@ -76,12 +76,12 @@ def stock_generate(model: PreTrainedModel, arguments: Batch, seed: int | None = 
         return model.generate(**arguments)
 
 
-def generate_alone(model: PreTrainedModel, request: Request) -> tuple[Samples, list[list[float]]]:
-    """Return each sample's new tokens from stock `generate`, and their log-probabilities."""
+def generate_alone(model: PreTrainedModel, request: Request) -> tuple[Samples, list[Figures]]:
+    """Return each sample's new tokens from stock `generate`, and their figures."""
     options, arguments = request.options, as_inputs_of(model, request.inputs()) | request.arguments
     if request.max_new_tokens < request.allowed:
         arguments |= {"max_new_tokens": request.max_new_tokens, "forced_eos_token_id": None}
-    if request.logprobs:
+    if request.figures:
         arguments |= {"return_dict_in_generate": True, "output_logits": True}
     output = stock_generate(model, arguments, request.seed)
     sequences, start = getattr(output, "sequences", output).tolist(), len(request.prompt)
@@ -94,7 +94,7 @@ def generate_alone(model: PreTrainedModel, request: Request) -> tuple[Samples, l
     samples = [sequences[0][start:]]
     if len(sequences) > 1:
         samples = [_until_it_stopped(sequence, start, filler, options, device_of(model)) for sequence in sequences]
-    return samples, _logprobs_of(samples, output, request)
+    return samples, _figures_of(samples, output, request)
 
 
 def _until_it_stopped(
@@ -110,19 +110,18 @@ def _until_it_stopped(
     return sequence[start:]
 
 
-def _logprobs_of(samples: Samples, output: ModelOutput, request: Request) -> list[list[float]]:
-    if not request.logprobs:
+def _figures_of(samples: Samples, output: ModelOutput, request: Request) -> list[Figures]:
+    if not request.figures:
         return [[] for _ in samples]
     if getattr(output, "logits", None) is None:
         raise PadkitError("This way of generating returns no logits. Leave out logprobs=True, and use score instead.")
-    beams = getattr(output, "beam_indices", None)
-    return [
-        [
-            float(output.logits[step][row if beams is None else beams[row, step]].float().log_softmax(-1)[token])
-            for step, token in enumerate(tokens)
-        ]
-        for row, tokens in enumerate(samples)
-    ]
+    beams = output.beam_indices.tolist() if getattr(output, "beam_indices", None) is not None else None
+
+    def of_sample(row: int, tokens: list[int]) -> Figures:
+        logits = torch.stack([output.logits[step][beams[row][step] if beams else row] for step in range(len(tokens))])
+        return request.figures.of(logits.float().log_softmax(-1), uploaded(tokens, logits.device)).tolist()
+
+    return [of_sample(row, tokens) if tokens else [] for row, tokens in enumerate(samples)]
 
 
 class StockLoop(Route):
@@ -215,12 +214,12 @@ def _search_beams(core: PreTrainedModel, jobs: Sequence[Job], ids: torch.Tensor,
         ended = np.concatenate([np.isin(job.ids[:, -1], list(job.request.end_tokens)) for job in jobs])
         return uploaded(ended | stopped_rows(jobs), input_ids.device).bool()
 
-    config.return_dict_in_generate, config.output_logits = True, first.logprobs
+    config.return_dict_in_generate, config.output_logits = True, bool(first.figures)
     arguments["logits_processor"] = LogitsProcessorList([process] * any(job.request.processors for job in jobs))
     arguments["stopping_criteria"] = StoppingCriteriaList([MaxLengthCriteria(config.max_length), finished])
     output = beam_search_of(core)(ids, **arguments)
     counts = (output.beam_indices >= 0).sum(1).tolist()
     samples = [row[width : width + count] for row, count in zip(output.sequences.tolist(), counts, strict=True)]
-    logprobs, each = _logprobs_of(samples, output, first), first.options.samples
+    figures, each = _figures_of(samples, output, first), first.options.samples
     for at, job in enumerate(jobs):
-        job.end_with(samples[at * each : (at + 1) * each], logprobs[at * each : (at + 1) * each])
+        job.end_with(samples[at * each : (at + 1) * each], figures[at * each : (at + 1) * each])

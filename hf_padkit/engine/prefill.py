@@ -5,6 +5,7 @@ start is padded on the left, and one that goes on from a copied state is not pad
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,7 +25,7 @@ from hf_padkit.engine.strategies.strategy import Pass, Strategy
 from hf_padkit.layout.record import Batch, Layout, uploaded
 from hf_padkit.models.introspection import device_of, takes
 from hf_padkit.planning.budget import Budget, Ints
-from hf_padkit.planning.prefixes import common_prefix
+from hf_padkit.planning.prefixes import ForkCost, common_prefix
 
 Result = TypeVar("Result")
 
@@ -61,50 +62,79 @@ def run_prefill(
 class Prefill:
     """Calls a decoder with its cache. A prefix is shared where that saves `pass_cost` tokens for each pass it adds."""
 
-    def __init__(self, runner: Runner, pass_cost: float) -> None:
+    def __init__(self, runner: Runner, pass_cost: float, call: Callable[[Ints, Batch], object] | None = None) -> None:
+        """`call` runs ids with the arguments for their cache, in place of the whole model."""
         kind, rules = cache_kind_of(runner.model), runner.rules
         assert kind is not None
         self.kind, self.device = kind, device_of(runner.model)
-        self._runner, self._store = runner, PrefixStore()
-        # Some recurrent layers are wrong when they go on from a state by several tokens at once.
-        self._token_by_token = not rules.verdict(SHARED_PREFILL).safe
-        shares = any(rules.verdict(name).safe for name in (SHARED_PREFILL, SHARED_TOKEN_BY_TOKEN))
+        self._runner, self._store, self._call = runner, runner.prefixes or PrefixStore(), call or self._last_logits
+        # Some recurrent layers are wrong when they go on from a state by several tokens at once. Those get no cache.
+        self._token_by_token = not (rules.verdict(SHARED_PREFILL).safe or runner.prefixes)
+        shares = not self._token_by_token or rules.verdict(SHARED_TOKEN_BY_TOKEN).safe
         self._pass_cost = pass_cost if shares else np.inf
         self._common: Ints = np.arange(0)
-        self._arguments: Batch = {"use_cache": True, "return_dict": True}
+        self._arguments: Batch = {"return_dict": True}
         self._arguments |= {"logits_to_keep": 1} if takes(runner.model, "logits_to_keep") else {}
 
     def forward(self, cache: Cache, ids: Ints, mask: NDArray[Any], positions: Ints) -> torch.Tensor:
-        """Return the last column's logits. `mask` spans the cached columns too, unless the model has no attention."""
-        model, rules = self._runner.model, self._runner.rules
-        arrays = {"input_ids": ids, "attention_mask": mask if self.kind.has_keys else mask[:, -ids.shape[1] :]}
+        """Return the last column's logits."""
+        return self._last_logits(ids, self._going_on_from(cache, mask, positions))
+
+    def _last_logits(self, ids: Ints, arguments: Batch) -> torch.Tensor:
+        outputs = self._runner.model(input_ids=uploaded(ids, self.device), **arguments, **self._arguments)
+        return outputs.logits[:, -1]  # type: ignore[no-any-return]
+
+    def _going_on_from(self, cache: Cache, mask: NDArray[Any], positions: Ints) -> Batch:
+        """`mask` spans the cached columns too, unless the model has no attention."""
+        rules = self._runner.rules
+        arrays = {"attention_mask": mask if self.kind.has_keys else mask[:, -positions.shape[1] :]}
         arrays |= {"position_ids": positions + rules.first_position} if rules.left.positions else {}
-        inputs = {name: uploaded(array, self.device) for name, array in arrays.items()}
-        logits: torch.Tensor = model(**inputs, **self._arguments, **{CACHE_ARGUMENT: cache}).logits[:, -1]
-        return logits
+        arguments = {name: uploaded(array, self.device) for name, array in arrays.items()}
+        return arguments | {"use_cache": True, CACHE_ARGUMENT: cache}
 
     def expect(self, contexts: Sequence[Ints]) -> None:
         """Note the prefix of all contexts to come, so that its cache is kept from one admission to the next."""
         common = common_prefix(contexts)
         branches = np.array([len(context) for context in contexts]) - len(common)
-        if len(common) * (len(contexts) - 1) >= self._fork_cost(branches):
+        if len(common) * (len(contexts) - 1) >= self._fork_cost(branches) and self._store.cache is None:
             self._common = common
 
     def rows_after(self, contexts: Sequence[Ints]) -> list[CachedRow]:
         """Return a cached row for each context."""
         if len(self._common) and self._store.longest_prefix_of(self._common) is None:
-            self._store.keep(self._common, self._extended(self._common, None))
+            self._store.hold(self._common, self._extended(self._common, None))
         distinct = list({context.tobytes(): context for context in contexts}.values())
-        pasts: list[CachedRow | None] = [None] * len(distinct)
-        for past, places in self._store.branches(distinct, self._extended, self._fork_cost):
-            for place in places:
-                pasts[place] = past
-        rows = self._continued(distinct, pasts)
+        rows: list[CachedRow | None] = [None] * len(distinct)
+        with self._store.opened(self._runner.model):
+            for past, places in self.branches(distinct):
+                for place in places:
+                    rows[place] = past
+            for margin in dict.fromkeys((self._store.margin, 0)):
+                lengths = (
+                    max(len(context) - margin, row.length if row else 0)
+                    for context, row in zip(distinct, rows, strict=True)
+                )
+                stops = [context[:length] for context, length in zip(distinct, lengths, strict=True)]
+                self._store.keep(stops, rows := self._continued(stops, rows))
         # A prompt of one token has nothing to prefill, but its row must get its shapes from some pass.
         any_row = next(filter(None, rows), None)
         blank = CachedRow(any_row.cache if any_row else self.cache_of_one_token(), 0, 0, 0)
         row_of = {context.tobytes(): row or blank for context, row in zip(distinct, rows, strict=True)}
         return [row_of[context.tobytes()] for context in contexts]
+
+    def branches(
+        self, sequences: Sequence[Ints], cost: ForkCost | None = None
+    ) -> Iterator[tuple[CachedRow | None, list[int]]]:
+        """Yield the longest row that is known or worth making for some of the sequences, with their places."""
+        self._store.count_reuse(sequences)
+        if forks := self._store.forks_that_lack_a_snapshot(sequences):
+            self._store.keep(forks, self._continued(forks, list(map(self._store.longest_prefix_of, forks))))
+        return self._store.branches(sequences, self._extended, cost or self._fork_cost)
+
+    def keep(self, sequences: Sequence[Ints], rows: Sequence[CachedRow]) -> None:
+        if self._store.cache is not None and sequences:
+            with self._store.opened(self._runner.model):
+                self._store.keep(sequences, rows)
 
     def cache_of_one_token(self) -> Cache:
         cache, zero = self.kind.empty(), np.zeros((1, 1), dtype=np.int64)
@@ -161,18 +191,21 @@ class Prefill:
         self, strategy: Strategy, pieces: Sequence[Ints], pasts: Sequence[CachedRow], classes: Ints | None
     ) -> Iterator[tuple[int, CachedRow]]:
         def read(batch: Pass) -> list[CachedRow]:
-            return self._rows_after_pass(batch, [pasts[at] for at in batch.numbers] if pasts else [])
+            assert batch.layout is not None
+            own = [pasts[at] for at in batch.numbers] if pasts else []
+            return self.continued_by(partial(self._call, batch.inputs["input_ids"]), batch.layout, own)[1]
 
         for batch, rows in run_prefill(self._runner, strategy, pieces, read, classes):
             yield from zip(batch.numbers, rows, strict=True)
 
-    def _rows_after_pass(self, batch: Pass, pasts: Sequence[CachedRow]) -> list[CachedRow]:
-        layout = batch.layout
-        assert layout is not None
+    def continued_by(
+        self, call: Callable[[Batch], Result], layout: Layout, pasts: Sequence[CachedRow]
+    ) -> tuple[Result, list[CachedRow]]:
+        """Run one pass that goes on from a past for each row, or for none. Return its result and its rows."""
         cache = JointCache(pasts, layout.width) if pasts else self.kind.empty()
-        before = Layout.of("left", [past.length for past in pasts] or [0] * len(batch.numbers))
+        before = Layout.of("left", [past.length for past in pasts] or [0] * len(layout.lengths))
         # No token sees the padding on its right, and without zeros in the mask the attention needs no square one.
         mask = np.concatenate([before.real, layout.real | (layout.kind == "right")], 1)
-        self.forward(cache, batch.inputs["input_ids"], mask, layout.positions() + before.lengths[:, None] * layout.real)
+        result = call(self._going_on_from(cache, mask, layout.positions() + before.lengths[:, None] * layout.real))
         ends, lengths = before.width + layout.starts + layout.lengths, before.lengths + layout.lengths
-        return [CachedRow(cache, row, int(ends[row]), int(lengths[row])) for row in range(len(ends))]
+        return result, [CachedRow(cache, row, int(ends[row]), int(lengths[row])) for row in range(len(ends))]
