@@ -223,9 +223,9 @@ class UnifiedCollator:
                 'other results. Pass model= so that this can be measured, or use padding_side="right".'
             )
         elif layout.has_padding and table.input_name != "input_ids" and not collation.reader.speech.takes_mask:
-            self._warn_once(
+            raise PadkitError(
                 "This feature extractor makes no attention mask, so its model hears the padding and a clip's result "
-                "depends on its batch. Batch clips of equal length, as PadkitTrainer and predict do, and pass model=."
+                "depends on its batch. Batch clips of equal length, as PadkitTrainer and predict do, or pass model=."
             )
 
     def _warn_without_labels(self, batch: Batch, table: FieldTable) -> None:

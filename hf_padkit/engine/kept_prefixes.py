@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from transformers.cache_utils import Cache
 
 from hf_padkit.engine.caches import CachedRow, CachePool
 from hf_padkit.planning.budget import Ints
@@ -99,7 +100,8 @@ class KeptPrefixes:
     def add(self, sequences: Sequence[Ints], rows: Sequence[CachedRow], have_states: Sequence[bool]) -> None:
         """Keep as much of each sequence as has room. A row that was padded on the right has no states to keep."""
         pool = self._pool or self._new_pool(rows[0])
-        keys, states = defaultdict(list), defaultdict(list)
+        keys: dict[Cache, list[tuple[Ints, Ints, Ints]]] = defaultdict(list)
+        states: dict[Cache, list[tuple[int, int]]] = defaultdict(list)
         for tokens, row, has_states in zip(sequences, rows, have_states, strict=True):
             last = [self._root, *self._path_of(tokens)][-1]
             if len(slots := self._free_slots(len(tokens) - last.end)):

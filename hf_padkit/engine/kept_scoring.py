@@ -81,7 +81,8 @@ class _KeptStages(Stages):
             *(np.split(each, self.tree.offsets[1:]) for each in (self.tree.slots, labels)), strict=True
         ):
             first = int((own != IGNORED).argmax()) if (own != IGNORED).any() else len(own) - 1
-            unscored[key] = columns, min(first, unscored.get(key := columns.tobytes(), (columns, first))[1])
+            key = columns.tobytes()
+            unscored[key] = columns, min(first, unscored[key][1] if key in unscored else first)
         examples = list(unscored.values())
         prefill = Prefill(Runner(self.model, self.rules, prefixes=self.store), self.fork_cost, self._call)
         waiting: list[_Rest] = []

@@ -1,6 +1,5 @@
 """Left-padded batches that are right for both `model(**batch)` and `model.generate(**batch)`."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from hf_padkit.engine.probe.checkpoints import checkpoint_rules
 from hf_padkit.engine.probe.image_trials import measure_with_images
 from hf_padkit.engine.probe.trials import trials_of
 from hf_padkit.engine.strategies.padded import LEFT_PADDING, padding_on
-from hf_padkit.errors import PadkitError, PadkitWarning
+from hf_padkit.errors import PadkitError
 from hf_padkit.generation.router import stock_generate_takes_left_padding
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.record import as_tensors
@@ -96,12 +95,10 @@ def left_pad(
             raise PadkitError(
                 f"{cause} hf_padkit.generate and predict find a safe way by themselves.{remedy}"
             ) from None
-    elif collation.seems_an_encoder:
-        warnings.warn(
-            "This is an encoder's tokenizer, and encoders count positions in different ways, so the batch has no "
-            "position_ids and may be wrong. Pass model= to have padkit measure what the model needs.",
-            PadkitWarning,
-            stacklevel=2,
+    elif collation.seems_an_encoder and layout.has_padding:
+        raise PadkitError(
+            "This is an encoder's tokenizer, and encoders count positions in different ways, so a left-padded batch "
+            "may be wrong. Pass model= to have padkit measure what the model needs."
         )
     return BatchEncoding(as_tensors(batch, "cpu" if model is None else device_of(model)))
 

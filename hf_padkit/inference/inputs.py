@@ -83,7 +83,7 @@ def by_input(examples: Iterable[Example]) -> dict[int, list[Example]]:
 
 
 def warn_of_unmasked_padding(tokenizer: Tokenizer, rows: Sequence[Any], numbers: Sequence[int]) -> None:
-    """Warn of ids that look padded with a token which may also be text, such as the EOS. Other pads are masked."""
+    """Refuse ids that are padded with a token which may also be text. One EOS at an end may be either, and warns."""
     pad = getattr(tokenizer, "pad_token_id", None)
     if pad is None or pad_only_id(tokenizer) is not None or len(rows) < 2 or not all(map(_is_bare_ids, rows)):
         return
@@ -94,16 +94,18 @@ def warn_of_unmasked_padding(tokenizer: Tokenizer, rows: Sequence[Any], numbers:
         [[own[at] == pad for at in (0, 1, -1, -2)] for own in map(numbers_in, ids) if own is not None and own.ndim == 1]
     )
     for padded, twice in (ends.T[:2], ends.T[2:]) if len(ends) == len(rows) else ():
-        is_plain = pad not in (tokenizer.eos_token_id, tokenizer.bos_token_id) or (padded & twice).any()
-        if padded.any() and (is_plain or 1 / 4 <= padded.mean() < 1):
-            warnings.warn(
+        is_padding = padded.any() and (
+            pad not in (tokenizer.eos_token_id, tokenizer.bos_token_id) or twice[padded].any()
+        )
+        if is_padding or 1 / 4 <= padded.mean() < 1:
+            message = (
                 f"The inputs are ids of one length, and input {numbers[int(padded.argmax())]} has the pad token at "
-                "one end. Without an attention_mask, the padding is read as text. Tokenize without padding=True, or "
-                "pass the tokenizer's whole output, with its mask.",
-                PadkitWarning,
-                stacklevel=3,
+                "one end. Without an attention_mask, padding would be read as text. Tokenize without padding=True, or "
+                "pass the tokenizer's whole output, with its mask."
             )
-            return
+            if is_padding:
+                raise PadkitError(message)
+            return warnings.warn(message, PadkitWarning, stacklevel=3)
 
 
 def _is_bare_ids(row: Any) -> bool:

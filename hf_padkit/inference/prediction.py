@@ -225,7 +225,8 @@ class Prediction(PassWork[torch.Tensor, torch.Tensor]):
     def _require_the_layers(self, rules: ModelRules) -> None:
         """Where the config suggests that a layer is missing, only a pass can tell. No input is to blame."""
         count = setting_of(self.model, "num_hidden_layers") or 0
-        if not all(-count - 1 <= layer <= count for layer in np.ravel(self.layer)):  # type: ignore[arg-type]
+        layers = np.array(self.layer)
+        if layers.min() < -count - 1 or layers.max() > count:
             [example] = self.collation.prepare([{"input_ids": ProbeInputs(self.model).example(3)}])
             with running_with(is_a_check=True):
                 list(self.results({0: Prepared([example], partial(self._joined, [example]))}, streams=False))

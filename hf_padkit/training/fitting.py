@@ -232,8 +232,6 @@ def _say_why_batches_stay_whole(trainer: Trainer, planner: StepPlanner, finding:
         f"The loss of {rules.name} {cause}, so a step cannot be regrouped. Each stock batch runs whole, which is "
         "slower, and is weighted as by the stock Trainer."
     )
-    if isinstance(planner, RowPlanner) and (rules.length_faults or not (rules.right.safe or rules.left.safe)):
-        message += " As under the stock Trainer, a row's batch mates can then change this model's results."
     trainer.warn_once(message)
 
 

@@ -32,7 +32,7 @@ from hf_padkit.rows.media.images import TOKEN_TYPES, is_image_field
 from hf_padkit.rows.ragged import Array, Ragged
 from hf_padkit.sampling.draws import seeded_generators
 from hf_padkit.tasks import Reduction
-from hf_padkit.training.loading.columns import LAYOUT_FIELDS
+from hf_padkit.training.columns import LAYOUT_FIELDS
 from hf_padkit.training.model_calls import ModelCalls
 from hf_padkit.training.overrides import has_library_loss, has_own_loss, has_users_loss, overrides_of
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner

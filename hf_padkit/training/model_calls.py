@@ -22,7 +22,7 @@ from hf_padkit.models.model_rules import ModelRules, Sequences
 from hf_padkit.models.patching import patch, patch_method
 from hf_padkit.models.token_wise import TokenMap, compacting
 from hf_padkit.rows.fields import LOSS_MASKS, LOSS_WEIGHTS, SPAN_FIELDS
-from hf_padkit.training.loading.columns import fields_only_for_the_loss
+from hf_padkit.training.columns import fields_only_for_the_loss
 from hf_padkit.training.overrides import has_router_loss, has_users_loss, is_sft
 from hf_padkit.training.weighted_labels import weighted_mean, with_weighted_logprobs
 

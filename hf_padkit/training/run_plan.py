@@ -27,7 +27,7 @@ from hf_padkit.planning.prefixes import shared_lengths
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import LOSS_WEIGHTS, Rows
 from hf_padkit.tasks import Reduction
-from hf_padkit.training.loading.columns import unread_among
+from hf_padkit.training.columns import unread_among
 from hf_padkit.training.step_planners import ExternalPlanner, RowPlanner, StepPlanner
 
 OWN_COLLATOR = Obstacle(

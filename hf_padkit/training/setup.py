@@ -30,9 +30,9 @@ from hf_padkit.models.introspection import image_tokens_of
 from hf_padkit.rows.branches import SPANS
 from hf_padkit.rows.fields import LOSS_WEIGHTS, Row, Rows
 from hf_padkit.sampling.sampler import LengthGroupedBatchSampler
+from hf_padkit.training.columns import fields_for_the_model, kept_columns, with_class_names
 from hf_padkit.training.engines import agreed_choice, as_the_trainer_will_run
 from hf_padkit.training.fitting import fitted, warn_of_inexact_steps, with_safe_widths
-from hf_padkit.training.loading.columns import fields_for_the_model, kept_columns, with_class_names
 from hf_padkit.training.loading.loaders import fetch, is_stream
 from hf_padkit.training.loading.row_checks import require_good_rows
 from hf_padkit.training.overrides import (

@@ -10,12 +10,13 @@ from hf_padkit.batches.unbatching import unbatch
 from hf_padkit.engine.planner import Planner, Workload, numbers_of
 from hf_padkit.engine.strategies.padded import padding_on
 from hf_padkit.engine.strategies.strategy import Obstacle, Pass
+from hf_padkit.errors import PadkitError
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.model_rules import ModelRules
 from hf_padkit.planning.budget import Budget, Ints
 from hf_padkit.rows.field_table import Example
 from hf_padkit.rows.fields import IGNORED, Row
-from hf_padkit.training.loading.columns import unread_among
+from hf_padkit.training.columns import unread_among
 
 STAYS_WHOLE = dict.fromkeys(
     ("flat_row", "tree"), Obstacle("its loss is no weighted mean over examples, so each stock batch runs whole")
@@ -102,7 +103,17 @@ class RowPlanner(Planner):
             work = on_that_side.workload(examples, numbers)
             if work.classes is not None and np.ptp(work.classes):
                 return list(work.passes())
-        return [self.lay_out(examples, list(numbers), padding_on(side))]
+        batch = self.lay_out(examples, list(numbers), padding_on(side))
+        if self.choice.needs.training and self.rules.measured and batch.layout is not None:
+            try:
+                self.rules.require(batch.layout, batch.targets)
+            except PadkitError as error:
+                cause = str(error).rpartition(". ")[0]
+                raise PadkitError(
+                    f"{cause}. The loss needs each batch whole, so pass a batch_sampler whose batches hold rows of "
+                    "one length, or use a loss that is a mean over examples."
+                ) from None
+        return [batch]
 
     def keeping_batches(self, *, padded: bool = True) -> "RowPlanner":
         choice = self.choice.with_needs(side=None)

@@ -14,8 +14,8 @@ from hf_padkit.compat.trainer_internals import COLUMN_REMOVERS
 from hf_padkit.layout.record import Batch
 from hf_padkit.models.patching import patch
 from hf_padkit.rows.fields import INPUT_NAMES, Row
+from hf_padkit.training.columns import KeptColumns, kept_columns, with_class_names
 from hf_padkit.training.engines import as_the_trainer_will_run
-from hf_padkit.training.loading.columns import KeptColumns, kept_columns, with_class_names
 from hf_padkit.training.overrides import has_the_mixin, is_sft, without_spent_masks
 
 

@@ -17,7 +17,7 @@ from hf_padkit.models.patching import patch, patch_method
 from hf_padkit.rows.fields import LOSS_WEIGHTS
 from hf_padkit.rows.media.images import TOKEN_TYPES, is_image_field
 from hf_padkit.tasks import Reduction
-from hf_padkit.training.loading.columns import LAYOUT_FIELDS
+from hf_padkit.training.columns import LAYOUT_FIELDS
 from hf_padkit.training.model_calls import ModelCalls
 from hf_padkit.training.weighted_labels import items_per_row, usual_reduction
 

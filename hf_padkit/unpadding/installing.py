@@ -94,9 +94,9 @@ def unpad(
         handle = _unpad_trainer(model, share_prefixes, generate)
     else:
         handle = _unpad_modules(model, [model] if isinstance(model, nn.Module) else [], share_prefixes, generate)
-    for server in _servers_of(cached) if cached is not None else ():
-        handle._undo.append(partial(setattr, server, "prefix_cache", server.prefix_cache))
-        server.prefix_cache = prefix_cache
+    for receiver in _servers_of(cached) if cached is not None else ():
+        handle._undo.append(partial(setattr, receiver, "prefix_cache", receiver.prefix_cache))
+        receiver.prefix_cache = prefix_cache
     return handle
 
 

@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from hf_padkit import PadkitError, UnifiedCollator
-from hf_padkit.errors import PadkitWarning
 from tests.support.collating import assert_same_batch
 from tests.support.training import arguments, gradient_of, relative_error, steps_of
 
@@ -78,11 +77,10 @@ def test_ctc_loss_is_the_sum_of_the_clips_alone(processor):
 def test_a_model_that_normalises_over_time_takes_equal_lengths_only(processor):
     with pytest.raises(PadkitError, match="equal length"):
         UnifiedCollator(processor, model=wav2vec2("group"))(ROWS)
-    with pytest.warns(PadkitWarning, match="hears the padding"):
-        batch = UnifiedCollator(transformers.Wav2Vec2FeatureExtractor())(
-            [{"audio": clip, "label": 1} for clip in CLIPS]
-        )
-    assert set(batch) == {"input_values", "labels"}
+    collator = UnifiedCollator(transformers.Wav2Vec2FeatureExtractor())
+    with pytest.raises(PadkitError, match="hears the padding"):
+        collator([{"audio": clip, "label": 1} for clip in CLIPS])
+    assert set(collator([{"audio": CLIPS[0], "label": 1}] * 2)) == {"input_values", "labels"}
 
 
 def test_audio_files_are_read(processor, tmp_path):

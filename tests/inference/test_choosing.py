@@ -176,10 +176,10 @@ def test_a_question_with_its_answer_is_a_prompt_with_its_completion():
 @pytest.mark.parametrize("call", [predict, score, lambda *given: generate(*given, max_new_tokens=1)])
 @pytest.mark.parametrize(("side", "pad"), [("right", "<|eom|>"), ("left", "</s>")])
 @pytest.mark.filterwarnings("error::hf_padkit.PadkitWarning")
-def test_padded_ids_without_their_mask_are_pointed_out(call, side, pad):
+def test_padded_ids_without_their_mask_are_refused(call, side, pad):
     model, tokenizer = build(pad_token=pad, padding_side=side)
     padded = tokenizer(PROMPTS, padding=True)
-    with pytest.warns(PadkitWarning, match="padding is read as text"):
+    with pytest.raises(PadkitError, match="padding would be read as text"):
         call(model, tokenizer, padded["input_ids"])
     call(model, tokenizer, padded)
     call(model, tokenizer, [[20, 21, 2], [22, 23, 2]])

@@ -278,7 +278,7 @@ def test_weights_are_never_applied_twice_or_not_at_all(tmp_path, kind):
         assert_weighted_step(trainer, rows, evaluates=False)
     assert_weighted_step(trainer_for(kind, model, rows, tmp_path, options={"compute_loss_func": weighted}), rows)
     with (
-        pytest.raises(PadkitError, match="which your loss never reads|Apply them in a compute_loss"),
+        pytest.raises(PadkitError, match=r"which your loss never reads|Apply them in a compute_loss"),
         warnings.catch_warnings(action="ignore"),
     ):
         trainer_for(Unaware, model, rows, tmp_path).train()

@@ -283,3 +283,10 @@ def test_dpo_keeps_its_collator_and_its_step(tmp_path):
         with nullcontext() if kind is DPOTrainer else pytest.warns(PadkitWarning, match="run as they are.*unpad"):
             steps.append(steps_of(trainer))
     assert relative_error(steps[1], steps[0]) < 1e-4
+
+
+def test_whole_batches_that_would_change_their_rows_results_are_refused(tmp_path):
+    model, rows = problem("leaky_classes")
+    trainer = PadkitTrainer(model, arguments(tmp_path), train_dataset=rows, compute_loss_func=class_weighted)
+    with pytest.raises(PadkitError, match=r"padding_leaks.*needs each batch whole"), pytest.warns(PadkitWarning):
+        trainer.train()
