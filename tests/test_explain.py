@@ -70,9 +70,9 @@ def test_it_agrees_with_predict(pair):
     assert (len(seen) == 1) == explanation["skip_padding"].available
 
 
-def test_it_takes_models_alone(tmp_path):
-    with pytest.raises(PadkitError, match="pass its model"):
-        explain(PadkitTrainer(tiny_model("llama"), arguments(tmp_path)))
+def test_a_name_is_no_model():
+    with pytest.raises(PadkitError, match="model"):
+        explain("gpt2")
 
 
 @pytest.mark.parametrize("name", ["llama", "seq2seq"])

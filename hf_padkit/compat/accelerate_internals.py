@@ -8,8 +8,10 @@ from typing import Any
 
 from hf_padkit.compat.import_hook import when_imported
 
-DISPATCHED_FORWARD, FORWARD_WITHOUT_AUTOCAST = "_old_forward", "_original_forward"
-"""Where `dispatch_model` and `prepare` keep the `forward` that they wrap, and from where they later put it back."""
+DISPATCHED_FORWARD = "_old_forward"
+"""Where `dispatch_model` keeps the `forward` that it wraps, and from where it later puts it back."""
+FORWARD_WITHOUT_AUTOCAST = "_original_forward"
+"""The same for `accelerator.prepare`."""
 
 
 def shared_states() -> list[dict[str, object]]:

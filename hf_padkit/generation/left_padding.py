@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import nn
-from transformers import BatchEncoding
+from transformers import BatchEncoding, GenerationMixin
 
 from hf_padkit.batches.collation import Collation, Side
 from hf_padkit.engine.probe import trials
@@ -18,7 +18,7 @@ from hf_padkit.errors import PadkitError
 from hf_padkit.generation.router import stock_generate_takes_left_padding
 from hf_padkit.inference.inputs import prepare_inputs
 from hf_padkit.layout.record import as_tensors
-from hf_padkit.models.introspection import device_of, is_encoder_decoder
+from hf_padkit.models.introspection import core_of, device_of, is_encoder_decoder
 from hf_padkit.models.model_rules import ModelRules, Verdict
 from hf_padkit.rows.chats.templates import ChatSettings
 from hf_padkit.rows.tables import listed_rows
@@ -122,7 +122,8 @@ def _measure_generate(model: nn.Module) -> ModelRules:
 
 
 def _with_the_verdict_on_generate(model: nn.Module, rules: ModelRules) -> ModelRules:
-    if rules.left.safe and rules.task.is_causal and not stock_generate_takes_left_padding(model):
+    continues = rules.task.is_causal or (not rules.encoder_decoder and isinstance(core_of(model), GenerationMixin))
+    if rules.left.safe and continues and not stock_generate_takes_left_padding(model):
         return rules.with_verdicts({"left": Verdict("padding_leaks", "its generate reads the padding")})
     return rules
 

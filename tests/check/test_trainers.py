@@ -188,16 +188,16 @@ def test_a_fault_is_found_in_its_own_case(tmp_path, fault, dtype):
 def test_the_first_module_that_leaks_is_named_and_the_fix_works(tmp_path):
     trainer = trainer_of(tmp_path, name="lfm2", collator=DataCollatorWithFlattening())
     case = check_consistency(trainer).cases[0]
-    assert ".conv" in case.first_module and "unpad(trainer.model)" in case.fix
-    unpad(trainer.model)
+    assert ".conv" in case.first_module and "unpad(trainer)" in case.fix
+    unpad(trainer)
     assert_consistent(trainer)
 
 
 @pytest.mark.newest
 def test_a_hybrid_that_lacks_the_kernels_for_packing_gets_the_cause_and_a_fix_that_works(tmp_path):
     report = check_consistency(trainer := sft(tmp_path, name="lfm2", packing=True))
-    assert not report.ok and str(report).count("of the inputs. hf_padkit.unpad(trainer.model)") == 1
-    unpad(trainer.model)
+    assert not report.ok and str(report).count("of the inputs. hf_padkit.unpad(trainer)") == 1
+    unpad(trainer)
     assert_consistent(trainer)
 
 

@@ -15,6 +15,7 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard
+from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from datasets import Dataset, concatenate_datasets, interleave_datasets
 from datasets.distributed import split_dataset_by_node
@@ -101,6 +102,15 @@ def test_forward_without_autocast(autocast_inside, forward_without_autocast, fre
     assert torch.equal(forward_without_autocast(prepared)(inputs), exact)
     assert autocast_inside(prepared) == torch.bfloat16 and autocast_inside(nn.Linear(8, 8)) is None
     assert vars(AcceleratorState())["_mixed_precision"] == "bf16"
+
+
+@contract("accelerate_internals", "accelerate", "DISPATCHED_FORWARD", "FORWARD_WITHOUT_AUTOCAST")
+def test_where_accelerate_keeps_the_forward_that_it_wraps(dispatched, without_autocast, fresh_accelerate):
+    hooked, prepared = nn.Linear(2, 2), nn.Linear(2, 2)
+    plain = [hooked.forward, prepared.forward]
+    add_hook_to_module(hooked, ModelHook())
+    Accelerator(cpu=True, mixed_precision="bf16").prepare(prepared)
+    assert [vars(hooked)[dispatched], vars(prepared)[without_autocast]] == plain
 
 
 @contract("accelerate_internals", "accelerate", "forget_preparation")

@@ -34,8 +34,16 @@ def distinct_tokens(rows):
 
 
 def tokens_at(module):
-    """It hooks a part of a token-wise module, which so sees what that computes."""
-    return record_inputs(module, lambda states: states.shape[:-1].numel())
+    """A part of a token-wise module sees what that computes. A hook would keep `unpad` from moving the tokens."""
+    seen, forward = [], module.forward
+
+    def counting(states):
+        if not running_pass().is_a_check:
+            seen.append(states.shape[:-1].numel())
+        return forward(states)
+
+    module.forward = counting
+    return seen
 
 
 def mlp_of(model):
@@ -62,7 +70,7 @@ def test_predict_computes_each_distinct_token_once(model_type, rows):
     expected, seen = each_alone(model, rows), tokens_at(mlp_of(model))
     assert_close(predict(model, None, rows), expected)
     assert distinct_tokens(rows) <= sum(seen) <= 1.05 * distinct_tokens(rows)
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert [module for module in model.modules() if "forward" in vars(module)] == [mlp_of(model)]
 
 
 @pytest.mark.parametrize("gradients", [False, True])

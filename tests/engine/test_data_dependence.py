@@ -227,7 +227,7 @@ def test_a_decoding_loop_under_unpad_gets_its_cache():
 @pytest.mark.parametrize("pair", [("bart", "seq2seq"), ("fuyu", "causal_lm")], ids="-".join)
 def test_unpad_where_the_head_reads_the_padded_ids_or_counts_the_columns(pair):
     model, mask = tiny_model(*pair), torch.tensor([[1, 1, 0, 0, 1, 1], [0, 0, 1, 1, 1, 1], [1] * 6])
-    ids = torch.tensor(token_rows([6] * 3))
+    ids = torch.tensor(token_rows([6] * 3)).masked_fill(mask == 0, model.config.get_text_config().pad_token_id)
     expected = torch.cat(
         [alone(model, row[real.bool()].tolist()).logits[0] for row, real in zip(ids, mask, strict=True)]
     )

@@ -74,7 +74,7 @@ def test_a_subclass_is_judged_by_what_it_does():
 
     model = tiny_model("gpt2")
     model.__class__ = DropsPositions
-    with pytest.raises(PadkitError, match=r"wrong_position_ids.*right padding"):
+    with pytest.raises(PadkitError, match=r"wrong_position_ids.*hf_padkit.generate"):
         left_pad(None, token_rows([3, 5]), model=model)
 
 

@@ -11,12 +11,11 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit import explain, generate, generate_iter
-from hf_padkit.engine import caches
+from hf_padkit.engine import caches, prefill
 from hf_padkit.engine.probe.cache import rules_for
 from hf_padkit.errors import PadkitWarning
 from hf_padkit.generation.auditing import FirstLogits
 from hf_padkit.generation.router import Routes
-from hf_padkit.generation.routes import prefill
 from hf_padkit.inference import gathering
 from hf_padkit.models.attention import own_caches
 from tests.generation.test_generation import NEW, PROMPTS, alone, build, favour_the_first_token, steps_of

@@ -118,6 +118,8 @@ def test_unpad_left_pad_and_the_collator(set_up):
 @in_every_set_up(quick=[])
 def test_the_checker(set_up):
     model, _ = models_for(set_up)
+    if "head on the second" in set_up:  # Transformers' own mask for a flat row mixes the devices there
+        model.set_attn_implementation("padkit")
     texts = [" ".join(map(str, ids)) for ids in UNLIKE]
     cases = ["right_padding", "left_padding", "padding_free", "loss", "score", "unpad", "predict", "stock_trainer"]
     report = check_consistency(model, numeral_tokenizer(), inputs=texts, cases=cases)

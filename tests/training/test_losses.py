@@ -9,7 +9,7 @@ from datasets import Dataset
 from torch.nn.functional import cross_entropy
 from transformers import BertForSequenceClassification, Trainer, TrainerCallback
 
-from hf_padkit import PadkitTrainer, PadkitTrainerMixin, PadkitWarning, UnifiedCollator
+from hf_padkit import PadkitError, PadkitTrainer, PadkitTrainerMixin, PadkitWarning, UnifiedCollator
 from tests.support.training import (
     arguments,
     class_weighted,
