@@ -19,7 +19,7 @@ from hf_padkit.generation.router import Routes
 from hf_padkit.inference import gathering
 from hf_padkit.models.attention import own_caches
 from tests.generation.test_generation import NEW, PROMPTS, alone, build, favour_the_first_token, steps_of
-from tests.support.counting import positions_embedded_by, record_inputs
+from tests.support.counting import LargestTensor, positions_embedded_by, record_inputs
 from tests.support.faulty import TRIGGER, holds_the_trigger, leaky_model
 from tests.support.zoo import tiny_model, token_rows
 
@@ -148,16 +148,6 @@ def test_prompts_outgrow_a_window_in_a_padded_batch_only_if_the_mask_applies_it(
     assert rules_for(model, ()).verdicts["windows_in_the_mask"].safe == in_the_mask
     assert (rows[-1], model.config.sliding_window) == (2 if in_the_mask else 3, 20)
     assert_as_alone(model, prompts[:2], results[:2], **NEW)
-
-
-class LargestTensor(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.size = max(self.size, result.untyped_storage().nbytes())
-        return result
 
 
 @pytest.mark.parametrize("route", ["ragged", "padded"])

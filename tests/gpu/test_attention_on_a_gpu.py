@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit import predict, score
 from hf_padkit.engine.probe.cache import rules_for
@@ -21,7 +20,7 @@ from hf_padkit.models.attention.pattern import Pattern
 from hf_padkit.models.attention.windows import Window
 from hf_padkit.planning.padded_groups import MOST_GROUPS, padded_groups
 from tests.support import pretend_cuda
-from tests.support.counting import positions_embedded_by
+from tests.support.counting import LargestTensor, positions_embedded_by
 from tests.support.pretend_cuda import ANY_GPU, WITH_AND_WITHOUT_FLASH
 from tests.support.training import gradient_of, relative_error
 from tests.support.zoo import tiny_model, token_rows
@@ -202,16 +201,6 @@ def test_a_kernel_that_disagrees_is_not_used_even_if_only_on_long_rows(device, m
         expected = model(torch.tensor([ids], device=device)).logits[0].cpu()
         torch.testing.assert_close(result, expected, atol=0.03, rtol=0)
     assert False in varlen.agreed_with_sdpa.values()
-
-
-class LargestTensor(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        result = function(*arguments, **options or {})
-        if isinstance(result, torch.Tensor):
-            self.size = max(self.size, result.untyped_storage().nbytes() // result.element_size())
-        return result
 
 
 @on_any_gpu

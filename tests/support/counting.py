@@ -1,6 +1,8 @@
 """Counts the work of the passes whose results a user gets. Those by which padkit checks a model are left out."""
 
+import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_padkit.models.running_pass import running_pass
 
@@ -49,3 +51,17 @@ def multiply_adds_of(call):
     with MultiplyAdds() as counter:
         call()
     return counter.total
+
+
+class LargestTensor(TorchDispatchMode):
+    """Counts the elements of the largest result, or of the largest with this last dimension, such as the logits'."""
+
+    def __init__(self, last_dimension=None):
+        super().__init__()
+        self.last_dimension, self.size = last_dimension, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and self.last_dimension in (None, *result.shape[-1:]):
+            self.size = max(self.size, result.untyped_storage().nbytes() // result.element_size())
+        return result

@@ -5,8 +5,10 @@ from datasets import Dataset
 from transformers import EvalPrediction, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 from hf_padkit import PadkitError, PadkitTrainer, PadkitTrainerMixin, UnifiedCollator, make_compute_metrics
+from tests.support.counting import LargestTensor
 from tests.support.metrics import Averaged, Errors, Recording, Tags, Texts
 from tests.support.training import PROBLEMS, arguments, loss_of_one_batch, problem
+from tests.support.zoo import tiny_model, token_rows
 
 
 class Numerals:
@@ -123,3 +125,14 @@ def test_options_and_two_scores_of_one_name():
     assert make_compute_metrics(Averaged())(prediction) == {"average": "binary"}
     scores = make_compute_metrics(Recording(), Recording(), (Averaged(), {"average": "micro"}))(prediction)
     assert scores == {"accuracy": 0.5, "recording_accuracy": 0.5, "average": "micro"}
+
+
+def test_metrics_on_a_long_row_read_the_logits_in_chunks(tmp_path):
+    model, [ids] = tiny_model("llama", vocab_size=50_000, max_position_embeddings=2048), token_rows([1500])
+    guesses = model.lm_head(model.model(torch.tensor([ids])).last_hidden_state[0].detach()).argmax(-1)
+    compute_metrics = make_compute_metrics(metric := Recording())
+    trainer = PadkitTrainer(model, arguments(tmp_path), compute_metrics=compute_metrics)
+    with LargestTensor(last_dimension=50_000) as logits:
+        trainer.evaluate([{"input_ids": ids}])
+    assert 0 < logits.size < 1500 * 50_000 / 2
+    assert metric.given[0] == guesses[:-1].tolist()

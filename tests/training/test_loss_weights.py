@@ -1,6 +1,8 @@
 """Weighted losses. The oracle is the sum of weight times loss over the rows alone, written out by hand."""
 
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTraining
 
 from hf_padkit import PadkitError, PadkitTrainer, PadkitTrainerMixin, UnifiedCollator, encode, score
 from tests.support.chat_templates import assistant, tokenizer_for, user
-from tests.support.counting import multiply_adds_of
+from tests.support.counting import LargestTensor, multiply_adds_of
 from tests.support.training import (
     arguments,
     gradient_of,
@@ -24,6 +26,7 @@ from tests.support.training import (
 )
 from tests.support.zoo import tiny_model
 
+MANUAL = Path(__file__).parents[2] / "docs" / "trainer.md"
 ONE_STEP = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4}
 BOTH = pytest.mark.parametrize("kind", [PadkitTrainer, Trainer])
 WEIGHTS = [0.5, 0.0, 2.0, -1.0, 1.0, 0.25, 3.0]
@@ -297,3 +300,26 @@ def test_a_call_on_other_tokens_is_not_taken_for_the_batch(tmp_path):
     trainer = trainer_for(Reversing, model, rows, tmp_path, gradient_checkpointing=True)
     assert relative_error(steps_of(trainer), expected) < 1e-4
     assert trainer.state.log_history[0]["positions_saved"] > 0.5
+
+
+def test_the_manuals_offline_rl_loss_is_exact_and_builds_only_the_logits_that_it_reads(tmp_path):
+    [recipe] = re.findall(r"^class ClippedPolicyGradient.*?\n\n\n", MANUAL.read_text(), re.DOTALL | re.MULTILINE)
+    exec(recipe, names := {"PadkitTrainer": PadkitTrainer, "score": score, "torch": torch})
+    model, rows = tiny_model("llama"), rows_that_begin_alike(12)
+    olds = [-4 - torch.rand(len(row["labels"]), generator=torch.Generator().manual_seed(0)) for row in rows]
+    episodes = [
+        row | {"old_logprobs": old.tolist(), "advantage": WEIGHTS[at % 7]}
+        for at, (row, old) in enumerate(zip(rows, olds, strict=True))
+    ]
+    trainer = trainer_for(names["ClippedPolicyGradient"], model, episodes, tmp_path)
+    gradient = steps_of(trainer)
+    with LargestTensor(last_dimension=model.config.vocab_size) as logits:
+        trainer.compute_loss(model, UnifiedCollator(None)(episodes), num_items_in_batch=1)
+    model.zero_grad()
+    terms = []
+    for row, old, episode in zip(rows, olds, episodes, strict=True):
+        ratios = (-losses_alone(model, row)[0] - old[1:][torch.tensor(row["labels"][1:]) != -100]).exp()
+        terms.append(-torch.minimum(ratios * episode["advantage"], ratios.clamp(0.8, 1.2) * episode["advantage"]))
+    torch.cat(terms).mean().backward()
+    assert relative_error(gradient, gradient_of(model)) < 1e-4
+    assert 0 < logits.size <= len(torch.cat(terms)) * model.config.vocab_size

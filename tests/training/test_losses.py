@@ -290,3 +290,47 @@ def test_whole_batches_that_would_change_their_rows_results_are_refused(tmp_path
     trainer = PadkitTrainer(model, arguments(tmp_path), train_dataset=rows, compute_loss_func=class_weighted)
     with pytest.raises(PadkitError, match=r"padding_leaks.*needs each batch whole"), pytest.warns(PadkitWarning):
         trainer.train()
+
+
+def error_of_an_accumulated_step(trainer_of, kind, folder, size):
+    """Against the stock Trainer with the whole step in one batch."""
+    exact = steps_of(trainer_of(Trainer, arguments(folder, **ONE_BATCH), foreign=True))
+    args = arguments(folder, per_device_train_batch_size=size, gradient_accumulation_steps=3, max_steps=1)
+    with warnings.catch_warnings(action="ignore"):
+        stock, ours = (steps_of(trainer_of(*how)) for how in ((Trainer, args, True), (kind, args, False)))
+    return relative_error(ours, exact), relative_error(stock, exact)
+
+
+@pytest.mark.parametrize("kind", [PadkitTrainer, Trainer])
+@pytest.mark.parametrize("place", ["function", "subclass", "forward"])
+@pytest.mark.parametrize("loss", [class_weighted, focal, summed, in_batch_negatives, dice])
+def test_no_unusual_loss_is_weighted_less_exactly_than_by_stock(tmp_path, loss, place, kind):
+    def trainer_of(kind, args, foreign):
+        return classifier(loss, place, kind, args, foreign=foreign)
+
+    ours, stock = error_of_an_accumulated_step(trainer_of, kind, tmp_path, size=5)
+    assert ours <= stock + 1e-4
+
+
+def rounded(losses):
+    return losses + (losses.bfloat16() - losses).detach()
+
+
+def noisy(losses):
+    return losses + torch.rand(()) * 5
+
+
+@pytest.mark.parametrize("kind", [PadkitTrainer, Trainer])
+@pytest.mark.parametrize("blur", [rounded, noisy])
+def test_a_loss_that_is_hard_to_measure_and_heeds_the_count_stays_exact(tmp_path, blur, kind):
+    def loss_function(logits, labels, num_items_in_batch=None, **_):
+        losses = cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum")
+        return blur(losses / (num_items_in_batch or (labels[:, 1:] != -100).sum()))
+
+    def trainer_of(kind, args, foreign):
+        model, collator = problem("llama")[0], UnifiedCollator(None, task="causal_lm")
+        model.loss_function = loss_function
+        rows = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in token_rows([40, 36, 3, 4, 9, 5])]
+        return kind(model, args, collator.__call__ if foreign else collator, rows)
+
+    assert max(error_of_an_accumulated_step(trainer_of, kind, tmp_path, size=2)) < 1e-4

@@ -26,6 +26,7 @@ from tests.support.training import (
     relative_error,
     steps_of,
 )
+from tests.training.test_loss_weights import assert_weighted_step, with_weights
 
 
 @pytest.mark.processes
@@ -64,6 +65,14 @@ def exact_steps(folder):
     trainer.evaluate(rows)
     batches = [[0], [1, 2, 3, 4, 5], [6], [7, 8], [*range(9, 17)]]
     assert_exact_steps(PadkitTrainer(model, settings(folder), None, rows, batch_sampler=batches), in_steps(rows, 9))
+
+
+def weighted_steps(folder):
+    for name, per_token in (("llama", True), ("classes", False)):
+        for kind in (PadkitTrainer, Trainer):
+            model, rows = problem(name, count=8)
+            rows = with_weights(rows, per_token=per_token)
+            assert_weighted_step(kind(model, settings(folder), UnifiedCollator(None), rows), rows)
 
 
 def same_run_as_stock_with_balanced_work(folder):
@@ -147,6 +156,7 @@ def main(folder):
     warnings.simplefilter("ignore")
     for scenario in (
         exact_steps,
+        weighted_steps,
         same_run_as_stock_with_balanced_work,
         evaluation,
         resuming,
