@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from hf_padkit.training.trainer import PadkitTrainer, PadkitTrainerMixin
     from hf_padkit.unpadding.installing import unpad
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Choice",

@@ -103,7 +103,11 @@ def test_the_job_of_the_docs_survives_being_killed(tmp_path):
 def run_the_job_of_the_docs(path, iterate):
     names = {}
     exec(
-        re.search(r"^import json\n.*?(?=\n\n\nanswer_all\()", (ROOT / "docs/inference.md").read_text(), re.S | re.M)[0],
+        re.search(
+            r"^import json\nfrom pathlib.*?(?=\n\n\nanswer_all\()",
+            (ROOT / "docs/inference.md").read_text(),
+            re.S | re.M,
+        )[0],
         names,
     )
     names["generate_iter"] = iterate
