@@ -26,6 +26,8 @@ from hf_padkit.planning.budget import Ints
 
 # Columns are added this many at a time. Most rows end long before a generous `max_new_tokens`.
 _ROOM = 128
+# Storage that is fuller than this is faster on memory that the allocator has used before.
+_FULL_ENOUGH = 0.7
 # A CPU that runs out of memory kills the process, so its share is fixed and small.
 _CPU_CACHE_BYTES = 2 << 30
 _SHARE_OF_FREE_GPU_MEMORY = 0.4
@@ -155,8 +157,9 @@ class JointCache(Cache):  # type: ignore[misc]
         self.width = max(row.length for row in rows)
         super().__init__(layers=[_blank_layer(layer, len(rows), self.width) for layer in rows[0].cache.layers])
         columns = self.width + room
+        is_sparse = sum(row.length for row in rows) < len(rows) * columns * _FULL_ENOUGH
         self._storage = {
-            index: [_zeros(states, len(rows), columns) for states in (layer.keys, layer.values)]
+            index: [_zeros(states, len(rows), columns, is_sparse=is_sparse) for states in (layer.keys, layer.values)]
             for index, layer in enumerate(self.layers)
             if getattr(layer, "keys", None) is not None
         }
@@ -210,16 +213,20 @@ class JointCache(Cache):  # type: ignore[misc]
         sources, ends, lengths = np.array([(row.row, row.end, row.length) for row in rows.values()]).T
         width, first = int(lengths.max()), next(iter(rows.values()))
         # The padding repeats a row's first token, which is sure to be finite.
-        columns = _index_of([row.columns[np.arange(row.length - width, row.length).clip(0)] for row in rows.values()])
+        places = np.array([row.columns[np.arange(row.length - width, row.length).clip(0)] for row in rows.values()])
         here, there = _index_of(list(rows)), _index_of(sources)
-        sources, rows_of_keys = (sources, there) if first.slots is None else (0 * sources, _index_of(0 * sources))
+        sources = sources if first.slots is None else 0 * sources
+        # Rows that all go on from one prefix gather it once.
+        gathered = 1 if (places == places[0]).all() and (sources == sources[0]).all() else len(rows)
+        rows_of_keys, columns = _index_of(sources[:gathered]), _index_of(places[:gathered])
         for index, source in enumerate(first.cache.layers):
             layer = self.layers[index]
             if index in self._storage:
                 _require_keys(source, sources.max(), ends.max() - 1)
                 for ours, theirs in ((layer.keys, source.keys), (layer.values, source.values)):
                     copied = theirs[rows_of_keys(ours.device)[:, None], :, columns(ours.device)]
-                    ours[here(ours.device), :, self.width - width :] = copied.transpose(1, 2)
+                    own_rows = slice(None) if len(rows) == len(ours) else here(ours.device)
+                    ours[own_rows, :, self.width - width :] = copied.transpose(1, 2)
             for ours, theirs in zip(_states_in(layer), _states_in(source), strict=True):
                 common = slice(min(ours.shape[1], theirs.shape[1]))  # compressed keys grow with the row
                 ours[here(ours.device), common] = theirs[there(ours.device), common]
@@ -305,10 +312,10 @@ def _blank_layer(like: object, rows: int, width: int) -> object:
     return layer
 
 
-def _zeros(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+def _zeros(like: torch.Tensor, rows: int, columns: int, *, is_sparse: bool) -> torch.Tensor:
     """The storage starts as zeros, since a NaN in the padding would spread in spite of the mask."""
     shape = (rows, like.shape[1], columns, like.shape[3])
-    if like.device.type != "cpu" or not math.prod(shape):
+    if like.device.type != "cpu" or not (is_sparse and math.prod(shape)):
         return like.new_zeros(shape)
     # Pages that are never written all map to one page of zeros, so the padding takes no memory and reads fast.
     try:

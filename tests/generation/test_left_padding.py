@@ -28,7 +28,7 @@ def test_one_batch_is_right_for_forward_and_for_generate(name, positions):
     [(("bart",), "wrong_position_ids"), (("rwkv",), "padding_leaks"), (("bert", "seq_cls"), "wrong_padding_side")],
 )
 def test_a_model_that_cannot_be_left_padded_is_refused_with_the_cause(pair, cause):
-    with pytest.raises(PadkitError, match=f"{cause}.*right padding"):
+    with pytest.raises(PadkitError, match=f"{cause}.*hf_padkit.generate"):
         left_pad(None, PROMPTS, model=tiny_model(*pair))
 
 
@@ -74,5 +74,6 @@ def test_without_a_model_the_tokenizers_checkpoint_is_measured():
 
 def test_where_nothing_is_known_a_decoder_is_assumed():
     assert left_pad(None, [[11], [12, 13]])["position_ids"].tolist() == [[0, 0], [0, 1]]
-    with pytest.warns(PadkitWarning, match="model="):
-        assert "position_ids" not in left_pad(encoder_tokenizer(), ["a", "b c"])
+    assert "position_ids" not in left_pad(encoder_tokenizer(), ["a", "b"])
+    with pytest.raises(PadkitError, match="model="):
+        left_pad(encoder_tokenizer(), ["a", "b c"])

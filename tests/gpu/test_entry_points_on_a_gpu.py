@@ -175,10 +175,13 @@ def test_flash_attention_with_soft_capping_is_not_given_up_for_a_tree():
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=ANY_GPU)])
-def test_a_pass_with_gradients_is_split_before_its_gathered_keys_outgrow_the_budget(device):
+def test_with_gradients_a_tree_whose_keys_are_gathered_in_parts_stays_one_pass(device, monkeypatch):
+    monkeypatch.setattr("hf_padkit.models.attention.dispatch._MOST_GATHERED_KEYS", 200)
     [stem], model = token_rows([40]), tiny_model("llama", num_hidden_layers=2)
     rows, oracle = [[*stem, end, 11] for end in range(10, 30)], deepcopy(model)
     positions = positions_embedded_by(model.to(device))
     logprobs = [result.token_logprobs for result in score(model, None, rows, max_batch_tokens=100, requires_grad=True)]
     assert_as_alone(logprobs, oracle, rows, "float32", lambda x, ids: x.log_softmax(-1)[range(len(ids) - 1), ids[1:]])
-    assert len(positions) >= 3 and all(width > 40 and (width - 40) * 41 < 4 * 100 for width in positions)
+    torch.cat(logprobs).mean().neg().backward()
+    loss_of_one_batch(oracle, [{"input_ids": ids, "labels": ids} for ids in rows]).backward()
+    assert positions == [60] and relative_error(gradient_of(model), gradient_of(oracle)) < 1e-4

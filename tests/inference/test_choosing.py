@@ -119,7 +119,7 @@ def test_wrong_choices_are_refused(choices):
 
 
 @pytest.mark.filterwarnings("error::hf_padkit.PadkitWarning")
-def test_predict_opens_the_assistants_turn_when_asked():
+def test_predict_opens_the_assistants_turn_unless_the_chat_ends_in_an_answer():
     (model, tokenizer), chat = build(chat_template=CHATML), [user("the cat")]
 
     def assert_read_as(text, row, **options):
@@ -131,8 +131,8 @@ def test_predict_opens_the_assistants_turn_when_asked():
     assert_read_as(f"{closed}<|assistant|>?", chat, add_generation_prompt=True, chat_template_kwargs={"cue": "?"})
     assert_read_as(closed, {"prompt": chat}, add_generation_prompt=False)
     assert_read_as(f"{closed}<|assistant|>no<|end|>", [*chat, assistant("no")])
-    with pytest.warns(PadkitWarning, match="add_generation_prompt"):
-        assert_read_as(closed, chat)
+    for form in (chat, {"messages": chat}):
+        assert_read_as(f"{closed}<|assistant|>", form)
 
 
 def test_a_generated_text_keeps_its_first_space_unless_it_answers_a_chat():

@@ -37,7 +37,7 @@ def test_unpad(family, side):
     batch.pop("position_ids", None)
     expected = [model(**alone(processor, row)).logits[0] for row in rows]
     loss = loss_of_the_rows(model, processor, rows)
-    with unpad(model):
+    with unpad(model), torch.no_grad():  # with gradients, the hook would keep the padding
         widths = record_inputs(model.get_decoder().layers[0], lambda states: states.shape[:2])
         output = model(**batch)
     for logits, real, own in zip(output.logits, batch["attention_mask"].bool(), expected, strict=True):

@@ -293,5 +293,5 @@ def test_launches_do_not_grow_with_the_batch(name):
         assert answers[-1] == generated_alone(model, prompts[-1])
         return cost.launches, cost.waits
 
-    few, many = (min(launches(chats) for _ in range(2)) for chats in (5, 20))  # one of two may hold an audit
+    few, many = (min(launches(chats) for _ in range(2)) for chats in (20, 40))  # one of two may hold an audit
     assert many[0] <= few[0] and many[1] <= few[1]
