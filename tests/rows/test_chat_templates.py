@@ -172,7 +172,11 @@ def check_labels(name, tokenizer, stops):
             named = set(WORD.findall(str(error)))
             assert "drops" in str(error) and named and not named <= set(WORD.findall(text)), (kind, error)
             continue
-        assert row["input_ids"] == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"], kind
+        if kind == "system" and "Xrule" not in text:  # Mistral's prints it only in a chat that ends with the user
+            prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
+            assert row["input_ids"][: len(prompt)] == prompt
+        else:
+            assert row["input_ids"] == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"], kind
         pairs = groupby(zip(row["input_ids"], row["labels"], strict=True), key=lambda pair: pair[1] != -100)
         runs = [(has_label, tokenizer.decode([token for token, _ in run])) for has_label, run in pairs]
         spans = [run for has_label, run in runs if has_label]
