@@ -173,4 +173,3 @@ class Stages:
 CACHED_PREFIXES = CachedPrefixes(
     "cached_prefixes", "flat", "shared beginnings that run once, into the model's own cache", True
 )
-CACHED_AT_EVERY_FORK = replace(CACHED_PREFIXES, at_every_fork=True)
