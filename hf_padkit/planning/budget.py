@@ -72,8 +72,8 @@ def work(widths: Ints) -> NDArray[np.float64]:
     return np.asarray(widths * (1 + widths / _ATTENTION_BREAK_EVEN), dtype=np.float64)
 
 
-def require_whole_number(name: str, value: object, *, least: int) -> None:
+def require_whole_number(name: str, value: object, *, least: int, most: float = np.iinfo(np.int64).max) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise PadkitError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
-    if int(value) >= 2**62:
+    if int(value) > most:
         raise PadkitError(f"{name} is {value!r}, which is too large to count with. Pass a smaller number.")

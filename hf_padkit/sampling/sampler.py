@@ -129,7 +129,7 @@ class LengthGroupedBatchSampler(Sampler[list[int]]):
                 "sampler= goes with batch_size alone: under max_batch_tokens the number of batches would change "
                 "with each epoch's draw. Leave out one of the two."
             )
-        require_whole_number("seed", seed, least=0)
+        require_whole_number("seed", seed, least=0, most=np.inf)
         self._budget = limited_budget(batch_size, max_batch_tokens, padding_free, pad_to_multiple_of)
         self._shuffle, self._seed, self._drop_last = shuffle, int(seed), drop_last
         self._ranks = Ranks.checked(num_replicas, rank)

@@ -88,7 +88,7 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         sharded_by_worker: bool | None = None,
     ) -> None:
         require_whole_number("buffer_size", buffer_size, least=1)
-        require_whole_number("seed", seed, least=0)
+        require_whole_number("seed", seed, least=0, most=np.inf)
         datasets = sys.modules.get("datasets")
         is_hub_stream = datasets is not None and isinstance(iterable, datasets.IterableDataset)
         if is_hub_stream and is_split_by_node(iterable):

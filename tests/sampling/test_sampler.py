@@ -379,3 +379,8 @@ def test_the_next_epoch_follows_a_finished_one(options):
     assert epochs[0] != epochs[1] != epochs[2]
     free.set_epoch(2)
     assert list(free) == epochs[2]
+
+
+def test_the_largest_budget_and_any_seed_of_torchs_are_taken():
+    [batch] = LengthGroupedBatchSampler([3, 4, 5], max_batch_tokens=2**63 - 1, seed=2**64 - 1)
+    assert sorted(batch) == [0, 1, 2]
