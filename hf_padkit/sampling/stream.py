@@ -1,5 +1,6 @@
 """Groups the rows of a stream by length within a bounded buffer."""
 
+import math
 import sys
 import warnings
 import zlib
@@ -88,7 +89,7 @@ class LengthGroupedStream(IterableDataset[list[Any]]):
         sharded_by_worker: bool | None = None,
     ) -> None:
         require_whole_number("buffer_size", buffer_size, least=1)
-        require_whole_number("seed", seed, least=0, most=np.inf)
+        require_whole_number("seed", seed, least=0, most=math.inf)
         datasets = sys.modules.get("datasets")
         is_hub_stream = datasets is not None and isinstance(iterable, datasets.IterableDataset)
         if is_hub_stream and is_split_by_node(iterable):
