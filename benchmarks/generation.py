@@ -63,7 +63,7 @@ def _compare(settings: Settings, name: str, prompts: Tokens, ends: list[int], ta
     if "bitwise=True" in ways:  # and each size of a product, when it first comes up
         ways["bitwise=True"]()
     _in_batches(model, few, brief, 2, [0, 1])
-    by_generate_batch(few)
+    by_generate_batch(prompts)  # its manager is sized for good by the first call
     tokens: dict[str, Tokens] = {}
 
     def keeping_tokens(way: str) -> None:

@@ -74,12 +74,11 @@ def _beside_a_row_for_each_turn(settings: Settings, tokenizer: Any, chats: list[
 def _long_chats(settings: Settings, tokenizer: Any, chats: list[Chat]) -> None:
     asked, answered = ([m for chat in chats for m in chat if m["role"] == role] for role in ("user", "assistant"))
     brief = [{key: text[:60] for key, text in m.items()} for pair in zip(asked, answered, strict=False) for m in pair]
-    model, steps, tokens = small_llama(settings), {}, {}
-    for turns in (25, 100):
-        [row] = _encoded([brief[: 2 * turns]], tokenizer)
-        steps[str(turns)] = steps_of(settings, model, [row], PadkitTrainer, None, 1, 1)
-        tokens[str(turns)] = len(row["input_ids"]) + len(row["branch_input_ids"])
-    seconds, peaks = race(steps, settings.repeats), {name: peak_bytes(step) for name, step in steps.items()}
-    print("\nA chat of 100 turns over one of 25, for each distinct token; the small Llama")
-    for name, figures in (("time", seconds), ("peak memory", peaks)):
-        print_figure(name, figures["100"] / tokens["100"] / (figures["25"] / tokens["25"]))
+    model, [tree] = small_llama(settings), _encoded([brief[:200]], tokenizer)
+    ids = tree["input_ids"] + tree["branch_input_ids"]
+    rows = {"padkit": tree, "a plain row of as many tokens": {"input_ids": ids, "labels": ids}}
+    steps = {name: steps_of(settings, model, [row], PadkitTrainer, None, 1, 1) for name, row in rows.items()}
+    title = f"A chat of 100 turns and {len(ids):,} distinct tokens; the small Llama"
+    print_ratios(title, race(steps, settings.repeats), {})
+    ours, plain = map(peak_bytes, steps.values())
+    print_figure("peak memory over the plain row's", ours / plain)
