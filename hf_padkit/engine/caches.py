@@ -315,7 +315,7 @@ def _blank_layer(like: object, rows: int, width: int) -> object:
 def _zeros(like: torch.Tensor, rows: int, columns: int, *, is_sparse: bool) -> torch.Tensor:
     """The storage starts as zeros, since a NaN in the padding would spread in spite of the mask."""
     shape = (rows, like.shape[1], columns, like.shape[3])
-    if like.device.type != "cpu" or not (is_sparse and math.prod(shape)):
+    if like.device.type != "cpu" or not is_sparse or 0 in shape:
         return like.new_zeros(shape)
     # Pages that are never written all map to one page of zeros, so the padding takes no memory and reads fast.
     try:

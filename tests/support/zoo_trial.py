@@ -126,7 +126,8 @@ def _masked(row):
 
 def _padded_on_the_left(model, rows, head):
     """`left_pad` would move a source's padding to the right, and refuses a model whose `generate` reads it."""
-    if head == "seq2seq" or model.config.is_encoder_decoder or model.config.model_type == "xlnet":
+    reads_it = model.can_generate() and model.config.model_type in ("xlnet", "xlm", "flaubert")
+    if head == "seq2seq" or model.config.is_encoder_decoder or reads_it:
         return UnifiedCollator(None, model=model, padding_side="left")(_labelled(rows, head))
     return left_pad(None, rows, model=model)
 
