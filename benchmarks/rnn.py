@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader
 
-from benchmarks.harness import Settings, print_figure, print_ratios, race
+from benchmarks.harness import Seconds, Settings, print_figure, print_ratios, race
 from hf_padkit import LengthGroupedBatchSampler, pool
 from hf_padkit.rnn import SequenceBatch, SequenceCollator, run_rnn
 
@@ -64,7 +64,8 @@ def compare_speed(settings: Settings) -> None:
     steps = {name: sum(lengths[rows].sum() for rows in batches) for name, (_, batches) in routes.items()}
     targets = {"bucketed packing": 2, "random packing": 5} if settings.device == "cpu" else {}
     title = f"BiLSTM {SIZE}, forward and backward, for 10,000 real steps"
-    print_ratios(title, {name: 10_000 * seconds[name] / steps[name] for name in routes}, targets)
+    scaled = {name: Seconds([10_000 * run / steps[name] for run in seconds[name].runs]) for name in routes}
+    print_ratios(title, scaled, targets)
 
 
 class Recurrent(nn.Module):

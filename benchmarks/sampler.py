@@ -134,7 +134,7 @@ def time_both_sizes(
         deque(LengthGroupedBatchSampler(drawn[:count], **options | draws, num_replicas=1024, rank=0), maxlen=0)
 
     seconds = race({"small": lambda: epoch_of(small), "large": lambda: epoch_of(10 * small)}, repeats)
-    return seconds["small"], seconds["large"], peak_gigabytes()
+    return float(seconds["small"]), float(seconds["large"]), peak_gigabytes()
 
 
 def peak_gigabytes() -> float | None:

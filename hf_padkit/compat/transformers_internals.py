@@ -111,6 +111,8 @@ def forget_last_sequence(module: torch.nn.Module) -> None:
         for attributes in map(vars, module.modules()):
             states = [name for name, value in attributes.items() if torch.is_tensor(value) and "state" in name]
             attributes.update(dict.fromkeys(states))
+            for name in {"key_states", "value_states"}.intersection(states):  # older versions ask whether they exist
+                del attributes[name]
 
 
 def flag_for_hidden_states(layers: list[int]) -> bool | list[int]:

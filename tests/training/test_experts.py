@@ -33,6 +33,7 @@ def stock_step(name, rows, folder):
     return steps_of(Trainer(experts(name), arguments(folder, **ONE_BATCH), STOCK_COLLATOR, rows))
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("name", "rows", "options"),
     [

@@ -301,6 +301,7 @@ def error_of_an_accumulated_step(trainer_of, kind, folder, size):
     return relative_error(ours, exact), relative_error(stock, exact)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("kind", [PadkitTrainer, Trainer])
 @pytest.mark.parametrize("place", ["function", "subclass", "forward"])
 @pytest.mark.parametrize("loss", [class_weighted, focal, summed, in_batch_negatives, dice])
@@ -320,6 +321,7 @@ def noisy(losses):
     return losses + torch.rand(()) * 5
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("kind", [PadkitTrainer, Trainer])
 @pytest.mark.parametrize("blur", [rounded, noisy])
 def test_a_loss_that_is_hard_to_measure_and_heeds_the_count_stays_exact(tmp_path, blur, kind):

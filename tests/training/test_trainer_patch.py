@@ -345,6 +345,7 @@ def loss_for_batches_of_two(outputs, labels, num_items_in_batch=None):
     return counted_loss(outputs, labels.view(2), num_items_in_batch)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("loss", [summed_loss, loss_with_a_batch_term, loss_for_batches_of_two])
 def test_a_loss_that_is_no_mean_or_cannot_be_measured_is_weighted_as_by_stock(tmp_path, loss):
     collator, options = UnifiedCollator(numeral_tokenizer()), {"compute_loss_func": loss}
