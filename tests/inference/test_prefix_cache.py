@@ -27,6 +27,7 @@ MODELS = {
     "qwen3_next": ("qwen3_next", {}),
     "mamba2": ("mamba2", {}),
 }
+NAMES = [pytest.param(name, marks=[pytest.mark.newest] * (name in ("qwen3_next", "mamba2"))) for name in MODELS]
 GREEDY = {"do_sample": False, "max_new_tokens": 4, "suppress_tokens": [0, 1, 2]}
 [INSTRUCTION] = token_rows([60], seed=9)
 PAIRS = [(INSTRUCTION + row, [20, 21][: 1 + at % 2]) for at, row in enumerate(token_rows([3, 7, 5, 4] * 4, seed=3))]
@@ -54,7 +55,7 @@ def assert_scored_as_alone(model, pairs, cache, atol=2e-4):
 
 def chat(model, cache, chats=1, turns=8, rewrites=0):
     """Yield the prompts and the answers of each turn. A template may rewrite the last tokens of earlier prompts."""
-    prompts = token_rows([20 + 3 * number for number in range(chats)], seed=1)
+    prompts = token_rows([20 + 3 * (number % 5) for number in range(chats)], seed=1)
     for turn in range(turns):
         answers = [result.token_ids for result in generate(model, None, prompts, prefix_cache=cache, **GREEDY)]
         yield prompts, answers
@@ -65,7 +66,7 @@ def chat(model, cache, chats=1, turns=8, rewrites=0):
         ]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("chats", "rewrites"), [(1, 0), (3, 3)])
 def test_a_chat_computes_each_token_about_once(name, chats, rewrites):
     model, cache = model_named(name), PrefixCache()
@@ -78,7 +79,7 @@ def test_a_chat_computes_each_token_about_once(name, chats, rewrites):
         assert answers == [generated_alone(model, prompt) for prompt in prompts]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("size", [1, 4])
 def test_rows_after_one_instruction_cost_little_more_than_one_call(name, size):
     model, cache = model_named(name), PrefixCache()
@@ -191,6 +192,7 @@ def test_another_model_is_refused_until_the_cache_is_cleared():
     assert_scored_as_alone(other, PAIRS[:1], cache)
 
 
+@pytest.mark.newest
 def test_gradients_bits_and_images_do_without_it():
     model, cache = model_named("llama"), PrefixCache()
     score(model, None, PAIRS, prefix_cache=cache)
@@ -275,7 +277,7 @@ def test_choose_from_datasets_map_and_generate_under_unpad():
 
 
 @pytest.mark.pretend_cuda
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("lfm2", marks=pytest.mark.newest)])
 def test_launches_do_not_grow_with_the_batch(name):
     model = model_named(name).to("cuda")
 

@@ -44,7 +44,7 @@ def assert_step_and_evaluation(trainer, rows, model, loss):
 @pytest.mark.parametrize(("name", "side"), [("gpt2", "left"), ("gpt2", "right"), ("llama", "left")])
 def test_a_causal_step_is_that_of_the_rows_alone(tmp_path, name, side, loss, what):
     smoothing, model = 0.1 * (loss == "smoothed"), build(name)
-    args = arguments(tmp_path, label_smoothing_factor=smoothing, activation_checkpointing=True, **ONE_STEP)
+    args = arguments(tmp_path, label_smoothing_factor=smoothing, gradient_checkpointing=True, **ONE_STEP)
     function = summed_loss if loss == "a function" else None
     trainer = Trainer(build(name), args, collator(side), ROWS, compute_loss_func=function)
     unpad(trainer if what == "trainer" else trainer.model)
