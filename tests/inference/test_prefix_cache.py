@@ -27,7 +27,7 @@ MODELS = {
     "qwen3_next": ("qwen3_next", {}),
     "mamba2": ("mamba2", {}),
 }
-NAMES = [pytest.param(name, marks=[pytest.mark.newest] * (name in ("qwen3_next", "mamba2"))) for name in MODELS]
+NAMES = [pytest.param(name, marks=[pytest.mark.newest] * (name in ("lfm2", "qwen3_next", "mamba2"))) for name in MODELS]
 GREEDY = {"do_sample": False, "max_new_tokens": 4, "suppress_tokens": [0, 1, 2]}
 [INSTRUCTION] = token_rows([60], seed=9)
 PAIRS = [(INSTRUCTION + row, [20, 21][: 1 + at % 2]) for at, row in enumerate(token_rows([3, 7, 5, 4] * 4, seed=3))]
