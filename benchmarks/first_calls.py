@@ -103,8 +103,8 @@ def later_score(settings: Settings) -> None:
 
     torch.testing.assert_close(ours(), stock(), atol=1e-3, rtol=0)
     seconds = race({"padkit": ours, "stock": stock}, 7 * settings.repeats)
-    print(f"\nA later score of four short inputs; a Llama of {layers} layers of width 64, LoRA on all linear layers")
-    print_figure("milliseconds", 1000 * seconds["padkit"])
+    title = f"A later score of four short inputs; a Llama of {layers} layers of width 64, LoRA on all linear layers"
+    print_ratios(title, seconds, {})
     print_figure("over the stock padded call", seconds["padkit"] / seconds["stock"], at_most=1.5)
 
 

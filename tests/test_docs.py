@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.chart import chart
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -34,3 +36,9 @@ def test_links_lead_somewhere(page):
             # GitHub numbers the anchors of headings that repeat.
             repeats = [f"{slug}-{number}" for slug in slugs for number in range(1, slugs.count(slug))]
             assert anchor in slugs + repeats
+
+
+def test_the_chart_shows_the_figures_of_the_page():
+    bold_rows = re.findall(r"^\| \*\*", (ROOT / "docs/benchmarks.md").read_text(), re.MULTILINE)
+    assert chart().count('height="12"') == len(bold_rows) > 0
+    assert (ROOT / "docs/speed.svg").read_text() == chart(), "Run: python -m benchmarks.chart"
