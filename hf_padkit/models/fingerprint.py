@@ -20,6 +20,8 @@ from hf_padkit.models.running_pass import read_once
 _LIBRARIES_WITH_HOOKS = ("transformers", "peft", "deepspeed")
 # Ordinary use changes these, and no layout depends on them.
 _IRRELEVANT_SETTINGS = {"problem_type", "use_cache", "id2label", "label2id", "architectures", "dtype"}
+# A prime, so that the blocks of a checksum never line up with the rows of a matrix.
+_WORDS_IN_A_BLOCK = 509
 
 
 class Fingerprint:
@@ -57,7 +59,7 @@ def fingerprint_of(model: nn.Module) -> Fingerprint:
 
 @read_once
 def checksum_of(model: nn.Module) -> Hashable | None:
-    """Return what changes with any weight, buffer or adapter's scale, or None where a weight cannot be read.
+    """Return what changes with any weight, buffer or module's setting, or None where a weight cannot be read.
 
     It reads every bit, since writing to `.data` leaves no other trace. That takes as long as a step of decoding.
     """
@@ -65,11 +67,26 @@ def checksum_of(model: nn.Module) -> Hashable | None:
     try:
         with torch.no_grad(), without_interceptors():
             for values in _plain_tensors([*weights_of(model), *model.buffers()]):
-                sums[values.device].append(_as_whole_numbers(values).sum())
-            totals = tuple(total for own in sums.values() for total in torch.stack(own).tolist())
+                words = _as_whole_numbers(values)
+                whole = len(words) - len(words) % _WORDS_IN_A_BLOCK
+                sums[values.device] += [words[:whole].view(-1, _WORDS_IN_A_BLOCK).sum(1), words[whole:]]
+            totals = tuple(_weighted_by_place(torch.cat(own)) for own in sums.values())
     except (RuntimeError, TypeError):
         return None
-    return totals, repr([table["scaling"] for table in map(vars, modules_of(model)) if "scaling" in table])
+    return totals, repr(list(_settings_of_modules(model)))
+
+
+def _weighted_by_place(sums: torch.Tensor) -> int:
+    """A plain sum would miss weights that have only changed places, such as two swapped embeddings."""
+    return int(sums.mul_(torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum())
+
+
+def _settings_of_modules(model: nn.Module) -> Iterator[object]:
+    """Yield plain attributes, such as a router's `top_k`. An adapter's `scaling` is a dict."""
+    for table in map(vars, modules_of(model)):
+        for name, value in table.items():
+            if name[0] != "_" and name != "training" and (type(value) in (int, float, bool, str) or name == "scaling"):
+                yield value
 
 
 def _plain_tensors(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -136,9 +136,16 @@ def rescale(model):
     model.base_model.model.model.layers[0].self_attn.k_proj.scaling["default"] = 3.0
 
 
+def swap_embeddings(model):
+    weight, places = model.get_input_embeddings().weight.data, [10, 98]
+    weight[places] = weight[places[::-1]]
+
+
 CHANGES = {
     "an optimizer's step": step,
     "one embedding, through .data": lambda model: model.get_input_embeddings().weight.data[INSTRUCTION[3]].add_(1),
+    "weights that change places": swap_embeddings,
+    "a module's setting": lambda model: vars(model.model.model.layers[0].input_layernorm).update(variance_epsilon=0.5),
     "another adapter": lambda model: model.set_adapter("other"),
     "no adapter": lambda model: model.base_model.disable_adapter_layers(),
     "an adapter's scale": rescale,
