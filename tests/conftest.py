@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from collections import defaultdict
@@ -22,6 +23,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if pretend and not real and _has_a_gpu():
         pytest.skip("pretend CUDA needs a machine without a GPU, or CUDA_VISIBLE_DEVICES set to nothing")
+
+
+def pytest_runtest_logfinish():
+    """Every `Trainer.train` collects garbage, which takes a third of a second if it walks all that is imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
