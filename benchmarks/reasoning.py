@@ -74,11 +74,13 @@ def _beside_a_row_for_each_turn(settings: Settings, tokenizer: Any, chats: list[
 def _long_chats(settings: Settings, tokenizer: Any, chats: list[Chat]) -> None:
     asked, answered = ([m for chat in chats for m in chat if m["role"] == role] for role in ("user", "assistant"))
     brief = [{key: text[:60] for key, text in m.items()} for pair in zip(asked, answered, strict=False) for m in pair]
-    model, [tree] = small_llama(settings), _encoded([brief[:200]], tokenizer)
-    ids = tree["input_ids"] + tree["branch_input_ids"]
-    rows = {"padkit": tree, "a plain row of as many tokens": {"input_ids": ids, "labels": ids}}
+    model, (short, long) = small_llama(settings), _encoded([brief[:50], brief[:200]], tokenizer)
+    few, ids = (tree["input_ids"] + tree["branch_input_ids"] for tree in (short, long))
+    rows = {"padkit": long, "a plain row of as many tokens": {"input_ids": ids, "labels": ids}, "25 turns": short}
     steps = {name: steps_of(settings, model, [row], PadkitTrainer, None, 1, 1) for name, row in rows.items()}
-    title = f"A chat of 100 turns and {len(ids):,} distinct tokens; the small Llama"
-    print_ratios(title, race(steps, settings.repeats), {})
-    ours, plain = map(peak_bytes, steps.values())
+    seconds, (ours, plain, shorter) = race(steps, settings.repeats), map(peak_bytes, steps.values())
+    growth, more_tokens = seconds["padkit"] / seconds.pop("25 turns"), len(ids) / len(few)
+    print_ratios(f"A chat of 100 turns and {len(ids):,} distinct tokens; the small Llama", seconds, {})
     print_figure("peak memory over the plain row's", ours / plain)
+    print_figure("time for each token, over 25 turns'", growth / more_tokens)
+    print_figure("the same for peak memory", ours / shorter / more_tokens)

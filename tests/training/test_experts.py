@@ -33,7 +33,7 @@ def stock_step(name, rows, folder):
     return steps_of(Trainer(experts(name), arguments(folder, **ONE_BATCH), STOCK_COLLATOR, rows))
 
 
-@pytest.mark.newest
+@pytest.mark.newest  # the stock Trainer of 5.2, the oracle here, counts each row's first label
 @pytest.mark.parametrize(
     ("name", "rows", "options"),
     [
